@@ -1,0 +1,1 @@
+"""Tiffin beside its peers: python -m benchmarks --help"""

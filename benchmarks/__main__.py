@@ -1,0 +1,152 @@
+"""Runs Tiffin and its peers in turn on the same texts, and prints Markdown tables."""
+
+import argparse
+import statistics
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import orjson
+
+from benchmarks.load import Outcome, run_load
+from benchmarks.servers import Server
+from benchmarks.texts import distinct_texts
+
+_BURSTS = 15
+
+
+@dataclass
+class Contender:
+    name: str
+    url: str
+    model: str
+    task: str
+    server: Server | None = None
+    ready_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def bodies(self, seed: int) -> Iterator[bytes]:
+        """No server sees a text twice, so a cache would not help it."""
+        for text in distinct_texts(seed):
+            if text not in self._seen:
+                self._seen.add(text)
+                yield orjson.dumps(self._body(text))
+
+    def _body(self, text: str) -> dict[str, Any]:
+        if self.url.endswith("/embeddings"):
+            return {"model": self.model, "input": text}
+        return {"inputs": ["how are names bound?", text] if self.task == "sentence-ranking" else text}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 64])
+    parser.add_argument("--seconds", type=float, default=8, help="for each server, client count and round")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--soak", type=int, default=0, metavar="N", help="then send Tiffin N more requests")
+    parser.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="a running server of yours to compare with, in place of the baseline; "
+        "it gets the toolkit's bodies, or OpenAI's if the URL ends in /embeddings",
+    )
+    return parser.parse_args()
+
+
+def start_contenders(model: str, peers: list[str], servers: ExitStack) -> list[Contender]:
+    with Server({"HF_MODEL_ID": model}) as first:  # downloads and exports
+        first.wait_until_ready()
+        with urllib.request.urlopen(first.url + "/info") as response:
+            task = orjson.loads(response.read())["task"]
+
+    def timed(name: str, server: Server) -> Contender:
+        servers.enter_context(server)
+        return Contender(name, server.url + "/", model, task, server, server.wait_until_ready())
+
+    offline = {"HF_MODEL_ID": model, "HF_HUB_OFFLINE": "1"}  # so that no start is timed with the network in it
+    ours = timed("Tiffin", Server(offline))
+    if peers:
+        return [ours, *(Contender(url, url, model, task) for url in peers)]
+    baseline = (sys.executable, "-m", "benchmarks.baseline", model, task, "{port}")
+    return [ours, timed("baseline", Server(offline, baseline))]
+
+
+def compare_rates(contenders: list[Contender], arguments: argparse.Namespace) -> None:
+    row("Clients", "Server", "Requests/s", "p50 ms", "p99 ms", "Failed", "Tiffin's ratio (range)", header=True)
+    for clients in arguments.clients:
+        rounds: dict[str, list[Outcome]] = {each.name: [] for each in contenders}
+        for number in range(arguments.rounds):
+            for each in contenders[:: -1 if number % 2 else 1]:
+                bodies = each.bodies(seed=clients * 1000 + number)
+                rounds[each.name].append(run_load(each.url, bodies, clients, arguments.seconds))
+        for name, outcomes in rounds.items():
+            latencies = [latency for outcome in outcomes for latency in outcome.latencies] or [np.nan]
+            p50, p99 = np.percentile(latencies, [50, 99]) * 1000
+            ratios = [ours.rate / (own.rate or np.nan) for ours, own in zip(rounds["Tiffin"], outcomes, strict=True)]
+            ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+            rate = statistics.median(outcome.rate for outcome in outcomes)
+            failed = sum(outcome.failures for outcome in outcomes)
+            row(clients, name, f"{rate:.1f}", f"{p50:.1f}", f"{p99:.1f}", failed, "" if name == "Tiffin" else ratio)
+
+
+def compare_lone_requests(ours: Contender) -> None:
+    """The same few requests, on an idle server and straight after a burst."""
+    burst = ours.bodies(seed=1)
+    ratios, idle_times = [], []
+    for lone in islice(ours.bodies(seed=2), _BURSTS):
+        time.sleep(0.5)
+        idle = run_load(ours.url, iter([lone]), 1, 10).seconds
+        run_load(ours.url, islice(burst, 192), 64, 30)
+        ratios.append(run_load(ours.url, iter([lone]), 1, 10).seconds / idle)
+        idle_times.append(idle)
+    print(
+        f"\nA lone request takes {statistics.median(idle_times) * 1000:.1f} ms when idle, "
+        f"and {statistics.median(ratios):.2f} times that just after a burst (medians of {_BURSTS})."
+    )
+
+
+def compare_footprints(contenders: list[Contender]) -> None:
+    row("Server", "Ready after", "Resident MB", "By process", header=True)
+    for each in contenders:
+        if each.server:
+            sizes = [(role, process.memory_info().rss / 1e6) for role, process in each.server.processes()]
+            parts = ", ".join(f"{role} {size:.0f}" for role, size in sizes)
+            row(each.name, f"{each.ready_seconds:.1f} s", f"{sum(size for _, size in sizes):.0f}", parts)
+
+
+def row(*cells: object, header: bool = False) -> None:
+    line = f"| {' | '.join(map(str, cells))} |"
+    print(f"\n{line}\n{'|---' * len(cells)}|" if header else line, flush=True)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    with ExitStack() as servers:
+        contenders = start_contenders(arguments.model, arguments.peer, servers)
+        ours = contenders[0]
+        print(f"{arguments.model} as {ours.task}: medians of {arguments.rounds} rounds of {arguments.seconds:g} s")
+        for each in contenders:
+            run_load(each.url, each.bodies(seed=0), 8, min(2, arguments.seconds))  # warming up
+        compare_rates(contenders, arguments)
+        compare_lone_requests(ours)
+        if arguments.soak:
+            soak = run_load(ours.url, islice(ours.bodies(seed=3), arguments.soak), 64, 1800)
+            print(f"\nSoak at 64 clients: {len(soak.latencies)} answered, {soak.failures} failed, {soak.rate:.0f}/s.")
+        compare_footprints(contenders)
+        with urllib.request.urlopen(ours.url + "stats") as response:
+            print("\nTiffin's /stats over the whole run:", response.read().decode())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""Distinct English texts of mixed length, from the documentation that ships with Python."""
+
+import random
+import re
+from collections.abc import Iterator
+from pydoc_data.topics import topics
+
+
+def distinct_texts(seed: int) -> Iterator[str]:
+    """Runs of prose with the lengths of its sentences: about 28 tokens on average."""
+    paragraphs = (p for topic in topics.values() for p in topic.split("\n\n") if re.match(r"[A-Z].*\.$", p, re.DOTALL))
+    prose = " ".join(" ".join(dict.fromkeys(paragraphs)).split())
+    lengths = [count for sentence in re.split(r"(?<=\.) ", prose) if 3 <= (count := len(sentence.split())) <= 80]
+    words = prose.split()
+    chance = random.Random(seed)
+    seen = set()
+    while True:
+        length = chance.choice(lengths)
+        start = chance.randrange(len(words) - length)
+        text = " ".join(words[start : start + length])
+        if text not in seen:
+            seen.add(text)
+            yield text

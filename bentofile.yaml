@@ -1,0 +1,36 @@
+service: "service:Front"
+name: tiffin
+description: "file: ./README.md"
+# Listed and anchored: the default would ship .env, tests and virtual environments.
+include:
+  - /service.py
+  - /tiffin/
+  - /handlers/
+  - /env/*.env
+  - /LICENSE
+exclude:
+  - __pycache__/
+python:
+  # Locking would record the builder's package index in the bento.
+  lock_packages: false
+  packages:
+    - "accelerate>=1.8"
+    - "bentoml>=1.4.40,<1.5"
+    - "filelock>=3.13"
+    - "httptools>=0.6"
+    - "huggingface-hub>=0.36"
+    - "numpy>=1.26"
+    - "onnx>=1.18"
+    - "onnxruntime>=1.23"
+    - "onnxscript>=0.5"
+    - "orjson>=3.10"
+    - "prometheus-client>=0.20"
+    - "psutil>=5.9"
+    - "pydantic>=2.9"
+    - "pydantic-settings>=2.6"
+    - "pyyaml>=6"
+    - "sentence-transformers>=5.1"
+    - "sentencepiece>=0.2"
+    - "torch>=2.8"
+    - "transformers>=4.57.1,<6"
+    - "uvloop>=0.21"

@@ -1,0 +1,123 @@
+"""sentence-embeddings and sentence-similarity, which one loaded model answers alike."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from tiffin.engines.encoder import Floats
+from tiffin.engines.model import Recipe
+from tiffin.engines.tokens import Text
+from tiffin.errors import BadInput
+from tiffin.messages import Request, TokenIds
+from tiffin.runner.handler import Item
+
+from ._parameters import PromptParameters
+from ._text import EncoderHandler, is_pair, spread, string, strings, wrong_shape
+
+
+class VectorParameters(PromptParameters):
+    synonyms: ClassVar = {
+        **PromptParameters.synonyms,
+        "dimensions": "truncate_dim",
+        "normalize_embeddings": "normalize",
+    }
+
+    truncate_dim: int | None = Field(None, ge=1)
+    normalize: bool = False
+
+
+class EmbeddingParameters(VectorParameters):
+    precision: Literal["float32", "int8", "uint8", "binary", "ubinary"] = "float32"
+    output_value: Literal["sentence_embedding"] = "sentence_embedding"
+
+
+class Asked(NamedTuple):
+    parameters: VectorParameters
+    single: bool
+    comparisons: list[int] | None = None  # for similarity: how many texts each has, its source included
+
+
+class SentenceEmbeddings(EncoderHandler[Asked]):
+    tasks: ClassVar = {
+        "sentence-embeddings": "A cat sleeps on the windowsill",
+        "sentence-similarity": {
+            "source_sentence": "Cancel my order",
+            "sentences": ["Stop my purchase", "Hello"],
+        },
+    }
+    aliases: ClassVar = {"sentence-embedding": "sentence-embeddings"}
+    recipe = Recipe("sentence_transformers", "SentenceTransformer")
+
+    def describe(self) -> dict[str, Any]:
+        facts = self.facts
+        return {
+            **super().describe(),
+            "dimensions": facts.truncate_dim or facts.dimensions,
+            "prompts": facts.prompts,
+        }
+
+    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+        texts, asked = _read_comparisons(request) if request.task == "sentence-similarity" else _read_texts(request)
+        wanted, full = asked.parameters.truncate_dim, self.facts.dimensions
+        if wanted and full and wanted > full:
+            raise BadInput(f"{wanted} dimensions were asked for, but this model has {full}")
+        return self.items(texts, asked.parameters.prompted_options(self.facts)), asked
+
+    def finish(self, state: Asked, outputs: list[Floats]) -> Any:
+        parameters = state.parameters
+        if not outputs:
+            return {"embeddings": []} if state.comparisons is None else []
+        vectors = np.stack(outputs)[:, : parameters.truncate_dim or self.facts.truncate_dim]
+        if parameters.normalize or state.comparisons:
+            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        if isinstance(parameters, EmbeddingParameters):
+            embeddings = np.ascontiguousarray(_quantized(vectors, parameters.precision))
+            return {"embeddings": embeddings[0] if state.single else embeddings}
+        groups = np.split(vectors, np.cumsum(state.comparisons or [])[:-1])
+        results = [{"similarities": (group[1:] * group[0]).sum(axis=1)} for group in groups]
+        return results[0] if state.single else results
+
+
+def _read_texts(request: Request) -> tuple[list[Text], Asked]:
+    inputs, given = spread(request, "sentences")
+    single = isinstance(inputs, str)
+    if not single and not isinstance(inputs, list):
+        raise wrong_shape("inputs", inputs, "a string, a list of strings or an object with sentences")
+    texts: list[Text] = []
+    for index, value in enumerate([inputs] if single else inputs):
+        if is_pair(value):
+            texts.append((value[0], value[1]))
+        else:
+            texts.append(value if isinstance(value, TokenIds) else string(value, f"inputs[{index}]"))
+    return texts, Asked(EmbeddingParameters.parse(given), single)
+
+
+def _read_comparisons(request: Request) -> tuple[list[Text], Asked]:
+    single = not isinstance(request.inputs, list)
+    texts: list[Text] = []
+    counts = []
+    for index, value in enumerate([request.inputs] if single else request.inputs):
+        where = "inputs" if single else f"inputs[{index}]"
+        if not isinstance(value, dict) or value.keys() != {"source_sentence", "sentences"}:
+            raise wrong_shape(where, value, "an object with source_sentence and sentences")
+        others = value["sentences"]
+        others = [others] if isinstance(others, str) else strings(others, f"{where}.sentences")
+        texts += [string(value["source_sentence"], f"{where}.source_sentence"), *others]
+        counts.append(1 + len(others))
+    return texts, Asked(VectorParameters.parse(request.parameters), single, counts)
+
+
+def _quantized(vectors: Floats, precision: str) -> NDArray[Any]:
+    """As sentence-transformers does it, which would cost seconds and torch's memory to import."""
+    if precision == "float32":
+        return vectors
+    if precision.endswith("binary"):
+        levels = np.packbits(vectors > 0, axis=-1)
+    else:  # calibrated on this request's own vectors
+        lowest = vectors.min(axis=0)
+        steps = (vectors.max(axis=0) - lowest) / 255
+        levels = np.clip((vectors - lowest) / np.where(steps == 0, 1, steps), 0, 255).astype(np.uint8)
+    return levels if precision.startswith("u") else (levels.astype(np.int16) - 128).astype(np.int8)

@@ -1,0 +1,85 @@
+"""The two BentoML services. This file only wires them up; docs/architecture.md traces a request."""
+
+import pickle
+
+import bentoml
+
+from tiffin import glue, metrics, supervisor
+from tiffin.front.app import build_app
+from tiffin.front.gateway import Gateway
+from tiffin.host.host import Host
+from tiffin.settings import read_settings, settings_or_defaults
+
+settings = settings_or_defaults()
+app = build_app()
+
+
+@bentoml.service(
+    service_class=glue.TunedService,
+    workers=settings.workers,
+    traffic={"timeout": glue.CALL_TIMEOUT_SECONDS},
+    runner_connection=glue.KEEP_CONNECTIONS,
+    logging={"access": {"enabled": False}},
+)
+class Model:
+    """Holds the model, in a child process of each worker. Requests and replies are pickled: keep it private."""
+
+    @bentoml.on_deployment
+    def prepare_supervisor() -> None:  # type: ignore[misc]
+        supervisor.prepare()
+
+    def __init__(self) -> None:
+        self.host = Host(read_settings(), glue.worker_number())
+
+    @bentoml.api(batchable=True, max_batch_size=max(256, settings.tiffin_max_batch_size))
+    async def predict(self, requests: list[tuple[int, bytes]]) -> list[bytes]:
+        """Light requests, each with its count of inputs. The dispatcher merges concurrent calls."""
+        return await self.host.run([request for _, request in requests])
+
+    @bentoml.api
+    async def predict_heavy(self, requests: list[bytes]) -> list[bytes]:
+        """Past the dispatcher, which would hold everyone's results until the longest was done."""
+        return await self.host.run(requests)
+
+    @bentoml.api
+    async def status(self) -> list[bytes]:
+        return [pickle.dumps(self.host.status())]
+
+    @bentoml.api
+    async def totals(self) -> dict[str, float]:
+        return metrics.totals()
+
+    async def __is_ready__(self) -> bool:
+        return self.host.status().loaded is not None
+
+    @bentoml.on_shutdown
+    async def close(self) -> None:
+        await self.host.close()
+
+
+@bentoml.service(
+    service_class=glue.TunedService,
+    http={"port": settings.port},
+    traffic={"timeout": 300},
+    runner_probe={"enabled": False},  # __is_ready__ answers from the gateway's cached status
+)
+@bentoml.asgi_app(app)
+class Front:
+    """Owns HTTP: the Inference Toolkit's routes and OpenAI's."""
+
+    model = bentoml.depends(Model)
+
+    @bentoml.on_deployment
+    def prepare_supervisor() -> None:  # type: ignore[misc]
+        supervisor.prepare()
+
+    @bentoml.on_startup
+    async def connect(self) -> None:
+        self.gateway = app.state.gateway = Gateway(self.model.to_async, Front.url)
+
+    async def __is_ready__(self) -> bool:
+        return self.gateway.watch.state == "ready"
+
+    @bentoml.on_shutdown
+    async def close(self) -> None:
+        self.gateway.watch.stop()

@@ -1,0 +1,50 @@
+"""How many threads are worth starting: a container sees the host's cores, but may use only its quota."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from tiffin.settings import Settings
+
+
+def compute_threads(settings: Settings, worker: int, root: Path = Path("/")) -> int:
+    """One worker's share of the usable cores. Workers count from 0."""
+    if settings.omp_num_threads:
+        return settings.omp_num_threads
+    cores = min([_visible_cores(), *(math.floor(quota) for quota in _quotas(root))])
+    share, spare = divmod(cores, settings.workers)
+    return max(1, share + (worker < spare))
+
+
+def _visible_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Two threads on one core share its arithmetic units.
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The CPU limits of our cgroup and its ancestors, in cores."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Version 2 names no controller and has one hierarchy; version 1 has one for each.
+        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        own = Path(group.lstrip("/"))
+        for folder in (mount / level for level in (own, *own.parents)):
+            limit = _read(folder / "cpu.max").split() or [
+                _read(folder / "cpu.cfs_quota_us"),
+                _read(folder / "cpu.cfs_period_us"),
+            ]
+            if limit[0].isdigit():  # not "max" or -1
+                yield int(limit[0]) / int(limit[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

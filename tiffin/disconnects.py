@@ -1,0 +1,49 @@
+"""ASGI middleware that stops working for a caller who has left."""
+
+import asyncio
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+
+class CancelOnDisconnect:
+    """Cancels the route if the connection closes between the request's last byte and the response's first."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = asyncio.current_task()
+        if scope["type"] != "http" or route is None:
+            return await self._app(scope, receive, send)
+        watcher: asyncio.Task[None] | None = None
+        left = False
+
+        async def watch() -> None:
+            nonlocal left
+            await receive()  # after the body, only a disconnect can come
+            left = True
+            route.cancel()
+
+        async def receive_then_watch() -> Message:
+            nonlocal watcher
+            message = await receive()
+            if message["type"] == "http.request" and not message.get("more_body"):
+                watcher = asyncio.create_task(watch())
+            return message
+
+        async def stop_watching_then_send(message: Message) -> None:
+            if watcher:
+                watcher.cancel()
+            await send(message)
+
+        try:
+            return await self._app(scope, receive_then_watch, stop_watching_then_send)
+        except asyncio.CancelledError:
+            if not left:
+                raise
+            route.uncancel()
+            return await Response(status_code=204)(scope, receive, send)  # for the log and the metrics
+        finally:
+            if watcher:
+                watcher.cancel()

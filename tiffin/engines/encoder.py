@@ -1,0 +1,77 @@
+"""An encoder answers each text in one forward pass."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiffin.engines.model import Facts
+from tiffin.engines.tokens import Text, Tokenizer, TokenOptions, Tokens
+
+Floats = NDArray[np.float32]
+Batch = dict[str, NDArray[np.int64]]
+
+
+class Encoded(NamedTuple):
+    data: Any
+    size: int
+    key: Hashable
+    truncated: bool
+
+
+class Encoder(Protocol):
+    facts: Facts
+    engine: str
+
+    def encode(self, text: Text, options: TokenOptions) -> Encoded: ...
+
+    def run(self, batch: Sequence[Any]) -> list[Floats]:
+        """Takes the `data` of inputs whose keys are equal."""
+
+
+@dataclass
+class TokenEncoder:
+    """We tokenize and pad; an engine runs the network."""
+
+    facts: Facts
+    engine: str
+    tokenizer: Tokenizer
+    forward: Callable[[Batch], Floats]
+
+    def encode(self, text: Text, options: TokenOptions) -> Encoded:
+        tokens = self.tokenizer.encode(text, options)
+        size = len(tokens.ids)
+        return Encoded(tokens, size, self.facts.sharing_key(size), tokens.truncated)
+
+    def run(self, batch: Sequence[Tokens]) -> list[Floats]:
+        output = self.forward(self.pad(batch))
+        ends = (len(tokens.ids) if self.facts.per_token else None for tokens in batch)
+        # Copies, so that a long request's rows do not keep their neighbours' alive.
+        return [row[:end].copy() for row, end in zip(output, ends, strict=True)]
+
+    def pad(self, batch: Sequence[Tokens]) -> Batch:
+        # Always on the right, where it moves no token's position.
+        layout = self.tokenizer.layout
+        ids, mask, types = np.zeros((3, len(batch), max(len(tokens.ids) for tokens in batch)), np.int64)
+        ids.fill(layout.pad_id)
+        for row, tokens in enumerate(batch):
+            end = len(tokens.ids)
+            ids[row, :end], mask[row, :end], types[row, :end] = tokens.ids, tokens.mask, tokens.types
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        return {**inputs, "token_type_ids": types} if layout.uses_types else inputs
+
+
+def run_together(encoder: Encoder, texts: Sequence[Text], options: TokenOptions | None = None) -> list[Floats]:
+    """In as few passes as the encoder allows."""
+    encoded = [encoder.encode(text, options or TokenOptions()) for text in texts]
+    outputs: dict[int, Floats] = {}
+    for key in {each.key for each in encoded}:
+        rows = [row for row, each in enumerate(encoded) if each.key == key]
+        outputs.update(zip(rows, encoder.run([encoded[row].data for row in rows]), strict=True))
+    return [outputs[row] for row in range(len(texts))]
+
+
+def run_apart(encoder: Encoder, texts: Sequence[Text], options: TokenOptions | None = None) -> list[Floats]:
+    return [run_together(encoder, [text], options)[0] for text in texts]

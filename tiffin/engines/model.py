@@ -1,0 +1,65 @@
+"""What to load, and what is known about it once loaded."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from tiffin.settings import Settings
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    folder: Path
+    device: str
+    threads: int
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The reference library's class that reads the folder."""
+
+    library: Literal["transformers", "sentence_transformers"]
+    class_name: str
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Stored beside an export, so that serving it needs neither torch nor transformers."""
+
+    max_tokens: int
+    # Whose answer stays the same beside whom: padded to any length, at equal lengths only, or never.
+    sharing: Literal["any", "equal", "none"] = "any"
+    per_token: bool = False  # whether the output has a row for each token
+    labels: list[str] = field(default_factory=list)
+    problem_type: str | None = None
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
+    dimensions: int | None = None
+    truncate_dim: int | None = None
+
+    def sharing_key(self, size: int) -> Hashable:
+        return {"any": None, "equal": size, "none": object()}[self.sharing]
+
+
+def from_pretrained_options(source: ModelSource) -> dict[str, Any]:
+    settings = source.settings
+    return {
+        "trust_remote_code": settings.hf_trust_remote_code,
+        "token": settings.token,
+        # Remote code may live in another repository.
+        "local_files_only": not settings.hf_trust_remote_code,
+    }
+
+
+def weight_options(source: ModelSource, attention: str | None) -> dict[str, Any]:
+    settings = source.settings
+    options: dict[str, Any] = {"dtype": "float32" if source.device == "cpu" else "auto"}
+    if settings.hf_device_map:
+        options["device_map"] = settings.hf_device_map
+    if attention:
+        options["attn_implementation"] = attention
+    if settings.hf_framework == "safetensors":
+        options["use_safetensors"] = True
+    return options

@@ -1,0 +1,1 @@
+"""ONNX Runtime, for encoders on a CPU."""

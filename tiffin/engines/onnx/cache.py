@@ -1,0 +1,124 @@
+"""Exports a model once, and remembers the export or its failure."""
+
+import hashlib
+import json
+import logging
+import os
+import pickle
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock
+
+from tiffin import child
+from tiffin.engines.model import ModelSource, Recipe
+from tiffin.errors import StartupError
+from tiffin.hub.files import list_folder, needed_files
+
+logger = logging.getLogger(__name__)
+
+EXPORT_TIMEOUT_SECONDS = 900
+VERDICT = "verdict.json"
+_LIBRARIES = (
+    "onnx",
+    "onnxruntime",
+    "onnxscript",
+    "sentence-transformers",
+    "tokenizers",
+    "torch",
+    "transformers",
+)
+
+
+class NoExport(Exception):
+    """Says why ONNX Runtime cannot serve this model."""
+
+
+@contextmanager
+def exported(source: ModelSource, recipe: Recipe) -> Iterator[Path]:
+    """The folder of a checked export, which may be gone after the block."""
+    folder = source.settings.cache_dir / "onnx" / _cache_key(source, recipe)
+    with ExitStack() as cleanup:
+        if not os.path.isfile(folder / VERDICT):
+            try:
+                _export_under_lock(source, recipe, folder)
+            except OSError as error:
+                logger.warning("Cannot keep the ONNX export (%s); set TIFFIN_CACHE_DIR to start faster", error)
+                try:
+                    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tiffin-")))
+                    _export(source, recipe, folder)
+                except OSError as second:
+                    raise NoExport(f"there is nowhere to write an export: {second}") from None
+        if failure := json.loads((folder / VERDICT).read_text()).get("failure"):
+            raise NoExport(f"{failure} (delete {folder} to try again)")
+        yield folder
+
+
+def _cache_key(source: ModelSource, recipe: Recipe) -> str:
+    """Covers all that shapes an export: the model's bytes, the libraries, and the engines' own code."""
+    settings = source.settings
+    key = hashlib.sha256(repr((recipe, settings.hf_trust_remote_code, list(map(version, _LIBRARIES)))).encode())
+    engines = Path(__file__).parent.parent
+    code = sorted(path.relative_to(engines).as_posix() for path in engines.rglob("*.py"))
+    # transformers prefers safetensors, whichever format was downloaded last.
+    model = needed_files(list_folder(source.folder), "pytorch")
+    for root, names in ((engines, code), (source.folder, model)):
+        for name in names:
+            with (root / name).open("rb") as file:
+                key.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return key.hexdigest()[:32]
+
+
+def _export_under_lock(source: ModelSource, recipe: Recipe, folder: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if (folder / VERDICT).is_file():  # another worker was first
+            return
+        draft = folder.with_suffix(".draft")
+        for leftover in (draft, folder):
+            shutil.rmtree(leftover, ignore_errors=True)
+        draft.mkdir()
+        try:
+            _export(source, recipe, draft)
+            draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _export(source: ModelSource, recipe: Recipe, folder: Path) -> None:
+    """In a process of its own, which may crash or hang, and takes torch's memory with it when it ends."""
+    logger.info("Exporting %s to ONNX; later starts will reuse it", source.settings.model_name)
+    verdict = _run_exporter(source, recipe, folder)
+    # Neither is the exporter's failure, and the operator can mend both, so they are not remembered.
+    if "load_error" in verdict:
+        raise StartupError(verdict["load_error"])
+    if "disk_error" in verdict:
+        raise OSError(verdict["disk_error"])
+    if "failure" in verdict:
+        shutil.rmtree(folder)
+        folder.mkdir()
+    (folder / VERDICT).write_text(json.dumps(verdict))
+
+
+def _run_exporter(source: ModelSource, recipe: Recipe, folder: Path) -> dict[str, str]:
+    output = None if source.settings.log_level == "DEBUG" else subprocess.DEVNULL
+    with tempfile.TemporaryFile() as exchange:  # nameless, because the settings hold the token
+        pickle.dump((source, recipe, folder), exchange)
+        exchange.seek(0)
+        command = child.command("tiffin.engines.onnx.export", str(exchange.fileno()))
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=output, stderr=output, pass_fds=[exchange.fileno()]
+        ) as process:
+            try:
+                code = process.wait(EXPORT_TIMEOUT_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                return {"failure": f"the ONNX export took more than {EXPORT_TIMEOUT_SECONDS} s"}
+    if code:
+        return {"failure": f"the ONNX export crashed with code {code}"}
+    return json.loads((folder / VERDICT).read_text())

@@ -1,0 +1,114 @@
+"""The exporting process: writes an encoder as ONNX, and checks the result against torch."""
+
+import json
+import logging
+import os
+import pickle
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+from tiffin.engines import probes
+from tiffin.engines.encoder import Floats, run_apart, run_together
+from tiffin.engines.layouts import rust_copy
+from tiffin.engines.model import ModelSource, Recipe
+from tiffin.engines.onnx import session
+from tiffin.engines.onnx.cache import VERDICT, NoExport
+from tiffin.engines.tokens import Text, TokenOptions
+from tiffin.engines.torch.load import open_torch
+from tiffin.engines.torch.network import TorchEncoder
+from tiffin.errors import load_failure, one_line
+
+logger = logging.getLogger(__name__)
+
+# ONNX Runtime's attention takes memory by the square of the length, which torch's does not.
+_MAX_TOKENS = 8192
+
+
+def main(descriptor: str) -> None:
+    with os.fdopen(int(descriptor), "rb") as job:
+        source, recipe, folder = pickle.load(job)
+    (folder / VERDICT).write_text(json.dumps(_verdict(source, recipe, folder)))
+
+
+def _verdict(source: ModelSource, recipe: Recipe, folder: Path) -> dict[str, str]:
+    try:
+        # Eager attention exports as plain matrix products, which the fusions recognise.
+        encoder = open_torch(source, recipe, attention="eager")
+    except Exception as error:
+        logger.exception("The load failed")
+        return {"load_error": load_failure(source.settings.model_name, error)}
+    if not isinstance(encoder, TorchEncoder):
+        return {"failure": "only sentence-transformers itself can run this model's modules"}
+    if encoder.facts.max_tokens > _MAX_TOKENS:
+        return {"failure": f"the model takes inputs of more than {_MAX_TOKENS} tokens"}
+    try:
+        return {"graph": _write_checked(encoder, source, folder)}
+    except NoExport as error:
+        return {"failure": str(error)}
+    except OSError as error:
+        return {"disk_error": str(error)}
+    except Exception as error:
+        logger.exception("The export failed")
+        return {"failure": f"the ONNX export failed with {one_line(error.__cause__ or error, 200)}"}
+
+
+def _write_checked(encoder: TorchEncoder, source: ModelSource, folder: Path) -> str:
+    """Keeps the fused graph if it is right, else the plain one, and says which."""
+    stored = {"facts": asdict(encoder.facts), "layout": asdict(encoder.tokenizer.layout)}
+    (folder / session.FACTS).write_text(json.dumps(stored))
+    if backend := rust_copy(encoder.library_tokenizer):
+        backend.save(str(folder / session.RUST_TOKENIZER))
+    else:
+        encoder.library_tokenizer.save_pretrained(folder / session.LIBRARY_TOKENIZER)
+
+    texts = [*probes.TEXTS, *probes.PAIRS] if encoder.facts.labels else list(probes.TEXTS)
+    texts += [texts[0], probes.longest_text(encoder.facts.max_tokens)]
+    wanted = run_apart(encoder, texts)
+
+    try:
+        program = _trace(encoder)
+        optimize_for_ort(program.model)
+        _save_and_check(program, source, folder, texts, wanted)
+    except (OSError, torch.onnx.OnnxExporterError):
+        raise
+    except Exception:
+        logger.exception("The fused graph is no good")
+        _save_and_check(_trace(encoder), source, folder, texts, wanted)
+        return "plain"
+    return "fused"
+
+
+def _trace(encoder: TorchEncoder) -> torch.onnx.ONNXProgram:
+    # A dimension of 1 would be taken for a constant.
+    texts = probes.TEXTS[1:2] if encoder.facts.sharing == "none" else probes.TEXTS[:3]
+    example = encoder.pad([encoder.encode(text, TokenOptions()).data for text in texts])
+    axes = {1: "tokens"} if len(texts) == 1 else {0: "batch", 1: "tokens"}
+    program = torch.onnx.export(
+        encoder.network,
+        tuple(torch.tensor(ids) for ids in example.values()),
+        input_names=list(example),
+        dynamic_shapes=[axes] * len(example),
+        dynamo=True,
+        verbose=False,
+    )
+    assert program is not None
+    return program
+
+
+def _save_and_check(
+    program: torch.onnx.ONNXProgram,
+    source: ModelSource,
+    folder: Path,
+    texts: list[Text],
+    wanted: list[Floats],
+) -> None:
+    program.save(folder / session.GRAPH, external_data=True)  # a single file cannot pass 2 GB
+    export = session.open_export(folder, source)
+    # The longest text runs alone only: a batch of that length could take all the memory.
+    if not probes.agree(run_apart(export, texts), wanted) or not probes.agree(
+        run_together(export, texts[:-1]), wanted[:-1]
+    ):
+        raise NoExport("the ONNX export's answers differ from torch's")

@@ -1,0 +1,29 @@
+"""Inputs on which a faster way to run a model must give the reference's answers."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+TEXTS = (
+    "Fine.",
+    "The last train leaves at a quarter past nine.",
+    "  Spaces, CAPITALS and a line break:\nare they kept? ",
+    "Grüße aus Köln, 東京へようこそ 🙂",
+    "Lentils, rice and pickles each travel in a tin of their own, stacked and clipped under one handle. " * 3,
+)
+PAIRS = tuple(pairwise(TEXTS))
+
+
+def longest_text(max_tokens: int) -> str:
+    return "A long road runs by the river, past old mills and new houses. " * (max_tokens // 10 + 1)
+
+
+def agree(got: Sequence[Any], wanted: Sequence[Any], half_precision: bool = False) -> bool:
+    """Tighter than the promised 1e-3, because real inputs vary more than these."""
+    absolute, relative = (5e-2, 5e-2) if half_precision else (3e-4, 1e-4)
+    return all(
+        np.shape(one) == np.shape(other) and np.allclose(one, other, atol=absolute, rtol=relative)
+        for one, other in zip(got, wanted, strict=True)
+    )

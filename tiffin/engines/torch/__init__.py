@@ -1,0 +1,1 @@
+"""Models as the reference libraries load them."""

@@ -1,0 +1,1 @@
+"""HTTP: protocols, body codecs and admission. Nothing here imports torch."""

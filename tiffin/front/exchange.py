@@ -1,0 +1,101 @@
+"""One HTTP request and its response: what every protocol shares."""
+
+import functools
+import logging
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import orjson
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from tiffin import errors
+from tiffin.front.gateway import Gateway
+from tiffin.messages import Reply, Request
+
+logger = logging.getLogger(__name__)
+
+Envelope = Callable[[str, int], Any]  # from an error's message and status to its body
+Endpoint = Callable[[HttpRequest], Awaitable[Response]]
+
+_STATUSES = {
+    errors.TooLarge: 413,
+    errors.UnreadableType: 415,
+    errors.UnwritableType: 406,
+    errors.NotFound: 404,
+    errors.BadInput: 400,
+    errors.Unavailable: 503,
+}
+
+
+class Exchange:
+    def __init__(self, http: HttpRequest) -> None:
+        self.http = http
+        self.gateway: Gateway = http.app.state.gateway
+        self.reply = Reply()
+        self._started = time.perf_counter()
+        self._queue_seconds = 0.0
+
+    async def ask(self, request: Request) -> Any:
+        """The model's result, or its error raised."""
+        asked = time.perf_counter()
+        self.reply = await self.gateway.ask(request)
+        if self.reply.error:
+            raise self.reply.error
+        self._queue_seconds = max(0.0, time.perf_counter() - asked - self.reply.compute_seconds)
+        self.gateway.queue_seconds.observe(self._queue_seconds)
+        return self.reply.result
+
+    def respond(self, value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+        body = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+        seconds = {
+            "queue": self._queue_seconds,
+            "compute": self.reply.compute_seconds,
+            "total": time.perf_counter() - self._started,
+        }
+        headers = {
+            "X-Batch-Size": str(self.reply.batch_size),
+            "Server-Timing": ", ".join(f"{name};dur={spent * 1000:.2f}" for name, spent in seconds.items()),
+            **(headers or {}),
+        }
+        if self.reply.truncated:
+            headers["X-Truncated"] = str(self.reply.truncated)
+        return Response(body, status, headers, media_type="application/json")
+
+    def refuse(self, error: Exception, envelope: Envelope) -> Response:
+        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+        if status != 500:
+            return self.respond(envelope(str(error), status), status, {"Retry-After": "1"} if status == 503 else None)
+        request_id = uuid.uuid4().hex
+        ours = isinstance(error, errors.InternalError)  # the runner has logged its traceback
+        logger.error("Request %s failed: %s", request_id, error, exc_info=None if ours else error)
+        message = f"{error if ours else 'internal error'} (request id {request_id})"
+        return self.respond(envelope(message, status), status, {"X-Request-Id": request_id})
+
+
+def plain_envelope(message: str, _status: int) -> dict[str, str]:
+    return {"error": message}
+
+
+def json_route(
+    envelope: Envelope = plain_envelope,
+) -> Callable[[Callable[[Exchange], Awaitable[Any]]], Endpoint]:
+    """Makes an endpoint of a function that returns a JSON value or raises."""
+
+    def decorate(answer: Callable[[Exchange], Awaitable[Any]]) -> Endpoint:
+        @functools.wraps(answer)
+        async def endpoint(http: HttpRequest) -> Response:
+            exchange = Exchange(http)
+            try:
+                return exchange.respond(await answer(exchange))
+            except ClientDisconnect:
+                return Response(status_code=204)
+            except Exception as error:
+                return exchange.refuse(error, envelope)
+
+        return endpoint
+
+    return decorate

@@ -1,0 +1,123 @@
+"""Admits requests, and sends each to the model service by the lane that suits its size."""
+
+import asyncio
+import pickle
+from collections import deque
+from typing import Any, NamedTuple
+
+from tiffin.errors import BadInput, TooLarge, Unavailable
+from tiffin.front.calls import ModelApi, call
+from tiffin.front.watch import Watch
+from tiffin.messages import Reply, Request
+from tiffin.metrics import queue_histogram
+
+MAX_INPUTS = 100_000
+MAX_ADMITTED = 4096
+MAX_ADMITTED_BYTES = 1 << 30
+
+# Beyond either, a request would hold up the others in a dispatcher's batch.
+_LIGHT_INPUTS = 16
+_LIGHT_BYTES = 2048
+# Light calls in flight for each model worker. Later requests wait here and travel together, which saves
+# a call's overhead for each of them. A few are needed, or the dispatcher would have nothing to merge.
+_CALLS_PER_WORKER = 8
+# BentoML's proxy has 100 connections, and the status poll must always find one.
+_MAX_LIGHT_CALLS = 48
+_MAX_HEAVY_CALLS = 48
+_MAX_REQUESTS_PER_CALL = 64
+
+
+class _Waiting(NamedTuple):
+    request: tuple[int, bytes]
+    reply: asyncio.Future[bytes]
+
+
+class Gateway:
+    def __init__(self, model: ModelApi, own_url: str | None) -> None:
+        self.model = model
+        self.watch = Watch(model, own_url)
+        self.queue_seconds = queue_histogram()
+        self._admitted = 0
+        self._admitted_bytes = 0
+        self._heavy_calls = asyncio.Semaphore(_MAX_HEAVY_CALLS)
+        self._light_calls = 0
+        self._waiting: deque[_Waiting] = deque()
+        self._merged_calls: set[asyncio.Task[None]] = set()
+
+    async def ask(self, request: Request) -> Reply:
+        """Cancelling this drops whatever of the request's work has not started."""
+        try:
+            inputs = _count_inputs(request.inputs)
+            if inputs > MAX_INPUTS:
+                raise TooLarge(f"a request may hold {MAX_INPUTS} inputs, and this has {inputs}")
+            payload = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
+        except RecursionError:
+            raise BadInput("the body is nested too deeply") from None
+        if self._admitted >= MAX_ADMITTED or self._admitted_bytes + len(payload) > MAX_ADMITTED_BYTES:
+            raise Unavailable("too many requests are waiting")
+
+        self._admitted += 1
+        self._admitted_bytes += len(payload)
+        try:
+            if inputs <= _LIGHT_INPUTS and len(payload) <= _LIGHT_BYTES:
+                return pickle.loads(await self._send_light((inputs, payload)))
+            async with self._heavy_calls:
+                return pickle.loads((await call(self.model.predict_heavy, [payload]))[0])
+        finally:
+            self._admitted -= 1
+            self._admitted_bytes -= len(payload)
+
+    async def _send_light(self, request: tuple[int, bytes]) -> bytes:
+        if self._light_calls >= self._light_call_limit():
+            waiting = _Waiting(request, asyncio.get_running_loop().create_future())
+            self._waiting.append(waiting)
+            return await waiting.reply
+        self._light_calls += 1
+        try:
+            return (await call(self.model.predict, [request]))[0]
+        finally:
+            self._hand_on_call()
+
+    def _light_call_limit(self) -> int:
+        status = self.watch.status
+        if status and status.max_wait_ms:  # a batch that waits to fill must be sent all there is
+            return _MAX_LIGHT_CALLS
+        return min(_MAX_LIGHT_CALLS, _CALLS_PER_WORKER * (status.workers if status else 1))
+
+    def _hand_on_call(self) -> None:
+        """A call has ended: its place goes to the requests that wait, or is given back."""
+        group: list[_Waiting] = []
+        while self._waiting and len(group) < _MAX_REQUESTS_PER_CALL:
+            waiting = self._waiting.popleft()
+            if not waiting.reply.cancelled():
+                group.append(waiting)
+        if not group:
+            self._light_calls -= 1
+            return
+        task = asyncio.create_task(self._send_merged(group))
+        self._merged_calls.add(task)
+        task.add_done_callback(self._merged_calls.discard)
+
+    async def _send_merged(self, group: list[_Waiting]) -> None:
+        try:
+            replies = await call(self.model.predict, [waiting.request for waiting in group])
+            for waiting, reply in zip(group, replies, strict=True):
+                if not waiting.reply.done():
+                    waiting.reply.set_result(reply)
+        except Exception as error:
+            for waiting in group:
+                if not waiting.reply.done():
+                    waiting.reply.set_exception(error)
+        finally:
+            self._hand_on_call()
+
+
+def _count_inputs(inputs: Any) -> int:
+    """About how many items the inputs will make, judged without knowing the task."""
+    if isinstance(inputs, dict):
+        return max(map(_count_inputs, inputs.values()), default=1)
+    if isinstance(inputs, list):
+        if len(inputs) > MAX_INPUTS:
+            return len(inputs)
+        return sum(_count_inputs(each) if isinstance(each, dict) else 1 for each in inputs)
+    return 1

@@ -1,0 +1,75 @@
+"""What an operator asks: is it up, what is it running, and is it batching?"""
+
+from collections import defaultdict
+from typing import Any
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import PlainTextResponse, Response
+
+from tiffin import __version__, metrics
+from tiffin.front.calls import call
+from tiffin.front.exchange import Exchange, json_route
+from tiffin.messages import Status
+
+
+async def health(http: HttpRequest) -> Response:
+    state = http.app.state.gateway.watch.state
+    return PlainTextResponse("Ok") if state == "ready" else PlainTextResponse(state, 503, {"Retry-After": "1"})
+
+
+@json_route()
+async def info(exchange: Exchange) -> dict[str, Any]:
+    watch = exchange.gateway.watch
+    status = await watch.known_status()
+    return {
+        "status": watch.state,
+        "version": __version__,
+        "model_id": status.model_id,
+        **(status.loaded or {}),
+        "workers": status.workers,
+        "max_batch_size": status.max_batch_size,
+        "max_wait_ms": status.max_wait_ms,
+    }
+
+
+@json_route()
+async def stats(exchange: Exchange) -> dict[str, Any]:
+    gateway = exchange.gateway
+    # Served apart, each service has only its own metrics.
+    totals = defaultdict(float, {**metrics.totals(), **await call(gateway.model.totals)})
+
+    def mean(histogram: str, scale: float = 1) -> float:
+        return round(scale * totals[f"{histogram}_sum"] / (totals[f"{histogram}_count"] or 1), 2)
+
+    padding = totals["tiffin_padding_tokens_total"]
+    numbers = {
+        "requests": int(totals["tiffin_queue_seconds_count"]),
+        "items": int(totals["tiffin_batch_items_sum"]),
+        "forward_passes": int(totals["tiffin_batch_items_count"]),
+        "mean_items_per_pass": mean("tiffin_batch_items"),
+        "mean_requests_per_pass": mean("tiffin_batch_requests"),
+        "mean_calls_per_dispatch": mean("bentoml_service_adaptive_batch_size"),
+        "mean_queue_ms": mean("tiffin_queue_seconds", 1000),
+        "mean_compute_ms": mean("tiffin_compute_seconds", 1000),
+        "padding_percent": round(100 * padding / (padding + totals["tiffin_input_tokens_total"] or 1), 1),
+    }
+    return {"summary": _summary(numbers, await gateway.watch.known_status()), **numbers}
+
+
+def _summary(numbers: dict[str, float], status: Status) -> str:
+    if not numbers["forward_passes"]:
+        return "No request has reached the model yet."
+    if status.max_batch_size == 1:
+        return "Nothing is batched, because TIFFIN_MAX_BATCH_SIZE is 1."
+    if (status.loaded or {}).get("batch_sharing") == "none":
+        return "Nothing is batched, because this model cannot give the same answers in a batch."
+    items, requests = numbers["mean_items_per_pass"], numbers["mean_requests_per_pass"]
+    if items < 1.2:
+        return (
+            f"Requests have mostly run alone ({items:.1f} items per forward pass); batches form when "
+            "requests of similar length overlap, or when TIFFIN_MAX_WAIT_MS holds them for each other."
+        )
+    return (
+        f"Batching works: a forward pass holds {items:.1f} items from {requests:.1f} requests on average, "
+        f"and {numbers['padding_percent']:.0f}% of its tokens are padding."
+    )

@@ -1,0 +1,63 @@
+"""Reads the `inputs` column of a CSV body, as spreadsheets really save it."""
+
+import csv
+import io
+from collections.abc import Iterator
+from itertools import islice
+
+from tiffin.errors import BadInput
+from tiffin.front.media import MAX_BODY_BYTES
+
+_COLUMN = "inputs"
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\0"  # never in a decoded body
+_HEADER_SEARCH_ROWS = 20  # a title or Excel's "sep=;" may stand above the header
+
+csv.field_size_limit(MAX_BODY_BYTES)
+
+
+def csv_inputs(text: str) -> list[str]:
+    delimiter, skipped, header = _find_header(text)
+    if header.count(_COLUMN) > 1:
+        raise BadInput(f"the CSV header has two columns named {_COLUMN}")
+    column = header.index(_COLUMN)
+    # A lone column is saved with its commas unquoted wherever the list separator is a semicolon.
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter if header[1:] else _NO_DELIMITER,
+                        skipinitialspace=True, strict=True)  # fmt: skip
+    inputs = []
+    try:
+        for cells in islice(reader, skipped + 1, None):
+            if not any(map(str.strip, cells)) or _names(cells) == header:  # joined files repeat their header
+                continue
+            if len(cells) <= column or any(map(str.strip, cells[len(header) :])):
+                raise BadInput(
+                    f"line {reader.line_num} of the CSV has {len(cells)} cells, but its header has {len(header)}; "
+                    f"quote any text that holds {delimiter!r}"
+                )
+            inputs.append(cells[column])
+    except csv.Error as error:
+        raise BadInput(f"line {reader.line_num} of the CSV has a stray or unclosed quote: {error}") from None
+    return inputs
+
+
+def _find_header(text: str) -> tuple[str, int, list[str]]:
+    """The delimiter, the number of rows above the header, and the header."""
+    found = (
+        (skipped, -len(names), delimiter, names)
+        for delimiter in _DELIMITERS
+        for skipped, names in enumerate(_first_rows(text, delimiter))
+        if _COLUMN in names
+    )
+    best = min(found, default=None)
+    if best is None:
+        raise BadInput(f"the CSV needs a header with a column named {_COLUMN}")
+    return best[2], best[0], best[3]
+
+
+def _first_rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    reader = csv.reader(io.StringIO(text[: 1 << 16], newline=""), delimiter=delimiter, skipinitialspace=True)
+    return map(_names, islice(reader, _HEADER_SEARCH_ROWS))
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.replace("\ufeff", "").strip().lower() for cell in cells]

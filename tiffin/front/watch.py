@@ -1,0 +1,66 @@
+"""Keeps the model service's last known status, so that a health probe never waits for it."""
+
+import asyncio
+import json
+import logging
+import pickle
+import shlex
+from typing import Literal
+
+from tiffin.errors import Unavailable
+from tiffin.front.calls import ModelApi, call
+from tiffin.messages import Status
+
+logger = logging.getLogger(__name__)
+
+_STATUS_TIMEOUT_SECONDS = 10
+
+
+class Watch:
+    def __init__(self, model: ModelApi, own_url: str | None) -> None:
+        self._model = model
+        self._own_url = own_url
+        self.status: Status | None = None
+        self.state: Literal["loading", "ready", "unavailable"] = "loading"
+        self._poller = asyncio.create_task(self._poll())
+
+    async def known_status(self) -> Status:
+        return self.status or await self._ask()
+
+    def stop(self) -> None:
+        self._poller.cancel()
+
+    async def _ask(self) -> Status:
+        try:
+            async with asyncio.timeout(_STATUS_TIMEOUT_SECONDS):
+                status: Status = pickle.loads((await call(self._model.status))[0])
+        except TimeoutError:
+            raise Unavailable("the model service does not answer") from None
+        self.status = status
+        return status
+
+    async def _poll(self) -> None:
+        await asyncio.sleep(0.05)  # BentoML opens its proxy after the start-up hook
+        while True:
+            try:
+                status = await self._ask()
+            except Exception as error:
+                logger.debug("No status from the model service: %r", error)
+                self.state = "unavailable" if self.status else "loading"
+            else:
+                if status.loaded and self.state != "ready":
+                    self._announce(status)
+                self.state = "ready" if status.loaded else "loading"
+            await asyncio.sleep(1 if self.state == "ready" else 0.1)
+
+    def _announce(self, status: Status) -> None:
+        loaded = status.loaded or {}
+        logger.info(
+            "Ready: %s as %s, with %s on %s. Try:\n\n  curl %s -H 'Content-Type: application/json' -d %s\n",
+            status.model_id,
+            loaded["task"],
+            loaded["engine"],
+            loaded["device"],
+            self._own_url,
+            shlex.quote(json.dumps(loaded["example"])),
+        )

@@ -1,0 +1,175 @@
+"""Turns the settings into a folder that holds a whole model."""
+
+import logging
+from pathlib import Path
+
+from filelock import FileLock
+from huggingface_hub import HfApi, constants, snapshot_download
+from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import validate_repo_id
+
+from tiffin.errors import StartupError, one_line, quoted
+from tiffin.hub.files import has_weights, list_folder, needed_files
+from tiffin.hub.receipt import Receipt
+from tiffin.settings import DEFAULT_MODEL_DIR, Settings
+
+logger = logging.getLogger(__name__)
+
+_RECEIPT = ".tiffin-download.json"
+_LOCK = ".tiffin-download.lock"
+_HUB_TIMEOUT_SECONDS = 10
+
+
+def model_folder(settings: Settings) -> Path:
+    model_id, folder = settings.hf_model_id, settings.hf_model_dir
+    if not model_id:
+        return _given_folder(folder or DEFAULT_MODEL_DIR)
+    if folder and not _is_empty(folder) and not (folder / _RECEIPT).exists():
+        logger.info("%s is not empty, so it is served and HF_MODEL_ID only names it", folder)
+        return _given_folder(folder)
+    if Path(model_id).is_dir():
+        return _given_folder(Path(model_id).absolute())
+    try:
+        validate_repo_id(model_id)
+    except HFValidationError:
+        raise StartupError(f"HF_MODEL_ID={quoted(model_id, 200)} is not a Hub id or a folder") from None
+    try:
+        return _fill_folder(settings, model_id, folder) if folder else _fill_cache(settings, model_id)
+    except OSError as error:
+        variable = "HF_MODEL_DIR" if folder else "HF_HOME"
+        raise StartupError(f"cannot store {model_id}: {error}; set {variable} to a writable folder") from None
+
+
+def _is_empty(folder: Path) -> bool:
+    # A fresh volume holds lost+found or dot files.
+    return not any(not path.name.startswith(".") and path.name != "lost+found" for path in folder.glob("*"))
+
+
+def _given_folder(folder: Path) -> Path:
+    receipt = Receipt.read(folder / _RECEIPT)
+    if receipt and receipt.missing(folder):
+        raise StartupError(
+            f"{folder} holds an unfinished download; set HF_MODEL_ID={receipt.model_id} too, to finish it"
+        )
+    if _is_empty(folder):
+        state = "is empty" if folder.is_dir() else "is not a folder"
+        raise StartupError(f"set HF_MODEL_ID to a Hub model, or HF_MODEL_DIR to a model's folder ({folder} {state})")
+    return folder
+
+
+def _fill_folder(settings: Settings, model_id: str, folder: Path) -> Path:
+    def own_receipt() -> Receipt | None:
+        receipt = Receipt.read(folder / _RECEIPT)
+        revision = settings.hf_revision or "main"
+        if receipt and (receipt.model_id != model_id or revision not in (receipt.revision, receipt.commit)):
+            raise StartupError(
+                f"{folder} holds {receipt.model_id} at {receipt.revision}, not {model_id} at {revision}; "
+                "empty it, or choose another HF_MODEL_DIR"
+            )
+        return receipt
+
+    receipt = own_receipt()
+    if receipt is None or receipt.missing(folder):  # a finished folder may be read-only
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / _LOCK):
+            receipt = own_receipt() or _ask_hub(settings, model_id)
+            receipt.write(folder / _RECEIPT)
+            _download(settings, receipt, folder, local_dir=folder)
+    return folder
+
+
+def _fill_cache(settings: Settings, model_id: str) -> Path:
+    repo = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model_id, repo_type="model")
+    try:
+        receipt = _ask_hub(settings, model_id)
+    except StartupError as error:
+        snapshot = _whole_snapshot(repo, settings)
+        if snapshot is None:
+            raise StartupError(f"{error}, and the cache has no whole copy") from None
+        logger.info("Serving the cached copy: %s", error)
+        return snapshot
+
+    snapshot = repo / "snapshots" / receipt.commit
+    if receipt.missing(snapshot):
+        repo.mkdir(parents=True, exist_ok=True)
+        with FileLock(repo / _LOCK):
+            receipt.write(_cache_receipt(repo, receipt.commit))
+            _download(settings, receipt, snapshot, local_dir=None)
+    _remember_revision(repo, receipt)
+    return snapshot
+
+
+def _cache_receipt(repo: Path, commit: str) -> Path:
+    return repo / f".tiffin-{commit}.json"
+
+
+def _remember_revision(repo: Path, receipt: Receipt) -> None:
+    """We download by commit, which leaves the cache without the branch's name that an offline start needs."""
+    ref = repo / "refs" / receipt.revision
+    try:
+        if receipt.revision != receipt.commit and (not ref.is_file() or ref.read_text() != receipt.commit):
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(receipt.commit)
+    except OSError as error:
+        logger.debug("The cache is read-only: %s", error)
+
+
+def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
+    revision = settings.hf_revision or "main"
+    ref = repo / "refs" / revision
+    commit = ref.read_text().strip() if ref.is_file() else revision
+    snapshot = repo / "snapshots" / commit
+    if receipt := Receipt.read(_cache_receipt(repo, commit)):
+        return None if receipt.missing(snapshot) else snapshot
+    # Another tool filled it. Loading will name any file that is missing beside the weights.
+    return snapshot if has_weights(needed_files(list_folder(snapshot), settings.hf_framework)) else None
+
+
+def _ask_hub(settings: Settings, model_id: str) -> Receipt:
+    revision = settings.hf_revision or "main"
+    try:
+        info = HfApi(token=settings.token).model_info(model_id, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
+    except Exception as error:  # its HTTP client, and so its errors, change between versions
+        raise _hub_failure(settings, model_id, error) from None
+    files = needed_files((file.rfilename for file in info.siblings or ()), settings.hf_framework)
+    if not has_weights(files):
+        kind = "safetensors" if settings.hf_framework == "safetensors" else "PyTorch or safetensors"
+        raise StartupError(f"{model_id} has no {kind} weights")
+    return Receipt(model_id, revision, str(info.sha), files)
+
+
+def _download(settings: Settings, receipt: Receipt, folder: Path, local_dir: Path | None) -> None:
+    missing = receipt.missing(folder)
+    if not missing:  # another worker was first
+        return
+    logger.info("Downloading %d files of %s to %s", len(missing), receipt.model_id, folder)
+    try:
+        snapshot_download(
+            receipt.model_id,
+            revision=receipt.commit,
+            allow_patterns=[name.replace("[", "[[]") for name in missing],
+            local_dir=local_dir,
+            token=settings.token,
+        )
+    except Exception as error:
+        if isinstance(error, OSError) and error.filename:
+            raise
+        raise _hub_failure(settings, receipt.model_id, error) from None
+    # When the Hub goes away, snapshot_download returns whatever it has.
+    if missing := receipt.missing(folder):
+        raise StartupError(f"the download of {receipt.model_id} stopped before {missing[0]}; start again to resume")
+
+
+def _hub_failure(settings: Settings, model_id: str, error: Exception) -> StartupError:
+    if constants.HF_HUB_OFFLINE:
+        return StartupError(f"HF_HUB_OFFLINE keeps {model_id} from being downloaded")
+    if isinstance(error, RevisionNotFoundError):
+        return StartupError(f"{model_id} has no revision {quoted(settings.hf_revision)} (HF_REVISION)")
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        return StartupError(
+            f"the Hub refused {model_id} ({status}): check HF_MODEL_ID and HF_REVISION, "
+            "and set HF_TOKEN if the model is private or gated"
+        )
+    return StartupError(f"cannot fetch {model_id} from the Hub ({one_line(error, 200)})")

@@ -1,0 +1,72 @@
+"""Which of a repository's files a model needs."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from tiffin.errors import StartupError
+
+_UNUSED_FOLDER = re.compile(
+    r"\..*|__pycache__|(onnx|openvino|coreml|tflite|checkpoint).*|.*\.mlpackage|runs|logs|eval|original"
+)
+_UNUSED_SUFFIXES = {
+    ".bin", ".ckpt", ".gguf", ".gz", ".h5", ".mlmodel", ".msgpack", ".onnx", ".onnx_data", ".ot", ".pb",
+    ".pt", ".pth", ".safetensors", ".tflite", ".zip",  # weights: the wanted ones are picked apart
+    ".arrow", ".csv", ".gif", ".ipynb", ".jpeg", ".jpg", ".jsonl", ".log", ".mp4", ".parquet", ".pdf", ".png",
+}  # fmt: skip
+_SAFETENSORS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_PICKLED = re.compile(r"(pytorch|adapter)_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
+_OTHER_WEIGHTS = re.compile(r".*\.(safetensors|bin|h5|msgpack)\.index(\.\w+)?\.json")
+
+
+def needed_files(names: Iterable[str], framework: str) -> list[str]:
+    """Configuration, tokenizer and code, and one copy of the weights in each folder."""
+    formats = {"pt": (_PICKLED, _SAFETENSORS), "safetensors": (_SAFETENSORS,)}.get(framework, (_SAFETENSORS, _PICKLED))
+    folders: dict[PurePosixPath, list[PurePosixPath]] = defaultdict(list)
+    for path in map(PurePosixPath, names):
+        if not path.name.startswith(".") and not any(map(_UNUSED_FOLDER.fullmatch, path.parent.parts)):
+            folders[path.parent].append(path)
+
+    needed = []
+    for paths in folders.values():
+        needed += [p for p in paths if p.suffix not in _UNUSED_SUFFIXES and not _OTHER_WEIGHTS.fullmatch(p.name)]
+        for weights in formats:
+            if found := [p for p in paths if weights.fullmatch(p.name)]:
+                needed += found
+                break
+    return sorted(map(str, needed))
+
+
+def has_weights(names: Iterable[str]) -> bool:
+    return any(name.endswith((".safetensors", ".bin")) for name in names)
+
+
+def list_folder(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def read_json(path: Path, default: Any) -> Any:
+    """The file's value, which must be of the default's type; the default if there is no such file."""
+    if not path.is_file():
+        return default
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, type(default)):
+        raise StartupError(f"{path} does not hold a JSON {'list' if default == [] else 'object'}")
+    return value
+
+
+def has_remote_modules(folder: Path) -> bool:
+    """Whether sentence-transformers would import code that is not its own."""
+    modules = read_json(folder / "modules.json", [])
+    return any(not module["type"].startswith("sentence_transformers.") for module in modules)
+
+
+def has_remote_code(folder: Path) -> bool:
+    configs = ("config.json", "tokenizer_config.json")
+    return has_remote_modules(folder) or any("auto_map" in read_json(folder / name, {}) for name in configs)

@@ -1,0 +1,48 @@
+"""The batch plan: which items share a forward pass. It knows sizes and keys, not tensors."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What a forward pass costs on a device, in tokens."""
+
+    token_budget: int  # the most in one pass, padding included; a longer item runs alone
+    pass_overhead: int  # starting a pass takes as long as computing this many
+
+
+# A CPU is saturated by a few hundred tokens, so padding is its main loss. A GPU is the other way round.
+CPU_COSTS = Costs(token_budget=1024, pass_overhead=24)
+GPU_COSTS = Costs(token_budget=16384, pass_overhead=1024)
+
+
+def plan_batches(sizes: Sequence[int], keys: Sequence[Hashable], costs: Costs, max_items: int) -> list[list[int]]:
+    """Groups item indices into passes, shortest first, at the least total of padded tokens and overhead."""
+    compatible = defaultdict(list)
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__):
+        compatible[keys[index]].append(index)
+    batches = [
+        group[cut]
+        for group in compatible.values()
+        for cut in _cheapest_cuts([sizes[index] for index in group], costs, max_items)
+    ]
+    return sorted(batches, key=lambda batch: sizes[batch[-1]])
+
+
+def _cheapest_cuts(ascending: list[int], costs: Costs, max_items: int) -> list[slice]:
+    # least[n] is the cost of the first n items, and starts[n] is where their last batch starts.
+    least, starts = [0], [0]
+    for end, longest in enumerate(ascending, 1):
+        room = max(1, min(max_items, costs.token_budget // max(1, longest)))
+        cost, start = min((least[at] + (end - at) * longest, -at) for at in range(max(0, end - room), end))
+        least.append(cost + costs.pass_overhead)
+        starts.append(-start)
+
+    cuts = []
+    end = len(ascending)
+    while end:
+        cuts.append(slice(starts[end], end))
+        end = starts[end]
+    return cuts[::-1]

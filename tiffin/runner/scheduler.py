@@ -1,0 +1,188 @@
+"""Takes requests through a handler, one forward pass at a time."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tiffin.errors import InternalError, TiffinError, TooLarge
+from tiffin.messages import ForwardPass, Reply, Request
+from tiffin.runner.handler import Handler, Item
+from tiffin.runner.plan import plan_batches
+
+logger = logging.getLogger(__name__)
+
+MAX_RESULT_BYTES = 256 << 20
+# Enough items for sorting to pay, and few enough that a newcomer soon has its turn.
+_PASSES_PER_ROUND = 4
+
+
+@dataclass(eq=False)
+class _Job:
+    id: int
+    state: Any = None
+    undrawn: Iterator[Item] | None = None
+    drawn: list["_Slot"] = field(default_factory=list)  # for its next round
+    outputs: list[Any] = field(default_factory=list)
+    uncomputed: int = 0
+    output_bytes: int = 0
+    reply: Reply = field(default_factory=Reply)
+    over: bool = False  # answered, failed or cancelled
+
+
+class _Slot(NamedTuple):
+    job: _Job
+    position: int
+    item: Item
+
+
+@dataclass
+class _Lane:
+    jobs: deque[_Job] = field(default_factory=deque)
+    passes: deque[list[_Slot]] = field(default_factory=deque)  # the current round
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs or self.passes)
+
+
+class Scheduler:
+    """Small and large requests wait in lanes of their own, which share the model's time evenly.
+
+    A lane works in rounds: each of its requests in turn adds a few items, and the batch plan cuts those up.
+    """
+
+    def __init__(
+        self,
+        handler: Handler[Any],
+        max_items: int,
+        on_reply: Callable[[int, Reply], None],
+        on_pass: Callable[[ForwardPass], None],
+    ) -> None:
+        self._handler = handler
+        self._max_items = max_items
+        self._on_reply = on_reply
+        self._on_pass = on_pass
+        self._turn_tokens = handler.costs.token_budget // 2
+        self._jobs: dict[int, _Job] = {}
+        self._small, self._large = _Lane(), _Lane()
+        self._small_lead = 0  # in tokens, since both lanes have had work
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._small or self._large)
+
+    def submit(self, request_id: int, request: Request) -> None:
+        job = self._jobs[request_id] = _Job(request_id)
+        with self._failing_alone(job):
+            items, job.state = self._handler.prepare(request)
+            job.undrawn = iter(items)
+            self._draw(job)
+            (self._large if job.undrawn else self._small).jobs.append(job)
+
+    def cancel(self, request_id: int) -> None:
+        if job := self._jobs.pop(request_id, None):
+            job.over = True
+
+    def step(self) -> None:
+        """Runs the next forward pass."""
+        contested = self._small and self._large
+        if not contested:
+            self._small_lead = 0
+        lane = self._small if self._small and self._small_lead <= 0 else self._large
+        if not lane.passes:
+            self._plan_round(lane)
+        if lane.passes:
+            slots = lane.passes.popleft()
+            self._compute(slots)
+            if contested:
+                tokens = sum(slot.item.size for slot in slots)
+                self._small_lead += tokens if lane is self._small else -tokens
+
+    def _draw(self, job: _Job) -> None:
+        """Prepares the items of a job's next turn."""
+        tokens = 0
+        while job.undrawn and tokens < self._turn_tokens:
+            item = next(job.undrawn, None)
+            if item is None:
+                job.undrawn = None
+                self._finish_if_whole(job)
+                return
+            job.drawn.append(_Slot(job, len(job.outputs), item))
+            job.outputs.append(None)
+            job.uncomputed += 1
+            job.reply.tokens += item.size
+            job.reply.truncated += item.truncated
+            tokens += max(1, item.size)
+
+    def _plan_round(self, lane: _Lane) -> None:
+        slots: list[_Slot] = []
+        room = self._handler.costs.token_budget * _PASSES_PER_ROUND
+        while lane.jobs and room > 0:
+            job = lane.jobs.popleft()
+            if job.over:
+                continue
+            turn, job.drawn = job.drawn, []
+            slots += turn
+            room -= sum(max(1, slot.item.size) for slot in turn)
+            with self._failing_alone(job):
+                self._draw(job)
+            if job.drawn:
+                lane.jobs.append(job)
+        sizes, keys = [slot.item.size for slot in slots], [slot.item.key for slot in slots]
+        for batch in plan_batches(sizes, keys, self._handler.costs, self._max_items):
+            lane.passes.append([slots[index] for index in batch])
+
+    def _compute(self, slots: list[_Slot]) -> None:
+        slots = [slot for slot in slots if not slot.job.over]
+        jobs = list(dict.fromkeys(slot.job for slot in slots))
+        if not jobs:
+            return
+        started = time.perf_counter()
+        try:
+            outputs = list(zip(slots, self._handler.compute([slot.item for slot in slots]), strict=True))
+        except Exception as error:
+            if len(jobs) == 1:
+                self._fail(jobs[0], error)
+            else:  # halve until the guilty request stands alone
+                for half in (jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]):
+                    self._compute([slot for slot in slots if slot.job in half])
+            return
+        seconds = time.perf_counter() - started
+
+        sizes = [slot.item.size for slot in slots]
+        padding = max(sizes) * len(sizes) - sum(sizes)
+        self._on_pass(ForwardPass(len(slots), len(jobs), sum(sizes), padding, seconds))
+        for (job, position, _), output in outputs:
+            job.outputs[position] = output
+            job.uncomputed -= 1
+            job.output_bytes += getattr(output, "nbytes", 0)
+        for job in jobs:
+            job.reply.batch_size = max(job.reply.batch_size, len(slots))
+            job.reply.compute_seconds += seconds
+            with self._failing_alone(job):
+                self._finish_if_whole(job)
+
+    def _finish_if_whole(self, job: _Job) -> None:
+        if job.output_bytes > MAX_RESULT_BYTES:
+            raise TooLarge(f"the result would be larger than {MAX_RESULT_BYTES >> 20} MiB; send fewer inputs")
+        if not job.undrawn and not job.uncomputed:
+            job.reply.result = self._handler.finish(job.state, job.outputs)
+            self._on_reply(job.id, job.reply)
+            self.cancel(job.id)
+
+    @contextmanager
+    def _failing_alone(self, job: _Job) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(job, error)
+
+    def _fail(self, job: _Job, error: Exception) -> None:
+        if not isinstance(error, TiffinError):
+            logger.error("A request failed in the model", exc_info=error)
+            error = InternalError(f"the model failed with {type(error).__name__}")
+        self.cancel(job.id)
+        self._on_reply(job.id, Reply(error=error))

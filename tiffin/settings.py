@@ -1,0 +1,146 @@
+"""The one place that reads the environment."""
+
+import difflib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from tiffin.errors import StartupError, quoted
+
+DEFAULT_MODEL_DIR = Path("/opt/huggingface/model")
+RUN_DIR_VARIABLE = "TIFFIN_RUN_DIR"
+
+_DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
+_DEVICE_MAP_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+
+Framework = Literal[
+    "pytorch", "pt", "safetensors",
+    # The toolkit's other values. We run PyTorch weights, so these select nothing.
+    "tensorflow", "tf", "flax", "rust", "onnx", "coreml", "tflite", "savedmodel", "openvino", "ckpt",
+]  # fmt: skip
+
+
+class Settings(BaseSettings):
+    """Each field is read from the variable of the same name, in capitals."""
+
+    model_config = SettingsConfigDict(frozen=True, env_ignore_empty=True, enable_decoding=False)
+
+    hf_model_id: str | None = None
+    hf_model_dir: Path | None = None
+    hf_task: str | None = None
+    hf_revision: str | None = None
+    hf_hub_token: SecretStr | None = None
+    hf_token: SecretStr | None = None
+    hf_trust_remote_code: bool = False
+    hf_framework: Framework = "pytorch"
+    hf_device: str = "auto"
+    hf_device_map: str | dict[str, int | str] | None = None
+    hf_home: Path | None = None
+    workers: int = Field(1, ge=1)
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] = "INFO"
+    port: int = Field(3000, ge=1, le=65535)
+    omp_num_threads: int | None = Field(None, ge=1)
+
+    tiffin_engine: Literal["auto", "onnx", "torch"] = "auto"
+    tiffin_max_batch_size: int = Field(64, ge=1)
+    tiffin_max_wait_ms: float = Field(0, ge=0, le=60_000)
+    tiffin_cache_dir: Path | None = None
+    tiffin_run_dir: Path | None = None  # set by the supervisor for its workers, not by users
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _strip(cls, value: Any) -> Any:
+        # Env files saved on Windows leave a carriage return behind.
+        return value.strip() if isinstance(value, str) else value
+
+    @field_validator("hf_task", "hf_framework", "tiffin_engine", mode="before")
+    @classmethod
+    def _lower(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _level_name(cls, value: str) -> str:
+        name = value.strip().upper()
+        return {"WARN": "WARNING", "TRACE": "DEBUG"}.get(name, name)
+
+    @field_validator("hf_model_dir", "hf_home", "tiffin_cache_dir")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
+
+    @field_validator("hf_device")
+    @classmethod
+    def _device_name(cls, value: str) -> str:
+        name = {"-1": "cpu", "gpu": "cuda"}.get(value.lower(), value.lower())
+        name = f"cuda:{name}" if name.isdigit() else name
+        if name != "auto" and not _DEVICE.fullmatch(name):
+            raise ValueError("use auto, cpu, cuda, cuda:N, mps, a GPU's number or -1")
+        return name
+
+    @field_validator("hf_device_map")
+    @classmethod
+    def _device_map(cls, value: Any) -> Any:
+        if not isinstance(value, str) or value in _DEVICE_MAP_STRATEGIES or _DEVICE.fullmatch(value):
+            return value
+        if value.startswith("{"):
+            return json.loads(value)
+        raise ValueError(f"use {', '.join(_DEVICE_MAP_STRATEGIES)}, a device or a JSON object")
+
+    @model_validator(mode="after")
+    def _one_placement(self) -> Self:
+        if self.hf_device_map and self.hf_device != "auto":
+            raise ValueError("set HF_DEVICE or HF_DEVICE_MAP, not both")
+        return self
+
+    @property
+    def token(self) -> str | None:
+        secret = self.hf_hub_token or self.hf_token
+        return secret.get_secret_value() if secret else None
+
+    @property
+    def model_name(self) -> str:
+        return self.hf_model_id or (self.hf_model_dir or DEFAULT_MODEL_DIR).name
+
+    @property
+    def cache_dir(self) -> Path:
+        # Beside the Hub's cache, because that is the folder that people keep between containers.
+        home = self.hf_home or Path(os.path.expanduser("~/.cache/huggingface"))
+        return self.tiffin_cache_dir or home / "tiffin"
+
+
+def read_settings() -> Settings:
+    """Raises StartupError, in one line, for a wrong value or a misspelt name."""
+    _refuse_misspelt_names()
+    try:
+        return Settings()
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        if first["loc"]:
+            reason = f"{str(first['loc'][0]).upper()}={quoted(first['input'])} is not valid: {reason}"
+        raise StartupError(reason) from None
+
+
+def settings_or_defaults() -> Settings:
+    """For import time, where a bad variable must not break `bentoml build`. Serving checks them again."""
+    try:
+        return read_settings()
+    except StartupError:
+        return Settings.model_construct()
+
+
+def _refuse_misspelt_names() -> None:
+    # Only near misses: Kubernetes sets TIFFIN_PORT and the like for a service named tiffin.
+    prefix = "TIFFIN_"
+    known = [name.upper().removeprefix(prefix) for name in Settings.model_fields if name.startswith("tiffin_")]
+    for name in os.environ:
+        ending = name.removeprefix(prefix)
+        if ending != name and ending not in known:
+            for meant in difflib.get_close_matches(ending, known, n=1, cutoff=0.75):
+                raise StartupError(f"{name} is not a setting; did you mean {prefix}{meant}?")

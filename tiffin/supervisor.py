@@ -1,0 +1,57 @@
+"""Ends the whole server with one line and a failing exit code.
+
+Left alone, BentoML restarts a worker that cannot load its model, for ever.
+"""
+
+import atexit
+import functools
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from tiffin.errors import StartupError
+from tiffin.settings import RUN_DIR_VARIABLE, Settings, read_settings
+
+
+@functools.cache  # both services call it, and they may share a supervisor
+def prepare() -> None:
+    """Runs in the supervisor before any worker: checks the settings and makes the run directory."""
+    try:
+        read_settings()
+    except StartupError as error:
+        raise SystemExit(_last_words(str(error))) from None
+    run_dir = Path(tempfile.mkdtemp(prefix="tiffin-"))
+    (run_dir / "pid").write_text(str(os.getpid()))
+    (run_dir / "metrics").mkdir()
+    os.environ[RUN_DIR_VARIABLE] = str(run_dir)
+    atexit.register(_finish, run_dir)
+
+
+def end_server(settings: Settings, reason: str) -> None:
+    """Runs in a worker."""
+    if settings.tiffin_run_dir is None:  # mounted in someone else's server, which is not ours to end
+        print(_last_words(reason), file=sys.stderr)
+        return
+    try:
+        with (settings.tiffin_run_dir / "fatal").open("x", encoding="utf-8") as file:
+            file.write(reason)
+    except FileExistsError:  # another worker was first
+        return
+    os.kill(int((settings.tiffin_run_dir / "pid").read_text()), signal.SIGTERM)
+
+
+def _finish(run_dir: Path) -> None:
+    fatal = run_dir / "fatal"
+    reason = fatal.read_text(encoding="utf-8") if fatal.exists() else None
+    shutil.rmtree(run_dir, ignore_errors=True)
+    if reason is not None:
+        sys.stdout.flush()
+        print(_last_words(reason), file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def _last_words(reason: str) -> str:
+    return f"Tiffin cannot start: {reason}"
