@@ -1,14 +1,18 @@
 """The two BentoML services. This file only wires them up; docs/architecture.md traces a request."""
 
-import pickle
+from dataclasses import asdict
+from typing import Any
 
 import bentoml
 
 from tiffin import glue, metrics, supervisor
+from tiffin.front import calls
 from tiffin.front.app import build_app
 from tiffin.front.gateway import Gateway
 from tiffin.host.host import Host
 from tiffin.settings import read_settings, settings_or_defaults
+
+GATEWAY_TIMEOUT_SECONDS = 3600  # for BentoCloud's gateway; the services set no deadline themselves
 
 settings = settings_or_defaults()
 app = build_app()
@@ -17,8 +21,7 @@ app = build_app()
 @bentoml.service(
     service_class=glue.TunedService,
     workers=settings.workers,
-    traffic={"timeout": glue.CALL_TIMEOUT_SECONDS},
-    runner_connection=glue.KEEP_CONNECTIONS,
+    traffic={"timeout": GATEWAY_TIMEOUT_SECONDS},
     logging={"access": {"enabled": False}},
 )
 class Model:
@@ -42,8 +45,8 @@ class Model:
         return await self.host.run(requests)
 
     @bentoml.api
-    async def status(self) -> list[bytes]:
-        return [pickle.dumps(self.host.status())]
+    async def status(self) -> dict[str, Any]:
+        return asdict(self.host.status())
 
     @bentoml.api
     async def totals(self) -> dict[str, float]:
@@ -60,7 +63,7 @@ class Model:
 @bentoml.service(
     service_class=glue.TunedService,
     http={"port": settings.port},
-    traffic={"timeout": 300},
+    traffic={"timeout": GATEWAY_TIMEOUT_SECONDS},
     runner_probe={"enabled": False},  # __is_ready__ answers from the gateway's cached status
 )
 @bentoml.asgi_app(app)
@@ -75,11 +78,11 @@ class Front:
 
     @bentoml.on_startup
     async def connect(self) -> None:
-        self.gateway = app.state.gateway = Gateway(self.model.to_async, Front.url)
+        self.gateway = app.state.gateway = Gateway(calls.connect(self.model), Front.url)
 
     async def __is_ready__(self) -> bool:
         return self.gateway.watch.state == "ready"
 
     @bentoml.on_shutdown
     async def close(self) -> None:
-        self.gateway.watch.stop()
+        await self.gateway.close()

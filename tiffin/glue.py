@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import pickle
 import time
 from collections import deque
 from contextlib import suppress
@@ -10,16 +11,17 @@ from typing import Any, NoReturn
 
 import bentoml
 from _bentoml_impl.server.app import ServiceAppFactory
+from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml._internal.marshal.dispatcher import CorkDispatcher
+from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tiffin.disconnects import CancelOnDisconnect
+from tiffin.messages import PICKLE_TYPE
 from tiffin.settings import Settings, settings_or_defaults
-
-# BentoML's proxy otherwise closes its session, live calls included, every 100 calls or 300 seconds.
-KEEP_CONNECTIONS = {"max_requests": 10**12, "max_age": 1e12}
-# It bounds a call between the services. A slow request is not a fault, so it is far off.
-CALL_TIMEOUT_SECONDS = 24 * 3600
 
 
 class PromptDispatcher(CorkDispatcher):
@@ -65,6 +67,25 @@ def _stay_cancelled() -> NoReturn:
     raise asyncio.CancelledError
 
 
+class BatchShortcut:
+    """Hands the front's calls straight to their dispatcher.
+
+    It skips routing and four passes of pydantic over bytes that the front has just made.
+    """
+
+    def __init__(self, app: ASGIApp, factory: ServiceAppFactory) -> None:
+        self._app = app
+        self._factory = factory
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        api = scope.get("path", "").removeprefix("/")
+        if api not in self._factory.dispatchers or (b"content-type", PICKLE_TYPE.encode()) not in scope["headers"]:
+            return await self._app(scope, receive, send)
+        arguments = pickle.loads(await Request(scope, receive).body())
+        results = await self._factory.batch_infer(api, (), arguments)
+        return await Response(pickle.dumps(results), media_type=PICKLE_TYPE)(scope, receive, send)
+
+
 class TunedService(bentoml.Service):
     def to_asgi(self, is_main: bool = True) -> Any:
         settings = settings_or_defaults()
@@ -81,7 +102,11 @@ class TunedService(bentoml.Service):
         for name, stock in factory.dispatchers.items():
             factory.dispatchers[name] = PromptDispatcher(stock, settings)
         app = factory()
+        if not BentoMLContainer.tracing.exporter_type.get():  # spans that nobody reads
+            app.user_middleware = [each for each in app.user_middleware if each.cls is not OpenTelemetryMiddleware]
         app.user_middleware.append(Middleware(CancelOnDisconnect))
+        if not is_main:  # a public service must never read a pickle
+            app.user_middleware.append(Middleware(BatchShortcut, factory))
         return app
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from tiffin.errors import TiffinError
 
+PICKLE_TYPE = "application/vnd.bentoml+pickle"
+
 
 @dataclass(slots=True)
 class Request:

@@ -1,33 +1,80 @@
 """Calls to the model service."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeVar
+import pickle
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import aiohttp
+from opentelemetry import propagate
 
-from tiffin.errors import Unavailable
+from tiffin.errors import InternalError, Unavailable
+from tiffin.messages import PICKLE_TYPE
 
-Result = TypeVar("Result")
-
-
-class ModelApi(Protocol):
-    """service.py's Model, as BentoML's proxy offers it."""
-
-    async def predict(self, requests: list[tuple[int, bytes]]) -> list[bytes]: ...
-
-    async def predict_heavy(self, requests: list[bytes]) -> list[bytes]: ...
-
-    async def status(self) -> list[bytes]: ...
-
-    async def totals(self) -> dict[str, float]: ...
+# Below the five seconds after which the model service closes an idle connection.
+_KEEP_ALIVE_SECONDS = 4
 
 
-async def call(method: Callable[..., Awaitable[Result]], *arguments: Any) -> Result:
-    try:
+class ModelService(Protocol):
+    async def call(self, api: str, **arguments: Any) -> Any:
+        """Calls one of the APIs of service.py's Model."""
+
+    async def close(self) -> None: ...
+
+
+def connect(dependency: Any) -> ModelService:
+    """Takes what `bentoml.depends` resolved to."""
+    client = dependency.to_async
+    return _Remote(client.url, client.default_headers) if hasattr(client, "url") else _InProcess(client)
+
+
+class _InProcess:
+    """`bentoml serve --development` runs both services in one process, with no dispatcher."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    async def call(self, api: str, **arguments: Any) -> Any:
+        return await getattr(self._model, api)(**arguments)
+
+    async def close(self) -> None:
+        pass
+
+
+class _Remote:
+    """Speaks BentoML's protocol without its proxy, which allows 100 connections and cuts live calls to renew them."""
+
+    def __init__(self, url: str, headers: dict[str, str]) -> None:
+        address = urlsplit(url)
+        connector: aiohttp.BaseConnector
+        if address.scheme == "file":
+            path = url2pathname(address.path)
+            connector = aiohttp.UnixConnector(path, limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+            self._url = "http://localhost"
+        else:
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+            self._url = url.replace("tcp://", "http://").rstrip("/")
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            headers={**headers, "Content-Type": PICKLE_TYPE},
+            timeout=aiohttp.ClientTimeout(),  # a slow request is not a fault
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def call(self, api: str, **arguments: Any) -> Any:
+        trace: dict[str, str] = {}
+        propagate.inject(trace)
+        body = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
         try:
-            return await method(*arguments)
-        except aiohttp.ClientConnectionError:
-            # The model service closes idle connections, at times just as we reuse one.
-            return await method(*arguments)
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise Unavailable("the model service cannot be reached") from error
+            async with self._session.post(f"{self._url}/{api}", data=body, headers=trace) as response:
+                answer = await response.read()
+        except aiohttp.ClientError as error:
+            raise Unavailable("the model service cannot be reached") from error
+        if response.status in (502, 503, 504):  # from a load balancer between the services
+            raise Unavailable("the model service is not available")
+        if response.status != 200:
+            raise InternalError(f"the model service answered {response.status}")
+        return pickle.loads(answer)
+
+    async def close(self) -> None:
+        await self._session.close()

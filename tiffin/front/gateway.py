@@ -6,7 +6,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from tiffin.errors import BadInput, TooLarge, Unavailable
-from tiffin.front.calls import ModelApi, call
+from tiffin.front.calls import ModelService
 from tiffin.front.watch import Watch
 from tiffin.messages import Reply, Request
 from tiffin.metrics import queue_histogram
@@ -21,9 +21,6 @@ _LIGHT_BYTES = 2048
 # Light calls in flight for each model worker. Later requests wait here and travel together, which saves
 # a call's overhead for each of them. A few are needed, or the dispatcher would have nothing to merge.
 _CALLS_PER_WORKER = 8
-# BentoML's proxy has 100 connections, and the status poll must always find one.
-_MAX_LIGHT_CALLS = 48
-_MAX_HEAVY_CALLS = 48
 _MAX_REQUESTS_PER_CALL = 64
 
 
@@ -33,13 +30,12 @@ class _Waiting(NamedTuple):
 
 
 class Gateway:
-    def __init__(self, model: ModelApi, own_url: str | None) -> None:
+    def __init__(self, model: ModelService, own_url: str | None) -> None:
         self.model = model
         self.watch = Watch(model, own_url)
         self.queue_seconds = queue_histogram()
         self._admitted = 0
         self._admitted_bytes = 0
-        self._heavy_calls = asyncio.Semaphore(_MAX_HEAVY_CALLS)
         self._light_calls = 0
         self._waiting: deque[_Waiting] = deque()
         self._merged_calls: set[asyncio.Task[None]] = set()
@@ -61,11 +57,14 @@ class Gateway:
         try:
             if inputs <= _LIGHT_INPUTS and len(payload) <= _LIGHT_BYTES:
                 return pickle.loads(await self._send_light((inputs, payload)))
-            async with self._heavy_calls:
-                return pickle.loads((await call(self.model.predict_heavy, [payload]))[0])
+            return pickle.loads((await self.model.call("predict_heavy", requests=[payload]))[0])
         finally:
             self._admitted -= 1
             self._admitted_bytes -= len(payload)
+
+    async def close(self) -> None:
+        self.watch.stop()
+        await self.model.close()
 
     async def _send_light(self, request: tuple[int, bytes]) -> bytes:
         if self._light_calls >= self._light_call_limit():
@@ -74,15 +73,15 @@ class Gateway:
             return await waiting.reply
         self._light_calls += 1
         try:
-            return (await call(self.model.predict, [request]))[0]
+            return (await self.model.call("predict", requests=[request]))[0]
         finally:
             self._hand_on_call()
 
     def _light_call_limit(self) -> int:
         status = self.watch.status
         if status and status.max_wait_ms:  # a batch that waits to fill must be sent all there is
-            return _MAX_LIGHT_CALLS
-        return min(_MAX_LIGHT_CALLS, _CALLS_PER_WORKER * (status.workers if status else 1))
+            return MAX_ADMITTED
+        return _CALLS_PER_WORKER * (status.workers if status else 1)
 
     def _hand_on_call(self) -> None:
         """A call has ended: its place goes to the requests that wait, or is given back."""
@@ -100,7 +99,7 @@ class Gateway:
 
     async def _send_merged(self, group: list[_Waiting]) -> None:
         try:
-            replies = await call(self.model.predict, [waiting.request for waiting in group])
+            replies = await self.model.call("predict", requests=[waiting.request for waiting in group])
             for waiting, reply in zip(group, replies, strict=True):
                 if not waiting.reply.done():
                     waiting.reply.set_result(reply)

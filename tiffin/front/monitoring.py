@@ -7,7 +7,6 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import PlainTextResponse, Response
 
 from tiffin import __version__, metrics
-from tiffin.front.calls import call
 from tiffin.front.exchange import Exchange, json_route
 from tiffin.messages import Status
 
@@ -36,7 +35,7 @@ async def info(exchange: Exchange) -> dict[str, Any]:
 async def stats(exchange: Exchange) -> dict[str, Any]:
     gateway = exchange.gateway
     # Served apart, each service has only its own metrics.
-    totals = defaultdict(float, {**metrics.totals(), **await call(gateway.model.totals)})
+    totals = defaultdict(float, {**metrics.totals(), **await gateway.model.call("totals")})
 
     def mean(histogram: str, scale: float = 1) -> float:
         return round(scale * totals[f"{histogram}_sum"] / (totals[f"{histogram}_count"] or 1), 2)

@@ -3,12 +3,11 @@
 import asyncio
 import json
 import logging
-import pickle
 import shlex
 from typing import Literal
 
 from tiffin.errors import Unavailable
-from tiffin.front.calls import ModelApi, call
+from tiffin.front.calls import ModelService
 from tiffin.messages import Status
 
 logger = logging.getLogger(__name__)
@@ -17,7 +16,7 @@ _STATUS_TIMEOUT_SECONDS = 10
 
 
 class Watch:
-    def __init__(self, model: ModelApi, own_url: str | None) -> None:
+    def __init__(self, model: ModelService, own_url: str | None) -> None:
         self._model = model
         self._own_url = own_url
         self.status: Status | None = None
@@ -33,14 +32,13 @@ class Watch:
     async def _ask(self) -> Status:
         try:
             async with asyncio.timeout(_STATUS_TIMEOUT_SECONDS):
-                status: Status = pickle.loads((await call(self._model.status))[0])
+                status = Status(**await self._model.call("status"))
         except TimeoutError:
             raise Unavailable("the model service does not answer") from None
         self.status = status
         return status
 
     async def _poll(self) -> None:
-        await asyncio.sleep(0.05)  # BentoML opens its proxy after the start-up hook
         while True:
             try:
                 status = await self._ask()
