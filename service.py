@@ -28,7 +28,7 @@ class Model:
     """Holds the model, in a child process of each worker. Requests and replies are pickled: keep it private."""
 
     @bentoml.on_deployment
-    def prepare_supervisor() -> None:  # type: ignore[misc]
+    def prepare_supervisor() -> None:
         supervisor.prepare()
 
     def __init__(self) -> None:
@@ -73,12 +73,12 @@ class Front:
     model = bentoml.depends(Model)
 
     @bentoml.on_deployment
-    def prepare_supervisor() -> None:  # type: ignore[misc]
+    def prepare_supervisor() -> None:
         supervisor.prepare()
 
     @bentoml.on_startup
     async def connect(self) -> None:
-        self.gateway = app.state.gateway = Gateway(calls.connect(self.model), Front.url)
+        self.gateway = app.state.gateway = Gateway(calls.connect(self.model), Front.url)  # type: ignore[attr-defined]
 
     async def __is_ready__(self) -> bool:
         return self.gateway.watch.state == "ready"

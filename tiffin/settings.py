@@ -41,14 +41,14 @@ class Settings(BaseSettings):
     hf_device: str = "auto"
     hf_device_map: str | dict[str, int | str] | None = None
     hf_home: Path | None = None
-    workers: int = Field(1, ge=1)
+    workers: int = Field(default=1, ge=1)
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] = "INFO"
-    port: int = Field(3000, ge=1, le=65535)
-    omp_num_threads: int | None = Field(None, ge=1)
+    port: int = Field(default=3000, ge=1, le=65535)
+    omp_num_threads: int | None = Field(default=None, ge=1)
 
     tiffin_engine: Literal["auto", "onnx", "torch"] = "auto"
-    tiffin_max_batch_size: int = Field(64, ge=1)
-    tiffin_max_wait_ms: float = Field(0, ge=0, le=60_000)
+    tiffin_max_batch_size: int = Field(default=64, ge=1)
+    tiffin_max_wait_ms: float = Field(default=0, ge=0, le=60_000)
     tiffin_cache_dir: Path | None = None
     tiffin_run_dir: Path | None = None  # set by the supervisor for its workers, not by users
 

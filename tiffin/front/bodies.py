@@ -7,11 +7,13 @@ from typing import Any
 import orjson
 from starlette.requests import Request as HttpRequest
 
-from tiffin.errors import BadInput, UnreadableType, quoted
+from tiffin.errors import BadInput, TooLarge, UnreadableType, quoted
 from tiffin.front.media import decode_text, media_type, read_body
 from tiffin.front.tables import csv_inputs
 
 Body = dict[str, Any]
+
+MAX_LINES = 1_000_000
 
 _LINE_END = re.compile(r"\r\n|\r|\n")  # not splitlines(), which also breaks at characters inside texts
 _JSON_REQUEST = re.compile(r'\s*\{.*"inputs"\s*:', re.DOTALL)
@@ -34,7 +36,13 @@ def _json(text: str, what: str) -> Any:
         raise BadInput(f"{what} is not valid JSON: {error.msg} at {place}") from None
 
 
+def _limit_lines(text: str) -> None:
+    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+        raise TooLarge(f"the body has more than {MAX_LINES} lines")
+
+
 def _numbered_lines(text: str) -> list[tuple[int, str]]:
+    _limit_lines(text)
     lines = [(number, line) for number, line in enumerate(_LINE_END.split(text), 1) if line.strip()]
     if not lines:
         raise BadInput("the body is empty")
@@ -62,6 +70,7 @@ def _json_lines(text: str) -> Body:
 
 
 def _csv(text: str) -> Body:
+    _limit_lines(text)
     return {"inputs": csv_inputs(text)}
 
 

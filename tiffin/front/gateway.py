@@ -1,6 +1,7 @@
 """Admits requests, and sends each to the model service by the lane that suits its size."""
 
 import asyncio
+import functools
 import pickle
 from collections import deque
 from typing import Any, NamedTuple
@@ -38,7 +39,7 @@ class Gateway:
         self._admitted_bytes = 0
         self._light_calls = 0
         self._waiting: deque[_Waiting] = deque()
-        self._merged_calls: set[asyncio.Task[None]] = set()
+        self._merged_calls: set[asyncio.Task[list[bytes]]] = set()
 
     async def ask(self, request: Request) -> Reply:
         """Cancelling this drops whatever of the request's work has not started."""
@@ -93,22 +94,28 @@ class Gateway:
         if not group:
             self._light_calls -= 1
             return
-        task = asyncio.create_task(self._send_merged(group))
-        self._merged_calls.add(task)
-        task.add_done_callback(self._merged_calls.discard)
+        call = asyncio.create_task(self.model.call("predict", requests=[waiting.request for waiting in group]))
+        self._merged_calls.add(call)
+        call.add_done_callback(functools.partial(self._end_merged_call, group))
 
-    async def _send_merged(self, group: list[_Waiting]) -> None:
-        try:
-            replies = await self.model.call("predict", requests=[waiting.request for waiting in group])
-            for waiting, reply in zip(group, replies, strict=True):
-                if not waiting.reply.done():
-                    waiting.reply.set_result(reply)
-        except Exception as error:
-            for waiting in group:
-                if not waiting.reply.done():
-                    waiting.reply.set_exception(error)
-        finally:
-            self._hand_on_call()
+        def drop_if_all_left(reply: asyncio.Future[bytes]) -> None:
+            if reply.cancelled() and all(waiting.reply.cancelled() for waiting in group):
+                call.cancel()
+
+        for waiting in group:
+            waiting.reply.add_done_callback(drop_if_all_left)
+
+    def _end_merged_call(self, group: list[_Waiting], call: asyncio.Task[list[bytes]]) -> None:
+        self._merged_calls.discard(call)
+        self._hand_on_call()
+        error = Unavailable("the server is stopping") if call.cancelled() else call.exception()
+        for position, (_, reply) in enumerate(group):
+            if reply.cancelled():
+                continue
+            if error:
+                reply.set_exception(error)
+            else:
+                reply.set_result(call.result()[position])
 
 
 def _count_inputs(inputs: Any) -> int:

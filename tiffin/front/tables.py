@@ -22,12 +22,14 @@ def csv_inputs(text: str) -> list[str]:
         raise BadInput(f"the CSV header has two columns named {_COLUMN}")
     column = header.index(_COLUMN)
     # A lone column is saved with its commas unquoted wherever the list separator is a semicolon.
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter if header[1:] else _NO_DELIMITER,
-                        skipinitialspace=True, strict=True)  # fmt: skip
+    lone = len(header) == 1
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=_NO_DELIMITER if lone else delimiter, skipinitialspace=not lone, strict=True)
     inputs = []
     try:
         for cells in islice(reader, skipped + 1, None):
-            if not any(map(str.strip, cells)) or _names(cells) == header:  # joined files repeat their header
+            blank = not any(map(str.strip, cells)) and not (lone and cells == [""])  # "" is an empty text
+            if blank or _names(cells[: len(header) + 1]) == header:  # joined files repeat their header
                 continue
             if len(cells) <= column or any(map(str.strip, cells[len(header) :])):
                 raise BadInput(

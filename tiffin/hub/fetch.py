@@ -1,5 +1,6 @@
 """Turns the settings into a folder that holds a whole model."""
 
+import errno
 import logging
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from filelock import FileLock
 from huggingface_hub import HfApi, constants, snapshot_download
 from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tiffin.errors import StartupError, one_line, quoted
 from tiffin.hub.files import has_weights, list_folder, needed_files
@@ -37,8 +38,7 @@ def model_folder(settings: Settings) -> Path:
     try:
         return _fill_folder(settings, model_id, folder) if folder else _fill_cache(settings, model_id)
     except OSError as error:
-        variable = "HF_MODEL_DIR" if folder else "HF_HOME"
-        raise StartupError(f"cannot store {model_id}: {error}; set {variable} to a writable folder") from None
+        raise _disk_failure(settings, model_id, error) from None
 
 
 def _is_empty(folder: Path) -> bool:
@@ -153,15 +153,21 @@ def _download(settings: Settings, receipt: Receipt, folder: Path, local_dir: Pat
             token=settings.token,
         )
     except Exception as error:
-        if isinstance(error, OSError) and error.filename:
-            raise
         raise _hub_failure(settings, receipt.model_id, error) from None
     # When the Hub goes away, snapshot_download returns whatever it has.
     if missing := receipt.missing(folder):
         raise StartupError(f"the download of {receipt.model_id} stopped before {missing[0]}; start again to resume")
 
 
+def _disk_failure(settings: Settings, model_id: str, error: OSError) -> StartupError:
+    in_home = str(error.filename).startswith(constants.HF_HOME)
+    variable = "HF_MODEL_DIR" if settings.hf_model_dir and not in_home else "HF_HOME"
+    return StartupError(f"cannot store {model_id} ({error}): set {variable} to a writable folder")
+
+
 def _hub_failure(settings: Settings, model_id: str, error: Exception) -> StartupError:
+    if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
+        return _disk_failure(settings, model_id, error)
     if constants.HF_HUB_OFFLINE:
         return StartupError(f"HF_HUB_OFFLINE keeps {model_id} from being downloaded")
     if isinstance(error, RevisionNotFoundError):

@@ -64,7 +64,7 @@ def _write_checked(encoder: TorchEncoder, source: ModelSource, folder: Path) -> 
     else:
         encoder.library_tokenizer.save_pretrained(folder / session.LIBRARY_TOKENIZER)
 
-    texts = [*probes.TEXTS, *probes.PAIRS] if encoder.facts.labels else list(probes.TEXTS)
+    texts: list[Text] = [*probes.TEXTS, *probes.PAIRS]
     texts += [texts[0], probes.longest_text(encoder.facts.max_tokens)]
     wanted = run_apart(encoder, texts)
 

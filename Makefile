@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+NEURON_VENV = $(VENV)-neuron
+DEFAULT_MODEL = distilbert/distilbert-base-uncased-finetuned-sst-2-english
+
+.PHONY: serve test test-all test-neuron lint bench bento
+
+serve: $(VENV)/installed
+	@[ -n "$$HF_MODEL_ID$$HF_MODEL_DIR" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); exec $(BIN)/bentoml serve $(ARGS)
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest $(ARGS)
+
+test-all: $(VENV)/installed test-neuron
+	$(BIN)/python -m pytest -m "" $(ARGS)
+
+# The neuron extra brings transformers 4.57 and sentence-transformers 5. This runs on a CPU.
+test-neuron: $(NEURON_VENV)/installed
+	$(NEURON_VENV)/bin/python -c "import transformers; assert transformers.__version__.startswith('4.57.')"
+	$(NEURON_VENV)/bin/python -m pytest tests/test_tasks.py tests/test_architectures.py tests/test_fetch.py tests/test_openai.py
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bento: $(VENV)/installed
+	$(BIN)/bentoml build $(ARGS)
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Tiffin needs Python 3.11 or later: set PYTHON')"
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(NEURON_VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(NEURON_VENV)
+	grep -v transformers constraints.txt > $(NEURON_VENV)/constraints.txt
+	$(NEURON_VENV)/bin/python -m pip install -c $(NEURON_VENV)/constraints.txt -e ".[dev,neuron]"
+	touch $@

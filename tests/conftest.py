@@ -1,0 +1,39 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import tiny_models
+from tests.support import MINILM, SST2, Loaded, serving
+from tiffin.settings import Settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+# A developer's own settings must not reach the servers under test.
+for name in Settings.model_fields.keys() - {"hf_home", "hf_token", "hf_hub_token", "tiffin_cache_dir"}:
+    os.environ.pop(name.upper(), None)
+os.environ["HF_DEVICE"] = "cpu"
+
+
+@pytest.fixture(scope="session")
+def classifier():
+    with serving(SST2) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def embedder():
+    with serving(MINILM) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def loaded():
+    return functools.cache(Loaded)
+
+
+@pytest.fixture(scope="session")
+def tiny_classifier(tmp_path_factory):
+    return tiny_models.save(tmp_path_factory.mktemp("tiny-classifier"), "BertForSequenceClassification")

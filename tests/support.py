@@ -1,0 +1,153 @@
+import http.client
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import orjson
+import pytest
+
+from benchmarks.servers import Server
+from tiffin.messages import Request
+from tiffin.runner.load import load_handler
+from tiffin.runner.scheduler import Scheduler
+from tiffin.settings import Settings
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+TEXTS = [
+    "ok",
+    "The soup was cold and the waiter was rude.",
+    "Déjà vu, 東京 🙂",
+    "",
+    "  A warm, funny and generous film.\n",
+    "It rained all week, so we stayed in and read. " * 6,
+]
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+
+def send(server, body=None, path="/", headers=None):
+    """Sends a request and returns its open connection. A body that is not bytes goes as JSON."""
+    if body is not None and not isinstance(body, bytes):
+        body, headers = json.dumps(body).encode(), {"Content-Type": "application/json", **(headers or {})}
+    connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=600)
+    connection.request("GET" if body is None else "POST", path, body, headers or {})
+    return connection
+
+
+def receive(connection):
+    try:
+        response = connection.getresponse()
+        return Answer(response.status, response.headers, response.read())
+    finally:
+        connection.close()
+
+
+def call(server, body=None, path="/", headers=None):
+    return receive(send(server, body, path, headers))
+
+
+def get(server, path):
+    return call(server, path=path)
+
+
+def call_all(server, bodies, clients=None):
+    with ThreadPoolExecutor(clients or len(bodies)) as pool:
+        return list(pool.map(lambda body: call(server, body), bodies))
+
+
+def metric(server, name):
+    lines = get(server, "/metrics").body.decode().splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith((name + " ", name + "{")))
+
+
+def eventually(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        try:
+            if result := condition():
+                return result
+        except ConnectionError:  # not listening yet
+            pass
+        time.sleep(0.02)
+    raise AssertionError("the condition never held")
+
+
+def in_progress(server):
+    """How many POST / requests the front holds."""
+    lines = get(server, "/metrics").body.decode().splitlines()
+    return sum(float(line.split()[-1]) for line in lines if 'request_in_progress{endpoint="/",' in line)
+
+
+def processes(server, role):
+    return [process for name, process in server.processes() if name == role]
+
+
+@contextmanager
+def frozen(server):
+    """Holds the model still, so that requests pile up however fast the machine is."""
+    runners = processes(server, "runner")
+    for runner in runners:
+        runner.suspend()
+    try:
+        yield
+    finally:
+        for runner in runners:
+            runner.resume()
+
+
+@contextmanager
+def serving(model, **env):
+    with Server({"HF_MODEL_ID": str(model), **env}) as server:
+        server.wait_until_ready()
+        yield server
+
+
+def close_to(value, tolerance=1e-3):
+    """Equal to any JSON value of the same shape whose floats are within the tolerance."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: close_to(item, tolerance) for key, item in value.items()}
+    if isinstance(value, list):
+        return [close_to(item, tolerance) for item in value]
+    return pytest.approx(value, abs=tolerance) if isinstance(value, float) else value
+
+
+class Loaded:
+    """A model in this process, with no server."""
+
+    def __init__(self, model, task=None, **settings):
+        self.handler, self.info = load_handler(Settings(hf_model_id=str(model), hf_task=task, **settings))
+
+    def replies(self, requests):
+        replies = {}
+        scheduler = Scheduler(self.handler, 64, replies.__setitem__, lambda _: None)
+        for number, request in enumerate(requests):
+            request.task = request.task or self.info["task"]
+            scheduler.submit(number, request)
+        while scheduler.busy:
+            scheduler.step()
+        return [replies[number] for number in range(len(requests))]
+
+    def ask(self, inputs, **parameters):
+        return as_json(self.replies([Request(inputs, parameters)])[0])
+
+
+def as_json(reply):
+    if reply.error:
+        raise reply.error
+    return orjson.loads(orjson.dumps(reply.result, option=orjson.OPT_SERIALIZE_NUMPY))

@@ -1,0 +1,93 @@
+"""Batching as a user sees and steers it, and the BentoML internals that tiffin/glue.py leans on."""
+
+import asyncio
+import re
+from itertools import islice
+
+import pytest
+from bentoml._internal.marshal.dispatcher import CorkDispatcher
+
+from benchmarks.texts import distinct_texts
+from tests.support import MINILM, call, call_all, close_to, get, metric, processes, serving
+from tiffin.glue import PromptDispatcher
+from tiffin.settings import Settings
+
+DISPATCHED = "bentoml_service_adaptive_batch_size"
+
+
+def bodies(count):
+    return [{"inputs": text} for text in islice(distinct_texts(0), count)]
+
+
+def assert_merges_64_clients(server):
+    requests = bodies(640)
+    calls, batches = metric(server, DISPATCHED + "_sum"), metric(server, DISPATCHED + "_count")
+    answers = call_all(server, requests, clients=64)
+    assert (metric(server, DISPATCHED + "_sum") - calls) / (metric(server, DISPATCHED + "_count") - batches) > 2
+    assert {answer.status for answer in answers} == {200}
+    assert [answer.json for answer in answers[::20]] == close_to([call(server, body).json for body in requests[::20]])
+
+
+def test_bentomls_dispatcher_merges_calls(embedder):
+    assert_merges_64_clients(embedder)
+
+
+def test_two_workers_merge_calls_and_split_the_threads(embedder):
+    with serving(MINILM, WORKERS="2") as server:
+        assert_merges_64_clients(server)
+        assert len(processes(server, "runner")) == 2
+        assert get(server, "/stats").json["items"] == 640 + 32
+        assert abs(2 * get(server, "/info").json["threads"] - get(embedder, "/info").json["threads"]) <= 1
+
+
+def test_a_lone_call_is_released_at_once_whatever_was_learned():
+    async def ticks_until_answered():
+        stock = CorkDispatcher(60_000, 8, fallback=None, get_batch_size=len)
+        dispatcher = PromptDispatcher(stock, Settings())
+        dispatcher.optimizer.wait = 30  # as after a slow burst
+
+        async def echo(calls):
+            return calls
+
+        answer = asyncio.create_task(dispatcher(echo)([(1, b"")]))
+        for _ in range(10):
+            await asyncio.sleep(0)
+        return answer.result()
+
+    assert asyncio.run(ticks_until_answered()) == [(1, b"")]
+
+
+def test_the_cap_and_the_wait_steer_batches_and_the_numbers_show_it():
+    with serving(MINILM, TIFFIN_MAX_BATCH_SIZE="12", TIFFIN_MAX_WAIT_MS="60000") as server:
+        assert get(server, "/stats").json["summary"] == "No request has reached the model yet."
+        # Each waits for the twelfth, and none for the minute. "ok" has 3 tokens, and "ok ok" has 4.
+        answers = call_all(server, [{"inputs": "ok"}, {"inputs": "ok ok"}] * 6)
+        assert {answer.headers["X-Batch-Size"] for answer in answers} == {"12"}
+        assert call(server, {"inputs": ["ok"] * 36}).headers["X-Batch-Size"] == "12"
+
+        stats = get(server, "/stats").json
+        assert (stats["requests"], stats["items"], stats["forward_passes"]) == (13, 48, 4)
+        assert (stats["mean_calls_per_dispatch"], stats["padding_percent"]) == (12, round(600 / (48 + 108), 1))
+        assert "12.0 items" in stats["summary"]
+        names = ("batch_items_sum", "compute_seconds_count", "queue_seconds_count", "padding_tokens_total")
+        assert [metric(server, f"tiffin_{name}") for name in names] == [48, 4, 13, 6]
+
+
+def test_a_batch_that_does_not_fill_runs_when_the_wait_is_over(tiny_classifier):
+    with serving(tiny_classifier, TIFFIN_MAX_WAIT_MS="300") as server:
+        timing = call(server, {"inputs": "ok"}).headers["Server-Timing"]
+    assert float(re.match(r"queue;dur=([\d.]+)", timing)[1]) >= 290
+
+
+@pytest.mark.parametrize(("body", "size"), [({"inputs": ["ok", "no"]}, "2"), ({"inputs": 1}, "0"), ({}, "0")])
+def test_every_response_says_how_it_was_served(classifier, body, size):
+    headers = call(classifier, body).headers
+    assert headers["X-Batch-Size"] == size
+    assert re.fullmatch(r"queue;dur=[\d.]+, compute;dur=[\d.]+, total;dur=[\d.]+", headers["Server-Timing"])
+
+
+@pytest.mark.slow
+def test_20000_requests_all_succeed_in_little_memory(embedder):
+    assert {answer.status for answer in call_all(embedder, bodies(20_000), clients=64)} == {200}
+    for worker in processes(embedder, "front") + processes(embedder, "model"):
+        assert worker.memory_info().rss < 150e6

@@ -1,0 +1,19 @@
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.load import run_load
+from benchmarks.servers import ROOT
+
+
+def test_the_load_counts_answers_and_failures(classifier):
+    outcome = run_load(classifier.url, iter([b'{"inputs": "a"}', b"{", b'{"inputs": "b"}']), clients=2, seconds=60)
+    assert (len(outcome.latencies), outcome.failures) == (2, 1)
+
+
+@pytest.mark.slow
+def test_the_benchmark_compares_us_with_the_baseline():
+    command = [sys.executable, "-m", "benchmarks", "--clients", "2", "--seconds", "0.5", "--rounds", "1"]
+    rows = [line.split(" | ") for line in subprocess.check_output(command, cwd=ROOT, text=True).splitlines()]
+    assert [(row[1], row[5]) for row in rows if row[0] == "| 2"] == [("Tiffin", "0"), ("baseline", "0")]

@@ -1,0 +1,100 @@
+import csv
+import io
+import json
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tiffin.errors import BadInput, TooLarge, UnwritableType
+from tiffin.front import bodies
+from tiffin.front.media import decode_text, require_json_accepted
+from tiffin.front.tables import csv_inputs
+from tiffin.front.toolkit import query_value
+
+cells = st.text('ab ,;\t|"\n\u2028é東', min_size=1).filter(lambda text: text == text.strip())
+
+
+@given(
+    rows=st.lists(cells, max_size=6),
+    header=st.sampled_from([["inputs"], ["id", "Inputs "], ["inputs", "note", ""]]),
+    delimiter=st.sampled_from(",;\t|"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    line_end=st.sampled_from(["\n", "\r\n"]),
+    title=st.sampled_from([[], [["Reviews, May"], []]]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_a_csv_reads_the_same_however_it_was_saved(rows, header, delimiter, quoting, line_end, title, encoding):
+    file = io.StringIO()
+    table = [[row if "nputs" in name else "7" for name in header] for row in rows]
+    csv.writer(file, delimiter=delimiter, quoting=quoting, lineterminator=line_end).writerows(
+        [*title, header, *table, []]
+    )
+    assert csv_inputs(decode_text(file.getvalue().encode(encoding), None)) == rows
+
+
+@given(
+    st.lists(st.text(st.characters(codec="utf-8")), min_size=1), st.sampled_from(["\n", "\r\n", "\n\n"]), st.booleans()
+)
+def test_json_lines_give_an_input_each(texts, line_end, wrapped):
+    lines = [json.dumps({"inputs": text} if wrapped else text, ensure_ascii=False) for text in texts]
+    assert bodies._json_lines(line_end.join(lines))["inputs"] == texts
+
+
+@given(st.lists(st.sampled_from([*'{}[]",:;\r\n \t\0\ufeff1', "inputs", '"inputs"', "parameters"])).map("".join))
+def test_any_body_is_read_or_refused_as_the_callers_mistake(text):
+    for reader in set(bodies._READERS.values()):
+        with suppress(BadInput):
+            assert isinstance(reader(decode_text(text.encode(), None)), dict)
+
+
+def test_an_empty_text_keeps_its_row():
+    assert csv_inputs('inputs\ngood\n""\n\n  \nbad\n') == ["good", "", "bad"]
+    assert csv_inputs("id,inputs\n1,good\n2,\n,\n") == ["good", ""]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("good\nbad\n", "column named inputs"),
+        ("id,inputs\n1,good, but slow\n", "line 2 .* 3 cells"),
+        ('inputs\n"good\nbad\n', "unclosed quote"),
+        ("inputs,inputs\na,b\n", "two columns"),
+    ],
+)
+def test_an_ambiguous_csv_is_refused_with_its_cause(text, cause):
+    with pytest.raises(BadInput, match=cause):
+        csv_inputs(text)
+
+
+def test_lines_with_different_parameters_are_refused():
+    with pytest.raises(BadInput, match="line 2"):
+        bodies._json_lines('{"inputs": "a"}\n{"inputs": "b", "parameters": {"top_k": 2}}')
+
+
+def test_too_many_lines_are_refused():
+    with pytest.raises(TooLarge):
+        bodies._plain_text("\n" * (bodies.MAX_LINES + 1))
+
+
+def test_an_encoding_is_never_guessed():
+    assert decode_text("café".encode("cp1252"), "windows-1252") == "café"
+    with pytest.raises(BadInput, match="charset=windows-1252"):
+        decode_text("café".encode("cp1252"), None)
+    for charset in ("base64", "punycode", "klingon"):
+        with pytest.raises(BadInput, match="not supported"):
+            decode_text(b"abcd", charset)
+
+
+@pytest.mark.parametrize("accept", ["text/csv", "application/json;q=0, */*", "*/*; q=0.000"])
+def test_an_accept_without_json_is_refused(accept):
+    with pytest.raises(UnwritableType):
+        require_json_accepted(accept)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"), [("0.7", 0.7), ("2", 2), ("-1", -1), ("true", True), ("null", None), ("007", "007"), ("x", "x")]
+)
+def test_query_values_get_their_types(text, value):
+    assert (query_value(text), type(query_value(text))) == (value, type(value))

@@ -1,0 +1,114 @@
+"""The ONNX export: made once, checked, and never in the way of serving."""
+
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from benchmarks.servers import ROOT
+from tests import tiny_models
+from tests.support import Loaded, close_to
+from tiffin.engines.model import ModelSource, Recipe
+from tiffin.engines.onnx import cache, export
+from tiffin.errors import StartupError
+from tiffin.settings import Settings
+
+RECIPE = Recipe("transformers", "AutoModelForSequenceClassification")
+
+
+@pytest.fixture(scope="module")
+def finished_export(tiny_classifier, tmp_path_factory):
+    settings = Settings(tiffin_cache_dir=tmp_path_factory.mktemp("cache"))
+    with cache.exported(ModelSource(tiny_classifier, "cpu", 1, settings), RECIPE) as folder:
+        return folder
+
+
+@pytest.fixture
+def exports(monkeypatch, finished_export):
+    """The folders that were exported to. Each gets a copy of one real export, which saves its seconds."""
+    folders = []
+
+    def copy_export(_source, _recipe, folder):
+        folders.append(folder)
+        shutil.copytree(finished_export, folder, dirs_exist_ok=True)
+        return {}
+
+    monkeypatch.setattr(cache, "_run_exporter", copy_export)
+    return folders
+
+
+def test_workers_export_once_and_a_copy_of_the_model_reuses_it(tiny_classifier, tmp_path, exports):
+    copy = shutil.copytree(tiny_classifier, tmp_path / "copy")
+    with ThreadPoolExecutor(3) as pool:
+        started = list(pool.map(lambda folder: Loaded(folder, tiffin_cache_dir=tmp_path), [tiny_classifier, copy] * 2))
+    assert {model.info["engine"] for model in started} == {"onnx"}
+    assert len(exports) == 1
+
+
+def test_new_weights_or_libraries_are_exported_again(tmp_path, exports, monkeypatch):
+    for seed in (0, 1):
+        Loaded(
+            tiny_models.save(tmp_path / "model", "BertForSequenceClassification", seed=seed), tiffin_cache_dir=tmp_path
+        )
+    monkeypatch.setattr(cache, "version", lambda _: "99")
+    Loaded(tmp_path / "model", tiffin_cache_dir=tmp_path)
+    assert len(exports) == 3
+
+
+def test_an_unwritable_cache_still_gives_the_tuned_path(tiny_classifier, tmp_path, exports):
+    (tmp_path / "file").touch()
+    model = Loaded(tiny_classifier, tiffin_cache_dir=tmp_path / "file")
+    assert model.info["engine"] == "onnx"
+    assert not exports[0].exists()
+    assert model.ask("fine") == close_to(Loaded(tiny_classifier, tiffin_engine="torch").ask("fine"))
+
+
+def test_a_damaged_export_falls_back_to_torch(tiny_classifier, tmp_path, exports):
+    Loaded(tiny_classifier, tiffin_cache_dir=tmp_path)
+    next(tmp_path.rglob("model.onnx")).write_bytes(b"half")
+    info = Loaded(tiny_classifier, tiffin_cache_dir=tmp_path).info
+    assert info["engine"] == "torch"
+    assert "damaged" in info["engine_reason"]
+
+
+def test_an_export_that_runs_out_of_time_is_remembered(tiny_classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "EXPORT_TIMEOUT_SECONDS", 0.01)
+    info = Loaded(tiny_classifier, tiffin_cache_dir=tmp_path).info
+    assert info["engine"] == "torch"
+    assert "took more than" in info["engine_reason"]
+    monkeypatch.delattr(cache, "_run_exporter")
+    with pytest.raises(StartupError, match=r"TIFFIN_ENGINE=onnx .* took more than"):
+        Loaded(tiny_classifier, tiffin_cache_dir=tmp_path, tiffin_engine="onnx")
+
+
+def test_a_graph_that_is_wrong_only_at_the_longest_length_is_rejected(tiny_classifier, tmp_path, monkeypatch):
+    real = export.open_torch
+
+    def open_with_hidden_branch(*arguments, **options):
+        def bump(_module, inputs, output):
+            hidden = not torch.compiler.is_exporting() and inputs[0].shape[1] == 512
+            return output + torch.arange(32) if hidden else output
+
+        encoder = real(*arguments, **options)
+        encoder.network.model.bert.embeddings.word_embeddings.register_forward_hook(bump)
+        return encoder
+
+    monkeypatch.setattr(export, "open_torch", open_with_hidden_branch)
+    folder = tiny_models.save(tmp_path / "model", "BertForSequenceClassification", max_position_embeddings=512)
+    verdict = export._verdict(ModelSource(folder, "cpu", 1, Settings()), RECIPE, tmp_path)
+    assert verdict == {"failure": "the ONNX export's answers differ from torch's"}
+
+
+def test_a_cached_export_loads_without_torch_or_bentoml(tiny_classifier, finished_export):
+    settings = f"Settings(hf_model_id={str(tiny_classifier)!r}, tiffin_cache_dir={str(finished_export.parents[1])!r})"
+    program = f"""
+import sys
+from tiffin.runner.load import load_handler
+from tiffin.settings import Settings
+engine = load_handler({settings})[1]["engine"]
+print(engine, *{{"torch", "transformers", "bentoml", "handlers"}} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split() == ["onnx"]

@@ -1,0 +1,132 @@
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from benchmarks.servers import ROOT, free_port
+from tests.fake_hub import FakeHub
+from tiffin.errors import StartupError
+from tiffin.hub.files import needed_files
+
+NEEDED = {"config.json": b"{}", "model.safetensors": b"weights", "1_Pooling/config.json": b"{ }"}
+REPO = {**NEEDED, "pytorch_model.bin": b"old", "tf_model.h5": b"tf", "onnx/model.onnx": b"x", "onnx/config.json": b"y"}
+# In a process of its own, because huggingface_hub reads its variables once.
+FETCH = """
+from tiffin.errors import StartupError
+from tiffin.hub.fetch import model_folder
+from tiffin.settings import read_settings
+try:
+    print(model_folder(read_settings()))
+except StartupError as error:
+    print("error:", error)
+"""
+
+
+@pytest.fixture
+def hub():
+    with FakeHub() as server:
+        server.publish("acme/first", REPO)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def fetch(hub, tmp_path):
+    def run(**env):
+        others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        own = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_MODEL_ID": "acme/first"}
+        env = {**others, **own, **{name: str(value) for name, value in env.items()}}
+        output = subprocess.check_output([sys.executable, "-c", FETCH], env=env, cwd=ROOT, text=True).strip()
+        if output.startswith("error:"):
+            raise StartupError(output)
+        return Path(output)
+
+    return run
+
+
+def contents(folder):
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    return {name: path.read_bytes() for name, path in files.items() if not name.startswith(".")}
+
+
+def test_only_the_needed_files_are_downloaded_once_and_then_serve_offline(hub, fetch):
+    folder = fetch()
+    assert contents(folder) == NEEDED
+    assert fetch() == fetch(HF_HUB_OFFLINE=1) == fetch(HF_ENDPOINT=f"http://127.0.0.1:{free_port()}") == folder
+    assert sorted(hub.downloads) == sorted(NEEDED)
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors", "1_Pooling/config.json"])
+def test_an_interrupted_download_to_the_cache_is_no_model(hub, fetch, lost):
+    hub.refused = {lost}
+    with pytest.raises(StartupError, match="acme/first"):
+        fetch()
+    with pytest.raises(StartupError, match="no whole copy"):
+        fetch(HF_HUB_OFFLINE=1)
+    hub.refused = set()
+    assert contents(fetch()) == NEEDED
+
+
+def test_an_interrupted_update_leaves_the_old_copy_for_offline_use(hub, fetch):
+    old = fetch()
+    hub.publish("acme/first", {**REPO, "model.safetensors": b"newer"})
+    hub.refused = {"model.safetensors"}
+    with pytest.raises(StartupError):
+        fetch()
+    assert fetch(HF_HUB_OFFLINE=1) == old
+
+
+def test_an_interrupted_download_to_a_folder_is_no_model(hub, fetch, tmp_path):
+    folder = tmp_path / "model"
+    hub.refused = {"1_Pooling/config.json"}
+    with pytest.raises(StartupError):
+        fetch(HF_MODEL_DIR=folder)
+    with pytest.raises(StartupError, match="unfinished download; set HF_MODEL_ID=acme/first"):
+        fetch(HF_MODEL_DIR=folder, HF_MODEL_ID="")
+    hub.refused = set()
+    assert contents(fetch(HF_MODEL_DIR=folder)) == NEEDED
+    assert fetch(HF_MODEL_DIR=folder, HF_HUB_OFFLINE=1) == fetch(HF_MODEL_DIR=folder, HF_MODEL_ID="") == folder
+
+
+def test_a_folder_filled_for_one_model_is_not_taken_for_another(fetch, tmp_path):
+    fetch(HF_MODEL_DIR=tmp_path / "model")
+    for change in ({"HF_MODEL_ID": "acme/second"}, {"HF_REVISION": "v2"}):
+        with pytest.raises(StartupError, match="holds acme/first at main"):
+            fetch(HF_MODEL_DIR=tmp_path / "model", **change)
+
+
+def test_a_users_own_folder_wins_over_the_id(hub, fetch, tiny_classifier):
+    assert fetch(HF_MODEL_DIR=tiny_classifier) == tiny_classifier
+    assert not hub.downloads
+
+
+def test_revision_and_framework_choose_the_weights(hub, fetch):
+    hub.publish("acme/first", {**REPO, "model.safetensors": b"second"}, revision="v2")
+    assert contents(fetch(HF_REVISION="v2"))["model.safetensors"] == b"second"
+    assert contents(fetch(HF_FRAMEWORK="pt")).keys() == NEEDED.keys() ^ {"model.safetensors", "pytorch_model.bin"}
+
+
+@pytest.mark.parametrize("variable", ["HF_TOKEN", "HF_HUB_TOKEN"])
+def test_a_private_model_needs_its_token(hub, fetch, variable):
+    hub.token = "letmein"
+    with pytest.raises(StartupError, match="set HF_TOKEN"):
+        fetch()
+    assert contents(fetch(**{variable: "letmein"})) == NEEDED
+
+
+def test_an_unwritable_cache_names_the_variable_to_change(fetch, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StartupError, match="set HF_HOME"):
+        fetch(HF_HOME=tmp_path / "file")
+
+
+def test_each_folder_keeps_one_format_of_its_weights():
+    shards = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "model.safetensors.index.json"]
+    needed = [*shards, "2_Dense/pytorch_model.bin", "sentencepiece.bpe.model", "README.md"]
+    unneeded = ["pytorch_model.bin.index.json", "pytorch_model-00001-of-00002.bin", "model.fp16.safetensors"]
+    unneeded += ["checkpoint-500/model.safetensors", "training_args.bin", "rust_model.ot", ".gitattributes"]
+    assert needed_files(needed + unneeded, "pytorch") == sorted(needed)

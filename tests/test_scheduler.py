@@ -1,0 +1,132 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tiffin.errors import BadInput, InternalError, TooLarge
+from tiffin.messages import Request
+from tiffin.runner import scheduler as scheduling
+from tiffin.runner.handler import Handler, Item
+from tiffin.runner.plan import Costs
+
+UNREADABLE, POISON = -1, 13
+
+
+class Doubler(Handler):
+    """An input is a number, which is also its size."""
+
+    costs = Costs(token_budget=100, pass_overhead=10)
+
+    def __init__(self):
+        self.prepared = 0
+
+    def describe(self):
+        return {}
+
+    def prepare(self, request):
+        return map(self._item, request.inputs), None
+
+    def _item(self, number):
+        if number == UNREADABLE:
+            raise BadInput("unreadable")
+        self.prepared += 1
+        return Item(number, number)
+
+    def compute(self, items):
+        if any(item.data == POISON for item in items):
+            raise RuntimeError("poison")
+        return [np.int64(item.data * 2) for item in items]
+
+    def finish(self, state, outputs):
+        return outputs
+
+
+class Bench:
+    def __init__(self, max_items=8):
+        self.handler, self.replies, self.passes = Doubler(), {}, []
+        self.scheduler = scheduling.Scheduler(self.handler, max_items, self._on_reply, self.passes.append)
+
+    def _on_reply(self, request_id, reply):
+        self.replies.setdefault(request_id, []).append(reply)
+
+    def submit(self, request_id, inputs):
+        self.scheduler.submit(request_id, Request(inputs))
+
+    def step(self, count=10_000):
+        for _ in range(count):
+            if self.scheduler.busy:
+                self.scheduler.step()
+
+
+arrivals = st.lists(st.tuples(st.lists(st.integers(-1, 120), max_size=20), st.integers(0, 3), st.booleans()))
+
+
+@given(arrivals, st.integers(1, 8))
+def test_each_request_gets_its_own_answer_once(arrivals, max_items):
+    bench, cancelled = Bench(max_items), set()
+    for number, (inputs, steps, leaves) in enumerate(arrivals):
+        bench.submit(number, inputs)
+        bench.step(steps)
+        if leaves and number // 2 not in bench.replies:
+            bench.scheduler.cancel(number // 2)
+            cancelled.add(number // 2)
+    bench.step(1000)
+
+    assert not bench.scheduler.busy
+    assert bench.replies.keys() == set(range(len(arrivals))) - cancelled
+    for number, [reply] in bench.replies.items():
+        inputs = arrivals[number][0]
+        kinds = tuple(kind for bad, kind in ((UNREADABLE, BadInput), (POISON, InternalError)) if bad in inputs)
+        if kinds:
+            assert isinstance(reply.error, kinds)
+        else:
+            assert (reply.result, reply.tokens) == ([each * 2 for each in inputs], sum(inputs))
+    assert all(forward.items <= max_items for forward in bench.passes)
+
+
+def test_waiting_requests_share_a_pass():
+    bench = Bench()
+    for number, size in enumerate([9, 10, 8]):
+        bench.submit(number, [size])
+    bench.step()
+    [forward] = bench.passes
+    assert (forward.items, forward.requests, forward.tokens, forward.padding) == (3, 3, 27, 3)
+
+
+def test_small_and_middling_requests_overtake_a_huge_one():
+    bench = Bench()
+    bench.submit("huge", [10] * 10_000)
+    bench.step(2)
+    bench.submit("small", [10])
+    bench.step(1)
+    assert list(bench.replies) == ["small"]
+    bench.submit("middling", [10] * 20)
+    bench.step(15)
+    assert list(bench.replies) == ["small", "middling"]
+    assert bench.handler.prepared < 200
+
+
+def test_a_stream_of_small_requests_does_not_starve_a_large_one():
+    bench = Bench()
+    bench.submit("large", [10] * 100)
+    for number in range(150):
+        bench.submit(number, [10])
+        bench.step(1)
+    assert "large" in bench.replies
+
+
+def test_a_cancelled_request_costs_no_more_passes():
+    bench = Bench()
+    bench.submit(0, [90] * 25)
+    bench.step(2)
+    bench.scheduler.cancel(0)
+    bench.step()
+    assert len(bench.passes) == 2
+
+
+def test_a_result_past_the_limit_is_refused_before_it_is_whole(monkeypatch):
+    monkeypatch.setattr(scheduling, "MAX_RESULT_BYTES", 800)
+    bench = Bench()
+    bench.submit(0, [10] * 1000)
+    bench.step()
+    assert isinstance(bench.replies[0][0].error, TooLarge)
+    assert bench.handler.prepared < 200

@@ -1,0 +1,114 @@
+import pytest
+
+from benchmarks.servers import ROOT
+from tiffin import cpus
+from tiffin.engines import devices
+from tiffin.errors import StartupError
+from tiffin.settings import Settings, read_settings, settings_or_defaults
+
+
+@pytest.fixture
+def read(monkeypatch):
+    monkeypatch.delenv("HF_DEVICE")
+
+    def read_with(**env):
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        return read_settings()
+
+    return read_with
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        *[("HF_TRUST_REMOTE_CODE", word, True) for word in ("y", "YES", "t", "True", "on", "1")],
+        *[("HF_TRUST_REMOTE_CODE", word, False) for word in ("n", "No", "f", "false", "OFF", "0", "")],
+        ("HF_MODEL_ID", "owner/name\r", "owner/name"),
+        ("HF_TASK", "Text-Classification", "text-classification"),
+        ("HF_DEVICE", "-1", "cpu"),
+        ("HF_DEVICE", "1", "cuda:1"),
+        ("HF_DEVICE", "MPS", "mps"),
+        ("HF_DEVICE_MAP", "balanced", "balanced"),
+        ("HF_DEVICE_MAP", '{"": 0}', {"": 0}),
+        ("LOG_LEVEL", "warn", "WARNING"),
+        ("PORT", "5000", 5000),
+    ],
+)
+def test_a_variable_is_read(read, name, value, expected):
+    assert getattr(read(**{name: value}), name.lower()) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("HF_TRUST_REMOTE_CODE", "maybe"),
+        ("HF_FRAMEWORK", "jax"),
+        ("HF_DEVICE", "tpu"),
+        ("HF_DEVICE_MAP", "{oops"),
+        ("WORKERS", "0"),
+        ("PORT", "http"),
+        ("LOG_LEVEL", "loud"),
+        ("TIFFIN_MAX_WAIT_MS", "nan"),
+        ("TIFFIN_MAX_BATCH", "8"),
+    ],
+)
+def test_a_bad_variable_is_named_in_one_line_but_does_not_break_an_import(read, name, value):
+    with pytest.raises(StartupError, match=f"^{name}[= ][^\n]*$"):
+        read(**{name: value})
+    assert settings_or_defaults().port == 3000
+
+
+def test_two_placements_are_refused(read):
+    with pytest.raises(StartupError, match="HF_DEVICE or HF_DEVICE_MAP"):
+        read(HF_DEVICE="cpu", HF_DEVICE_MAP="auto")
+
+
+def test_the_variables_that_kubernetes_adds_are_no_mistake(read):
+    assert read(TIFFIN_PORT="tcp://127.0.0.1:80", TIFFIN_SERVICE_HOST="127.0.0.1").port == 3000
+
+
+def test_the_toolkits_token_wins_and_neither_is_shown(read):
+    settings = read(HF_TOKEN="secret-1", HF_HUB_TOKEN="secret-2")
+    assert settings.token == "secret-2"
+    assert "secret-" not in repr(settings)
+
+
+@pytest.mark.parametrize("preset", sorted((ROOT / "env").glob("*.env")), ids=lambda path: path.name)
+def test_a_preset_holds_only_valid_settings(read, preset):
+    env = dict(line.split("=", 1) for line in preset.read_text().splitlines() if line and not line.startswith("#"))
+    assert read(**env).model_fields_set >= {name.lower() for name in env}
+
+
+V1 = {"proc/self/cgroup": "5:memory:/x\n4:cpu,cpuacct:/docker/abc", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("files", "workers", "expected"),
+    [
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "200000 100000"}, 1, [2]),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1, [1]),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "500000 100000"}, 2, [3, 2]),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "200000 100000"}, 3, [1, 1, 1]),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 2, [32, 32]),
+        ({"proc/self/cgroup": "0::/pod/us", "sys/fs/cgroup/pod/cpu.max": "400000 100000"}, 1, [4]),
+        ({**V1, "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000"}, 1, [2]),
+        ({**V1, "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1"}, 1, [64]),
+        ({}, 1, [64]),
+    ],
+)
+def test_threads_follow_the_quota_on_a_large_host(monkeypatch, tmp_path, files, workers, expected):
+    monkeypatch.setattr(cpus, "_visible_cores", lambda: 64)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert [cpus.compute_threads(Settings(workers=workers), at, tmp_path) for at in range(workers)] == expected
+
+
+def test_workers_take_gpus_in_turn(monkeypatch):
+    monkeypatch.setattr(devices, "_may_have_gpu", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    assert [devices.pick_device(Settings(hf_device="auto"), at) for at in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
+    assert devices.pick_device(Settings(hf_device="1"), 0) == "cuda:1"
+    with pytest.raises(StartupError, match="HF_DEVICE=cuda:2 is not available"):
+        devices.pick_device(Settings(hf_device="cuda:2"), 0)

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+from tiffin.errors import StartupError
+from tiffin.hub.task import infer_task
+from tiffin.runner.registry import find_handler
+
+CLASSIFIER = {"architectures": ["BertForSequenceClassification"]}
+ONE_SCORE = {**CLASSIFIER, "id2label": {"0": "LABEL_0"}}
+BARE = {"architectures": ["BertModel"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "card", "modules", "task"),
+    [
+        ("a/b", CLASSIFIER, None, False, "text-classification"),
+        ("a/stars", ONE_SCORE, None, False, "text-classification"),
+        ("a/base-reranker", ONE_SCORE, "text-classification", False, "sentence-ranking"),
+        ("a/b", {**ONE_SCORE, "sentence_transformers": {}}, None, False, "sentence-ranking"),
+        ("a/b", CLASSIFIER, "zero-shot-classification", False, "zero-shot-classification"),
+        ("a/b", BARE, None, False, "feature-extraction"),
+        ("a/b", BARE, "feature-extraction", True, "sentence-embeddings"),
+        ("a/b", BARE, '"sentence-similarity"', False, "sentence-embeddings"),
+        ("a/b", {"architectures": ["MPNetForMaskedLM"]}, None, True, "sentence-embeddings"),
+        ("a/b", {"architectures": ["GPT2LMHeadModel"]}, None, False, "text-generation"),
+    ],
+)
+def test_the_files_tell_the_task(tmp_path, name, config, card, modules, task):
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    if card:
+        (tmp_path / "README.md").write_bytes(f"---\r\npipeline_tag: {card}\r\n---\r\npipeline_tag: no".encode())
+    if modules:
+        (tmp_path / "modules.json").write_text("[]")
+    assert infer_task(tmp_path, name) == task
+
+
+def test_files_that_do_not_tell_ask_for_hf_task(tmp_path):
+    with pytest.raises(StartupError, match="set HF_TASK"):
+        infer_task(tmp_path, "a/b")
+
+
+@pytest.mark.parametrize(
+    ("alias", "task"), [("sentiment-analysis", "text-classification"), ("text-ranking", "sentence-ranking")]
+)
+def test_aliases(alias, task):
+    assert find_handler(alias, "from HF_TASK")[0] == task
