@@ -58,21 +58,25 @@ def test_a_wheel_claims_one_name_and_serves(checkout, tmp_path):
         assert call(server, LOVE).json[0]["label"] == "POSITIVE"
 
 
+def start_service(name, *more):
+    start = (sys.executable, "-m", "bentoml_cli._internal.start", "start-http-server")
+    return (*start, ".", "--service-name", name, *LOOPBACK, *more)
+
+
 def test_the_services_run_as_separate_servers():
-    def start(name, *more):
-        return (*BENTOML, "start-http-server", ".", "--service-name", name, *LOOPBACK, *more)
+    with (
+        Server({"HF_MODEL_ID": SST2}, start_service("Model")) as model,
+        Server({}, start_service("Front", "--depends", f"Model={model.url}")) as front,
+    ):
+        front.wait_until_ready()
+        assert get(model, "/readyz").status == 200
+        assert call(front, LOVE).json[0]["label"] == "POSITIVE"
+        assert len(call(front, {"inputs": ["good"] * 100}).json) == 100
+        assert get(front, "/info").json["model_id"] == SST2
+        stats = get(front, "/stats").json
+        assert (stats["requests"], stats["items"]) == (2, 101)
 
-    with Server({"HF_MODEL_ID": SST2}, start("Model")) as model:
-        with Server({}, start("Front", "--depends", f"Model={model.url}")) as front:
-            front.wait_until_ready()
-            assert get(model, "/readyz").status == 200
-            assert call(front, LOVE).json[0]["label"] == "POSITIVE"
-            assert len(call(front, {"inputs": ["good"] * 100}).json) == 100
-            assert get(front, "/info").json["model_id"] == SST2
-            stats = get(front, "/stats").json
-            assert (stats["requests"], stats["items"]) == (2, 101)
-
-            model.process.terminate()
-            assert model.process.wait(60) == 0
-            assert call(front, LOVE).status == 503
-            eventually(lambda: get(front, "/health")[::2] == (503, b"unavailable"))
+        model.process.terminate()
+        assert model.process.wait(60) == 0
+        assert call(front, LOVE).status == 503
+        eventually(lambda: get(front, "/health")[::2] == (503, b"unavailable"))
