@@ -61,11 +61,12 @@ def test_an_empty_text_keeps_its_row():
         ("id,inputs\n1,good, but slow\n", "line 2 .* 3 cells"),
         ('inputs\n"good\nbad\n', "unclosed quote"),
         ("inputs,inputs\na,b\n", "two columns"),
+        ("```csv\ninputs\ngood\n```\n", "code fence"),
     ],
 )
 def test_an_ambiguous_csv_is_refused_with_its_cause(text, cause):
     with pytest.raises(BadInput, match=cause):
-        csv_inputs(text)
+        bodies._csv(text)
 
 
 def test_lines_with_different_parameters_are_refused():

@@ -8,7 +8,9 @@ import pytest
 
 from benchmarks.servers import ROOT, free_port
 from tests.fake_hub import FakeHub
+from tests.support import eventually
 from tiffin.errors import StartupError
+from tiffin.hub import progress
 from tiffin.hub.files import needed_files
 
 NEEDED = {"config.json": b"{}", "model.safetensors": b"weights", "1_Pooling/config.json": b"{ }"}
@@ -122,6 +124,15 @@ def test_an_unwritable_cache_names_the_variable_to_change(fetch, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StartupError, match="set HF_HOME"):
         fetch(HF_HOME=tmp_path / "file")
+
+
+def test_progress_is_logged_in_megabytes(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_INTERVAL_SECONDS", 0.01)
+    caplog.set_level("INFO", "tiffin")
+    (tmp_path / "earlier").write_bytes(os.urandom(10**6))
+    with progress.logged_progress(tmp_path, 5 * 10**6):
+        (tmp_path / "part").write_bytes(os.urandom(2 * 10**6))
+        eventually(lambda: "Downloaded 2 of 5 MB" in caplog.text)
 
 
 def test_each_folder_keeps_one_format_of_its_weights():

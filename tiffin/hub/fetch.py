@@ -1,6 +1,7 @@
 """Turns the settings into a folder that holds a whole model."""
 
 import errno
+import glob
 import logging
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tiffin.errors import StartupError, one_line, quoted
 from tiffin.hub.files import has_weights, list_folder, needed_files
+from tiffin.hub.progress import logged_progress
 from tiffin.hub.receipt import Receipt
 from tiffin.settings import DEFAULT_MODEL_DIR, Settings
 
@@ -86,7 +88,7 @@ def _fill_cache(settings: Settings, model_id: str) -> Path:
     except StartupError as error:
         snapshot = _whole_snapshot(repo, settings)
         if snapshot is None:
-            raise StartupError(f"{error}, and the cache has no whole copy") from None
+            raise StartupError(f"{error}. The cache has no whole copy") from None
         logger.info("Serving the cached copy: %s", error)
         return snapshot
 
@@ -129,10 +131,12 @@ def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
 def _ask_hub(settings: Settings, model_id: str) -> Receipt:
     revision = settings.hf_revision or "main"
     try:
-        info = HfApi(token=settings.token).model_info(model_id, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
+        hub = HfApi(token=settings.token)
+        info = hub.model_info(model_id, revision=revision, files_metadata=True, timeout=_HUB_TIMEOUT_SECONDS)
     except Exception as error:  # its HTTP client, and so its errors, change between versions
         raise _hub_failure(settings, model_id, error) from None
-    files = needed_files((file.rfilename for file in info.siblings or ()), settings.hf_framework)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    files = {name: sizes[name] for name in needed_files(sizes, settings.hf_framework)}
     if not has_weights(files):
         kind = "safetensors" if settings.hf_framework == "safetensors" else "PyTorch or safetensors"
         raise StartupError(f"{model_id} has no {kind} weights")
@@ -143,15 +147,18 @@ def _download(settings: Settings, receipt: Receipt, folder: Path, local_dir: Pat
     missing = receipt.missing(folder)
     if not missing:  # another worker was first
         return
-    logger.info("Downloading %d files of %s to %s", len(missing), receipt.model_id, folder)
+    size = sum(receipt.files[name] for name in missing)
+    logger.info("Downloading %s (%.0f MB) to %s", receipt.model_id, size / 1e6, folder)
     try:
-        snapshot_download(
-            receipt.model_id,
-            revision=receipt.commit,
-            allow_patterns=[name.replace("[", "[[]") for name in missing],
-            local_dir=local_dir,
-            token=settings.token,
-        )
+        # A snapshot holds only links; the bytes go elsewhere in its repository's folder.
+        with logged_progress(local_dir or folder.parent.parent, size):
+            snapshot_download(
+                receipt.model_id,
+                revision=receipt.commit,
+                allow_patterns=[glob.escape(name) for name in missing],
+                local_dir=local_dir,
+                token=settings.token,
+            )
     except Exception as error:
         raise _hub_failure(settings, receipt.model_id, error) from None
     # When the Hub goes away, snapshot_download returns whatever it has.

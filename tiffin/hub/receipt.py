@@ -19,7 +19,7 @@ class Receipt:
     model_id: str
     revision: str
     commit: str
-    files: list[str]
+    files: dict[str, int]  # their sizes in bytes
 
     @classmethod
     def read(cls, path: Path) -> Self | None:

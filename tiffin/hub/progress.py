@@ -1,0 +1,36 @@
+"""Logs a download's progress in bytes. huggingface_hub shows that only on a terminal."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+_INTERVAL_SECONDS = 5.0
+
+
+@contextmanager
+def logged_progress(storage: Path, total_bytes: int) -> Iterator[None]:
+    """Watches `storage` grow, which works whichever transport fills it."""
+    before = _stored_bytes(storage)
+    done = threading.Event()
+
+    def report() -> None:
+        while not done.wait(_INTERVAL_SECONDS):
+            logger.info("Downloaded %.0f of %.0f MB", (_stored_bytes(storage) - before) / 1e6, total_bytes / 1e6)
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _stored_bytes(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # renamed on completion
+            total += path.lstat().st_blocks * 512  # not its size: a file may be written out of order
+    return total
