@@ -1,5 +1,6 @@
 """The parameters that text tasks share."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -60,12 +61,14 @@ class TokenizerParameters(Parameters):
     return_overflowing_tokens: Literal[False] = False
 
     def token_options(self, **more: Any) -> TokenOptions:
-        return super().token_options(
+        options = super().token_options(
             add_special_tokens=self.add_special_tokens,
             split_special_tokens=self.split_special_tokens,
             token_types=self.return_token_type_ids,
             **more,
         )
+        # Beside padding, transformers reads a lone max_length as a width to pad to, not as a place to cut.
+        return replace(options, max_length=None) if self.padding and self.truncation is None else options
 
 
 class PromptParameters(Parameters):

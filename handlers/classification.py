@@ -77,9 +77,7 @@ class TextClassification(EncoderHandler[Asked]):
 def _text(value: Any, where: str, parameters: ClassificationParameters) -> Text:
     second = parameters.text_pair
     if isinstance(value, list) and len(value) == 1 and is_pair(value[0]):  # the pipeline's old form of a pair
-        value = value[0]
-    if is_pair(value):
-        first, second = value
+        first, second = value[0]
     elif isinstance(value, dict) and "text" in value and value.keys() <= {"text", "text_pair"}:
         first = string(value["text"], f"{where}.text")
         if value.get("text_pair") is not None:

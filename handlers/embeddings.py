@@ -48,7 +48,6 @@ class SentenceEmbeddings(EncoderHandler[Asked]):
             "sentences": ["Stop my purchase", "Hello"],
         },
     }
-    aliases: ClassVar = {"sentence-embedding": "sentence-embeddings"}
     recipe = Recipe("sentence_transformers", "SentenceTransformer")
 
     def describe(self) -> dict[str, Any]:
@@ -88,11 +87,14 @@ def _read_texts(request: Request) -> tuple[list[Text], Asked]:
         raise wrong_shape("inputs", inputs, "a string, a list of strings or an object with sentences")
     texts: list[Text] = []
     for index, value in enumerate([inputs] if single else inputs):
-        if is_pair(value):
+        if is_pair(value) and not request.rows:  # the library embeds a pair as one text
             texts.append((value[0], value[1]))
         else:
             texts.append(value if isinstance(value, TokenIds) else string(value, f"inputs[{index}]"))
-    return texts, Asked(EmbeddingParameters.parse(given), single)
+    parameters = EmbeddingParameters.parse(given)
+    if parameters.precision.endswith("int8") and len(texts) == 1:
+        raise BadInput(f"precision={parameters.precision} is calibrated on the request's vectors, so it needs several")
+    return texts, Asked(parameters, single)
 
 
 def _read_comparisons(request: Request) -> tuple[list[Text], Asked]:

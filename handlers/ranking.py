@@ -52,7 +52,7 @@ class SentenceRanking(EncoderHandler[Asked]):
     def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
         inputs, given = spread(request, "sentences")
         parameters = RankingParameters.parse(given)
-        single = not isinstance(inputs, list) or is_pair(inputs)
+        single = not isinstance(inputs, list) or (is_pair(inputs) and not request.rows)
         values = {"inputs": inputs} if single else {f"inputs[{at}]": each for at, each in enumerate(inputs)}
         if not any(isinstance(value, dict) for value in values.values()):
             if parameters.top_k is not None:

@@ -12,7 +12,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # A developer's own settings must not reach the servers under test.
-for name in Settings.model_fields.keys() - {"hf_home", "hf_token", "hf_hub_token", "tiffin_cache_dir"}:
+for name in Settings.model_fields.keys() - {
+    "hf_home",
+    "xdg_cache_home",
+    "hf_token",
+    "hf_hub_token",
+    "tiffin_cache_dir",
+}:
     os.environ.pop(name.upper(), None)
 os.environ["HF_DEVICE"] = "cpu"
 

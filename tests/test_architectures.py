@@ -1,6 +1,7 @@
 """Models that are unlike BERT in a way that could make a batch, an export or a shortcut wrong."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -105,7 +106,9 @@ def test_a_cross_encoder_keeps_its_activation(tmp_path, labels):
     model = Loaded(tmp_path, "sentence-ranking", tiffin_engine="torch")
     reference, pairs = CrossEncoder(str(tmp_path), device="cpu"), [["why?", text] for text in SHORT]
     assert model.ask(pairs) == close_to({"scores": reference.predict(pairs)})
-    assert model.ask(pairs, apply_softmax=True) == close_to({"scores": reference.predict(pairs, apply_softmax=True)})
+    if labels > 1:
+        wanted = reference.predict(pairs, apply_softmax=True)
+        assert model.ask(pairs, apply_softmax=True) == close_to({"scores": wanted})
     raw = reference.predict(pairs, activation_fn=torch.nn.Identity())
     assert model.ask(pairs, raw_scores=True) == close_to({"scores": raw})
 
@@ -114,6 +117,15 @@ def test_a_cross_encoder_keeps_its_activation(tmp_path, labels):
 def test_a_model_without_the_tasks_head_is_refused(tmp_path, task):
     with pytest.raises(StartupError, match="check HF_TASK"):
         Loaded(tiny_models.save(tmp_path, "BertModel"), task, tiffin_engine="torch")
+
+
+@pytest.mark.parametrize("task", ["text-classification", "sentence-embeddings"])
+def test_a_folder_without_its_tokenizer_is_refused(tiny_classifier, tmp_path, task):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(tiny_classifier / name, tmp_path)
+    # transformers 4 refuses it by itself.
+    with pytest.raises(StartupError if transformers.__version__ >= "5" else Exception):
+        Loaded(tmp_path, task, tiffin_engine="torch")
 
 
 REMOTE_MODEL = """

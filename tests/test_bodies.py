@@ -1,8 +1,10 @@
+import asyncio
 import csv
 import io
 import json
 from contextlib import suppress
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,10 +12,13 @@ from hypothesis import strategies as st
 from tiffin.errors import BadInput, TooLarge, UnwritableType
 from tiffin.front import bodies
 from tiffin.front.media import decode_text, require_json_accepted
+from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
 from tiffin.front.tables import csv_inputs
 from tiffin.front.toolkit import query_value
 
-cells = st.text('ab ,;\t|"\n\u2028é東', min_size=1).filter(lambda text: text == text.strip())
+cells = st.text('ab ,;\t|"\n\u2028é東', min_size=1).filter(
+    lambda text: text == text.strip() and not {"\t", "\n"} <= set(text)
+)
 
 
 @given(
@@ -49,6 +54,30 @@ def test_any_body_is_read_or_refused_as_the_callers_mistake(text):
             assert isinstance(reader(decode_text(text.encode(), None)), dict)
 
 
+json_values = st.recursive(
+    st.none() | st.text('a"') | st.integers(0, 4).map(lambda rows: np.ones((rows, 2), np.float32)),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text("ab"), inner),
+    max_leaves=10,
+)
+
+
+@given(json_values, st.integers(1, 10))
+def test_a_result_written_in_pieces_is_the_same_json(value, pieces):
+    async def joined():
+        return b"".join([piece async for piece in json_pieces(value, pieces * PIECE_BYTES)])
+
+    assert asyncio.run(joined()) == to_json(value)
+
+
+def test_tab_separated_text_may_hold_bare_quotes():
+    assert csv_inputs('id\tinputs\n1\t"Great" is the word\n2\tbad\n') == ['"Great" is the word', "bad"]
+
+
+def test_only_a_header_of_several_columns_is_skipped_when_it_repeats():
+    assert csv_inputs("id,inputs\n1,good\nid,inputs\n2,bad\n") == ["good", "bad"]
+    assert csv_inputs("inputs\ngood\nInputs\nbad\n") == ["good", "Inputs", "bad"]
+
+
 def test_an_empty_text_keeps_its_row():
     assert csv_inputs('inputs\ngood\n""\n\n  \nbad\n') == ["good", "", "bad"]
     assert csv_inputs("id,inputs\n1,good\n2,\n,\n") == ["good", ""]
@@ -61,6 +90,7 @@ def test_an_empty_text_keeps_its_row():
         ("id,inputs\n1,good, but slow\n", "line 2 .* 3 cells"),
         ('inputs\n"good\nbad\n', "unclosed quote"),
         ("inputs,inputs\na,b\n", "two columns"),
+        ('id\tinputs\n1\t"good\n2\tbad\n3\tthe best"\n', "spans rows"),
         ("```csv\ninputs\ngood\n```\n", "code fence"),
     ],
 )

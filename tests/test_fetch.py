@@ -73,13 +73,19 @@ def test_an_interrupted_download_to_the_cache_is_no_model(hub, fetch, lost):
     assert contents(fetch()) == NEEDED
 
 
-def test_an_interrupted_update_leaves_the_old_copy_for_offline_use(hub, fetch):
+def test_an_interrupted_update_leaves_the_old_copy_in_service(hub, fetch):
     old = fetch()
     hub.publish("acme/first", {**REPO, "model.safetensors": b"newer"})
     hub.refused = {"model.safetensors"}
-    with pytest.raises(StartupError):
-        fetch()
-    assert fetch(HF_HUB_OFFLINE=1) == old
+    assert fetch() == fetch(HF_HUB_OFFLINE=1) == old
+
+
+def test_a_copy_that_another_tool_cached_without_its_modules_is_no_sentence_model(fetch, tmp_path):
+    snapshot = fetch()
+    next((tmp_path / "home").rglob(".tiffin-*.json")).unlink()
+    assert fetch(HF_HUB_OFFLINE=1, HF_TASK="feature-extraction") == snapshot
+    with pytest.raises(StartupError, match="no whole copy"):
+        fetch(HF_HUB_OFFLINE=1, HF_TASK="sentence-embeddings")
 
 
 def test_an_interrupted_download_to_a_folder_is_no_model(hub, fetch, tmp_path):

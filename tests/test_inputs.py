@@ -157,6 +157,12 @@ def test_limits_and_types_have_their_statuses(classifier):
     assert call(classifier, b"\x80\x04N.", headers={"Content-Type": "application/vnd.bentoml+pickle"}).status == 415
 
 
+def test_an_unknown_route_or_method_is_named(classifier):
+    assert get(classifier, "/predict")[::2] == (405, b"""{"error":"there is no route for GET '/predict'"}""")
+    answer = call(classifier, {}, "/v1/nothing")
+    assert (answer.status, answer.json["error"]["type"]) == (404, "invalid_request_error")
+
+
 def test_health_answers_while_32_clients_wait(classifier):
     with frozen(classifier):
         connections = [send(classifier, BODY) for _ in range(32)]
@@ -202,6 +208,13 @@ def test_a_short_request_overtakes_a_list_of_2000(embedder):
     assert computed(embedder) - before < 1000
     assert not select.select([long.sock], [], [], 0)[0]
     assert len(receive(long).json["embeddings"]) == 2000
+
+
+def test_a_prompt_that_is_read_many_times_makes_a_request_heavy(embedder):
+    calls = metric(embedder, "bentoml_service_adaptive_batch_size_sum")
+    assert call(embedder, {"inputs": ["ok"] * 16, "parameters": {"prompt": "a long prompt " * 20}}).status == 200
+    assert call(embedder, {"inputs": ["ok"] * 16}).status == 200
+    assert metric(embedder, "bentoml_service_adaptive_batch_size_sum") == calls + 1
 
 
 def test_a_long_text_is_cut_and_flagged_or_refused(classifier, reference):

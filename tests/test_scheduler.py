@@ -49,7 +49,7 @@ class Bench:
         self.replies.setdefault(request_id, []).append(reply)
 
     def submit(self, request_id, inputs):
-        self.scheduler.submit(request_id, Request(inputs))
+        self.scheduler.submit(request_id, Request(inputs, heavy=len(inputs) > 8))
 
     def step(self, count=10_000):
         for _ in range(count):
@@ -103,6 +103,15 @@ def test_small_and_middling_requests_overtake_a_huge_one():
     bench.step(15)
     assert list(bench.replies) == ["small", "middling"]
     assert bench.handler.prepared < 200
+
+
+def test_a_light_request_never_waits_for_the_heavy_backlog_however_many_tokens_it_has():
+    bench = Bench()
+    for number in range(24):
+        bench.submit(number, [10] * 10)
+    bench.submit("light", [100])
+    bench.step(2)
+    assert "light" in bench.replies
 
 
 def test_a_stream_of_small_requests_does_not_starve_a_large_one():

@@ -62,6 +62,8 @@ def test_the_toolkits_recorded_answers(loaded, file):
         {"top_k": None, "function_to_apply": "SIGMOID"},
         {"top_k": 5, "function_to_apply": "none", "truncation": True, "max_length": 6, "batch_size": 1},
         {"padding": "max_length", "max_length": 128},
+        {"padding": True, "max_length": 4},
+        {"max_length": 4},
     ],
 )
 def test_classification(loaded, classify, engine, inputs, parameters):
@@ -73,7 +75,7 @@ def test_classification(loaded, classify, engine, inputs, parameters):
 @pytest.mark.parametrize("inputs", ["Green tea", TEXTS[:4]])
 @pytest.mark.parametrize(
     "tokenize_kwargs",
-    [{}, {"truncation": True, "max_length": 3}, {"padding": "max_length", "max_length": 16}],
+    [{}, {"truncation": True, "max_length": 3}, {"padding": "max_length", "max_length": 8}],
 )
 def test_feature_extraction(loaded, extract, engine, inputs, tokenize_kwargs):
     model = loaded(MINILM, "feature-extraction", tiffin_engine=engine)
@@ -98,6 +100,12 @@ def test_quantized_embeddings(loaded, sentences, precision):
     wanted = sentences.encode(TEXTS, precision=precision)
     # A value on the edge of a level may fall on either side of it.
     assert np.mean(np.abs(got - wanted) <= ("int8" in precision)) > 0.98
+
+
+@pytest.mark.parametrize(("model", "rows"), [(SST2, [["a", "b"]]), (MINILM, [["a", "b"]]), (MARCO, ["a", "b"])])
+def test_texts_in_rows_are_never_mistaken_for_a_pair(loaded, model, rows):
+    [reply] = loaded(model, tiffin_engine="onnx").replies([Request(rows, rows=True)])
+    assert "inputs[0] must be" in str(reply.error)
 
 
 def test_similarity(loaded, sentences):
@@ -130,6 +138,7 @@ def test_ranking(loaded, cross, engine):
         (MINILM, "feature-extraction", "a", {"padding": "max_length", "max_length": 10**9}, "limit of 512"),
         (MINILM, "sentence-embeddings", [[1, 2]], {}, "must be a string"),
         (MINILM, "sentence-embeddings", "a", {"truncate_dim": 385}, "has 384"),
+        (MINILM, "sentence-embeddings", "a", {"precision": "int8"}, "needs several"),
         (MINILM, "sentence-embeddings", "a", {"prompt_name": "nope"}, "unknown prompt_name 'nope'"),
         (MINILM, "sentence-similarity", "a", {}, "source_sentence and sentences"),
         (MARCO, "sentence-ranking", ["a", "b", "c"], {}, "pair of strings"),

@@ -102,6 +102,8 @@ class TunedService(bentoml.Service):
         for name, stock in factory.dispatchers.items():
             factory.dispatchers[name] = PromptDispatcher(stock, settings)
         app = factory()
+        for mounted, *_ in self.mount_apps:  # or they would never see an unknown route
+            app.exception_handlers.update(mounted.exception_handlers)
         if not BentoMLContainer.tracing.exporter_type.get():  # spans that nobody reads
             app.user_middleware = [each for each in app.user_middleware if each.cls is not OpenTelemetryMiddleware]
         app.user_middleware.append(Middleware(CancelOnDisconnect))

@@ -15,6 +15,8 @@ class Request:
     inputs: Any
     parameters: dict[str, Any] = field(default_factory=dict)
     task: str | None = None  # None is the task that the model was loaded for
+    rows: bool = False  # the inputs are a file's rows, so two of them are never a pair
+    heavy: bool = False  # set at admission: it takes turns with other heavy ones, and keeps out of light ones' way
 
 
 @dataclass(slots=True)
@@ -32,6 +34,7 @@ class Reply:
     error: TiffinError | None = None
     tokens: int = 0
     truncated: int = 0  # how many of the request's items were cut
+    output_bytes: int = 0
     batch_size: int = 0  # the largest forward pass that held one of its items
     compute_seconds: float = 0.0  # all the passes that held one
 

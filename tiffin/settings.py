@@ -41,6 +41,7 @@ class Settings(BaseSettings):
     hf_device: str = "auto"
     hf_device_map: str | dict[str, int | str] | None = None
     hf_home: Path | None = None
+    xdg_cache_home: Path | None = None
     workers: int = Field(default=1, ge=1)
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] = "INFO"
     port: int = Field(default=3000, ge=1, le=65535)
@@ -110,7 +111,7 @@ class Settings(BaseSettings):
     @property
     def cache_dir(self) -> Path:
         # Beside the Hub's cache, because that is the folder that people keep between containers.
-        home = self.hf_home or Path(os.path.expanduser("~/.cache/huggingface"))
+        home = self.hf_home or Path(self.xdg_cache_home or os.path.expanduser("~/.cache"), "huggingface")
         return self.tiffin_cache_dir or home / "tiffin"
 
 

@@ -1,5 +1,6 @@
 """Learns from a transformers tokenizer how its model wants tokens framed."""
 
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer as RustTokenizer
@@ -9,6 +10,12 @@ from tiffin.engines.tokens import FIRST, SECOND, Layout, Split, Template, librar
 from tiffin.errors import StartupError
 
 _UNSTATED_LIMIT = 8192
+
+
+def require_vocabulary(tokenizer: Any, folder: Path) -> None:
+    """Without its files, transformers 5 makes a tokenizer to which every word is unknown."""
+    if len(tokenizer) - len(set(tokenizer.all_special_ids)) <= 1:
+        raise StartupError(f"{folder} has no tokenizer files; save the tokenizer beside the model")
 
 
 def max_tokens(model: Any, tokenizer: Any) -> int:

@@ -50,7 +50,7 @@ class TokenOptions:
     split_special_tokens: bool = False
     token_types: bool = True
     prompt: str = ""
-    pad_to_limit: bool = False
+    pad_to: int | Literal["usual_limit"] = 0
     pad_to_multiple_of: int | None = None
     padding_side: Side | None = None
 
@@ -168,9 +168,7 @@ class Tokenizer:
 
     def _padded(self, tokens: Tokens, options: TokenOptions) -> Tokens:
         """Padding that the caller asked for, which shows in an answer with a row for each token."""
-        length = len(tokens.ids)
-        if options.pad_to_limit:
-            length = max(length, options.max_length or self.layout.usual_limit)
+        length = max(len(tokens.ids), self.layout.usual_limit if options.pad_to == "usual_limit" else options.pad_to)
         if options.pad_to_multiple_of:
             length += -length % options.pad_to_multiple_of
         if length > self._max_tokens:

@@ -1,9 +1,14 @@
 """The front's routes."""
 
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from tiffin.errors import quoted
 from tiffin.front import monitoring, openai, toolkit
+from tiffin.front.exchange import plain_envelope
 
 
 def build_app() -> Starlette:
@@ -19,5 +24,13 @@ def build_app() -> Starlette:
             Route("/health", monitoring.health),
             Route("/info", monitoring.info),
             Route("/stats", monitoring.stats),
-        ]
+        ],
+        exception_handlers={404: _no_such_route, 405: _no_such_route},
     )
+
+
+async def _no_such_route(http: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    envelope = openai.envelope if http.url.path.startswith("/v1/") else plain_envelope
+    message = f"there is no route for {http.method} {quoted(http.url.path, 100)}"
+    return JSONResponse(envelope(message, error.status_code), error.status_code, error.headers)

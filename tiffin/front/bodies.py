@@ -13,6 +13,11 @@ from tiffin.front.tables import csv_inputs
 
 Body = dict[str, Any]
 
+
+class Rows(list[Any]):
+    """Inputs that came one to a line."""
+
+
 MAX_LINES = 1_000_000
 
 _LINE_END = re.compile(r"\r\n|\r|\n")  # not splitlines(), which also breaks at characters inside texts
@@ -52,11 +57,11 @@ def _numbered_lines(text: str) -> list[tuple[int, str]]:
 def _plain_text(text: str) -> Body:
     if _JSON_REQUEST.match(text):  # a browser's fetch() labels JSON as text
         return json_object(text)
-    return {"inputs": [line for _, line in _numbered_lines(text)]}
+    return {"inputs": Rows(line for _, line in _numbered_lines(text))}
 
 
 def _json_lines(text: str) -> Body:
-    inputs: list[Any] = []
+    inputs = Rows()
     parameters = None
     for number, line in _numbered_lines(text):
         row = _json(line.removeprefix("\ufeff"), f"line {number}")  # joined files keep their marks
@@ -73,7 +78,7 @@ def _csv(text: str) -> Body:
     _limit_lines(text)
     if text.startswith("```"):
         raise BadInput("the CSV is wrapped in a Markdown code fence; remove its first and last lines")
-    return {"inputs": csv_inputs(text)}
+    return {"inputs": Rows(csv_inputs(text))}
 
 
 _READERS: dict[str, Callable[[str], Body]] = {

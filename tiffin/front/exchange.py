@@ -7,13 +7,13 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import orjson
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from tiffin import errors
 from tiffin.front.gateway import Gateway
+from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
 from tiffin.messages import Reply, Request
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,6 @@ class Exchange:
         return self.reply.result
 
     def respond(self, value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-        body = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
         seconds = {
             "queue": self._queue_seconds,
             "compute": self.reply.compute_seconds,
@@ -63,7 +62,9 @@ class Exchange:
         }
         if self.reply.truncated:
             headers["X-Truncated"] = str(self.reply.truncated)
-        return Response(body, status, headers, media_type="application/json")
+        if self.reply.output_bytes > PIECE_BYTES:
+            return StreamingResponse(json_pieces(value, self.reply.output_bytes), status, headers, "application/json")
+        return Response(to_json(value), status, headers, "application/json")
 
     def refuse(self, error: Exception, envelope: Envelope) -> Response:
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)

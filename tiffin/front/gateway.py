@@ -47,6 +47,7 @@ class Gateway:
             inputs = _count_inputs(request.inputs)
             if inputs > MAX_INPUTS:
                 raise TooLarge(f"a request may hold {MAX_INPUTS} inputs, and this has {inputs}")
+            request.heavy = inputs > _LIGHT_INPUTS or _bytes_to_read(request, inputs) > _LIGHT_BYTES
             payload = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
         except RecursionError:
             raise BadInput("the body is nested too deeply") from None
@@ -56,7 +57,7 @@ class Gateway:
         self._admitted += 1
         self._admitted_bytes += len(payload)
         try:
-            if inputs <= _LIGHT_INPUTS and len(payload) <= _LIGHT_BYTES:
+            if not request.heavy:
                 return pickle.loads(await self._send_light((inputs, payload)))
             return pickle.loads((await self.model.call("predict_heavy", requests=[payload]))[0])
         finally:
@@ -127,3 +128,10 @@ def _count_inputs(inputs: Any) -> int:
             return len(inputs)
         return sum(_count_inputs(each) if isinstance(each, dict) else 1 for each in inputs)
     return 1
+
+
+def _bytes_to_read(request: Request, inputs: int) -> int:
+    """About how much text the model will read. A query or a prompt is read again with every input."""
+    fields = request.inputs if isinstance(request.inputs, dict) else {}
+    repeated = sum(len(value) for value in (*fields.values(), *request.parameters.values()) if isinstance(value, str))
+    return len(pickle.dumps((request.inputs, request.parameters))) + repeated * (inputs - 1)

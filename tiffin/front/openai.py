@@ -23,13 +23,12 @@ class _EmbeddingsBody(BaseModel):
     dimensions: int | None = Field(None, ge=1)
 
 
-def _envelope(message: str, status: int) -> dict[str, Any]:
+def envelope(message: str, status: int) -> dict[str, Any]:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    code = "model_not_found" if status == 404 else None
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
-@json_route(_envelope)
+@json_route(envelope)
 async def embeddings(exchange: Exchange) -> dict[str, Any]:
     try:
         body = _EmbeddingsBody.model_validate(json_object(await read_text(exchange.http)))
@@ -63,12 +62,12 @@ def _is_token_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
 
 
-@json_route(_envelope)
+@json_route(envelope)
 async def models(exchange: Exchange) -> dict[str, Any]:
     return {"object": "list", "data": [await _served_model(exchange)]}
 
 
-@json_route(_envelope)
+@json_route(envelope)
 async def model(exchange: Exchange) -> dict[str, Any]:
     served, asked = await _served_model(exchange), exchange.http.path_params["id"]
     if asked != served["id"]:

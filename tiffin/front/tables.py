@@ -20,26 +20,34 @@ def csv_inputs(text: str) -> list[str]:
     delimiter, skipped, header = _find_header(text)
     if header.count(_COLUMN) > 1:
         raise BadInput(f"the CSV header has two columns named {_COLUMN}")
-    column = header.index(_COLUMN)
     # A lone column is saved with its commas unquoted wherever the list separator is a semicolon.
-    lone = len(header) == 1
-    lines = io.StringIO(text, newline="")
-    reader = csv.reader(lines, delimiter=_NO_DELIMITER if lone else delimiter, skipinitialspace=not lone, strict=True)
-    inputs = []
-    try:
-        for cells in islice(reader, skipped + 1, None):
-            blank = not any(map(str.strip, cells)) and not (lone and cells == [""])  # "" is an empty text
-            if blank or _names(cells[: len(header) + 1]) == header:  # joined files repeat their header
-                continue
-            if len(cells) <= column or any(map(str.strip, cells[len(header) :])):
-                raise BadInput(
-                    f"line {reader.line_num} of the CSV has {len(cells)} cells, but its header has {len(header)}; "
-                    f"quote any text that holds {delimiter!r}"
-                )
-            inputs.append(cells[column])
-    except csv.Error as error:
-        raise BadInput(f"line {reader.line_num} of the CSV has a stray or unclosed quote: {error}") from None
-    return inputs
+    delimiter = delimiter if len(header) > 1 else _NO_DELIMITER
+    for quote in ('"', None):
+        lines = io.StringIO(text, newline="")
+        reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=len(header) > 1, strict=True)
+        try:
+            rows = ((reader.line_num, cells) for cells in islice(reader, skipped + 1, None))
+            return list(_inputs(rows, header, delimiter))
+        except csv.Error:
+            if delimiter != "\t":  # spreadsheets quote tab-separated cells, and most other tools do not
+                break
+    raise BadInput(f"line {reader.line_num} of the CSV has a stray or unclosed quote")
+
+
+def _inputs(rows: Iterator[tuple[int, list[str]]], header: list[str], delimiter: str) -> Iterator[str]:
+    column, lone = header.index(_COLUMN), len(header) == 1
+    for line, cells in rows:
+        blank = not any(map(str.strip, cells)) and not (lone and cells == [""])  # "" is an empty text
+        if blank or (not lone and _names(cells[: len(header) + 1]) == header):  # joined files repeat their header
+            continue
+        if len(cells) <= column or any(map(str.strip, cells[len(header) :])):
+            raise BadInput(
+                f"line {line} of the CSV has {len(cells)} cells, but its header has {len(header)}; "
+                f"quote any text that holds {delimiter!r}"
+            )
+        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            raise BadInput(f"a quote that ends on line {line} spans rows; double each quote that is part of a text")
+        yield cells[column]
 
 
 def _find_header(text: str) -> tuple[str, int, list[str]]:

@@ -5,7 +5,7 @@ from typing import Any
 import orjson
 
 from tiffin.errors import BadInput
-from tiffin.front.bodies import read_request
+from tiffin.front.bodies import Rows, read_request
 from tiffin.front.exchange import Exchange, json_route
 from tiffin.front.media import require_json_accepted
 from tiffin.messages import Request
@@ -22,7 +22,9 @@ async def predict(exchange: Exchange) -> Any:
     if not isinstance(parameters, dict):
         raise BadInput('"parameters" must be an object')
     query = {name: query_value(value) for name, value in http.query_params.items()}
-    return await exchange.ask(Request(body["inputs"], {**query, **parameters}))
+    inputs = body["inputs"]
+    rows = isinstance(inputs, Rows)
+    return await exchange.ask(Request(list(inputs) if rows else inputs, {**query, **parameters}, rows=rows))
 
 
 def query_value(text: str) -> Any:

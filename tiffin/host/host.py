@@ -7,6 +7,7 @@ import os
 import pickle
 import socket
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from tiffin import child, supervisor
@@ -109,6 +110,8 @@ class Host:
                     self._answer(request_id, reply)
             case Loaded(description):
                 self._description, self._runner = description, writer
+                # A replacement must load these very weights, whatever the Hub has by then.
+                self._settings = self._settings.model_copy(update={"hf_model_dir": Path(description["model_dir"])})
                 self._settled.set()
             case LoadFailed(reason):
                 raise StartupError(reason)

@@ -84,37 +84,38 @@ def _fill_folder(settings: Settings, model_id: str, folder: Path) -> Path:
 def _fill_cache(settings: Settings, model_id: str) -> Path:
     repo = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model_id, repo_type="model")
     try:
-        receipt = _ask_hub(settings, model_id)
+        return _current_snapshot(settings, model_id, repo)
     except StartupError as error:
         snapshot = _whole_snapshot(repo, settings)
         if snapshot is None:
             raise StartupError(f"{error}. The cache has no whole copy") from None
-        logger.info("Serving the cached copy: %s", error)
+        level = logging.INFO if constants.HF_HUB_OFFLINE else logging.WARNING
+        logger.log(level, "Serving the cached copy: %s", error)
         return snapshot
 
+
+def _current_snapshot(settings: Settings, model_id: str, repo: Path) -> Path:
+    receipt = _ask_hub(settings, model_id)
     snapshot = repo / "snapshots" / receipt.commit
-    if receipt.missing(snapshot):
+    try:
         repo.mkdir(parents=True, exist_ok=True)
         with FileLock(repo / _LOCK):
             receipt.write(_cache_receipt(repo, receipt.commit))
             _download(settings, receipt, snapshot, local_dir=None)
-    _remember_revision(repo, receipt)
+            # We download by commit, which leaves out the branch's name that an offline start needs.
+            if receipt.revision != receipt.commit:
+                ref = repo / "refs" / receipt.revision
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                if not ref.is_file() or ref.read_text() != receipt.commit:
+                    ref.write_text(receipt.commit)
+    except OSError as error:
+        if receipt.missing(snapshot):  # a whole one may be read-only
+            raise _disk_failure(settings, model_id, error) from None
     return snapshot
 
 
 def _cache_receipt(repo: Path, commit: str) -> Path:
     return repo / f".tiffin-{commit}.json"
-
-
-def _remember_revision(repo: Path, receipt: Receipt) -> None:
-    """We download by commit, which leaves the cache without the branch's name that an offline start needs."""
-    ref = repo / "refs" / receipt.revision
-    try:
-        if receipt.revision != receipt.commit and (not ref.is_file() or ref.read_text() != receipt.commit):
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            ref.write_text(receipt.commit)
-    except OSError as error:
-        logger.debug("The cache is read-only: %s", error)
 
 
 def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
@@ -124,7 +125,12 @@ def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
     snapshot = repo / "snapshots" / commit
     if receipt := Receipt.read(_cache_receipt(repo, commit)):
         return None if receipt.missing(snapshot) else snapshot
-    # Another tool filled it. Loading will name any file that is missing beside the weights.
+
+    # Another tool filled it. Loading refuses a model without its tokenizer or some of its weights,
+    # but sentence-transformers would quietly replace modules that were never fetched with mean pooling.
+    modules_known = any((folder / "modules.json").exists() for folder in (snapshot, repo / ".no_exist" / commit))
+    if settings.hf_task in ("sentence-embeddings", "sentence-similarity") and not modules_known:
+        return None
     return snapshot if has_weights(needed_files(list_folder(snapshot), settings.hf_framework)) else None
 
 
@@ -145,10 +151,10 @@ def _ask_hub(settings: Settings, model_id: str) -> Receipt:
 
 def _download(settings: Settings, receipt: Receipt, folder: Path, local_dir: Path | None) -> None:
     missing = receipt.missing(folder)
-    if not missing:  # another worker was first
+    if not missing:  # cached, or another worker was first
         return
     size = sum(receipt.files[name] for name in missing)
-    logger.info("Downloading %s (%.0f MB) to %s", receipt.model_id, size / 1e6, folder)
+    logger.info("Downloading %s to %s", receipt.model_id, folder)
     try:
         # A snapshot holds only links; the bytes go elsewhere in its repository's folder.
         with logged_progress(local_dir or folder.parent.parent, size):

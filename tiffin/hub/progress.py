@@ -15,11 +15,12 @@ _INTERVAL_SECONDS = 5.0
 def logged_progress(storage: Path, total_bytes: int) -> Iterator[None]:
     """Watches `storage` grow, which works whichever transport fills it."""
     before = _stored_bytes(storage)
+    of_total = f" of {total_bytes / 1e6:.0f}" if total_bytes else ""  # a mirror may not give sizes
     done = threading.Event()
 
     def report() -> None:
         while not done.wait(_INTERVAL_SECONDS):
-            logger.info("Downloaded %.0f of %.0f MB", (_stored_bytes(storage) - before) / 1e6, total_bytes / 1e6)
+            logger.info("Downloaded %.0f%s MB", (_stored_bytes(storage) - before) / 1e6, of_total)
 
     threading.Thread(target=report, daemon=True).start()
     try:

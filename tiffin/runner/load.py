@@ -28,6 +28,7 @@ def load_handler(settings: Settings, worker: int = 0) -> tuple[Handler[Any], dic
     source = ModelSource(folder, device, compute_threads(settings, worker), settings)
     handler = handler_class(source)
     description = {
+        "model_dir": str(folder),
         "task": task,
         "device": device,
         "threads": source.threads,

@@ -28,7 +28,6 @@ class _Job:
     drawn: list["_Slot"] = field(default_factory=list)  # for its next round
     outputs: list[Any] = field(default_factory=list)
     uncomputed: int = 0
-    output_bytes: int = 0
     reply: Reply = field(default_factory=Reply)
     over: bool = False  # answered, failed or cancelled
 
@@ -49,7 +48,7 @@ class _Lane:
 
 
 class Scheduler:
-    """Small and large requests wait in lanes of their own, which share the model's time evenly.
+    """Light and heavy requests wait in lanes of their own, which share the model's time evenly.
 
     A lane works in rounds: each of its requests in turn adds a few items, and the batch plan cuts those up.
     """
@@ -67,12 +66,12 @@ class Scheduler:
         self._on_pass = on_pass
         self._turn_tokens = handler.costs.token_budget // 2
         self._jobs: dict[int, _Job] = {}
-        self._small, self._large = _Lane(), _Lane()
-        self._small_lead = 0  # in tokens, since both lanes have had work
+        self._light, self._heavy = _Lane(), _Lane()
+        self._light_lead = 0  # in tokens, since both lanes have had work
 
     @property
     def busy(self) -> bool:
-        return bool(self._small or self._large)
+        return bool(self._light or self._heavy)
 
     def submit(self, request_id: int, request: Request) -> None:
         job = self._jobs[request_id] = _Job(request_id)
@@ -80,7 +79,7 @@ class Scheduler:
             items, job.state = self._handler.prepare(request)
             job.undrawn = iter(items)
             self._draw(job)
-            (self._large if job.undrawn else self._small).jobs.append(job)
+            (self._heavy if request.heavy else self._light).jobs.append(job)
 
     def cancel(self, request_id: int) -> None:
         if job := self._jobs.pop(request_id, None):
@@ -88,10 +87,10 @@ class Scheduler:
 
     def step(self) -> None:
         """Runs the next forward pass."""
-        contested = self._small and self._large
+        contested = self._light and self._heavy
         if not contested:
-            self._small_lead = 0
-        lane = self._small if self._small and self._small_lead <= 0 else self._large
+            self._light_lead = 0
+        lane = self._light if self._light and self._light_lead <= 0 else self._heavy
         if not lane.passes:
             self._plan_round(lane)
         if lane.passes:
@@ -99,7 +98,7 @@ class Scheduler:
             self._compute(slots)
             if contested:
                 tokens = sum(slot.item.size for slot in slots)
-                self._small_lead += tokens if lane is self._small else -tokens
+                self._light_lead += tokens if lane is self._light else -tokens
 
     def _draw(self, job: _Job) -> None:
         """Prepares the items of a job's next turn."""
@@ -158,7 +157,7 @@ class Scheduler:
         for (job, position, _), output in outputs:
             job.outputs[position] = output
             job.uncomputed -= 1
-            job.output_bytes += getattr(output, "nbytes", 0)
+            job.reply.output_bytes += getattr(output, "nbytes", 0)
         for job in jobs:
             job.reply.batch_size = max(job.reply.batch_size, len(slots))
             job.reply.compute_seconds += seconds
@@ -166,7 +165,7 @@ class Scheduler:
                 self._finish_if_whole(job)
 
     def _finish_if_whole(self, job: _Job) -> None:
-        if job.output_bytes > MAX_RESULT_BYTES:
+        if job.reply.output_bytes > MAX_RESULT_BYTES:
             raise TooLarge(f"the result would be larger than {MAX_RESULT_BYTES >> 20} MiB; send fewer inputs")
         if not job.undrawn and not job.uncomputed:
             job.reply.result = self._handler.finish(job.state, job.outputs)

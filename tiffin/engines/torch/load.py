@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from tiffin.engines.encoder import Encoder
-from tiffin.engines.layouts import max_tokens, read_layout
+from tiffin.engines.layouts import max_tokens, read_layout, require_vocabulary
 from tiffin.engines.model import Facts, ModelSource, Recipe, from_pretrained_options, weight_options
 from tiffin.engines.torch.network import Network, torch_encoder
 from tiffin.errors import StartupError
@@ -50,6 +50,7 @@ def _open_transformers(source: ModelSource, recipe: Recipe, attention: str | Non
     if not source.settings.hf_device_map:
         model.to(source.device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, **options)
+    require_vocabulary(tokenizer, source.folder)
 
     config = model.config
     config.use_cache = False

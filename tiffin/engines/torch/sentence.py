@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from tiffin.engines import probes
 from tiffin.engines.encoder import Encoded, Encoder, Floats, run_apart
-from tiffin.engines.layouts import max_tokens, read_layout
+from tiffin.engines.layouts import max_tokens, read_layout, require_vocabulary
 from tiffin.engines.model import Facts, ModelSource, Recipe, from_pretrained_options, weight_options
 from tiffin.engines.tokens import MAX_CHARACTERS_READ, Text, TokenOptions, too_long
 from tiffin.engines.torch.network import (
@@ -88,6 +88,8 @@ def open_sentence_model(source: ModelSource, recipe: Recipe, attention: str | No
         model_kwargs=weight_options(source, attention),
         **from_pretrained_options(source),
     ).eval()
+    if isinstance(getattr(model, "tokenizer", None), PreTrainedTokenizerBase):
+        require_vocabulary(model.tokenizer, source.folder)
     prompts = {name: prompt or "" for name, prompt in getattr(model, "prompts", {}).items()}
     limit = getattr(model, "max_seq_length", None) or getattr(model, "max_length", None)
     facts = Facts(
