@@ -1,5 +1,6 @@
 service: "service:Front"
-name: tiffin
+# Not "tiffin": BentoML first tries a tag as a module, and would serve any installed copy instead of the bento's.
+name: tiffin-server
 description: "file: ./README.md"
 # Listed and anchored: the default would ship .env, tests and virtual environments.
 include:

@@ -29,7 +29,7 @@ def test_a_bento_serves_by_tag_with_the_checkout_gone(checkout, tmp_path):
     home = {"BENTOML_HOME": str(tmp_path / "home"), "BENTOML_DO_NOT_TRACK": "true"}
     subprocess.run([*BENTOML, "build"], cwd=checkout, env={**os.environ, **home, "WORKERS": "bad"}, check=True)
     shutil.rmtree(checkout)
-    [source] = (tmp_path / "home").glob("bentos/tiffin/*/src")
+    [source] = (tmp_path / "home").glob("bentos/tiffin-server/*/src")
     assert {path.name for path in source.iterdir()} <= {
         "service.py",
         "tiffin",
@@ -40,7 +40,7 @@ def test_a_bento_serves_by_tag_with_the_checkout_gone(checkout, tmp_path):
     }
 
     env = {**home, "HF_MODEL_ID": SST2, "WORKERS": "2", "PORT": "{port}"}
-    with Server(env, (*BENTOML, "serve", "tiffin:latest", "--host", "127.0.0.1"), cwd=tmp_path) as server:
+    with Server(env, (*BENTOML, "serve", "tiffin-server:latest", "--host", "127.0.0.1"), cwd=tmp_path) as server:
         server.wait_until_ready()
         assert call(server, LOVE).json[0]["label"] == "POSITIVE"
         eventually(lambda: len(processes(server, "runner")) == 2)
