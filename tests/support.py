@@ -69,9 +69,10 @@ def call_all(server, bodies, clients=None):
         return list(pool.map(lambda body: call(server, body), bodies))
 
 
-def metric(server, name):
+def metric(server, name, label=""):
     lines = get(server, "/metrics").body.decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith((name + " ", name + "{")))
+    samples = (line for line in lines if line.startswith((name + " ", name + "{")) and label in line)
+    return sum(float(sample.split()[-1]) for sample in samples)
 
 
 def eventually(condition, timeout=120):
@@ -88,8 +89,7 @@ def eventually(condition, timeout=120):
 
 def in_progress(server):
     """How many POST / requests the front holds."""
-    lines = get(server, "/metrics").body.decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if 'request_in_progress{endpoint="/",' in line)
+    return metric(server, "bentoml_service_request_in_progress", 'endpoint="/",')
 
 
 def processes(server, role):

@@ -8,7 +8,7 @@ import pytest
 from bentoml._internal.marshal.dispatcher import CorkDispatcher
 
 from benchmarks.texts import distinct_texts
-from tests.support import MINILM, call, call_all, close_to, get, metric, processes, serving
+from tests.support import MINILM, call, call_all, close_to, eventually, get, metric, processes, receive, send, serving
 from tiffin.glue import PromptDispatcher
 from tiffin.settings import Settings
 
@@ -34,9 +34,25 @@ def test_bentomls_dispatcher_merges_calls(embedder):
 
 def test_two_workers_merge_calls_and_split_the_threads(embedder):
     with serving(MINILM, WORKERS="2") as server:
+        # The worst start: one worker accepts all of the front's connections.
+        absent = processes(server, "model")[0]
+        absent.suspend()
+        try:
+            connections = [send(server, body) for body in bodies(64)]
+            eventually(lambda: metric(server, "tiffin_batch_items_sum") >= 32)
+        finally:
+            absent.resume()
+        assert {receive(connection).status for connection in connections} == {200}
+
+        def calls_by_worker():
+            return [metric(server, DISPATCHED + "_sum", f'worker_index="{number}"') for number in (1, 2)]
+
+        before = calls_by_worker()
         assert_merges_64_clients(server)
+        calls = [end - start for start, end in zip(before, calls_by_worker(), strict=True)]
+        assert min(calls) > max(calls) / 4
         assert len(processes(server, "runner")) == 2
-        assert get(server, "/stats").json["items"] == 640 + 32
+        assert get(server, "/stats").json["items"] == 64 + 640 + 32
         assert abs(2 * get(server, "/info").json["threads"] - get(embedder, "/info").json["threads"]) <= 1
 
 

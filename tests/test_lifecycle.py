@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from benchmarks.servers import BENTOML, TIFFIN, Server
-from tests.support import SST2, call, eventually, frozen, get, in_progress, processes, receive, send, serving
+from tests.support import SST2, call, eventually, frozen, get, in_progress, metric, processes, receive, send, serving
 
 FINE = {"inputs": "fine"}
 
@@ -98,9 +98,7 @@ def test_a_dead_runner_fails_its_requests_clearly_and_is_replaced(tiny_classifie
         [runner] = processes(server, "runner")
         runner.suspend()
         connection = send(server, FINE)
-        eventually(lambda: 'endpoint="/predict",runner_name="Model"' in get(server, "/metrics").body.decode())
-        eventually(lambda: in_progress(server) == 1)
-        get(server, "/stats")  # by now the model service has the earlier call too
+        eventually(lambda: metric(server, "bentoml_service_adaptive_batch_size_count") == 2)
         runner.kill()
         lost = receive(connection)
         assert (lost.status, lost.headers["Retry-After"]) == (503, "1")

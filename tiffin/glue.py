@@ -20,7 +20,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tiffin.disconnects import CancelOnDisconnect
-from tiffin.messages import PICKLE_TYPE
+from tiffin.messages import CALLS_PER_WORKER, PICKLE_TYPE
 from tiffin.settings import Settings, settings_or_defaults
 
 
@@ -73,17 +73,25 @@ class BatchShortcut:
     It skips routing and four passes of pydantic over bytes that the front has just made.
     """
 
-    def __init__(self, app: ASGIApp, factory: ServiceAppFactory) -> None:
+    def __init__(self, app: ASGIApp, factory: ServiceAppFactory, workers: int) -> None:
         self._app = app
         self._factory = factory
+        self._has_siblings = workers > 1
+        self._calls = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         api = scope.get("path", "").removeprefix("/")
         if api not in self._factory.dispatchers or (b"content-type", PICKLE_TYPE.encode()) not in scope["headers"]:
             return await self._app(scope, receive, send)
         arguments = pickle.loads(await Request(scope, receive).body())
-        results = await self._factory.batch_infer(api, (), arguments)
-        return await Response(pickle.dumps(results), media_type=PICKLE_TYPE)(scope, receive, send)
+        self._calls += 1
+        # A connection stays with the worker that accepted it, so one with more than its share gives some back.
+        headers = {"Connection": "close"} if self._has_siblings and self._calls > CALLS_PER_WORKER else None
+        try:
+            results = await self._factory.batch_infer(api, (), arguments)
+        finally:
+            self._calls -= 1
+        return await Response(pickle.dumps(results), headers=headers, media_type=PICKLE_TYPE)(scope, receive, send)
 
 
 class TunedService(bentoml.Service):
@@ -108,7 +116,7 @@ class TunedService(bentoml.Service):
             app.user_middleware = [each for each in app.user_middleware if each.cls is not OpenTelemetryMiddleware]
         app.user_middleware.append(Middleware(CancelOnDisconnect))
         if not is_main:  # a public service must never read a pickle
-            app.user_middleware.append(Middleware(BatchShortcut, factory))
+            app.user_middleware.append(Middleware(BatchShortcut, factory, settings.workers))
         return app
 
 

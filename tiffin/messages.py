@@ -6,6 +6,9 @@ from typing import Any
 from tiffin.errors import TiffinError
 
 PICKLE_TYPE = "application/vnd.bentoml+pickle"
+# Light calls that the front keeps in flight for each model worker. Later requests wait and travel together, which
+# saves a call's overhead for each of them. Several are needed, or the dispatcher would have nothing to merge.
+CALLS_PER_WORKER = 12
 
 
 @dataclass(slots=True)

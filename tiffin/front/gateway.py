@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tiffin.errors import BadInput, TooLarge, Unavailable
 from tiffin.front.calls import ModelService
 from tiffin.front.watch import Watch
-from tiffin.messages import Reply, Request
+from tiffin.messages import CALLS_PER_WORKER, Reply, Request
 from tiffin.metrics import queue_histogram
 
 MAX_INPUTS = 100_000
@@ -19,9 +19,6 @@ MAX_ADMITTED_BYTES = 1 << 30
 # Beyond either, a request would hold up the others in a dispatcher's batch.
 _LIGHT_INPUTS = 16
 _LIGHT_BYTES = 2048
-# Light calls in flight for each model worker. Later requests wait here and travel together, which saves
-# a call's overhead for each of them. A few are needed, or the dispatcher would have nothing to merge.
-_CALLS_PER_WORKER = 8
 _MAX_REQUESTS_PER_CALL = 64
 
 
@@ -83,7 +80,7 @@ class Gateway:
         status = self.watch.status
         if status and status.max_wait_ms:  # a batch that waits to fill must be sent all there is
             return MAX_ADMITTED
-        return _CALLS_PER_WORKER * (status.workers if status else 1)
+        return CALLS_PER_WORKER * (status.workers if status else 1)
 
     def _hand_on_call(self) -> None:
         """A call has ended: its place goes to the requests that wait, or is given back."""
