@@ -15,7 +15,7 @@ from tiffin.settings import read_settings, settings_or_defaults
 GATEWAY_TIMEOUT_SECONDS = 3600  # for BentoCloud's gateway; the services set no deadline themselves
 
 settings = settings_or_defaults()
-app = build_app()
+app = build_app(settings)
 
 
 @bentoml.service(
@@ -47,6 +47,11 @@ class Model:
     @bentoml.api
     async def status(self) -> dict[str, Any]:
         return asdict(self.host.status())
+
+    @bentoml.api
+    async def describe(self) -> dict[str, Any]:
+        """What the model takes and gives. It waits for a model that is loading."""
+        return await self.host.describe()
 
     @bentoml.api
     async def totals(self) -> dict[str, float]:

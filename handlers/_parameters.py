@@ -1,45 +1,66 @@
-"""The parameters that text tasks share."""
+"""The parameters that tasks share."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, Self
+from string import Formatter
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from tiffin.engines.model import Facts
 from tiffin.engines.tokens import Side, TokenOptions
 from tiffin.errors import BadInput, invalid_field, quoted
 
+Truncation = bool | Literal["longest_first", "only_first", "only_second", "do_not_truncate"]
+
 _CANNOT_CHANGE_AN_ANSWER = frozenset({
-    "batch_size", "chunk_size", "convert_to_numpy", "convert_to_tensor", "metadata", "num_workers", "options",
-    "return_attention_mask", "return_length", "return_offsets_mapping", "return_special_tokens_mask",
-    "return_tensors", "show_progress_bar", "stride", "use_cache", "user", "verbose", "wait_for_model",
+    "batch_size", "chunk_size", "convert_to_numpy", "convert_to_tensor", "ignore_warning", "metadata", "model",
+    "num_workers", "options", "return_attention_mask", "return_length", "return_offsets_mapping",
+    "return_special_tokens_mask", "return_tensors", "show_progress_bar", "stride", "timeout", "use_cache", "user",
+    "verbose", "wait_for_model",
 })  # fmt: skip
 
 
 class Parameters(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
     # Other servers' and libraries' names for our fields.
-    synonyms: ClassVar[dict[str, str]] = {"truncate": "truncation", "truncation_side": "truncation_direction"}
+    synonyms: ClassVar[dict[str, str]] = {}
+    # Objects whose members count as parameters themselves.
+    groups: ClassVar[tuple[str, ...]] = ()
     # Null means "not given", except for these.
     nullable: ClassVar[frozenset[str]] = frozenset()
-    any_case: ClassVar[frozenset[str]] = frozenset({"truncation_direction", "function_to_apply", "activation_fn"})
-
-    truncation: bool | Literal["longest_first", "only_first", "only_second", "do_not_truncate"] | None = None
-    truncation_direction: Side | None = None
-    max_length: int | None = Field(None, ge=1)
+    any_case: ClassVar[frozenset[str]] = frozenset(
+        {"activation_fn", "aggregation_strategy", "function_to_apply", "truncation_direction"}
+    )
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:
-        values = {}
+        given, values = dict(given), {}
+        for group in cls.groups:
+            if not isinstance(members := given.pop(group, None) or {}, dict):
+                raise BadInput(f"bad parameter {quoted(group)}: it must be an object")
+            given = {**members, **given}
         for name, value in given.items():
             name = cls.synonyms.get(name, name)
-            if name not in _CANNOT_CHANGE_AN_ANSWER and (value is not None or name in cls.nullable):
+            ignored = name in _CANNOT_CHANGE_AN_ANSWER and name not in cls.model_fields
+            if not ignored and (value is not None or name in cls.nullable):
                 values[name] = value.lower() if name in cls.any_case and isinstance(value, str) else value
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             raise invalid_field(error, "parameter", cls.model_fields) from None
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Those of the named fields, or of all, that have a value."""
+        return self.model_dump(include=set(names) or None, exclude_none=True)
+
+
+class TextParameters(Parameters):
+    synonyms: ClassVar = {"truncate": "truncation", "truncation_side": "truncation_direction"}
+
+    truncation: Truncation | None = None
+    truncation_direction: Side | None = None
+    max_length: int | None = Field(None, ge=1)
 
     def token_options(self, **more: Any) -> TokenOptions:
         truncation = self.truncation
@@ -48,7 +69,7 @@ class Parameters(BaseModel):
         return TokenOptions(truncation, self.max_length, self.truncation_direction, **more)
 
 
-class TokenizerParameters(Parameters):
+class TokenizerParameters(TextParameters):
     """What a transformers pipeline passes on to its tokenizer."""
 
     add_special_tokens: bool = True
@@ -71,7 +92,7 @@ class TokenizerParameters(Parameters):
         return replace(options, max_length=None) if self.padding and self.truncation is None else options
 
 
-class PromptParameters(Parameters):
+class PromptParameters(TextParameters):
     """sentence-transformers' prompts."""
 
     prompt: str | None = Field(None, max_length=100_000)
@@ -86,3 +107,34 @@ class PromptParameters(Parameters):
             known = ", ".join(facts.prompts) or "none"
             raise BadInput(f"unknown prompt_name {quoted(self.prompt_name)}; this model has: {known}")
         return self.token_options(prompt=facts.prompts[self.prompt_name])
+
+
+class LabelParameters(Parameters):
+    """For the zero-shot tasks."""
+
+    synonyms: ClassVar = {"candidateLabels": "candidate_labels", "text_queries": "candidate_labels"}
+
+    candidate_labels: list[Annotated[str, Field(max_length=10_000)]] = Field(min_length=1, max_length=1000)
+
+    @field_validator("candidate_labels", mode="before")
+    @classmethod
+    def _split_at_commas(cls, value: Any) -> Any:
+        return [label.strip() for label in value.split(",") if label.strip()] if isinstance(value, str) else value
+
+
+class HypothesisParameters(LabelParameters):
+    hypothesis_template: str | None = Field(None, max_length=10_000)
+
+    @field_validator("hypothesis_template")
+    @classmethod
+    def _one_plain_place(cls, template: str) -> str:
+        # Python's format would also read attributes, and pad to any width.
+        places = [place[1:] for place in Formatter().parse(template) if place[1] is not None]
+        if places != [("", "", None)] and (set(places) != {("0", "", None)} or len(places) > 8):
+            raise ValueError("it needs one {} for the label, and other braces doubled")
+        return template
+
+
+class RankedParameters(Parameters):
+    top_k: int = Field(5, ge=1)
+    function_to_apply: Literal["sigmoid", "softmax", "none"] | None = None

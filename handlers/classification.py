@@ -12,8 +12,9 @@ from tiffin.engines.tokens import Text
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
+from ._inputs import is_pair, spread, string, wrong_shape
 from ._parameters import TokenizerParameters
-from ._text import EncoderHandler, is_pair, sigmoid, softmax, spread, string, wrong_shape
+from ._text import EncoderHandler, sigmoid, softmax
 
 
 class ClassificationParameters(TokenizerParameters):
@@ -28,6 +29,7 @@ class ClassificationParameters(TokenizerParameters):
 class Asked(NamedTuple):
     parameters: ClassificationParameters
     given_as: type
+    compat: bool
 
 
 class TextClassification(EncoderHandler[Asked]):
@@ -40,13 +42,15 @@ class TextClassification(EncoderHandler[Asked]):
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
         inputs, given = spread(request, "inputs")
+        if request.compat and not isinstance(inputs, list):
+            given = {"top_k": self.source.settings.default_top_k, **given}
         parameters = ClassificationParameters.parse(given)
         if isinstance(inputs, list):
             texts = [_text(each, f"inputs[{index}]", parameters) for index, each in enumerate(inputs)]
         else:
             texts = [_text(inputs, "inputs", parameters)]
         # Padding that a caller asks for cannot change a score, so it is not computed.
-        return self.items(texts, parameters.token_options()), Asked(parameters, type(inputs))
+        return self.items(texts, parameters.token_options()), Asked(parameters, type(inputs), request.compat)
 
     def finish(self, state: Asked, outputs: list[Floats]) -> Any:
         parameters = state.parameters
@@ -61,6 +65,8 @@ class TextClassification(EncoderHandler[Asked]):
                 results.append([self._labelled(scores, index) for index in range(len(scores))])
             else:
                 results.append(self._labelled(scores, best_first[0]))
+        if state.compat:
+            return results if ranked or parameters.return_all_scores else [results]
         return results if state.given_as is list or (state.given_as is str and not ranked) else results[0]
 
     def _scores(self, logits: Floats, function: str) -> Floats:

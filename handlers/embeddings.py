@@ -14,8 +14,9 @@ from tiffin.errors import BadInput
 from tiffin.messages import Request, TokenIds
 from tiffin.runner.handler import Item
 
+from ._inputs import client_extras, is_pair, spread, string, strings, unlisted, wrong_shape
 from ._parameters import PromptParameters
-from ._text import EncoderHandler, is_pair, spread, string, strings, wrong_shape
+from ._text import EncoderHandler
 
 
 class VectorParameters(PromptParameters):
@@ -38,6 +39,7 @@ class Asked(NamedTuple):
     parameters: VectorParameters
     single: bool
     comparisons: list[int] | None = None  # for similarity: how many texts each has, its source included
+    bare: bool = False  # the numbers with no object around them
 
 
 class SentenceEmbeddings(EncoderHandler[Asked]):
@@ -59,25 +61,30 @@ class SentenceEmbeddings(EncoderHandler[Asked]):
         }
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
-        texts, asked = _read_comparisons(request) if request.task == "sentence-similarity" else _read_texts(request)
+        compares = request.task == "sentence-similarity"
+        if request.compat:  # InferenceClient sends both tasks to the one URL
+            first = request.inputs[0] if isinstance(request.inputs, list) and request.inputs else request.inputs
+            compares = isinstance(first, dict) and "source_sentence" in first
+        texts, asked = _read_comparisons(request) if compares else _read_texts(request)
         wanted, full = asked.parameters.truncate_dim, self.facts.dimensions
         if wanted and full and wanted > full:
             raise BadInput(f"{wanted} dimensions were asked for, but this model has {full}")
-        return self.items(texts, asked.parameters.prompted_options(self.facts)), asked
+        return self.items(texts, asked.parameters.prompted_options(self.facts)), asked._replace(bare=request.compat)
 
     def finish(self, state: Asked, outputs: list[Floats]) -> Any:
         parameters = state.parameters
         if not outputs:
-            return {"embeddings": []} if state.comparisons is None else []
+            return {"embeddings": []} if state.comparisons is None and not state.bare else []
         vectors = np.stack(outputs)[:, : parameters.truncate_dim or self.facts.truncate_dim]
         if parameters.normalize or state.comparisons:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         if isinstance(parameters, EmbeddingParameters):
             embeddings = np.ascontiguousarray(_quantized(vectors, parameters.precision))
-            return {"embeddings": embeddings[0] if state.single else embeddings}
+            embeddings = embeddings[0] if state.single else embeddings
+            return embeddings if state.bare else {"embeddings": embeddings}
         groups = np.split(vectors, np.cumsum(state.comparisons or [])[:-1])
-        results = [{"similarities": (group[1:] * group[0]).sum(axis=1)} for group in groups]
-        return results[0] if state.single else results
+        cosines = [(group[1:] * group[0]).sum(axis=1) for group in groups]
+        return unlisted(cosines if state.bare else [{"similarities": each} for each in cosines], state.single)
 
 
 def _read_texts(request: Request) -> tuple[list[Text], Asked]:
@@ -91,7 +98,7 @@ def _read_texts(request: Request) -> tuple[list[Text], Asked]:
             texts.append((value[0], value[1]))
         else:
             texts.append(value if isinstance(value, TokenIds) else string(value, f"inputs[{index}]"))
-    parameters = EmbeddingParameters.parse(given)
+    parameters = EmbeddingParameters.parse({**client_extras(request), **given})
     if parameters.precision.endswith("int8") and len(texts) == 1:
         raise BadInput(f"precision={parameters.precision} is calibrated on the request's vectors, so it needs several")
     return texts, Asked(parameters, single)

@@ -1,27 +1,34 @@
 """feature-extraction: a vector for each token."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tiffin.engines.encoder import Floats
 from tiffin.engines.model import Recipe
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
+from ._inputs import client_extras, spread, strings, unlisted
 from ._parameters import TokenizerParameters
-from ._text import EncoderHandler, spread, strings, wrong_shape
+from ._text import EncoderHandler
 
 
-class FeatureExtraction(EncoderHandler[bool]):
+class FeatureParameters(TokenizerParameters):
+    groups = ("tokenize_kwargs",)
+
+
+class Asked(NamedTuple):
+    single: bool
+    compat: bool
+
+
+class FeatureExtraction(EncoderHandler[Asked]):
     tasks: ClassVar = {"feature-extraction": "Green tea"}
     recipe = Recipe("transformers", "AutoModel")
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], bool]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
         inputs, given = spread(request, "inputs")
-        nested = given.get("tokenize_kwargs") or {}
-        if not isinstance(nested, dict):
-            raise wrong_shape("tokenize_kwargs", nested, "an object")
-        parameters = TokenizerParameters.parse({**nested, **given, "tokenize_kwargs": None})
+        parameters = FeatureParameters.parse({**client_extras(request), **given})
         pads = parameters.padding not in (False, "do_not_pad")
         options = parameters.token_options(
             pad_to=(parameters.max_length or "usual_limit") if parameters.padding == "max_length" else 0,
@@ -30,8 +37,8 @@ class FeatureExtraction(EncoderHandler[bool]):
         )
         single = isinstance(inputs, str)
         texts = [inputs] if single else strings(inputs, "inputs", "a string or a list of strings")
-        return self.items(texts, options), single
+        return self.items(texts, options), Asked(single, request.compat)
 
-    def finish(self, state: bool, outputs: list[Floats]) -> Any:
-        results = [vectors[None] for vectors in outputs]  # the pipeline keeps its batch axis
-        return results[0] if state else results
+    def finish(self, state: Asked, outputs: list[Floats]) -> Any:
+        # The pipeline keeps its batch axis.
+        return unlisted(outputs if state.compat else [vectors[None] for vectors in outputs], state.single)

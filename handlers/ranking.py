@@ -13,8 +13,9 @@ from tiffin.errors import BadInput
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
+from ._inputs import is_pair, spread, string, strings, wrong_shape
 from ._parameters import PromptParameters
-from ._text import EncoderHandler, is_pair, sigmoid, softmax, spread, string, strings, wrong_shape
+from ._text import EncoderHandler, sigmoid, softmax
 
 
 class RankingParameters(PromptParameters):

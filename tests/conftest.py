@@ -4,8 +4,8 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests import tiny_models
-from tests.support import MINILM, SST2, Loaded, serving
+from tests import tiny_media_models, tiny_models
+from tests.support import MINILM, RESNET, SST2, WHISPER, Loaded, serving
 from tiffin.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -36,6 +36,18 @@ def embedder():
 
 
 @pytest.fixture(scope="session")
+def image_classifier():
+    with serving(RESNET) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def transcriber():
+    with serving(WHISPER) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def loaded():
     return functools.cache(Loaded)
 
@@ -43,3 +55,9 @@ def loaded():
 @pytest.fixture(scope="session")
 def tiny_classifier(tmp_path_factory):
     return tiny_models.save(tmp_path_factory.mktemp("tiny-classifier"), "BertForSequenceClassification")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a model of tiny_media_models, by its name."""
+    return functools.cache(lambda name: tiny_media_models.build(name, tmp_path_factory.mktemp(name)))

@@ -3,6 +3,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -10,14 +11,23 @@ import orjson
 import pytest
 
 from benchmarks.servers import Server
-from tiffin.messages import Request
+from tiffin.errors import BadInput
+from tiffin.messages import Blob, Request
 from tiffin.runner.load import load_handler
 from tiffin.runner.scheduler import Scheduler
+from tiffin.runner.served import Served
 from tiffin.settings import Settings
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+NER = "dslim/bert-base-NER"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
+T5 = "google-t5/t5-small"
+WHISPER = "openai/whisper-tiny"
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
+RESNET = "microsoft/resnet-50"
+DETR = "facebook/detr-resnet-50"
 
 TEXTS = [
     "ok",
@@ -122,7 +132,7 @@ def close_to(value, tolerance=1e-3):
         value = value.tolist()
     if isinstance(value, dict):
         return {key: close_to(item, tolerance) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [close_to(item, tolerance) for item in value]
     return pytest.approx(value, abs=tolerance) if isinstance(value, float) else value
 
@@ -131,13 +141,13 @@ class Loaded:
     """A model in this process, with no server."""
 
     def __init__(self, model, task=None, **settings):
-        self.handler, self.info = load_handler(Settings(hf_model_id=str(model), hf_task=task, **settings))
+        self.settings = Settings(hf_model_id=str(model), hf_task=task, **settings)
+        self.handler, self.info = load_handler(self.settings)
 
     def replies(self, requests):
-        replies = {}
-        scheduler = Scheduler(self.handler, 64, replies.__setitem__, lambda _: None)
+        replies, self.passes = {}, []
+        scheduler = Scheduler(Served(self.handler, self.info["task"]), 64, replies.__setitem__, self.passes.append)
         for number, request in enumerate(requests):
-            request.task = request.task or self.info["task"]
             scheduler.submit(number, request)
         while scheduler.busy:
             scheduler.step()
@@ -150,4 +160,24 @@ class Loaded:
 def as_json(reply):
     if reply.error:
         raise reply.error
+    if isinstance(reply.result, Blob):
+        return orjson.loads(reply.result.data)
     return orjson.loads(orjson.dumps(reply.result, option=orjson.OPT_SERIALIZE_NUMPY))
+
+
+def assert_answers(model, cases, wanted, tolerance=1e-3, sharing=None, read=as_json):
+    """Each case of inputs and parameters gets its wanted answer, alone and in passes that it shares."""
+    promised = model.info["batch_sharing"]
+    alone = [model.replies([Request(*deepcopy(case))])[0] for case in cases]
+    assert list(map(read, alone)) == close_to(wanted, tolerance)
+    together = model.replies([Request(*deepcopy(case)) for case in cases])
+    assert list(map(read, together)) == close_to(wanted, tolerance)
+    assert max(each.requests for each in model.passes) > 1
+    # A model that fails its own check of a shared pass answers one by one, and says so here.
+    assert model.handler.describe()["batch_sharing"] == promised == (sharing or promised)
+
+
+def refusal(model, inputs, **parameters):
+    with pytest.raises(BadInput) as caught:
+        model.ask(inputs, **parameters)
+    return str(caught.value)

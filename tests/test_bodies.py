@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from tiffin.errors import BadInput, TooLarge, UnwritableType
 from tiffin.front import bodies
-from tiffin.front.media import decode_text, require_json_accepted
+from tiffin.front.jsons import MAX_DEPTH, MAX_VALUES, json_value, scalar
+from tiffin.front.media import answer_type, decode_text
 from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
 from tiffin.front.tables import csv_inputs
-from tiffin.front.toolkit import query_value
 
 cells = st.text('ab ,;\t|"\n\u2028é東', min_size=1).filter(
     lambda text: text == text.strip() and not {"\t", "\n"} <= set(text)
@@ -121,11 +121,57 @@ def test_an_encoding_is_never_guessed():
 @pytest.mark.parametrize("accept", ["text/csv", "application/json;q=0, */*", "*/*; q=0.000"])
 def test_an_accept_without_json_is_refused(accept):
     with pytest.raises(UnwritableType):
-        require_json_accepted(accept)
+        answer_type(accept, ["application/json"])
 
 
 @pytest.mark.parametrize(
     ("text", "value"), [("0.7", 0.7), ("2", 2), ("-1", -1), ("true", True), ("null", None), ("007", "007"), ("x", "x")]
 )
 def test_query_values_get_their_types(text, value):
-    assert (query_value(text), type(query_value(text))) == (value, type(value))
+    assert (scalar(text), type(scalar(text))) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("accept", "default", "wanted"),
+    [
+        ("", "", "application/json"),
+        ("*/*", "image/jpeg", "image/jpeg"),
+        ("image/*", "", "image/png"),
+        ("*/*, image/jpeg", "", "image/jpeg"),
+        ("image/jpeg, application/json", "image/png", "image/jpeg"),
+        ("image/jpeg;q=0.5, IMAGE/PNG;q=0.9", "", "image/png"),
+        ("application/json;q=0, */*", "", "image/png"),
+        ("text/html, */*;q=0.8", "text/csv", "application/json"),
+    ],
+)
+def test_the_answers_type_follows_accept_then_the_default(accept, default, wanted):
+    assert answer_type(accept, ["application/json", "image/png", "image/jpeg"], default) == wanted
+
+
+@given(st.integers(MAX_DEPTH - 2, MAX_DEPTH + 2), st.text('[]{}",\\a'))
+def test_depth_is_counted_outside_strings_only(depth, text):
+    value = text
+    for level in range(depth):
+        value = [text, value] if level % 2 else {text: value}
+    if depth > MAX_DEPTH:
+        with pytest.raises(BadInput, match="nested"):
+            json_value(json.dumps(value), "the body")
+    else:
+        assert json_value(json.dumps(value), "the body") == value
+
+
+def test_too_many_values_are_refused_but_commas_in_a_text_are_not():
+    with pytest.raises(TooLarge):
+        json_value("[" + "[]," * MAX_VALUES + "0]", "the body")
+    assert len(json_value('"' + "[," * 2 * MAX_VALUES + '"', "the body")) == 4 * MAX_VALUES
+
+
+def test_a_csv_of_questions_gives_objects():
+    text = 'id;Context;Question\r\n1;"Bees; wasps";Who?\r\n'
+    assert csv_inputs(text) == [{"question": "Who?", "context": "Bees; wasps"}]
+
+
+@given(st.binary(max_size=40), st.sampled_from(["", "image/png", "application/json", "text/csv", "audio/wav"]))
+def test_any_bytes_are_read_or_refused_as_the_callers_mistake(data, content_type):
+    with suppress(BadInput):
+        assert isinstance(bodies.decode_body(data, content_type, takes_media=True), dict)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -44,4 +45,4 @@ def test_files_that_do_not_tell_ask_for_hf_task(tmp_path):
     ("alias", "task"), [("sentiment-analysis", "text-classification"), ("text-ranking", "sentence-ranking")]
 )
 def test_aliases(alias, task):
-    assert find_handler(alias, "from HF_TASK")[0] == task
+    assert find_handler(alias, "from HF_TASK", Path())[0] == task

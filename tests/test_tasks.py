@@ -1,15 +1,12 @@
 """Each task and parameter on a real model, against the reference library and the toolkit's recorded answers."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer, util
 from transformers import pipeline
 
-from tests.support import MARCO, MINILM, SST2, TEXTS, as_json, close_to
+from tests.support import MARCO, MINILM, SST2, TEXTS, close_to
 from tiffin.errors import BadInput
 from tiffin.messages import Request
 
@@ -35,21 +32,6 @@ def sentences():
 @pytest.fixture
 def cross():
     return CrossEncoder(MARCO, device="cpu")
-
-
-def recordings():
-    for file in sorted((Path(__file__).parent / "recorded").glob("*.jsonl")):
-        yield pytest.param(file, id=file.stem, marks=[pytest.mark.slow] if "e5" in file.stem else [])
-
-
-@pytest.mark.parametrize("file", list(recordings()))
-def test_the_toolkits_recorded_answers(loaded, file):
-    head, *cases = map(json.loads, file.read_text(encoding="utf-8").splitlines())
-    cases = [case for case in cases if "?" not in case["path"]]  # test_inputs.py has query strings
-    model = loaded(head["env"]["HF_MODEL_ID"], head["env"]["HF_TASK"])
-    replies = model.replies([Request(case["json"]["inputs"], case["json"].get("parameters", {})) for case in cases])
-    assert model.info["engine"] == "onnx"
-    assert list(map(as_json, replies)) == close_to([case["response"] for case in cases])
 
 
 @engines

@@ -5,10 +5,22 @@ from typing import Any
 
 from tiffin.errors import TiffinError
 
+JSON = "application/json"
+ANY_TYPE = "*/*"
+IMAGE_TYPES = {
+    "image/png": "PNG", "image/jpeg": "JPEG", "image/jpg": "JPEG", "image/webp": "WEBP", "image/gif": "GIF",
+    "image/bmp": "BMP", "image/tiff": "TIFF", "image/x-image": "PNG",
+}  # fmt: skip
+AUDIO_TYPES = {
+    "audio/wav": "wav", "audio/x-wav": "wav", "audio/wave": "wav", "audio/flac": "flac", "audio/x-flac": "flac",
+    "audio/mpeg": "mp3", "audio/mp3": "mp3", "audio/x-mpeg-3": "mp3", "audio/ogg": "opus", "audio/aac": "aac",
+    "audio/pcm": "pcm",
+}  # fmt: skip
 PICKLE_TYPE = "application/vnd.bentoml+pickle"
 # Light calls that the front keeps in flight for each model worker. Later requests wait and travel together, which
 # saves a call's overhead for each of them. Several are needed, or the dispatcher would have nothing to merge.
 CALLS_PER_WORKER = 12
+MAX_INPUTS = 100_000
 
 
 @dataclass(slots=True)
@@ -20,6 +32,22 @@ class Request:
     task: str | None = None  # None is the task that the model was loaded for
     rows: bool = False  # the inputs are a file's rows, so two of them are never a pair
     heavy: bool = False  # set at admission: it takes turns with other heavy ones, and keeps out of light ones' way
+    extras: dict[str, Any] = field(default_factory=dict)  # the body's other keys
+    accept: str = JSON  # the media type of the answer
+    compat: bool = False  # answer in the shapes that huggingface_hub's InferenceClient reads
+    detailed: bool = False  # for OpenAI's routes: a transcript with its scores, or n different images as base64
+
+
+@dataclass(slots=True)
+class Blob:
+    """Bytes that only the runner reads or writes: an image, a recording, or a body for custom code."""
+
+    data: bytes
+    media_type: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
 
 
 @dataclass(slots=True)
@@ -37,6 +65,7 @@ class Reply:
     error: TiffinError | None = None
     tokens: int = 0
     truncated: int = 0  # how many of the request's items were cut
+    unfinished: int = 0  # how many of its outputs a token limit stopped
     output_bytes: int = 0
     batch_size: int = 0  # the largest forward pass that held one of its items
     compute_seconds: float = 0.0  # all the passes that held one

@@ -18,6 +18,7 @@ RUN_DIR_VARIABLE = "TIFFIN_RUN_DIR"
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
 _DEVICE_MAP_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
+Aggregation = Literal["none", "simple", "first", "average", "max"]
 Framework = Literal[
     "pytorch", "pt", "safetensors",
     # The toolkit's other values. We run PyTorch weights, so these select nothing.
@@ -40,6 +41,16 @@ class Settings(BaseSettings):
     hf_framework: Framework = "pytorch"
     hf_device: str = "auto"
     hf_device_map: str | dict[str, int | str] | None = None
+    hf_default_pipeline_name: str = "handler.py"
+    hf_module_name: str | None = None
+    ignore_custom_handler: bool = False
+    api_inference_compat: bool = False
+    default_content_type: str = ""
+    default_accept: str = ""
+    default_top_k: int = Field(default=5, ge=1)
+    default_aggregation_strategy: Aggregation = "simple"
+    default_num_inference_steps: int | None = Field(default=None, ge=1)
+    default_guidance_scale: float | None = Field(default=None, allow_inf_nan=False)
     hf_home: Path | None = None
     xdg_cache_home: Path | None = None
     workers: int = Field(default=1, ge=1)
@@ -50,6 +61,7 @@ class Settings(BaseSettings):
     tiffin_engine: Literal["auto", "onnx", "torch"] = "auto"
     tiffin_max_batch_size: int = Field(default=64, ge=1)
     tiffin_max_wait_ms: float = Field(default=0, ge=0, le=60_000)
+    tiffin_predict_route: str | None = None
     tiffin_cache_dir: Path | None = None
     tiffin_run_dir: Path | None = None  # set by the supervisor for its workers, not by users
 
@@ -59,10 +71,24 @@ class Settings(BaseSettings):
         # Env files saved on Windows leave a carriage return behind.
         return value.strip() if isinstance(value, str) else value
 
-    @field_validator("hf_task", "hf_framework", "tiffin_engine", mode="before")
+    @field_validator("hf_framework", "default_aggregation_strategy", "tiffin_engine", mode="before")
     @classmethod
     def _lower(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
+
+    @field_validator("hf_task", mode="before")
+    @classmethod
+    def _task_name(cls, value: str | None) -> str | None:
+        # The languages of translation_en_XX_to_de_DE keep their case.
+        name, mark, languages = (value or "").strip().partition("_")
+        return name.lower() + mark + languages or None
+
+    @field_validator("tiffin_predict_route")
+    @classmethod
+    def _route(cls, value: str | None) -> str | None:
+        if value and not re.fullmatch(r"/[\w./:~@-]*", value):
+            raise ValueError("use a path, such as /predictions/model")
+        return value
 
     @field_validator("log_level", mode="before")
     @classmethod

@@ -14,6 +14,16 @@ class ModelSource:
     device: str
     threads: int
     settings: Settings
+    task: str = ""
+    base: Path | None = None  # if the folder holds a PEFT adapter, the model that it adapts
+
+    @property
+    def weights(self) -> Path:
+        return self.base or self.folder
+
+    def folder_with(self, *names: str) -> Path:
+        """An adapter may bring its own tokenizer or configuration."""
+        return self.folder if any((self.folder / name).is_file() for name in names) else self.weights
 
 
 @dataclass(frozen=True)

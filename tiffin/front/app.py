@@ -7,17 +7,31 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tiffin.errors import quoted
-from tiffin.front import monitoring, openai, toolkit
+from tiffin.front import monitoring, openai, openai_audio, tei, toolkit
 from tiffin.front.exchange import plain_envelope
+from tiffin.settings import Settings
 
 
-def build_app() -> Starlette:
+def build_app(settings: Settings) -> Starlette:
     """The routes expect a Gateway in `app.state.gateway`."""
-    return Starlette(
+    posted = {
+        "/": toolkit.predict,
+        "/predict": toolkit.predict,
+        "/embed": tei.embed,
+        "/rerank": tei.rerank,
+        "/tokenize": tei.tokenize,
+        "/v1/rerank": tei.cohere_rerank,
+        "/v1/embeddings": openai.embeddings,
+        "/v1/images/generations": openai.images,
+        "/v1/audio/transcriptions": openai_audio.transcriptions,
+        "/v1/audio/translations": openai_audio.translations,
+        "/v1/audio/speech": openai_audio.speech,
+    }
+    if settings.tiffin_predict_route:
+        posted[settings.tiffin_predict_route] = toolkit.predict
+    app = Starlette(
         routes=[
-            Route("/", toolkit.predict, methods=["POST"]),
-            Route("/predict", toolkit.predict, methods=["POST"]),
-            Route("/v1/embeddings", openai.embeddings, methods=["POST"]),
+            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posted.items()),
             Route("/v1/models", openai.models),
             Route("/v1/models/{id:path}", openai.model),
             Route("/", monitoring.health),
@@ -27,6 +41,8 @@ def build_app() -> Starlette:
         ],
         exception_handlers={404: _no_such_route, 405: _no_such_route},
     )
+    app.state.settings = settings
+    return app
 
 
 async def _no_such_route(http: Request, error: Exception) -> Response:

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
-import orjson
 from starlette.requests import Request as HttpRequest
 
 from tiffin.errors import BadInput, TooLarge, UnreadableType, quoted
-from tiffin.front.media import decode_text, media_type, read_body
+from tiffin.front.forms import FORM_TYPE, Form, Upload, read_form
+from tiffin.front.jsons import json_object, json_value, require_within_limits, scalar
+from tiffin.front.media import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, decode_text, media_type, read_body
 from tiffin.front.tables import csv_inputs
+from tiffin.messages import JSON, Blob
 
 Body = dict[str, Any]
 
@@ -22,23 +25,19 @@ MAX_LINES = 1_000_000
 
 _LINE_END = re.compile(r"\r\n|\r|\n")  # not splitlines(), which also breaks at characters inside texts
 _JSON_REQUEST = re.compile(r'\s*\{.*"inputs"\s*:', re.DOTALL)
-
-
-def json_object(text: str) -> Body:
-    if not text.strip():
-        raise BadInput("the body is empty")
-    body = _json(text, "the body")
-    if not isinstance(body, dict):
-        raise BadInput('the body must be a JSON object, such as {"inputs": "a text"}')
-    return body
-
-
-def _json(text: str, what: str) -> Any:
-    try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
-        raise BadInput(f"{what} is not valid JSON: {error.msg} at {place}") from None
+# Either mark of UTF-8, -16 or -32 may come first.
+_STARTS_AS_JSON = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]{0,4096}[{\[]")
+# No type at all, and what curl and other clients send unless told otherwise.
+_UNTYPED = ("", "application/x-www-form-urlencoded", "application/octet-stream", "binary/octet-stream")
+_MEDIA = ("image/", "audio/", "video/", "application/ogg", "application/x-image", "application/x-audio")
+_TYPE_BY_SUFFIX = {
+    ".csv": "text/csv",
+    ".tsv": "text/csv",
+    ".txt": "text/plain",
+    ".json": JSON,
+    ".jsonl": "application/jsonl",
+    ".ndjson": "application/jsonl",
+}
 
 
 def _limit_lines(text: str) -> None:
@@ -61,17 +60,18 @@ def _plain_text(text: str) -> Body:
 
 
 def _json_lines(text: str) -> Body:
+    require_within_limits(text, "the body")
     inputs = Rows()
     parameters = None
     for number, line in _numbered_lines(text):
-        row = _json(line.removeprefix("\ufeff"), f"line {number}")  # joined files keep their marks
+        row = json_value(line.removeprefix("\ufeff"), f"line {number}")  # joined files keep their marks
         request = row if isinstance(row, dict) and "inputs" in row else {"inputs": row}
         own = request.get("parameters") or None
         if inputs and own != parameters:
             raise BadInput(f"line {number} has other parameters than the lines before it; send it separately")
         inputs.append(request["inputs"])
         parameters = own
-    return {"inputs": inputs, "parameters": parameters}
+    return {"inputs": inputs, "parameters": parameters} if parameters else {"inputs": inputs}
 
 
 def _csv(text: str) -> Body:
@@ -83,8 +83,7 @@ def _csv(text: str) -> Body:
 
 _READERS: dict[str, Callable[[str], Body]] = {
     **dict.fromkeys(("application/json", "text/json"), json_object),
-    # No type at all, and what curl and other clients send unless told otherwise.
-    **dict.fromkeys(("", "application/x-www-form-urlencoded", "application/octet-stream"), json_object),
+    **dict.fromkeys(_UNTYPED, json_object),
     **dict.fromkeys(
         ("application/jsonl", "application/jsonlines", "application/x-jsonlines", "application/x-ndjson"),
         _json_lines,
@@ -94,15 +93,77 @@ _READERS: dict[str, Callable[[str], Body]] = {
 }
 
 
-async def read_request(http: HttpRequest) -> Body:
-    kind = media_type(http.headers.get("content-type", ""))
-    reader = json_object if kind.name.endswith("+json") else _READERS.get(kind.name)
-    if reader is None:
+def body_limit(takes_media: bool) -> int:
+    return MAX_MEDIA_BODY_BYTES if takes_media else MAX_BODY_BYTES
+
+
+async def read_request(http: HttpRequest, content_type: str, takes_media: bool) -> Body:
+    limit = body_limit(takes_media)
+    if media_type(content_type).name == FORM_TYPE:
+        return _form_body(await read_form(http, limit), takes_media)
+    _require_readable(content_type, takes_media)
+    return decode_body(await read_body(http, limit), content_type, takes_media)
+
+
+def decode_body(data: bytes, content_type: str, takes_media: bool) -> Body:
+    _require_readable(content_type, takes_media)
+    name, parameters = media_type(content_type)
+    if takes_media and data and (name.startswith(_MEDIA) or name in _UNTYPED) and not _STARTS_AS_JSON.match(data):
+        return {"inputs": Blob(data, name)}
+    return _READERS.get(name, json_object)(decode_text(data, parameters.get("charset")))
+
+
+def is_untyped_json(data: bytes, name: str) -> bool:
+    return name in _UNTYPED and bool(_STARTS_AS_JSON.match(data))
+
+
+def _require_readable(content_type: str, takes_media: bool) -> None:
+    name = media_type(content_type).name
+    if not (name in _READERS or (takes_media and name.startswith(_MEDIA)) or name.endswith("+json")):
+        media = "an image or audio type, " if takes_media else ""
         raise UnreadableType(
-            f"Content-Type {quoted(kind.name)} is not supported; "
-            "use application/json, application/jsonl, text/csv or text/plain"
+            f"Content-Type {quoted(name)} is not supported by this model; "
+            f"use {media}application/json, application/jsonl, text/csv, text/plain or {FORM_TYPE}"
         )
-    return reader(await read_text(http))
+
+
+def _form_body(form: Form, takes_media: bool) -> Body:
+    """Files, or fields named `inputs`, are the inputs. The other fields are parameters."""
+    fields = dict(form.fields)
+    texts = fields.pop("inputs", [])
+    if bool(texts) == bool(form.files):
+        raise BadInput('a form needs either files or fields named "inputs"')
+    bodies = [{"inputs": text} for text in texts] or [_upload_body(file, takes_media) for file in form.files]
+    body: Body = bodies[0]
+    if len(bodies) > 1:
+        if any(
+            each.keys() - {"inputs", "parameters"} or each.get("parameters") or "inputs" not in each for each in bodies
+        ):
+            raise BadInput("a file that is a whole request, with parameters of its own, must be sent alone")
+        listed = (each["inputs"] if isinstance(each["inputs"], list) else [each["inputs"]] for each in bodies)
+        body = {"inputs": Rows(one for inputs in listed for one in inputs)}
+    parameters = json_object(fields.pop("parameters")[-1], 'the field "parameters"') if "parameters" in fields else {}
+    loose = {name: values if len(values) > 1 else scalar(values[0]) for name, values in fields.items()}
+    if loose or parameters:
+        body["parameters"] = {**loose, **parameters, **parameters_of(body)}
+    return body
+
+
+def _upload_body(file: Upload, takes_media: bool) -> Body:
+    # The name is the better witness: curl types few files, and Windows calls a CSV an Excel sheet.
+    by_name = _TYPE_BY_SUFFIX.get(PurePath(file.filename).suffix.lower())
+    content_type = f"{by_name};{file.content_type.partition(';')[2]}" if by_name else file.content_type
+    try:
+        return decode_body(file.data, content_type, takes_media)
+    except BadInput as error:
+        raise type(error)(f"file {quoted(file.filename)}: {error}") from None
+
+
+def parameters_of(body: Body) -> dict[str, Any]:
+    parameters = {} if body.get("parameters") is None else body["parameters"]
+    if not isinstance(parameters, dict):
+        raise BadInput('"parameters" must be an object')
+    return parameters
 
 
 async def read_text(http: HttpRequest) -> str:

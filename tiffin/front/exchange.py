@@ -14,13 +14,15 @@ from starlette.responses import Response, StreamingResponse
 from tiffin import errors
 from tiffin.front.gateway import Gateway
 from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
-from tiffin.messages import Reply, Request
+from tiffin.messages import Blob, Reply, Request
 
 logger = logging.getLogger(__name__)
 
 Envelope = Callable[[str, int], Any]  # from an error's message and status to its body
 Endpoint = Callable[[HttpRequest], Awaitable[Response]]
 
+# Bytes may repeat a caller's text, under a type that the caller chose.
+_NEVER_A_PAGE = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
 _STATUSES = {
     errors.TooLarge: 413,
     errors.UnreadableType: 415,
@@ -62,6 +64,12 @@ class Exchange:
         }
         if self.reply.truncated:
             headers["X-Truncated"] = str(self.reply.truncated)
+        if self.reply.unfinished:
+            headers["X-Output-Truncated"] = str(self.reply.unfinished)
+        if value is None:  # from custom code
+            return Response(None, 204, headers)
+        if isinstance(value, Blob):
+            return Response(value.data, status, {**headers, **_NEVER_A_PAGE}, value.media_type)
         if self.reply.output_bytes > PIECE_BYTES:
             return StreamingResponse(json_pieces(value, self.reply.output_bytes), status, headers, "application/json")
         return Response(to_json(value), status, headers, "application/json")
@@ -84,7 +92,7 @@ def plain_envelope(message: str, _status: int) -> dict[str, str]:
 def json_route(
     envelope: Envelope = plain_envelope,
 ) -> Callable[[Callable[[Exchange], Awaitable[Any]]], Endpoint]:
-    """Makes an endpoint of a function that returns a JSON value or raises."""
+    """Makes an endpoint of a function that returns a JSON value or a Blob, or raises."""
 
     def decorate(answer: Callable[[Exchange], Awaitable[Any]]) -> Endpoint:
         @functools.wraps(answer)

@@ -6,13 +6,12 @@ import pickle
 from collections import deque
 from typing import Any, NamedTuple
 
-from tiffin.errors import BadInput, TooLarge, Unavailable
+from tiffin.errors import TooLarge, Unavailable
 from tiffin.front.calls import ModelService
 from tiffin.front.watch import Watch
-from tiffin.messages import CALLS_PER_WORKER, Reply, Request
+from tiffin.messages import CALLS_PER_WORKER, MAX_INPUTS, Blob, Reply, Request
 from tiffin.metrics import queue_histogram
 
-MAX_INPUTS = 100_000
 MAX_ADMITTED = 4096
 MAX_ADMITTED_BYTES = 1 << 30
 
@@ -40,14 +39,16 @@ class Gateway:
 
     async def ask(self, request: Request) -> Reply:
         """Cancelling this drops whatever of the request's work has not started."""
-        try:
-            inputs = _count_inputs(request.inputs)
-            if inputs > MAX_INPUTS:
-                raise TooLarge(f"a request may hold {MAX_INPUTS} inputs, and this has {inputs}")
-            request.heavy = inputs > _LIGHT_INPUTS or _bytes_to_read(request, inputs) > _LIGHT_BYTES
-            payload = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
-        except RecursionError:
-            raise BadInput("the body is nested too deeply") from None
+        inputs = _count_inputs(request.inputs)
+        if inputs > MAX_INPUTS:
+            raise TooLarge(f"a request may hold {MAX_INPUTS} inputs, and this has {inputs}")
+        request.heavy = (
+            self.watch.described.get("slow", False)
+            or isinstance(request.inputs, Blob)
+            or inputs * _count_labels(request) > _LIGHT_INPUTS
+            or _bytes_to_read(request, inputs) > _LIGHT_BYTES
+        )
+        payload = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
         if self._admitted >= MAX_ADMITTED or self._admitted_bytes + len(payload) > MAX_ADMITTED_BYTES:
             raise Unavailable("too many requests are waiting")
 
@@ -125,6 +126,12 @@ def _count_inputs(inputs: Any) -> int:
             return len(inputs)
         return sum(_count_inputs(each) if isinstance(each, dict) else 1 for each in inputs)
     return 1
+
+
+def _count_labels(request: Request) -> int:
+    """A zero-shot model reads each input once for each of them."""
+    labels = request.parameters.get("candidate_labels")
+    return labels.count(",") + 1 if isinstance(labels, str) else max(1, _count_inputs(labels))
 
 
 def _bytes_to_read(request: Request, inputs: int) -> int:

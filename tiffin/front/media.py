@@ -1,13 +1,17 @@
 """Media types, character sets and the raw body."""
 
 import codecs
+import io
+from collections.abc import AsyncGenerator, Sequence
 from typing import NamedTuple
 
 from starlette.requests import Request as HttpRequest
 
 from tiffin.errors import BadInput, TooLarge, UnreadableType, UnwritableType, quoted
+from tiffin.messages import ANY_TYPE, JSON
 
 MAX_BODY_BYTES = 64 << 20
+MAX_MEDIA_BODY_BYTES = 256 << 20
 
 # UTF-32's marks begin with UTF-16's, so they come first.
 _BYTE_ORDER_MARKS = (
@@ -32,26 +36,53 @@ def media_type(header: str) -> MediaType:
     return MediaType(name.strip(), {key.strip(): value.strip().strip("\"'") for key, _, value in pairs})
 
 
-def require_json_accepted(header: str) -> None:
-    offers = {offer.name: offer.parameters.get("q", "1") for offer in map(media_type, header.split(","))}
-    # The most specific range decides.
-    weight = next((offers[name] for name in ("application/json", "application/*", "*/*") if name in offers), "0")
-    if header.strip() and not weight.strip("0."):
-        raise UnwritableType(f"this model answers in application/json, which Accept {quoted(header)} rules out")
+def answer_type(header: str, offered: Sequence[str], default: str = "") -> str:
+    """The offered type that Accept likes best. Where it has no liking, `default` and then their order decide."""
+    ranges = [media_type(part) for part in header.split(",") if part.strip()] or [MediaType(ANY_TYPE, {})]
+    wishes: dict[str, tuple[float, int]] = {}
+    for position, (name, parameters) in enumerate(ranges):
+        # A type that is named beats one that a wildcard lets in.
+        wishes.setdefault(name, (_weight(parameters.get("q", "1")), -position - name.count("*") * len(ranges)))
+    default = media_type(default).name
+    if ANY_TYPE in offered:
+        offered = [name for name in (default, JSON, *wishes) if name and "*" not in name]
+
+    def wish(name: str) -> tuple[float, int, bool]:
+        narrowest = (wishes[each] for each in (name, name.partition("/")[0] + "/*", ANY_TYPE) if each in wishes)
+        return (*next(narrowest, (0.0, 0)), name == default)
+
+    best = max(offered, key=wish)
+    if not wish(best)[0]:
+        raise UnwritableType(f"this model answers in {', '.join(offered)}, which Accept {quoted(header)} rules out")
+    return best
 
 
-async def read_body(http: HttpRequest) -> bytes:
+def _weight(text: str) -> float:
+    try:
+        return max(0.0, float(text))
+    except ValueError:
+        return 1.0
+
+
+async def body_chunks(http: HttpRequest, limit: int) -> AsyncGenerator[bytes, None]:
     if (encoding := http.headers.get("content-encoding", "identity")).lower() != "identity":
         raise UnreadableType(f"Content-Encoding {quoted(encoding)} is not supported; send the body uncompressed")
-    too_large = TooLarge(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    too_large = TooLarge(f"the body is larger than {limit >> 20} MiB")
+    if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
-    body = bytearray()
+    received = 0
     async for chunk in http.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
+        received += len(chunk)
+        if received > limit:
             raise too_large
-    return bytes(body)
+        yield chunk
+
+
+async def read_body(http: HttpRequest, limit: int = MAX_BODY_BYTES) -> bytes:
+    body = io.BytesIO()  # gives up its bytes without a copy
+    async for chunk in body_chunks(http, limit):
+        body.write(chunk)
+    return body.getvalue()
 
 
 def decode_text(body: bytes, charset: str | None) -> str:

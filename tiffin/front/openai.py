@@ -1,26 +1,37 @@
-"""OpenAI's protocol."""
+"""OpenAI's errors, embeddings, images and models."""
 
 import base64
 import time
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
-from tiffin.errors import BadInput, NotFound, invalid_field, quoted
-from tiffin.front.bodies import json_object, read_text
+from tiffin.errors import BadInput, NotFound, quoted
 from tiffin.front.exchange import Exchange, json_route
+from tiffin.front.fields import Fields
 from tiffin.messages import Request, TokenIds
 
 _STARTED = int(time.time())
 
 
-class _EmbeddingsBody(BaseModel):
-    model_config = ConfigDict(extra="allow")  # the handler takes or refuses the rest, such as prompt_name
-
+class _EmbeddingsBody(Fields):
     input: Any
-    model: str | None = None  # there is one model, and clients insist on naming one of OpenAI's
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1)
+
+
+class _ImagesBody(Fields):
+    prompt: str
+    n: int = Field(1, ge=1, le=10)
+    size: str = Field("auto", pattern=r"^(auto|[0-9]{1,5}x[0-9]{1,5})$")
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    stream: Literal[False] = False
+    background: Literal["auto", "opaque"] = "auto"
+    # Hints to OpenAI's own models.
+    quality: str | None = None
+    style: str | None = None
+    moderation: str | None = None
 
 
 def envelope(message: str, status: int) -> dict[str, Any]:
@@ -30,14 +41,11 @@ def envelope(message: str, status: int) -> dict[str, Any]:
 
 @json_route(envelope)
 async def embeddings(exchange: Exchange) -> dict[str, Any]:
-    try:
-        body = _EmbeddingsBody.model_validate(json_object(await read_text(exchange.http)))
-    except ValidationError as error:
-        raise invalid_field(error, "field", ()) from None
-    parameters = dict(body.model_extra or {})
+    body = await _EmbeddingsBody.read(exchange.http)
+    parameters = body.rest
     if body.dimensions:  # OpenAI's shortened vectors have unit length
         parameters = {"truncate_dim": body.dimensions, "normalize": True, **parameters}
-    result = await exchange.ask(Request(_embedding_inputs(body.input), parameters, task="sentence-embeddings"))
+    result = await exchange.ask(Request(embedding_inputs(body.input, "input"), parameters, task="sentence-embeddings"))
 
     vectors = list(result["embeddings"])
     if body.encoding_format == "base64":
@@ -51,15 +59,29 @@ async def embeddings(exchange: Exchange) -> dict[str, Any]:
     }
 
 
-def _embedding_inputs(given: Any) -> list[str | TokenIds]:
+def embedding_inputs(given: Any, field: str) -> list[str | TokenIds]:
     values = [given] if isinstance(given, str) or _is_token_ids(given) else given
     if not isinstance(values, list) or not values or not all(isinstance(v, str) or _is_token_ids(v) for v in values):
-        raise BadInput("input must be a string, a list of token ids, or a non-empty list of either")
+        raise BadInput(f"{field} must be a string, a list of token ids, or a non-empty list of either")
     return [value if isinstance(value, str) else TokenIds(value) for value in values]
 
 
 def _is_token_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
+
+
+@json_route(envelope)
+async def images(exchange: Exchange) -> dict[str, Any]:
+    body = await _ImagesBody.read(exchange.http)
+    parameters = body.rest
+    if body.size != "auto":
+        parameters["width"], parameters["height"] = map(int, body.size.split("x"))
+    kind = f"image/{body.output_format}"
+    request = Request([body.prompt] * body.n, parameters, task="text-to-image", accept=kind, detailed=True)
+    encoded = await exchange.ask(request)
+    # We keep no files, so a URL holds the image itself.
+    start = f"data:{kind};base64," if body.response_format == "url" else ""
+    return {"created": int(time.time()), "data": [{body.response_format: start + image} for image in encoded]}
 
 
 @json_route(envelope)

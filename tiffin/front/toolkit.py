@@ -2,35 +2,52 @@
 
 from typing import Any
 
-import orjson
+from starlette.requests import Request as HttpRequest
 
 from tiffin.errors import BadInput
-from tiffin.front.bodies import Rows, read_request
+from tiffin.front.bodies import Body, Rows, body_limit, parameters_of, read_request
 from tiffin.front.exchange import Exchange, json_route
-from tiffin.front.media import require_json_accepted
-from tiffin.messages import Request
+from tiffin.front.jsons import scalar
+from tiffin.front.media import answer_type, read_body
+from tiffin.messages import Blob, Request
+from tiffin.settings import Settings
 
 
 @json_route()
 async def predict(exchange: Exchange) -> Any:
-    http = exchange.http
-    require_json_accepted(http.headers.get("accept", ""))
-    body = await read_request(http)
+    return await exchange.ask(await _read(exchange.http, await exchange.gateway.watch.description()))
+
+
+async def _read(http: HttpRequest, model: dict[str, Any]) -> Request:
+    settings: Settings = http.app.state.settings
+    from_client = "hf_hub/" in http.headers.get("user-agent", "")
+    # InferenceClient wants sound as bytes, but does not say so.
+    usual = "audio/wav" if from_client and model["task"].startswith("text-to-") else ""
+    accept = answer_type(http.headers.get("accept", ""), model["answer_types"], settings.default_accept or usual)
+    content_type = http.headers.get("content-type") or settings.default_content_type
+
+    if model["reads"] == "raw":
+        request = Request(Blob(await read_body(http, body_limit(model["takes_media"])), content_type))
+    else:
+        body = await read_request(http, content_type, model["takes_media"])
+        request = _request(body, _query(http), whole=model["reads"] == "body")
+    request.accept, request.compat = accept, from_client or settings.api_inference_compat
+    return request
+
+
+def _request(body: Body, query: dict[str, Any], whole: bool) -> Request:
+    rows = isinstance(body.get("inputs"), Rows)
+    if rows:
+        body["inputs"] = list(body["inputs"])
+    if whole:
+        return Request({**body, "parameters": {**query, **parameters_of(body)}} if query else body)
     if "inputs" not in body:
         raise BadInput('the body needs the key "inputs", as in {"inputs": "a text"}')
-    parameters = {} if body.get("parameters") is None else body["parameters"]
-    if not isinstance(parameters, dict):
-        raise BadInput('"parameters" must be an object')
-    query = {name: query_value(value) for name, value in http.query_params.items()}
-    inputs = body["inputs"]
-    rows = isinstance(inputs, Rows)
-    return await exchange.ask(Request(list(inputs) if rows else inputs, {**query, **parameters}, rows=rows))
+    extras = {key: value for key, value in body.items() if key not in ("inputs", "parameters")}
+    return Request(body["inputs"], {**query, **parameters_of(body)}, rows=rows, extras=extras)
 
 
-def query_value(text: str) -> Any:
-    """A number, a boolean or null where the text spells one, and otherwise the text."""
-    try:
-        value = orjson.loads(text)
-    except orjson.JSONDecodeError:
-        return text
-    return text if isinstance(value, str | list | dict) else value
+def _query(http: HttpRequest) -> dict[str, Any]:
+    """A name that is repeated makes a list."""
+    values = {name: http.query_params.getlist(name) for name in http.query_params}
+    return {name: given if len(set(given)) > 1 else scalar(given[0]) for name, given in values.items()}

@@ -4,7 +4,8 @@ import asyncio
 import json
 import logging
 import shlex
-from typing import Literal
+from typing import Any, Literal
+from urllib.parse import urlencode
 
 from tiffin.errors import Unavailable
 from tiffin.front.calls import ModelService
@@ -21,10 +22,18 @@ class Watch:
         self._own_url = own_url
         self.status: Status | None = None
         self.state: Literal["loading", "ready", "unavailable"] = "loading"
+        self.described: dict[str, Any] = {}
         self._poller = asyncio.create_task(self._poll())
 
     async def known_status(self) -> Status:
         return self.status or await self._ask()
+
+    async def description(self) -> dict[str, Any]:
+        """The loaded model's, which says how to read a body. It waits for a model that is loading."""
+        self.described = self.described or await self._model.call("describe")
+        if not self.described:
+            raise Unavailable("the model could not be loaded")
+        return self.described
 
     def stop(self) -> None:
         self._poller.cancel()
@@ -36,6 +45,7 @@ class Watch:
         except TimeoutError:
             raise Unavailable("the model service does not answer") from None
         self.status = status
+        self.described = status.loaded or self.described
         return status
 
     async def _poll(self) -> None:
@@ -53,12 +63,18 @@ class Watch:
 
     def _announce(self, status: Status) -> None:
         loaded = status.loaded or {}
+        example, url = loaded["example"], self._own_url
+        body = f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(example))}"
+        if isinstance(example["inputs"], str) and example["inputs"].startswith("@"):  # stands for a file
+            body = f"--data-binary {example['inputs']}"
+            if "parameters" in example:
+                url = shlex.quote(f"{url}/?{urlencode(example['parameters'])}")
         logger.info(
-            "Ready: %s as %s, with %s on %s. Try:\n\n  curl %s -H 'Content-Type: application/json' -d %s\n",
+            "Ready: %s as %s, with %s on %s. Try:\n\n  curl %s %s\n",
             status.model_id,
             loaded["task"],
             loaded["engine"],
             loaded["device"],
-            self._own_url,
-            shlex.quote(json.dumps(loaded["example"])),
+            url,
+            body,
         )

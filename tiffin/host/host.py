@@ -45,6 +45,11 @@ class Host:
             self._description,
         )
 
+    async def describe(self) -> dict[str, Any]:
+        """Empty if the model could not be loaded."""
+        await self._settled.wait()
+        return self._description or {}
+
     async def run(self, requests: list[bytes]) -> list[bytes]:
         """A pickled Reply for each pickled Request. It waits for a model that is loading."""
         await self._settled.wait()

@@ -3,16 +3,18 @@
 import errno
 import glob
 import logging
+import tempfile
 from pathlib import Path
 
 from filelock import FileLock
-from huggingface_hub import HfApi, constants, snapshot_download
+from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tiffin.errors import StartupError, one_line, quoted
-from tiffin.hub.files import has_weights, list_folder, needed_files
+from tiffin.hub.custom import candidates, find_custom_code
+from tiffin.hub.files import has_weights, list_folder, needed_files, read_json
 from tiffin.hub.progress import logged_progress
 from tiffin.hub.receipt import Receipt
 from tiffin.settings import DEFAULT_MODEL_DIR, Settings
@@ -41,6 +43,26 @@ def model_folder(settings: Settings) -> Path:
         return _fill_folder(settings, model_id, folder) if folder else _fill_cache(settings, model_id)
     except OSError as error:
         raise _disk_failure(settings, model_id, error) from None
+
+
+def base_model_folder(folder: Path, settings: Settings) -> Path | None:
+    """The model that a PEFT adapter was trained on; None if the folder holds a whole model."""
+    adapter = read_json(folder / "adapter_config.json", {})
+    if not adapter or not any(folder.glob("adapter_model.*")):
+        return None
+    name = adapter.get("base_model_name_or_path")
+    if not name:
+        raise StartupError(f"{folder / 'adapter_config.json'} names no base_model_name_or_path")
+    return model_folder(
+        settings.model_copy(
+            update={
+                "hf_model_id": str(folder / name) if (folder / name).is_dir() else name,
+                "hf_model_dir": None,
+                "hf_revision": adapter.get("revision"),
+                "ignore_custom_handler": True,
+            }
+        )
+    )
 
 
 def _is_empty(folder: Path) -> bool:
@@ -131,7 +153,8 @@ def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
     modules_known = any((folder / "modules.json").exists() for folder in (snapshot, repo / ".no_exist" / commit))
     if settings.hf_task in ("sentence-embeddings", "sentence-similarity") and not modules_known:
         return None
-    return snapshot if has_weights(needed_files(list_folder(snapshot), settings.hf_framework)) else None
+    whole = has_weights(needed_files(list_folder(snapshot), settings.hf_framework))
+    return snapshot if whole or (snapshot.is_dir() and find_custom_code(snapshot, settings)) else None
 
 
 def _ask_hub(settings: Settings, model_id: str) -> Receipt:
@@ -139,14 +162,30 @@ def _ask_hub(settings: Settings, model_id: str) -> Receipt:
     try:
         hub = HfApi(token=settings.token)
         info = hub.model_info(model_id, revision=revision, files_metadata=True, timeout=_HUB_TIMEOUT_SECONDS)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        if _has_custom_code(settings, model_id, str(info.sha), sizes):  # which may read any of the files
+            return Receipt(model_id, revision, str(info.sha), sizes)
+    except StartupError:
+        raise
     except Exception as error:  # its HTTP client, and so its errors, change between versions
         raise _hub_failure(settings, model_id, error) from None
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
     files = {name: sizes[name] for name in needed_files(sizes, settings.hf_framework)}
     if not has_weights(files):
         kind = "safetensors" if settings.hf_framework == "safetensors" else "PyTorch or safetensors"
         raise StartupError(f"{model_id} has no {kind} weights")
     return Receipt(model_id, revision, str(info.sha), files)
+
+
+def _has_custom_code(settings: Settings, model_id: str, commit: str, names: dict[str, int]) -> bool:
+    with tempfile.TemporaryDirectory(prefix="tiffin-") as scratch:
+        for name, kind in candidates(settings).items():
+            if name in names and kind == "EndpointHandler":
+                return True
+            if name in names:
+                hf_hub_download(model_id, name, revision=commit, local_dir=scratch, token=settings.token)
+            elif kind == "EndpointHandler" and name != "handler.py":
+                raise StartupError(f"HF_DEFAULT_PIPELINE_NAME names {name}, which is not in {model_id}")
+        return find_custom_code(Path(scratch), settings) is not None
 
 
 def _download(settings: Settings, receipt: Receipt, folder: Path, local_dir: Path | None) -> None:

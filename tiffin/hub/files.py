@@ -17,8 +17,11 @@ _UNUSED_SUFFIXES = {
     ".pt", ".pth", ".safetensors", ".tflite", ".zip",  # weights: the wanted ones are picked apart
     ".arrow", ".csv", ".gif", ".ipynb", ".jpeg", ".jpg", ".jsonl", ".log", ".mp4", ".parquet", ".pdf", ".png",
 }  # fmt: skip
-_SAFETENSORS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_PICKLED = re.compile(r"(pytorch|adapter)_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
+_SHARD = r"(-\d+-of-\d+)?"
+_SAFETENSORS = re.compile(rf"(adapter_|diffusion_pytorch_)?model{_SHARD}\.safetensors(\.index\.json)?")
+_PICKLED = re.compile(rf"(pytorch|adapter|diffusion_pytorch)_model{_SHARD}\.bin(\.index\.json)?")
+# Some diffusers repositories have no others.
+_HALF = re.compile(rf"(diffusion_pytorch_)?model(\.fp16{_SHARD}\.safetensors|\.safetensors\.index\.fp16\.json)")
 _OTHER_WEIGHTS = re.compile(r".*\.(safetensors|bin|h5|msgpack)\.index(\.\w+)?\.json")
 
 
@@ -33,7 +36,7 @@ def needed_files(names: Iterable[str], framework: str) -> list[str]:
     needed = []
     for paths in folders.values():
         needed += [p for p in paths if p.suffix not in _UNUSED_SUFFIXES and not _OTHER_WEIGHTS.fullmatch(p.name)]
-        for weights in formats:
+        for weights in (*formats, _HALF):
             if found := [p for p in paths if weights.fullmatch(p.name)]:
                 needed += found
                 break

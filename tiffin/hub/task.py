@@ -8,29 +8,59 @@ import yaml
 from tiffin.errors import StartupError
 from tiffin.hub.files import read_json
 
-_TASK_BY_CLASS_ENDING = {
-    "ForSequenceClassification": "text-classification",
-    "ForTokenClassification": "token-classification",
-    "ForQuestionAnswering": "question-answering",
-    "ForMaskedLM": "fill-mask",
-    "ForCausalLM": "text-generation",
-    "LMHeadModel": "text-generation",
-    "ForConditionalGeneration": "text2text-generation",
-    "MTModel": "text2text-generation",
-    "EncoderDecoderModel": "text2text-generation",
-    "ForImageClassification": "image-classification",
-    "ForObjectDetection": "object-detection",
-    "ForAudioClassification": "audio-classification",
-    "ForCTC": "automatic-speech-recognition",
-    "Model": "feature-extraction",
+# The first that matches decides.
+_TASK_BY_CLASS = {
+    r"TapasForQuestionAnswering": "table-question-answering",
+    r"(Vilt|Blip).*ForQuestionAnswering": "visual-question-answering",
+    r"LayoutLM.*ForQuestionAnswering": "document-question-answering",
+    r"Owl.*ForObjectDetection|GroundingDino.*": "zero-shot-object-detection",
+    r"(Wav2Vec2|Hubert|WavLM|UniSpeech|Data2VecAudio).*ForSequenceClassification": "audio-classification",
+    r"(Whisper|Speech2Text|Moonshine)ForConditional.*|SpeechEncoderDecoderModel": "automatic-speech-recognition",
+    r"Musicgen.*|VitsModel|BarkModel|.*ForTextToSpeech": "text-to-audio",
+    r"VisionEncoderDecoderModel|GitForCausalLM|(Blip2?|Pix2Struct)ForConditionalGeneration": "image-to-text",
+    r"(CLIP|Siglip2?|ChineseCLIP|Align)Model": "zero-shot-image-classification",
+    r"ClapModel": "zero-shot-audio-classification",
+    r".*ForSequenceClassification": "text-classification",
+    r".*ForTokenClassification": "token-classification",
+    r".*ForQuestionAnswering": "question-answering",
+    r".*ForMaskedLM": "fill-mask",
+    r".*(ForCausalLM|LMHeadModel)": "text-generation",
+    r".*(ForConditionalGeneration|MTModel|EncoderDecoderModel)": "text2text-generation",
+    r".*ForImageClassification(WithTeacher)?": "image-classification",
+    r".*ForObjectDetection": "object-detection",
+    r".*Segmentation": "image-segmentation",
+    r".*ForDepthEstimation": "depth-estimation",
+    r".*ForImageSuperResolution": "image-to-image",
+    r".*ForVideoClassification": "video-classification",
+    r".*ForAudioClassification": "audio-classification",
+    r".*ForCTC": "automatic-speech-recognition",
+    r".*Model": "feature-extraction",
+}
+_TASK_WITH_IMAGES = {"feature-extraction": "image-feature-extraction", "text2text-generation": "image-text-to-text"}
+_TASK_BY_ADAPTER = {
+    "SEQ_CLS": "text-classification",
+    "TOKEN_CLS": "token-classification",
+    "QUESTION_ANS": "question-answering",
+    "CAUSAL_LM": "text-generation",
 }
 _CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
 
 
-def infer_task(folder: Path, name: str) -> str:
+def infer_task(folder: Path, name: str, base: Path | None = None) -> str:
+    """`base` is the model that the folder's adapter adapts."""
+    if (folder / "model_index.json").is_file():
+        return "image-to-image" if _card_task(folder) == "image-to-image" else "text-to-image"
+    if base and not (folder / "modules.json").is_file():
+        kind = read_json(folder / "adapter_config.json", {}).get("task_type")
+        return _card_task(folder) or _TASK_BY_ADAPTER.get(kind) or infer_task(base, name)
+
     config = read_json(folder / "config.json", {})
     architecture = (config.get("architectures") or [""])[0]
-    by_class = next((task for end, task in _TASK_BY_CLASS_ENDING.items() if architecture.endswith(end)), None)
+    by_class = next((task for pattern, task in _TASK_BY_CLASS.items() if re.fullmatch(pattern, architecture)), None)
+    if {"image_size", "vision_config", "num_channels"} & config.keys():
+        by_class = _TASK_WITH_IMAGES.get(by_class or "", by_class)
+    if "pretrained_cfg" in config:  # timm's
+        by_class = "image-classification" if config.get("num_classes") else "image-feature-extraction"
     by_card = _card_task(folder)
     sentence_model = read_json(folder / "config_sentence_transformers.json", {}).get("model_type")
 

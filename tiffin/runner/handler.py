@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from tiffin.engines.model import ModelSource
-from tiffin.messages import Request
+from tiffin.errors import BadInput
+from tiffin.messages import JSON, Request
 from tiffin.runner.plan import Costs
 
 State = TypeVar("State")
@@ -17,9 +19,23 @@ class Item:
     """One row of a forward pass."""
 
     data: Any
-    size: int  # in tokens
+    size: int  # in tokens, or what costs as much
     key: Hashable = None  # only items with equal keys share a pass
-    truncated: bool = False
+    # `compute` may set these too.
+    truncated: bool = False  # its input was cut
+    unfinished: bool = False  # a token limit stopped its output
+
+
+class Steps(Protocol):
+    """The part of a Handler that the scheduler uses."""
+
+    costs: Costs
+
+    def prepare(self, request: Request) -> tuple[Iterable[Item], Any]: ...
+
+    def compute(self, items: Sequence[Item]) -> Sequence[Any]: ...
+
+    def finish(self, state: Any, outputs: list[Any]) -> Any: ...
 
 
 class Handler(ABC, Generic[State]):
@@ -28,11 +44,31 @@ class Handler(ABC, Generic[State]):
     Every such module is imported at each start, so it imports torch and transformers only where it uses them.
     """
 
-    # The tasks that one loaded model can answer, each with an example of its inputs.
+    # The tasks that one loaded model can answer, each with an example of its inputs. "@name" stands for a file.
     tasks: ClassVar[dict[str, Any]] = {}
     aliases: ClassVar[dict[str, str]] = {}
+    example_parameters: ClassVar[dict[str, Any]] = {}
 
     costs: Costs
+    # What the front must know. It passes on a body's inputs, the whole decoded body, or the raw bytes.
+    reads: Literal["inputs", "body", "raw"] = "inputs"
+    takes_media = False
+    answer_types: Sequence[str] = (JSON,)
+    slow = False  # a short request may take long, so none is light
+
+    @classmethod
+    def suits(cls, folder: Path) -> bool:
+        """Decides between handlers of one task."""
+        return True
+
+    def answers(self, task: str) -> bool:
+        return task in self.tasks
+
+    def example(self, task: str) -> Any:
+        return self.tasks.get(task) or next(iter(self.tasks.values()), "a text")
+
+    def tokenize(self, text: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
+        raise BadInput("this model's tokens cannot be listed: that needs a text encoder with a fast tokenizer")
 
     @abstractmethod
     def __init__(self, source: ModelSource) -> None:
@@ -51,7 +87,10 @@ class Handler(ABC, Generic[State]):
 
     @abstractmethod
     def compute(self, items: Sequence[Item]) -> Sequence[Any]:
-        """One output for each item, which must not depend on the other items."""
+        """One output for each item, which must not depend on the other items.
+
+        An Item in an output's place is computed next, in its stead. An exception there fails only its own request.
+        """
 
     @abstractmethod
     def finish(self, state: State, outputs: list[Any]) -> Any:

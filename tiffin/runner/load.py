@@ -1,15 +1,18 @@
 """From settings to a handler that is ready for requests."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from tiffin.cpus import compute_threads
 from tiffin.engines.devices import pick_device
 from tiffin.engines.model import ModelSource
-from tiffin.hub.fetch import model_folder
+from tiffin.hub.custom import find_custom_code
+from tiffin.hub.fetch import base_model_folder, model_folder
 from tiffin.hub.task import infer_task
+from tiffin.runner import registry
 from tiffin.runner.handler import Handler
-from tiffin.runner.registry import find_handler
+from tiffin.runner.requirements import install_requirements
 from tiffin.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -17,22 +20,40 @@ logger = logging.getLogger(__name__)
 
 def load_handler(settings: Settings, worker: int = 0) -> tuple[Handler[Any], dict[str, Any]]:
     """The handler, and its description for /info."""
-    # What can be refused without the model is refused before its download.
-    named = find_handler(settings.hf_task, "from HF_TASK") if settings.hf_task else None
-    device = pick_device(settings, worker)
     folder = model_folder(settings)
-    task, handler_class = named or find_handler(infer_task(folder, settings.model_name), "inferred from the model")
-    if (folder / "handler.py").is_file():
-        logger.warning("Custom handlers are not supported: %s is not run", folder / "handler.py")
-
-    source = ModelSource(folder, device, compute_threads(settings, worker), settings)
-    handler = handler_class(source)
-    description = {
+    code = find_custom_code(folder, settings)
+    # As in the toolkit, a Hub repository's requirements count only beside its code.
+    if code or not settings.hf_model_id:
+        install_requirements(folder, code.file.parent if code else folder, settings)
+    # Only now may torch and numpy be imported, because the requirements may bring their own.
+    source = ModelSource(folder, pick_device(settings, worker), compute_threads(settings, worker), settings)
+    if code:
+        logger.info("Running the custom code in %s; IGNORE_CUSTOM_HANDLER=1 would not", code.file)
+        handler = registry.custom_handlers().open_custom(code, source, _task_of, _open_own)
+        task, example = settings.hf_task or "custom", {"inputs": "a text"}
+    else:
+        handler, task = _open_own(source)
+        example = {"inputs": handler.example(task)}
+    return handler, {
         "model_dir": str(folder),
         "task": task,
-        "device": device,
+        "device": source.device,
         "threads": source.threads,
         **handler.describe(),
-        "example": {"inputs": handler.tasks[task]},
+        "reads": handler.reads,
+        "takes_media": handler.takes_media,
+        "answer_types": list(handler.answer_types),
+        "slow": handler.slow,
+        "example": example | ({"parameters": handler.example_parameters} if handler.example_parameters else {}),
     }
-    return handler, description
+
+
+def _task_of(source: ModelSource) -> str:
+    return source.settings.hf_task or infer_task(source.folder, source.settings.model_name, source.base)
+
+
+def _open_own(source: ModelSource) -> tuple[Handler[Any], str]:
+    source = replace(source, base=base_model_folder(source.folder, source.settings))
+    origin = "from HF_TASK" if source.settings.hf_task else "inferred from the model"
+    task, handler_class = registry.find_handler(_task_of(source), origin, source.weights)
+    return handler_class(replace(source, task=task)), task

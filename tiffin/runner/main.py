@@ -5,16 +5,21 @@ import logging
 import pickle
 import select
 import socket
+import time
 from typing import Any
 
-from tiffin.errors import BadInput, load_failure
-from tiffin.messages import ForwardPass, Reply, Request
+from tiffin.errors import load_failure
+from tiffin.messages import ForwardPass, Reply
 from tiffin.runner.handler import Handler
 from tiffin.runner.load import load_handler
 from tiffin.runner.scheduler import Scheduler
+from tiffin.runner.served import Served
 from tiffin.runner.wire import LENGTH, Cancel, Load, Loaded, LoadFailed, Progress, Submit, frame
 
 logger = logging.getLogger(__name__)
+
+_LINGER_SHARE = 0.05
+_MAX_LINGER_SECONDS = 0.05
 
 
 def main(descriptor: str) -> None:
@@ -53,30 +58,43 @@ def _serve(worker: socket.socket, handler: Handler[Any], task: str, max_items: i
     def on_pass(forward: ForwardPass) -> None:
         progress.passes.append(forward)
 
-    def submit(request_id: int, request: Request) -> None:
-        request.task = request.task or task
-        if request.task in handler.tasks:
-            scheduler.submit(request_id, request)
-        else:
-            problem = f"this server runs {task}; start it with HF_TASK={request.task} for this route"
-            on_reply(request_id, Reply(error=BadInput(problem)))
+    scheduler = Scheduler(Served(handler, task), max_items, on_reply, on_pass)
+    expected, linger_until = 0, 0.0
 
-    scheduler = Scheduler(handler, max_items, on_reply, on_pass)
+    def patience() -> float | None:
+        """How long to wait for another message before the next pass."""
+        if progress.replies:
+            return 0
+        if not scheduler.busy:
+            return None
+        return max(0, linger_until - time.monotonic()) if expected > 0 else 0
+
     while True:
         # Everything that has arrived is taken in before the next pass is chosen.
-        while not (scheduler.busy or progress.replies) or select.select([worker], [], [], 0)[0]:
-            match _receive(worker):
-                case Submit(requests):
-                    for request_id, payload in requests.items():
-                        submit(request_id, pickle.loads(payload))
-                case Cancel(request_ids):
-                    for request_id in request_ids:
-                        scheduler.cancel(request_id)
+        while select.select([worker], [], [], patience())[0]:
+            expected -= _take_in(_receive(worker), scheduler)
+        started = time.monotonic()
         if scheduler.busy:
             scheduler.step()
+        if handler.costs.lingers and progress.passes:
+            # Or the first caller to come back would start a pass alone, and split the callers in two for good.
+            now = time.monotonic()
+            expected = len(progress.replies)
+            linger_until = now + min(_LINGER_SHARE * (now - started), _MAX_LINGER_SECONDS)
         if progress.replies or progress.passes:
             worker.sendall(frame(progress))
             progress = Progress()
+
+
+def _take_in(message: Submit | Cancel, scheduler: Scheduler) -> int:
+    """Returns the number of new requests."""
+    if isinstance(message, Cancel):
+        for request_id in message.request_ids:
+            scheduler.cancel(request_id)
+        return 0
+    for request_id, payload in message.requests.items():
+        scheduler.submit(request_id, pickle.loads(payload))
+    return len(message.requests)
 
 
 def _receive(worker: socket.socket) -> Any:

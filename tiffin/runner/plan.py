@@ -11,11 +11,21 @@ class Costs:
 
     token_budget: int  # the most in one pass, padding included; a longer item runs alone
     pass_overhead: int  # starting a pass takes as long as computing this many
+    # A pass takes far longer than a caller takes to come back, and one more row adds little to it.
+    lingers: bool = False
+    # Enough items for sorting to pay, and few enough that a newcomer soon has its turn.
+    passes_per_round: int = 4
 
 
 # A CPU is saturated by a few hundred tokens, so padding is its main loss. A GPU is the other way round.
 CPU_COSTS = Costs(token_budget=1024, pass_overhead=24)
 GPU_COSTS = Costs(token_budget=16384, pass_overhead=1024)
+
+
+def slow_costs(device: str) -> Costs:
+    """For passes that take a good part of a second or more: images, sound and generation."""
+    budget = 8192 if device == "cpu" else 65536
+    return Costs(budget, pass_overhead=budget // 8, lingers=True, passes_per_round=1)
 
 
 def plan_batches(sizes: Sequence[int], keys: Sequence[Hashable], costs: Costs, max_items: int) -> list[list[int]]:

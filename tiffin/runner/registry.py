@@ -3,30 +3,59 @@
 import functools
 import importlib
 import pkgutil
+import re
+from pathlib import Path
 from typing import Any
 
 from tiffin.errors import StartupError, quoted
+from tiffin.hub.files import read_json
 from tiffin.runner.handler import Handler
 
+# Never as plain `handlers`: a model's repository may have a package of that name.
+_PACKAGE = "tiffin.handlers"
+_TRANSLATION = re.compile(r"translation_\w+_to_\w+")
 
-def find_handler(name: str, origin: str) -> tuple[str, type[Handler[Any]]]:
+
+def find_handler(name: str, origin: str, folder: Path) -> tuple[str, type[Handler[Any]]]:
     """The task's own name, given that or an alias, and its handler. `origin` says who named it."""
-    for handler in _handlers():
-        task = handler.aliases.get(name, name)
-        if task in handler.tasks:
+    for task, handler in _own_handlers(name):
+        if handler.suits(folder):
             return task, handler
-    known = ", ".join(sorted(task for handler in _handlers() for task in handler.tasks))
-    raise StartupError(f"the task {quoted(name)} ({origin}) is not supported; set HF_TASK to one of {known}")
+    if name not in read_json(folder / "config.json", {}).get("custom_pipelines", {}):
+        _require_library_task(name, origin)
+    return name, _module("generic").AnyPipeline
+
+
+def _require_library_task(name: str, origin: str) -> None:
+    from transformers.pipelines import get_supported_tasks
+
+    if name not in (theirs := get_supported_tasks()):
+        known = ", ".join(sorted({*theirs, *(task for handler in _handlers() for task in handler.tasks)}))
+        raise StartupError(f"the task {quoted(name)} ({origin}) is not supported; set HF_TASK to one of {known}")
+
+
+def custom_handlers() -> Any:
+    """The module of handlers that run a repository's own code."""
+    return _module("_custom")
+
+
+def _own_handlers(name: str) -> list[tuple[str, type[Handler[Any]]]]:
+    if _TRANSLATION.fullmatch(name):
+        return [(name, handler) for _, handler in _own_handlers("translation")]
+    named = ((handler.aliases.get(name, name), handler) for handler in _handlers())
+    return [(task, handler) for task, handler in named if task in handler.tasks]
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{_PACKAGE}.{name}")
 
 
 @functools.cache
 def _handlers() -> list[type[Handler[Any]]]:
-    # Never as plain `handlers`: a model's repository may have a package of that name.
-    package = importlib.import_module("tiffin.handlers")
-    names = (f"{package.__name__}.{module.name}" for module in pkgutil.iter_modules(package.__path__))
+    names = (found.name for found in pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__))
     return [
         member
-        for name in names
-        for member in vars(importlib.import_module(name)).values()
-        if isinstance(member, type) and issubclass(member, Handler) and member.__module__ == name
+        for module in map(_module, (name for name in names if not name.startswith("_")))
+        for member in vars(module).values()
+        if isinstance(member, type) and issubclass(member, Handler) and member.__module__ == module.__name__
     ]

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 
 from tiffin.errors import InternalError, TiffinError, TooLarge
 from tiffin.messages import ForwardPass, Reply, Request
-from tiffin.runner.handler import Handler, Item
+from tiffin.runner.handler import Item, Steps
 from tiffin.runner.plan import plan_batches
 
 logger = logging.getLogger(__name__)
 
 MAX_RESULT_BYTES = 256 << 20
-# Enough items for sorting to pay, and few enough that a newcomer soon has its turn.
-_PASSES_PER_ROUND = 4
 
 
 @dataclass(eq=False)
 class _Job:
     id: int
+    lane: "_Lane"
     state: Any = None
     undrawn: Iterator[Item] | None = None
     drawn: list["_Slot"] = field(default_factory=list)  # for its next round
+    queued: bool = False
     outputs: list[Any] = field(default_factory=list)
     uncomputed: int = 0
     reply: Reply = field(default_factory=Reply)
@@ -55,7 +55,7 @@ class Scheduler:
 
     def __init__(
         self,
-        handler: Handler[Any],
+        handler: Steps,
         max_items: int,
         on_reply: Callable[[int, Reply], None],
         on_pass: Callable[[ForwardPass], None],
@@ -64,7 +64,7 @@ class Scheduler:
         self._max_items = max_items
         self._on_reply = on_reply
         self._on_pass = on_pass
-        self._turn_tokens = handler.costs.token_budget // 2
+        self._turn_tokens = max(1, handler.costs.token_budget // 2)
         self._jobs: dict[int, _Job] = {}
         self._light, self._heavy = _Lane(), _Lane()
         self._light_lead = 0  # in tokens, since both lanes have had work
@@ -74,16 +74,16 @@ class Scheduler:
         return bool(self._light or self._heavy)
 
     def submit(self, request_id: int, request: Request) -> None:
-        job = self._jobs[request_id] = _Job(request_id)
+        job = self._jobs[request_id] = _Job(request_id, self._heavy if request.heavy else self._light)
         with self._failing_alone(job):
             items, job.state = self._handler.prepare(request)
             job.undrawn = iter(items)
-            self._draw(job)
-            (self._heavy if request.heavy else self._light).jobs.append(job)
+            self._enqueue(job)
 
     def cancel(self, request_id: int) -> None:
         if job := self._jobs.pop(request_id, None):
             job.over = True
+            job.state, job.undrawn, job.drawn, job.outputs = None, None, [], []  # its lane may hold it for a while
 
     def step(self) -> None:
         """Runs the next forward pass."""
@@ -100,36 +100,42 @@ class Scheduler:
                 tokens = sum(slot.item.size for slot in slots)
                 self._light_lead += tokens if lane is self._light else -tokens
 
-    def _draw(self, job: _Job) -> None:
-        """Prepares the items of a job's next turn."""
-        tokens = 0
-        while job.undrawn and tokens < self._turn_tokens:
+    def _enqueue(self, job: _Job) -> None:
+        if not job.queued and not job.over and (job.undrawn or job.drawn):
+            job.queued = True
+            job.lane.jobs.append(job)
+
+    def _draw_turn(self, job: _Job) -> list[_Slot]:
+        """Items are prepared only now, so that a waiting request holds its JPEG and not its tensors."""
+        turn, job.drawn = job.drawn, []
+        tokens = sum(max(1, slot.item.size) for slot in turn)
+        while job.undrawn and not job.drawn:
             item = next(job.undrawn, None)
             if item is None:
                 job.undrawn = None
-                self._finish_if_whole(job)
-                return
-            job.drawn.append(_Slot(job, len(job.outputs), item))
+                break
+            # One item past the turn is drawn too, so that a request's last turn is known to be its last.
+            (turn if tokens < self._turn_tokens else job.drawn).append(_Slot(job, len(job.outputs), item))
             job.outputs.append(None)
             job.uncomputed += 1
             job.reply.tokens += item.size
-            job.reply.truncated += item.truncated
             tokens += max(1, item.size)
+        self._finish_if_whole(job)
+        return turn
 
     def _plan_round(self, lane: _Lane) -> None:
         slots: list[_Slot] = []
-        room = self._handler.costs.token_budget * _PASSES_PER_ROUND
+        room = self._handler.costs.token_budget * self._handler.costs.passes_per_round
         while lane.jobs and room > 0:
             job = lane.jobs.popleft()
+            job.queued = False
             if job.over:
                 continue
-            turn, job.drawn = job.drawn, []
-            slots += turn
-            room -= sum(max(1, slot.item.size) for slot in turn)
             with self._failing_alone(job):
-                self._draw(job)
-            if job.drawn:
-                lane.jobs.append(job)
+                turn = self._draw_turn(job)
+                slots += turn
+                room -= sum(max(1, slot.item.size) for slot in turn)
+                self._enqueue(job)
         sizes, keys = [slot.item.size for slot in slots], [slot.item.key for slot in slots]
         for batch in plan_batches(sizes, keys, self._handler.costs, self._max_items):
             lane.passes.append([slots[index] for index in batch])
@@ -154,15 +160,29 @@ class Scheduler:
         sizes = [slot.item.size for slot in slots]
         padding = max(sizes) * len(sizes) - sum(sizes)
         self._on_pass(ForwardPass(len(slots), len(jobs), sum(sizes), padding, seconds))
-        for (job, position, _), output in outputs:
-            job.outputs[position] = output
-            job.uncomputed -= 1
-            job.reply.output_bytes += getattr(output, "nbytes", 0)
+        for slot, output in outputs:
+            if not slot.job.over:
+                self._take(slot, output)
         for job in jobs:
             job.reply.batch_size = max(job.reply.batch_size, len(slots))
             job.reply.compute_seconds += seconds
-            with self._failing_alone(job):
-                self._finish_if_whole(job)
+            if not job.over:
+                with self._failing_alone(job):
+                    self._finish_if_whole(job)
+
+    def _take(self, slot: _Slot, output: Any) -> None:
+        job, position, item = slot
+        if isinstance(output, Exception):
+            self._fail(job, output)
+        elif isinstance(output, Item):
+            job.drawn.append(_Slot(job, position, output))
+            self._enqueue(job)
+        else:
+            job.outputs[position] = output
+            job.uncomputed -= 1
+            job.reply.truncated += item.truncated
+            job.reply.unfinished += item.unfinished
+            job.reply.output_bytes += _size(output)
 
     def _finish_if_whole(self, job: _Job) -> None:
         if job.reply.output_bytes > MAX_RESULT_BYTES:
@@ -185,3 +205,10 @@ class Scheduler:
             error = InternalError(f"the model failed with {type(error).__name__}")
         self.cancel(job.id)
         self._on_reply(job.id, Reply(error=error))
+
+
+def _size(output: Any) -> int:
+    """About how many bytes an output holds in arrays and text."""
+    if isinstance(output, dict | list):
+        return sum(map(_size, output.values() if isinstance(output, dict) else output))
+    return len(output) if isinstance(output, str) else getattr(output, "nbytes", 0)

@@ -64,10 +64,12 @@ def _cache_key(source: ModelSource, recipe: Recipe) -> str:
     settings = source.settings
     key = hashlib.sha256(repr((recipe, settings.hf_trust_remote_code, list(map(version, _LIBRARIES)))).encode())
     engines = Path(__file__).parent.parent
-    code = sorted(path.relative_to(engines).as_posix() for path in engines.rglob("*.py"))
+    code = sorted(
+        path.relative_to(engines).as_posix() for path in engines.rglob("*.py") if path.parent.name != "library"
+    )
     # transformers prefers safetensors, whichever format was downloaded last.
-    model = needed_files(list_folder(source.folder), "pytorch")
-    for root, names in ((engines, code), (source.folder, model)):
+    models = {folder: needed_files(list_folder(folder), "pytorch") for folder in (source.folder, source.weights)}
+    for root, names in {engines: code, **models}.items():
         for name in names:
             with (root / name).open("rb") as file:
                 key.update(name.encode() + hashlib.file_digest(file, "sha256").digest())

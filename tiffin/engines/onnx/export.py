@@ -5,20 +5,22 @@ import logging
 import os
 import pickle
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
 from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
 from tiffin.engines import probes
-from tiffin.engines.encoder import Floats, run_apart, run_together
+from tiffin.engines.encoder import Encoder, Floats, run_apart, run_together
 from tiffin.engines.layouts import rust_copy
 from tiffin.engines.model import ModelSource, Recipe
-from tiffin.engines.onnx import session
+from tiffin.engines.onnx import export_images, session
 from tiffin.engines.onnx.cache import VERDICT, NoExport
 from tiffin.engines.tokens import Text, TokenOptions
 from tiffin.engines.torch.load import open_torch
 from tiffin.engines.torch.network import TorchEncoder
+from tiffin.engines.torch.pretrained import load_pipeline
 from tiffin.errors import load_failure, one_line
 
 logger = logging.getLogger(__name__)
@@ -35,17 +37,16 @@ def main(descriptor: str) -> None:
 
 def _verdict(source: ModelSource, recipe: Recipe, folder: Path) -> dict[str, str]:
     try:
-        # Eager attention exports as plain matrix products, which the fusions recognise.
-        encoder = open_torch(source, recipe, attention="eager")
+        if recipe.class_name == session.IMAGE_CLASSIFIER:
+            write = partial(export_images.write_checked, load_pipeline(source, "image-classification"))
+        else:
+            # Eager attention exports as plain matrix products, which the fusions recognise.
+            write = partial(_write_checked, open_torch(source, recipe, attention="eager"))
     except Exception as error:
         logger.exception("The load failed")
         return {"load_error": load_failure(source.settings.model_name, error)}
-    if not isinstance(encoder, TorchEncoder):
-        return {"failure": "only sentence-transformers itself can run this model's modules"}
-    if encoder.facts.max_tokens > _MAX_TOKENS:
-        return {"failure": f"the model takes inputs of more than {_MAX_TOKENS} tokens"}
     try:
-        return {"graph": _write_checked(encoder, source, folder)}
+        return {"graph": write(source, folder)}
     except NoExport as error:
         return {"failure": str(error)}
     except OSError as error:
@@ -55,8 +56,12 @@ def _verdict(source: ModelSource, recipe: Recipe, folder: Path) -> dict[str, str
         return {"failure": f"the ONNX export failed with {one_line(error.__cause__ or error, 200)}"}
 
 
-def _write_checked(encoder: TorchEncoder, source: ModelSource, folder: Path) -> str:
+def _write_checked(encoder: Encoder, source: ModelSource, folder: Path) -> str:
     """Keeps the fused graph if it is right, else the plain one, and says which."""
+    if not isinstance(encoder, TorchEncoder):
+        raise NoExport("only sentence-transformers itself can run this model's modules")
+    if encoder.facts.max_tokens > _MAX_TOKENS:
+        raise NoExport(f"the model takes inputs of more than {_MAX_TOKENS} tokens")
     stored = {"facts": asdict(encoder.facts), "layout": asdict(encoder.tokenizer.layout)}
     (folder / session.FACTS).write_text(json.dumps(stored))
     if backend := rust_copy(encoder.library_tokenizer):

@@ -14,12 +14,10 @@ GRAPH = "model.onnx"
 FACTS = "facts.json"
 RUST_TOKENIZER = "tokenizer.json"
 LIBRARY_TOKENIZER = "tokenizer"
+IMAGE_CLASSIFIER = "AutoModelForImageClassification"
 
 
-def open_export(folder: Path, source: ModelSource) -> TokenEncoder:
-    stored = json.loads((folder / FACTS).read_text())
-    facts, layout = Facts(**stored["facts"]), Layout(**stored["layout"])
-
+def open_graph(folder: Path, source: ModelSource) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = source.threads
     options.log_severity_level = 3
@@ -27,7 +25,13 @@ def open_export(folder: Path, source: ModelSource) -> TokenEncoder:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Plans are kept for each input shape, and ours rarely repeat.
     options.enable_mem_pattern = False
-    session = onnxruntime.InferenceSession(folder / GRAPH, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(folder / GRAPH, options, providers=["CPUExecutionProvider"])
+
+
+def open_export(folder: Path, source: ModelSource) -> TokenEncoder:
+    stored = json.loads((folder / FACTS).read_text())
+    facts, layout = Facts(**stored["facts"]), Layout(**stored["layout"])
+    session = open_graph(folder, source)
     names = [node.name for node in session.get_inputs()]
 
     def forward(batch: Batch) -> Floats:

@@ -1,55 +1,36 @@
 """Loads an encoder with torch."""
 
+from typing import Any
+
 import torch
-import transformers
 
 from tiffin.engines.encoder import Encoder
 from tiffin.engines.layouts import max_tokens, read_layout, require_vocabulary
-from tiffin.engines.model import Facts, ModelSource, Recipe, from_pretrained_options, weight_options
+from tiffin.engines.model import Facts, ModelSource, Recipe
+from tiffin.engines.parts import load_part
 from tiffin.engines.torch.network import Network, torch_encoder
-from tiffin.errors import StartupError
+from tiffin.engines.torch.pretrained import load_model, loading, untrusted
 from tiffin.hub.files import has_remote_modules
+
+Inputs = dict[str, torch.Tensor]
 
 
 def open_torch(source: ModelSource, recipe: Recipe, attention: str | None = None) -> Encoder:
-    settings = source.settings
-    torch.set_num_threads(source.threads)
-    if settings.log_level != "DEBUG":
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-    untrusted = StartupError(
-        f"{settings.model_name} runs code from its repository; read it, then set HF_TRUST_REMOTE_CODE=1"
-    )
-    try:
+    with loading(source):
         if recipe.library == "transformers":
             return _open_transformers(source, recipe, attention)
         # sentence-transformers 5 trusts every local folder, and ours is local by now.
-        if has_remote_modules(source.folder) and not settings.hf_trust_remote_code:
-            raise untrusted
+        if has_remote_modules(source.folder) and not source.settings.hf_trust_remote_code:
+            raise untrusted(source)
 
         from tiffin.engines.torch.sentence import open_sentence_model
 
         return open_sentence_model(source, recipe, attention)
-    except ValueError as error:
-        if "trust_remote_code" in str(error):
-            raise untrusted from None
-        raise
 
 
 def _open_transformers(source: ModelSource, recipe: Recipe, attention: str | None) -> Encoder:
-    options = from_pretrained_options(source)
-    model, report = getattr(transformers, recipe.class_name).from_pretrained(
-        source.folder, output_loading_info=True, **options, **weight_options(source, attention)
-    )
-    # transformers fills these with random numbers. Only a bare model's pooler goes unused.
-    if untrained := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
-        raise StartupError(
-            f"{source.settings.model_name} has no weights for {untrained[0]}, "
-            f"so it was not trained as a {type(model).__name__}; check HF_TASK"
-        )
-    if not source.settings.hf_device_map:
-        model.to(source.device)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, **options)
+    model = load_model(source, [recipe.class_name], attention)
+    tokenizer = load_part(source, "tokenizer")
     require_vocabulary(tokenizer, source.folder)
 
     config = model.config
@@ -57,9 +38,42 @@ def _open_transformers(source: ModelSource, recipe: Recipe, attention: str | Non
     limit = max_tokens(model, tokenizer)
     facts = Facts(
         max_tokens=limit,
-        per_token=recipe.class_name != "AutoModelForSequenceClassification",
+        per_token=recipe.class_name not in ("AutoModelForSequenceClassification", "AutoModelForMaskedLM"),
         labels=[config.id2label[index] for index in sorted(config.id2label)],
         problem_type=config.problem_type,
     )
-    network = Network(model, lambda model, inputs: model(**inputs)[0])
+    call = {"AutoModelForQuestionAnswering": _starts_and_ends, "AutoModelForMaskedLM": _marked_token}
+    if type(model).__name__ in ("BartForSequenceClassification", "MBartForSequenceClassification"):
+        call[recipe.class_name] = _last_end_token
+    network = Network(model, call.get(recipe.class_name, _first_output))
     return torch_encoder(network, tokenizer, read_layout(model, tokenizer, limit), facts)
+
+
+def _first_output(model: Any, inputs: Inputs) -> torch.Tensor:
+    return model(**inputs)[0]
+
+
+def _last_end_token(model: Any, inputs: Inputs) -> torch.Tensor:
+    """BART's own way to find it cannot be exported, and refuses a batch in which one text spells out </s>."""
+    states = model.model(**inputs)[0]
+    last = (inputs["input_ids"] == model.config.eos_token_id).long().cumsum(1).argmax(1).to(states.device)
+    return model.classification_head(states.gather(1, last[:, None, None].expand(-1, 1, states.shape[-1]))[:, 0])
+
+
+def _starts_and_ends(model: Any, inputs: Inputs) -> torch.Tensor:
+    return torch.stack(model(**inputs)[:2], dim=-1)
+
+
+def _marked_token(model: Any, inputs: Inputs) -> torch.Tensor:
+    """The logits where the attention mask is highest. For the other tokens they would be a third of the work."""
+    mask = inputs["attention_mask"]
+    narrowed = []
+
+    def narrow(states: torch.Tensor) -> torch.Tensor:
+        narrowed.append(True)
+        return states.gather(1, mask.argmax(1).to(states.device)[:, None, None].expand(-1, 1, states.shape[-1]))
+
+    head = model.get_output_embeddings() or torch.nn.Identity()
+    with head.register_forward_pre_hook(lambda _, arguments: (narrow(arguments[0]),)):
+        logits = model(**{**inputs, "attention_mask": mask.clamp(max=1)})[0]
+    return (logits if narrowed else narrow(logits))[:, 0]  # some heads use the layer's weights without calling it

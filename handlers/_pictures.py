@@ -1,0 +1,18 @@
+"""What the handlers of images share."""
+
+from typing import Any
+
+from tiffin.media.images import image_base64, image_bytes
+from tiffin.messages import IMAGE_TYPES, JSON, Blob, Request
+
+PICTURE_TYPES = (JSON, *IMAGE_TYPES)
+
+
+def picture(image: Any, request: Request) -> str | Blob:
+    if request.accept == JSON or request.detailed:
+        return image_base64(image, "image/png" if request.accept == JSON else request.accept)
+    return Blob(image_bytes(image, request.accept), request.accept)
+
+
+def pixel_inputs(processor: Any, model: Any, image: Any, **options: Any) -> dict[str, Any]:
+    return dict(processor(images=image, return_tensors="pt", **options).to(model.device, model.dtype))

@@ -1,0 +1,23 @@
+"""What the handlers of recordings share."""
+
+from typing import Any
+
+import numpy as np
+
+from tiffin.media.audio import Samples
+
+_MIN_SAMPLES = 1600  # fewer would not fill a model's first convolutions
+
+
+def long_enough(samples: Samples) -> Samples:
+    return np.pad(samples, (0, _MIN_SAMPLES - len(samples))) if len(samples) < _MIN_SAMPLES else samples
+
+
+def sound_sharing(model: Any, per_frame: bool) -> Any:
+    from tiffin.engines.library.sharing import Padding, Sharing
+
+    # wav2vec2-base and its kin normalize over time with no mask, so padding changes their answers.
+    if getattr(model.config, "feat_extract_norm", None) != "layer":
+        return Sharing(model)
+    fillers = {"input_values": 0, "attention_mask": 0}
+    return Sharing(model, Padding(fillers, False, ("logits",) * per_frame, model._get_feat_extract_output_lengths))

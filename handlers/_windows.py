@@ -1,0 +1,92 @@
+"""Reads a text of any length as overlapping windows of tokens that know their place in it."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from tiffin.engines.encoder import TokenEncoder
+from tiffin.engines.model import ModelSource
+from tiffin.engines.tokens import SECOND, Layout, Tokens
+from tiffin.runner.handler import Item, State
+
+from ._text import EncoderHandler, Reduced
+
+# A tokenizer holds a hundred bytes for each character that it is given.
+_PIECE_CHARACTERS = 20_000
+_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+class Token(NamedTuple):
+    id: int
+    start: int
+    end: int
+    word_start: int
+    word_end: int
+
+
+class Window(NamedTuple):
+    tokens: list[Token]
+    first: int  # the place of its first token among the text's
+
+
+class WindowHandler(EncoderHandler[State]):
+    def __init__(self, source: ModelSource) -> None:
+        super().__init__(source)
+        assert isinstance(self.encoder, TokenEncoder)
+        self.layout: Layout = self.encoder.tokenizer.layout
+        self.tokenizer = self.library_tokenizer
+
+    def framed(self, *parts: Sequence[int]) -> tuple[Tokens, list[int]]:
+        """One or two runs of ids among the model's special tokens, and where each starts."""
+        ids: list[int] = []
+        types: list[int] = []
+        starts = []
+        for token, token_type in self.layout.single if len(parts) == 1 else self.layout.pair:
+            if token < 0:
+                starts.append(len(ids))
+            piece = parts[token == SECOND] if token < 0 else [token]
+            ids += piece
+            types += [token_type] * len(piece)
+        return Tokens(ids, types, [1] * len(ids)), starts
+
+    def item(self, reduced: Reduced, truncated: bool = False) -> Item:
+        size = len(reduced.data.ids)
+        return Item(reduced, size, self.facts.sharing_key(size), truncated)
+
+
+def read_tokens(tokenizer: Any, text: str) -> Iterator[Token]:
+    start = 0
+    while start < len(text):
+        end = start + _PIECE_CHARACTERS
+        if end < len(text) and (gap := _LAST_GAP.match(text, start, end)):
+            end = gap.end()
+        yield from (_placed_tokens if tokenizer.is_fast else _word_tokens)(tokenizer, text[start:end], start)
+        start = end
+
+
+def _placed_tokens(tokenizer: Any, piece: str, base: int) -> Iterator[Token]:
+    encoded = tokenizer(piece, add_special_tokens=False, verbose=False).encodings[0]
+    offsets, words = encoded.offsets, encoded.word_ids
+    word_starts = {word: start for word, (start, _) in zip(words[::-1], offsets[::-1], strict=True)}
+    word_ends = {word: end for word, (_, end) in zip(words, offsets, strict=True)}
+    for token_id, (start, end), word in zip(encoded.ids, offsets, words, strict=True):
+        yield Token(token_id, base + start, base + end, base + word_starts[word], base + word_ends[word])
+
+
+def _word_tokens(tokenizer: Any, piece: str, base: int) -> Iterator[Token]:
+    """A tokenizer written in Python gives no offsets, so each token gets its word's."""
+    for word in re.finditer(r"\S+", piece):
+        start, end = base + word.start(), base + word.end()
+        for token_id in tokenizer.encode(word[0], add_special_tokens=False):
+            yield Token(token_id, start, end, start, end)
+
+
+def windows(tokens: Iterable[Token], room: int, overlap: int) -> Iterator[Window]:
+    """At the places where a tokenizer's `stride` cuts. An empty text has none."""
+    tokens = iter(tokens)
+    held, first = list(islice(tokens, room)), 0
+    while held:
+        yield Window(held, first)
+        fresh = list(islice(tokens, room - overlap))
+        held, first = (held[room - overlap :] + fresh if fresh else []), first + room - overlap

@@ -1,0 +1,146 @@
+"""question-answering, which transformers 5 dropped. The scores are those of the toolkit's transformers 4.51."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from tiffin.engines.encoder import Floats
+from tiffin.engines.model import Recipe
+from tiffin.errors import BadInput
+from tiffin.messages import Request
+from tiffin.runner.handler import Item
+
+from ._inputs import string, strings, wrong_shape
+from ._parameters import Parameters
+from ._text import Reduced, softmax
+from ._windows import Window, WindowHandler, read_tokens, windows
+
+_USUAL_LENGTH = 384
+_USUAL_STRIDE = 128
+
+
+class AnswerParameters(Parameters):
+    top_k: int = Field(1, ge=1, le=1000)
+    max_answer_len: int = Field(15, ge=1)
+    doc_stride: int | None = Field(None, ge=0)
+    max_seq_len: int | None = Field(None, ge=1)
+    max_question_len: int | None = Field(None, ge=1)  # transformers applies it only to tokenizers written in Python
+    handle_impossible_answer: bool = False
+    align_to_words: bool = True
+    padding: bool | str = False
+
+
+class Question(NamedTuple):
+    question: str
+    context: str
+    parameters: AnswerParameters
+
+
+class Found(NamedTuple):
+    """In one window."""
+
+    spans: list[tuple[float, int, int]]  # score, start, end
+    no_answer: float
+
+
+class Asked(NamedTuple):
+    questions: list[Question]
+    window_counts: list[int]
+    rows: bool
+
+
+class QuestionAnswering(WindowHandler[Asked]):
+    tasks: ClassVar = {"question-answering": {"question": "What do bees collect?", "context": "Bees collect nectar."}}
+    recipe = Recipe("transformers", "AutoModelForQuestionAnswering")
+
+    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+        listed = isinstance(request.inputs, list)
+        questions = [
+            question
+            for at, value in enumerate(request.inputs if listed else [request.inputs])
+            for question in _questions(value, f"inputs[{at}]" if listed else "inputs", request.parameters)
+        ]
+        asked = Asked(questions, [0] * len(questions), request.rows)
+        return self._items(asked), asked
+
+    def _items(self, asked: Asked) -> Iterator[Item]:
+        context_first = self.layout.padding_side == "left"
+        for at, (question, context, parameters) in enumerate(asked.questions):
+            length = min(parameters.max_seq_len or min(self.layout.usual_limit, _USUAL_LENGTH), self.facts.max_tokens)
+            asking = [token.id for token in islice(read_tokens(self.tokenizer, question), length)]
+            if not self.tokenizer.is_fast:
+                asking = asking[: parameters.max_question_len or 64]
+            room = length - len(self.layout.pair) + 2 - len(asking)
+            if room < 1:
+                raise BadInput(f"question {at} leaves no room for its context within max_seq_len={length} tokens")
+            stride = min(length // 2, _USUAL_STRIDE) if parameters.doc_stride is None else parameters.doc_stride
+            # A stride close to the window would read the context hundreds of times.
+            for window in windows(read_tokens(self.tokenizer, context), room, min(stride, room * 7 // 8)):
+                ids = [token.id for token in window.tokens]
+                tokens, starts = self.framed(*((ids, asking) if context_first else (asking, ids)))
+                marks = [place for place, token in enumerate(tokens.ids) if token == self.tokenizer.cls_token_id]
+                asked.window_counts[at] += 1
+                yield self.item(Reduced(tokens, partial(_found, window, starts[not context_first], marks, parameters)))
+            if not asked.window_counts[at]:
+                raise BadInput(f"the context of question {at} holds no text")
+
+    def finish(self, state: Asked, outputs: list[Found]) -> Any:
+        remaining = iter(outputs)
+        results = [
+            _best(question, list(islice(remaining, count)))
+            for question, count in zip(state.questions, state.window_counts, strict=True)
+        ]
+        return results[0] if len(results) == 1 and not state.rows else results
+
+
+def _questions(value: Any, where: str, given: dict[str, Any]) -> list[Question]:
+    if not isinstance(value, dict) or not {"question", "context"} <= value.keys():
+        raise wrong_shape(where, value, "an object with question and context")
+    rest = dict(value)
+    asked, contexts = rest.pop("question"), rest.pop("context")
+    for name in ("id", "title", "answers"):  # the rest of a SQuAD record
+        rest.pop(name, None)
+    parameters = AnswerParameters.parse({**given, **rest})
+    asked = strings(asked, f"{where}.question") if isinstance(asked, list) else [string(asked, f"{where}.question")]
+    if isinstance(contexts, list):
+        if len(strings(contexts, f"{where}.context")) != len(asked):
+            raise BadInput(f"{where} has {len(asked)} questions but {len(contexts)} contexts")
+    else:
+        contexts = [string(contexts, f"{where}.context")] * len(asked)
+    if not all(question.strip() for question in asked):
+        raise BadInput(f"{where}.question is empty")
+    return [Question(question, context, parameters) for question, context in zip(asked, contexts, strict=True)]
+
+
+def _found(window: Window, first: int, marks: list[int], parameters: AnswerParameters, logits: Floats) -> Found:
+    """`marks` are the places of [CLS], whose share of the probability stands for "no answer"."""
+    count = len(window.tokens)
+    marks = [place for place in marks if not first <= place < first + count]
+    starts, ends = softmax(logits[[*range(first, first + count), *marks]].T)
+    no_answer = float(starts[count] * ends[count]) if marks else 0.0
+
+    lasts = np.arange(count)[:, None] + np.arange(min(parameters.max_answer_len, count))
+    scores = np.where(lasts < count, starts[:count, None] * ends[np.minimum(lasts, count - 1)], -1)
+    spans = []
+    for place in np.argsort(-scores, axis=None, kind="stable")[: parameters.top_k]:
+        row, column = divmod(int(place), scores.shape[1])
+        if row + column < count:
+            head, tail = window.tokens[row], window.tokens[row + column]
+            span = (head.word_start, tail.word_end) if parameters.align_to_words else (head.start, tail.end)
+            spans.append((float(scores[row, column]), *span))
+    return Found(spans, no_answer)
+
+
+def _best(question: Question, found: list[Found]) -> Any:
+    spans = [span for window in found for span in window.spans]
+    if question.parameters.handle_impossible_answer:
+        spans.append((min(window.no_answer for window in found), 0, 0))
+    answers = [
+        {"score": score, "start": start, "end": end, "answer": question.context[start:end]}
+        for score, start, end in sorted(spans, key=lambda span: -span[0])[: question.parameters.top_k]
+    ]
+    return answers[0] if len(answers) == 1 else answers

@@ -1,0 +1,138 @@
+"""image-to-text and visual-question-answering, which transformers 5 dropped, and document-question-answering."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from tiffin.engines.model import ModelSource
+from tiffin.engines.parts import load_part
+from tiffin.errors import BadInput
+from tiffin.media.images import read_image
+
+from ._generation import GenerateParameters
+from ._inputs import Given
+from ._pictures import pixel_inputs
+from ._tapped import EachInput, Notes
+
+_Text = Annotated[str, Field(max_length=100_000)]
+_Place = Annotated[int, Field(ge=0, le=1000)]
+
+
+class CaptionParameters(GenerateParameters):
+    prompt: _Text | None = None
+
+
+class VisualQuestionParameters(GenerateParameters):
+    question: _Text
+    padding: bool | str = False
+    truncation: bool = False
+
+
+class DocumentParameters(GenerateParameters):
+    question: _Text
+    word_boxes: list[tuple[_Text, tuple[_Place, _Place, _Place, _Place]]] | None = Field(None, max_length=100_000)
+    lang: str | None = Field(None, pattern=r"^\w+(\+\w+)*$")
+    doc_stride: int | None = Field(None, ge=0)
+    max_seq_len: int | None = Field(None, ge=1)
+    max_question_len: int | None = Field(None, ge=1)
+    max_answer_len: int | None = Field(None, ge=1)
+    handle_impossible_answer: bool | None = None
+
+
+class ImageAndText(EachInput):
+    keys = ("image", "images")
+    takes_media = True
+    model_class: ClassVar[str]
+
+    def load(self, source: ModelSource) -> None:
+        from tiffin.engines.library.generation import GenerationSharing
+        from tiffin.engines.library.sharing import Sharing, text_padding
+        from tiffin.engines.torch.pretrained import load_model
+
+        self.model = load_model(source, [self.model_class, "AutoModelForImageTextToText"])
+        self.processor, self.tokenizer = load_part(source, "image_processor"), load_part(source, "tokenizer")
+        if self.model.can_generate():
+            self.sharing = GenerationSharing(self.model, self.tokenizer, pads=False)  # their positions ignore a mask
+        else:
+            self.sharing = Sharing(self.model, text_padding(self.tokenizer))
+
+    def text_inputs(self, text: str, **options: Any) -> dict[str, Any]:
+        return dict(self.tokenizer(text, return_tensors="pt", **options).to(self.model.device))
+
+    def generated(self, inputs: dict[str, Any], parameters: GenerateParameters, notes: Notes) -> list[str]:
+        notes.seed = parameters.seed
+        inputs.pop("token_type_ids", None)
+        output = self.model.generate(**inputs, **parameters.generate_options(self.model))
+        return self.tokenizer.batch_decode(output, skip_special_tokens=True)
+
+
+class ImageToText(ImageAndText):
+    tasks: ClassVar = {"image-to-text": "@photo.jpg"}
+    parameters = CaptionParameters
+    model_class = "AutoModelForImageTextToText"
+
+    def answer(self, given: Given[CaptionParameters], notes: Notes) -> Any:
+        prompt, kind = given.parameters.prompt, self.model.config.model_type
+        if prompt and kind == "vision-encoder-decoder":
+            raise BadInput("this model takes no prompt")
+        drawn = {"header_text": prompt} if prompt and kind == "pix2struct" else {}
+        inputs = pixel_inputs(self.processor, self.model, read_image(given.value, given.where), **drawn)
+        if prompt and kind == "git":  # it continues the prompt, so that must not be closed
+            inputs["input_ids"] = self.text_inputs(prompt)["input_ids"][:, :-1]
+        elif prompt and not drawn:
+            inputs |= self.text_inputs(prompt)
+        return [{"generated_text": text} for text in self.generated(inputs, given.parameters, notes)]
+
+
+class VisualQuestionAnswering(ImageAndText):
+    tasks: ClassVar = {"visual-question-answering": "@photo.jpg"}
+    aliases: ClassVar = {"vqa": "visual-question-answering"}
+    example_parameters: ClassVar = {"question": "What is this?"}
+    parameters = VisualQuestionParameters
+    model_class = "AutoModelForVisualQuestionAnswering"
+
+    def answer(self, given: Given[VisualQuestionParameters], notes: Notes) -> Any:
+        parameters = given.parameters
+        inputs = pixel_inputs(self.processor, self.model, read_image(given.value, given.where))
+        inputs |= self.text_inputs(parameters.question, truncation=parameters.truncation)
+        if self.model.can_generate():
+            return [{"answer": text.strip()} for text in self.generated(inputs, parameters, notes)]
+        scores = self.model(**inputs).logits[0].float().sigmoid()
+        best = scores.argsort(descending=True)[: parameters.top_k or 5].tolist()
+        return [{"score": float(scores[at]), "answer": self.model.config.id2label[at]} for at in best]
+
+
+class DocumentQuestionAnswering(EachInput):
+    tasks: ClassVar = {"document-question-answering": "@page.png"}
+    example_parameters: ClassVar = {"question": "What is the total?"}
+    keys = ("image",)
+    parameters = DocumentParameters
+    takes_media = True
+
+    def load(self, source: ModelSource) -> None:
+        from tiffin.engines.library.generation import GenerationSharing
+        from tiffin.engines.library.sharing import Sharing, text_padding
+        from tiffin.engines.torch.pretrained import load_pipeline
+
+        self._pipeline = pipeline = load_pipeline(source, source.task)
+        if pipeline.model.can_generate():
+            self.sharing = GenerationSharing(pipeline.model, pipeline.tokenizer, pads=False)
+        else:
+            self.sharing = Sharing(pipeline.model, text_padding(pipeline.tokenizer, ("start_logits", "end_logits")))
+
+    def answer(self, given: Given[DocumentParameters], notes: Notes) -> Any:
+        parameters, model = given.parameters, self._pipeline.model
+        asked = parameters.given("question", "word_boxes")
+        asked["image"] = None if given.value is None else read_image(given.value, given.where)
+        options = parameters.given(
+            *DocumentParameters.model_fields.keys() - GenerateParameters.model_fields.keys() - asked.keys()
+        )
+        if model.can_generate():
+            options |= {k: v for k, v in parameters.generate_options(model).items() if v is not None}
+        notes.seed = parameters.seed
+        try:
+            return self._pipeline(asked, **{**options, "top_k": parameters.top_k or 1})
+        except (ImportError, OSError, ValueError) as error:
+            if "tesseract" not in str(error).lower():
+                raise
+            raise BadInput("this server has no Tesseract to read the page: send word_boxes") from None

@@ -1,0 +1,208 @@
+"""text-to-image and image-to-image with diffusers."""
+
+import inspect
+import secrets
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from PIL import Image
+from pydantic import BaseModel, Field
+
+from tiffin.engines.model import ModelSource
+from tiffin.errors import BadInput, TooLarge, quoted
+from tiffin.media.images import read_image
+from tiffin.messages import Request
+from tiffin.runner.handler import Handler, Item
+from tiffin.runner.plan import slow_costs
+
+from ._generation import Seed
+from ._inputs import Given, each_input, require_one_file, string, unlisted
+from ._parameters import Parameters
+from ._pictures import PICTURE_TYPES, picture
+from ._tapped import callers_fault
+
+MAX_PIXELS = 2048 * 2048
+_MAX_PROMPT_CHARACTERS = 20_000
+
+_Side = Annotated[int, Field(ge=1, le=8192)]
+_Prompt = Annotated[str, Field(max_length=_MAX_PROMPT_CHARACTERS)]
+_Scale = Annotated[float, Field(ge=0, le=100)]
+
+
+class _Size(BaseModel):
+    height: _Side | None = None
+    width: _Side | None = None
+
+
+class SharedOptions(Parameters):
+    """Passed to the pipeline as they are, and so equal within a batch."""
+
+    num_inference_steps: int | None = Field(None, ge=1, le=500)
+    guidance_scale: _Scale | None = None
+    true_cfg_scale: _Scale | None = None
+    image_guidance_scale: _Scale | None = None
+    guidance_rescale: float | None = Field(None, ge=0, le=1)
+    strength: float | None = Field(None, gt=0, le=1)
+    eta: float | None = Field(None, ge=0, le=1)
+    clip_skip: int | None = Field(None, ge=0, le=4)
+    noise_level: int | None = Field(None, ge=0, le=1000)
+    max_sequence_length: int | None = Field(None, ge=1, le=1024)
+
+
+class DiffusionParameters(SharedOptions):
+    prompt: _Prompt | None = None
+    negative_prompt: _Prompt | Annotated[list[_Prompt], Field(max_length=100)] | None = None
+    height: _Side | None = None
+    width: _Side | None = None
+    target_size: _Size = _Size()
+    seed: Seed | None = None
+    scheduler: str | None = None
+    # The toolkit drops these.
+    num_images_per_prompt: Any = None
+    output_type: Any = None
+
+
+class _Wanted(NamedTuple):
+    own: dict[str, Any]  # listed in a batch
+    shared: dict[str, Any]
+    scheduler: str | None
+    seed: int
+    crop: tuple[int, int] | None
+    request: Request
+
+
+class Diffusion(Handler[bool]):
+    tasks: ClassVar = {"text-to-image": "A lighthouse at dusk", "image-to-image": "@photo.jpg"}
+    answer_types = PICTURE_TYPES
+    slow = True
+
+    @classmethod
+    def suits(cls, folder: Path) -> bool:
+        return (folder / "model_index.json").is_file()
+
+    def __init__(self, source: ModelSource) -> None:
+        from tiffin.engines.library.diffusion import load_diffusion
+
+        self._source = source
+        self._pipeline = pipeline = load_diffusion(source)
+        self._takes = inspect.signature(pipeline.__call__).parameters
+        self._own_scheduler = pipeline.scheduler
+        self._schedulers = {each.__name__: each for each in getattr(pipeline.scheduler, "compatibles", ())}
+        # A transformer reads the latents in patches of two.
+        scale = getattr(pipeline, "vae_scale_factor", 8)
+        self._multiple = max(8, scale * (2 if getattr(pipeline, "transformer", None) else 1))
+        latents = getattr(pipeline, "default_sample_size", None)
+        latents = latents or getattr(getattr(getattr(pipeline, "unet", None), "config", None), "sample_size", None)
+        self._usual_side = latents * scale if isinstance(latents, int) else 1024
+        self.takes_media = source.task == "image-to-image"
+        self.costs = slow_costs(source.device)
+
+    def answers(self, task: str) -> bool:
+        return task == self._source.task
+
+    def describe(self) -> dict[str, Any]:
+        return {"engine": "diffusers", "batch_sharing": "equal"}
+
+    def prepare(self, request: Request) -> tuple[Iterable[Item], bool]:
+        given, single = each_input(request, ["image" if self.takes_media else "prompt"], DiffusionParameters)
+        require_one_file(request, single)
+        # OpenAI's n images are n equal prompts, which one seed would make equal images.
+        return (self._item(each, request, at * request.detailed) for at, each in enumerate(given)), single
+
+    def _item(self, given: Given[DiffusionParameters], request: Request, seed_offset: int) -> Item:
+        parameters = given.parameters
+        shared, own = self._shared_options(parameters), self._prompts(given)
+        width, height = (
+            parameters.width or parameters.target_size.width,
+            parameters.height or parameters.target_size.height,
+        )
+        crop = None
+        if self.takes_media:
+            image = read_image(given.value, given.where)
+            if not width and not height and image.width * image.height > MAX_PIXELS:
+                image.thumbnail((2048, 2048))
+            size = (width or image.width, height or image.height)
+        else:
+            size = (width or self._usual_side, height or self._usual_side)
+        if size[0] * size[1] > MAX_PIXELS:
+            raise TooLarge(f"an image may have {MAX_PIXELS} pixels, and {size[0]}x{size[1]} has more")
+
+        # The model draws only whole cells, so it draws a little more and we cut that off.
+        drawn = (size[0] + -size[0] % self._multiple, size[1] + -size[1] % self._multiple)
+        if self.takes_media:
+            own["image"] = image.resize(drawn, Image.Resampling.LANCZOS)
+        if width or height or self.takes_media:
+            crop = size
+            shared |= {"width": drawn[0], "height": drawn[1]} if "width" in self._takes else {}
+
+        seed = secrets.randbits(63) if parameters.seed is None else (parameters.seed + seed_offset) % 2**64
+        wanted = _Wanted(own, shared, parameters.scheduler, seed, crop, request)
+        key = (repr(shared), tuple(own), parameters.scheduler, drawn)
+        return Item(wanted, max(16, drawn[0] * drawn[1] // 128), key, self._is_cut(own["prompt"]))
+
+    def _shared_options(self, parameters: DiffusionParameters) -> dict[str, Any]:
+        settings = self._source.settings
+        usual = {
+            "num_inference_steps": settings.default_num_inference_steps,
+            "guidance_scale": settings.default_guidance_scale,
+        }
+        options = parameters.given(*SharedOptions.model_fields)
+        if untaken := parameters.given(*options, "negative_prompt").keys() - self._takes.keys():
+            raise BadInput(f"this model does not take the parameter {quoted(min(untaken))}")
+        if parameters.scheduler and parameters.scheduler not in self._schedulers:
+            raise BadInput(f"bad parameter 'scheduler'; allowed: {', '.join(sorted(self._schedulers))}")
+        options = {name: value for name, value in usual.items() if value is not None and name in self._takes} | options
+        if "strength" in self._takes:
+            steps, strength = (
+                options.get(name, self._takes[name].default) for name in ("num_inference_steps", "strength")
+            )
+            if steps and steps * strength < 1:
+                raise BadInput("strength times num_inference_steps must be at least 1, or no step is left to run")
+        return dict(sorted(options.items()))
+
+    def _prompts(self, given: Given[DiffusionParameters]) -> dict[str, Any]:
+        prompt = (given.parameters.prompt or "") if self.takes_media else string(given.value, given.where)
+        if len(prompt) > _MAX_PROMPT_CHARACTERS:
+            raise TooLarge(f"{given.where} has more than {_MAX_PROMPT_CHARACTERS} characters")
+        negative = given.parameters.negative_prompt
+        if negative is None:
+            return {"prompt": prompt}
+        return {"prompt": prompt, "negative_prompt": negative if isinstance(negative, str) else ", ".join(negative)}
+
+    def _is_cut(self, prompt: str) -> bool:
+        names = ("tokenizer", "tokenizer_2", "tokenizer_3")
+        tokenizers: list[Any] = [
+            each for name in names if hasattr(each := getattr(self._pipeline, name, None), "encode")
+        ]
+        return bool(tokenizers) and all(len(each.encode(prompt)) > each.model_max_length for each in tokenizers)
+
+    def compute(self, items: Sequence[Item]) -> list[Any]:
+        import torch
+
+        batch: list[_Wanted] = [item.data for item in items]
+        first = batch[0]
+        own = {name: [each.own[name] for each in batch] for name in first.own}
+        # On the CPU, so that a seed draws the same image on any device.
+        generators = [torch.Generator().manual_seed(each.seed) for each in batch]
+        try:
+            kind = self._schedulers.get(first.scheduler or "")
+            self._pipeline.scheduler = kind.from_config(self._own_scheduler.config) if kind else self._own_scheduler
+        except ImportError:
+            raise BadInput(f"the scheduler {first.scheduler} needs a package that is not installed") from None
+        with callers_fault():
+            images = self._pipeline(**own, **first.shared, generator=generators).images
+        return [picture(self._fitted(image, each), each.request) for image, each in zip(images, batch, strict=True)]
+
+    def _fitted(self, image: Image.Image, wanted: _Wanted) -> Image.Image:
+        if wanted.crop is None:
+            return image
+        width, height = wanted.crop
+        if "image" in wanted.own:  # it was stretched to whole cells, and an upscaler has enlarged it
+            factor = image.width / wanted.own["image"].width
+            return image.resize((round(width * factor), round(height * factor)), Image.Resampling.LANCZOS)
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+        return image.crop((left, top, left + width, top + height))
+
+    def finish(self, state: bool, outputs: list[Any]) -> Any:
+        return unlisted(outputs, state)

@@ -1,0 +1,120 @@
+"""token-classification. A long text is read whole, in overlapping windows."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple
+
+from pydantic import Field
+
+from tiffin.engines.encoder import Floats
+from tiffin.engines.model import ModelSource, Recipe
+from tiffin.errors import BadInput
+from tiffin.messages import Request
+from tiffin.runner.handler import Item
+from tiffin.settings import Aggregation
+
+from ._inputs import Given, each_input, string, strings, unlisted
+from ._parameters import Parameters
+from ._text import Reduced, softmax
+from ._windows import Window, WindowHandler, read_tokens, windows
+
+Entity = dict[str, Any]
+
+_USUAL_STRIDE = 128
+
+
+class EntityParameters(Parameters):
+    aggregation_strategy: Aggregation | None = None
+    ignore_labels: list[str] = Field(default_factory=lambda: ["O"])
+    stride: int | None = Field(None, ge=0)
+    is_split_into_words: bool = False
+    # What transformers 4 also took.
+    grouped_entities: bool | None = None
+    ignore_subwords: bool = False
+
+    def strategy(self, usual: Aggregation) -> Aggregation:
+        if self.aggregation_strategy or self.grouped_entities is None:
+            return self.aggregation_strategy or usual
+        return ("first" if self.ignore_subwords else "simple") if self.grouped_entities else "none"
+
+
+class Asked(NamedTuple):
+    single: bool
+    window_counts: list[int]  # for each text; filled as they are read
+
+
+class TokenClassification(WindowHandler[Asked]):
+    tasks: ClassVar = {"token-classification": "Priya Raman joined Siemens in Munich."}
+    aliases: ClassVar = {"ner": "token-classification"}
+    example_parameters: ClassVar = {"aggregation_strategy": "simple"}
+    recipe = Recipe("transformers", "AutoModelForTokenClassification")
+
+    def __init__(self, source: ModelSource) -> None:
+        super().__init__(source)
+        from transformers.pipelines.token_classification import AggregationStrategy, TokenClassificationPipeline
+
+        # The library's own grouping, which needs only the labels and the tokenizer.
+        self._strategies = AggregationStrategy
+        self._library = TokenClassificationPipeline.__new__(TokenClassificationPipeline)
+        self._library.tokenizer = self.tokenizer
+        self._library.model = SimpleNamespace(config=SimpleNamespace(id2label=dict(enumerate(self.facts.labels))))
+        self._room = self.layout.usual_limit - len(self.layout.single) + 1
+
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "labels": self.facts.labels}
+
+    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+        if request.parameters.get("is_split_into_words") is True and isinstance(request.inputs, list):
+            nested = bool(request.inputs) and isinstance(request.inputs[0], list)
+            texts = [" ".join(strings(words, "inputs")) for words in (request.inputs if nested else [request.inputs])]
+            request.inputs = texts
+        given, single = each_input(request, ["text"], EntityParameters)
+        usual = self.source.settings.default_aggregation_strategy if request.compat else "none"
+        for value, where, parameters in given:
+            string(value, where)
+            if (parameters.stride or 0) > self._room * 7 // 8:
+                raise BadInput(f"stride may be at most {self._room * 7 // 8}, since a window has {self._room} tokens")
+            if not self.tokenizer.is_fast and parameters.strategy(usual) not in ("none", "simple"):
+                raise BadInput("this model's tokenizer knows no words: aggregation_strategy may be none or simple")
+        asked = Asked(single, [0] * len(given))
+        return self._items(given, usual, asked), asked
+
+    def _items(self, given: list[Given[EntityParameters]], usual: Aggregation, asked: Asked) -> Iterator[Item]:
+        for at, (text, _, parameters) in enumerate(given):
+            stride = min(_USUAL_STRIDE, self._room // 4) if parameters.stride is None else parameters.stride
+            for window in windows(read_tokens(self.tokenizer, text), self._room, stride):
+                tokens, (start,) = self.framed([token.id for token in window.tokens])
+                asked.window_counts[at] += 1
+                read = partial(
+                    self._entities, text, window, start, parameters.strategy(usual), parameters.ignore_labels
+                )
+                yield self.item(Reduced(tokens, read))
+
+    def _entities(
+        self, text: str, window: Window, start: int, name: str, ignored: list[str], logits: Floats
+    ) -> list[Entity]:
+        tokens, strategy = window.tokens, self._strategies(name)
+        scores = softmax(logits[start : start + len(tokens)])
+        ids, offsets = [token.id for token in tokens], [(token.start, token.end) for token in tokens]
+        candidates = self._library.gather_pre_entities(text, ids, scores, offsets, [0] * len(ids), strategy)
+        for candidate in candidates:
+            candidate["index"] += start + window.first
+        return [
+            {**entity, "score": float(entity["score"])}
+            for entity in self._library.aggregate(candidates, strategy)
+            if entity.get("entity", entity.get("entity_group")) not in ignored
+        ]
+
+    def finish(self, state: Asked, outputs: list[list[Entity]]) -> Any:
+        remaining = iter(outputs)
+        return unlisted([self._joined([next(remaining) for _ in range(n)]) for n in state.window_counts], state.single)
+
+    def _joined(self, found: list[list[Entity]]) -> list[Entity]:
+        entities = [entity for window in found for entity in window]
+        if len(found) < 2 or not entities:
+            return entities
+        if "index" not in entities[0]:
+            return self._library.aggregate_overlapping_entities(entities)
+        surest = {entity["index"]: entity for entity in sorted(entities, key=lambda entity: entity["score"])}
+        return [surest[index] for index in sorted(surest)]

@@ -1,0 +1,135 @@
+"""Any other task of transformers, and the pipelines that a repository defines in its config.json."""
+
+import inspect
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from tiffin.engines.model import ModelSource, from_pretrained_options, weight_options
+from tiffin.errors import BadInput, quoted
+from tiffin.hub.files import read_json
+from tiffin.media.audio import read_audio, windows
+from tiffin.media.images import is_image, read_image
+from tiffin.media.results import plain
+from tiffin.media.video import read_frames
+from tiffin.messages import Blob, Request
+from tiffin.runner.handler import Item
+
+from ._generation import GenerateParameters
+from ._inputs import unlisted, wrong_shape
+from ._tapped import Notes, TappedHandler
+
+# What a lone input is, where it is no text.
+_MEDIUM_BY_TASK = {"mask-generation": "image", "keypoint-matching": "image", "video-classification": "video"}
+# A pipeline would open a string under one of these as a path or a URL.
+_MEDIUM_BY_KEY = {
+    **dict.fromkeys(("image", "images", "image_url"), "image"),
+    **dict.fromkeys(("audio", "audios", "audio_url"), "audio"),
+    **dict.fromkeys(("video", "videos", "video_url"), "video"),
+}
+_PLACE_KEYS = ("url", "path", "base64")
+_IGNORED = ("batch_size", "num_workers", "timeout", "options")
+# These load or run code.
+_FORBIDDEN = ("chat_template", "custom_generate", "trust_remote_code")
+_MAX_AUDIO_SECONDS = 600
+_USUAL_FRAMES = 16
+
+
+class AnyPipeline(TappedHandler[bool]):
+    def load(self, source: ModelSource) -> None:
+        import transformers
+
+        from tiffin.engines.library.generation import GenerationSharing
+        from tiffin.engines.library.sharing import Sharing
+        from tiffin.engines.torch.pretrained import load_pipeline, loading
+
+        own = read_json(source.weights / "config.json", {}).get("custom_pipelines", {}).get(source.task)
+        if own:
+            options = from_pretrained_options(source)
+            placement = {} if source.settings.hf_device_map else {"device": source.device}
+            with loading(source):
+                self._pipeline = transformers.pipeline(
+                    source.task,
+                    str(source.folder),
+                    trust_remote_code=options["trust_remote_code"],
+                    **weight_options(source, None),
+                    **placement,
+                )
+        else:
+            self._pipeline = load_pipeline(source, source.task)
+        model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
+        self._generates = bool(
+            not own and tokenizer and model.can_generate() and self._pipeline._pipeline_calls_generate
+        )
+        self.sharing = GenerationSharing(model, tokenizer) if self._generates else Sharing(model)
+        self._medium = own.get("type", "") if own else _MEDIUM_BY_TASK.get(source.task, "")
+        self._own_names = {
+            name
+            for method in (self._pipeline._sanitize_parameters, self._pipeline.__call__)
+            for name in inspect.signature(method).parameters
+        } - {*GenerateParameters.model_fields, *GenerateParameters.groups}
+        self.takes_media = source.task != "text-generation"
+
+    def example(self, task: str) -> Any:
+        return {"image": "@photo.jpg", "video": "@clip.mp4", "audio": "@sound.wav"}.get(
+            self._medium, "Once upon a time"
+        )
+
+    def answers(self, task: str) -> bool:
+        return task == self.source.task
+
+    def prepare(self, request: Request) -> tuple[Iterable[Item], bool]:
+        inputs = request.inputs
+        single = not isinstance(inputs, list) or self._is_one_input(inputs)
+        given = {
+            name: value for name, value in request.parameters.items() if name not in _IGNORED and value is not None
+        }
+        return (self.start(partial(self._answer, each, given)) for each in ([inputs] if single else inputs)), single
+
+    def _is_one_input(self, inputs: list[Any]) -> bool:
+        """A conversation, or two images to match."""
+        first = inputs[0] if inputs else []
+        pair = self.source.task == "keypoint-matching" and not isinstance(first, list)
+        return pair or (isinstance(first, dict) and "role" in first)
+
+    def _answer(self, value: Any, given: dict[str, Any], notes: Notes) -> Any:
+        if self.source.task == "text-generation" and not isinstance(value, str | list | dict):
+            raise wrong_shape("inputs", value, "a string or a list of messages")
+        options = self._decoded({**given, **value} if isinstance(value, dict) else given, None, "the request")
+        positional = [] if isinstance(value, dict) else [self._decoded(value, self._medium, "inputs")]
+        if self._generates:
+            rest = GenerateParameters.parse({k: v for k, v in options.items() if k not in self._own_names})
+            notes.seed = rest.seed
+            generate = {k: v for k, v in rest.generate_options(self._pipeline.model).items() if v is not None}
+            options = {name: each for name, each in options.items() if name in self._own_names}
+            options |= generate if self.source.task == "text-generation" else {"generate_kwargs": generate}
+        return plain(self._pipeline(*positional, **options))
+
+    def _decoded(self, value: Any, medium: str | None, where: str) -> Any:
+        if isinstance(value, list):
+            return [self._decoded(each, medium, where) for each in value]
+        if isinstance(value, dict):
+            if forbidden := value.keys() & set(_FORBIDDEN):
+                raise BadInput(f"{quoted(min(forbidden))} cannot be set by a request")
+            placed = _MEDIUM_BY_KEY.get(str(value.get("type")), medium or "image")
+            kinds = {key: placed if key in _PLACE_KEYS else _MEDIUM_BY_KEY.get(key) for key in value}
+            kinds |= {key: self._medium for key in ("inputs", "input") if key in value}
+            return {key: self._decoded(each, kinds[key], f"{where}.{key[:40]}") for key, each in value.items()}
+        if isinstance(value, Blob) and medium not in ("image", "audio", "video"):
+            medium = "image" if is_image(value.data) else "audio"
+        if not isinstance(value, str | Blob):
+            return value
+        if medium == "image":
+            return read_image(value, where)
+        if medium == "audio":
+            rate = getattr(self._pipeline.feature_extractor, "sampling_rate", 16000)
+            first = next(windows(read_audio(value, where, rate), _MAX_AUDIO_SECONDS * rate, right=1))
+            if first.right:
+                raise BadInput(f"{where} is longer than {_MAX_AUDIO_SECONDS} s, the limit for this task")
+            return first.samples
+        if medium == "video":
+            return read_frames(value, where, getattr(self._pipeline.model.config, "num_frames", _USUAL_FRAMES))
+        return value
+
+    def finish(self, state: bool, outputs: list[Any]) -> Any:
+        return unlisted(outputs, state)

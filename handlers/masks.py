@@ -1,0 +1,107 @@
+"""fill-mask. Each mask is an item, for which the model scores the vocabulary at that place alone."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from tiffin.engines.encoder import Floats
+from tiffin.engines.model import ModelSource, Recipe
+from tiffin.errors import BadInput, StartupError
+from tiffin.messages import Request
+from tiffin.runner.handler import Item
+
+from ._inputs import Given, each_input, string
+from ._parameters import TokenizerParameters
+from ._text import Reduced, softmax
+from ._windows import WindowHandler
+
+_MARKED = 2  # in the attention mask
+
+
+class MaskParameters(TokenizerParameters):
+    groups = ("tokenizer_kwargs",)
+
+    top_k: int = Field(5, ge=1, le=1000)
+    targets: str | list[str] | None = Field(None, max_length=10_000)
+
+
+class Asked(NamedTuple):
+    mask_counts: list[int]
+    rows: bool
+
+
+class FillMask(WindowHandler[Asked]):
+    tasks: ClassVar = {"fill-mask": "She poured a cup of [MASK]."}
+    recipe = Recipe("transformers", "AutoModelForMaskedLM")
+
+    def __init__(self, source: ModelSource) -> None:
+        super().__init__(source)
+        if self.tokenizer.mask_token_id is None:
+            raise StartupError(f"{source.settings.model_name} has no mask token; check HF_TASK")
+        self._vocabulary = self.tokenizer.get_vocab()
+
+    def example(self, task: str) -> Any:
+        return self.tasks[task].replace("[MASK]", self.tokenizer.mask_token)
+
+    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+        given, _ = each_input(request, ["text"], MaskParameters)
+        asked = Asked([], request.rows)
+        return self._items(given, asked), asked
+
+    def _items(self, given: list[Given[MaskParameters]], asked: Asked) -> Iterator[Item]:
+        mask = self.tokenizer.mask_token
+        for value, where, parameters in given:
+            (item,) = self.items([string(value, where)], parameters.token_options(), len(asked.mask_counts))
+            tokens = item.data
+            places = [at for at, token in enumerate(tokens.ids) if token == self.tokenizer.mask_token_id]
+            if not places:
+                within = f" in its first {len(tokens.ids)} tokens" if item.truncated else ""
+                raise BadInput(f"{where} has no {mask}{within}")
+            asked.mask_counts.append(len(places))
+            targets = self._target_ids(parameters.targets)
+            for place in places:
+                marked = replace(tokens, mask=[_MARKED if at == place else 1 for at in range(len(tokens.ids))])
+                fill = partial(self._fillings, tokens.ids, place, len(places) == 1, targets, parameters.top_k)
+                yield self.item(Reduced(marked, fill), item.truncated and place == places[0])
+
+    def _target_ids(self, targets: str | list[str] | None) -> list[int] | None:
+        if targets is None:
+            return None
+        ids: set[int] = set()
+        for target in [targets] if isinstance(targets, str) else targets:
+            # A word that is not one token counts as its first.
+            known = self._vocabulary.get(target)
+            ids.update(self.tokenizer.encode(target[:1000], add_special_tokens=False)[:1] if known is None else [known])
+        if not ids:
+            raise BadInput("targets must hold at least one word")
+        return sorted(ids)
+
+    def _fillings(
+        self, ids: list[int], place: int, lone: bool, targets: list[int] | None, top_k: int, logits: Floats
+    ) -> list[dict[str, Any]]:
+        candidates = np.arange(len(logits)) if targets is None else np.array(targets)
+        scores = softmax(logits)[candidates]
+        best = np.argpartition(-scores, min(top_k, len(scores)) - 1)[:top_k]
+        fillings = []
+        for at in best[np.argsort(-scores[best], kind="stable")]:
+            token = int(candidates[at])
+            filled = [each for each in (*ids[:place], token, *ids[place + 1 :]) if each != self.tokenizer.pad_token_id]
+            fillings.append(
+                {
+                    "score": float(scores[at]),
+                    "token": token,
+                    "token_str": self.tokenizer.decode([token]),
+                    "sequence": self.tokenizer.decode(filled, skip_special_tokens=lone),
+                }
+            )
+        return fillings
+
+    def finish(self, state: Asked, outputs: list[Any]) -> Any:
+        remaining = iter(outputs)
+        results = [next(remaining) if count == 1 else list(islice(remaining, count)) for count in state.mask_counts]
+        return results[0] if len(results) == 1 and not state.rows else results

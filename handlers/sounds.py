@@ -1,0 +1,57 @@
+"""audio-classification and its zero-shot form."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+from tiffin.engines.model import ModelSource
+from tiffin.media.audio import Samples, read_audio, windows
+
+from ._inputs import Given
+from ._parameters import HypothesisParameters, Parameters, RankedParameters
+from ._sound import long_enough, sound_sharing
+from ._tapped import EachInput, Notes, run_steps
+
+_MAX_SECONDS = 180
+_SAMPLES_PER_FRAME = 160
+
+
+class AudioClassification(EachInput):
+    tasks: ClassVar = {"audio-classification": "@sound.wav"}
+    keys = ("audio", "audios")
+    parameters: ClassVar[type[Parameters]] = RankedParameters
+    takes_media = True
+
+    def load(self, source: ModelSource) -> None:
+        from tiffin.engines.torch.pretrained import load_pipeline
+
+        self.pipeline = load_pipeline(source, source.task)
+        self.sharing = self.open_sharing()
+        extractor = self.pipeline.feature_extractor
+        self._rate = extractor.sampling_rate
+        # The length that Whisper's, CLAP's or AST's extractor would cut at. CLAP's would pick a piece at random.
+        own = getattr(extractor, "n_samples", None) or getattr(extractor, "nb_max_samples", None)
+        frames = getattr(self.pipeline.model.config, "max_length", None) if hasattr(extractor, "num_mel_bins") else None
+        self._limit = own or (frames and (frames + 2) * _SAMPLES_PER_FRAME) or _MAX_SECONDS * self._rate
+
+    def open_sharing(self) -> Any:
+        return sound_sharing(self.pipeline.model, per_frame=False)
+
+    def answer(self, given: Given[Any], notes: Notes) -> Any:
+        return run_steps(self.pipeline, partial(self._start_of, given, notes), **given.parameters.given())
+
+    def _start_of(self, given: Given[Any], notes: Notes) -> Samples:
+        cuts = windows(read_audio(given.value, given.where, self._rate), self._limit, right=1)
+        first = next(cuts)
+        notes.truncated = bool(first.right)
+        return long_enough(first.samples)
+
+
+class ZeroShotAudioClassification(AudioClassification):
+    tasks: ClassVar = {"zero-shot-audio-classification": "@sound.wav"}
+    example_parameters: ClassVar = {"candidate_labels": "speech,music"}
+    parameters = HypothesisParameters
+
+    def open_sharing(self) -> Any:
+        from tiffin.engines.library.sharing import DualSharing, text_padding
+
+        return DualSharing(self.pipeline.model, text_padding(self.pipeline.tokenizer))

@@ -1,0 +1,107 @@
+"""automatic-speech-recognition with CTC models, and with generating ones other than Whisper."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, ClassVar
+
+from tiffin.engines.model import ModelSource
+from tiffin.errors import BadInput
+from tiffin.hub.files import read_json
+from tiffin.media.audio import Samples, Window, find_pause, windows
+from tiffin.runner.handler import Item
+
+from ._sound import long_enough, sound_sharing
+from ._tapped import Notes, TappedHandler
+from ._transcripts import Asked, Clip, Recognizer, SpeechParameters, spans
+
+# Up to the first, a recording is heard whole, as in the toolkit. Memory grows quickly with the length.
+_WHOLE_SECONDS = 60
+_WINDOW_SECONDS = 15
+_GENERATED_SECONDS = 30
+# Where a subtitle ends.
+_PAUSE_SECONDS = 0.5
+_SEGMENT_SECONDS = 7
+
+
+class SpeechRecognition(Recognizer, TappedHandler[Asked]):
+    tasks: ClassVar = {"automatic-speech-recognition": "@speech.wav"}
+
+    @classmethod
+    def suits(cls, folder: Path) -> bool:
+        return read_json(folder / "config.json", {}).get("model_type") != "whisper"
+
+    def load(self, source: ModelSource) -> None:
+        from tiffin.engines.library.generation import GenerationSharing
+        from tiffin.engines.torch.pretrained import load_pipeline
+
+        self._pipeline = pipeline = load_pipeline(source, source.task)
+        self.rate = pipeline.feature_extractor.sampling_rate
+        self._ctc = pipeline.type.startswith("ctc")
+        self._unit = getattr(pipeline, "_align_to", getattr(pipeline.model.config, "inputs_to_logits_ratio", 1))
+        if self._ctc:
+            self.sharing = sound_sharing(pipeline.model, per_frame=True)
+        else:
+            self.sharing = GenerationSharing(pipeline.model, pipeline.tokenizer, pads=False)
+
+    def check(self, parameters: SpeechParameters) -> None:
+        if parameters.task == "translate" or parameters.return_language:
+            raise BadInput("only Whisper models translate speech or name its language")
+        if parameters.return_timestamps and not self._ctc:
+            raise BadInput("this model gives no timestamps")
+
+    def cut(self, pieces: Iterator[Samples], parameters: SpeechParameters) -> Iterator[Window]:
+        if not self._ctc:  # nothing says where in a window their words were, so windows cannot overlap
+            seconds = max(1, parameters.chunk_length_s or _GENERATED_SECONDS)
+            return windows(
+                pieces, round(seconds * self.rate), find_end=partial(find_pause, rate=self.rate, or_quietest=True)
+            )
+        if parameters.chunk_length_s:
+            return self.overlapping(pieces, parameters.chunk_length_s, parameters, self._unit)
+        held, count = [], 0
+        for piece in pieces:
+            held.append(piece)
+            count += len(piece)
+            if count > _WHOLE_SECONDS * self.rate:
+                return self.overlapping(chain(held, pieces), _WINDOW_SECONDS, parameters, self._unit)
+        return windows(held, count)
+
+    def window_item(self, window: Window, clip: Clip) -> Item:
+        return self.start(partial(self._heard, window, clip.parameters))
+
+    def _heard(self, window: Window, parameters: SpeechParameters, notes: Notes) -> dict[str, Any]:
+        inputs = next(self._pipeline.preprocess(long_enough(window.samples)))
+        if window.left or window.right:
+            inputs["stride"] = (len(window.samples), window.left, window.right)
+        notes.seed = parameters.seed
+        return self._pipeline.forward(
+            inputs, **({} if self._ctc else parameters.generate_options(self._pipeline.model))
+        )
+
+    def transcript(self, clip: Clip, outputs: list[Any]) -> dict[str, Any]:
+        for output in outputs:
+            output.pop("is_last", None)
+        if not self._ctc:
+            texts = [self._pipeline.postprocess([output])["text"] for output in outputs]
+            return {"text": texts[0] if len(texts) == 1 else " ".join(text.strip() for text in texts)}
+        wanted = clip.parameters.return_timestamps
+        result = self._pipeline.postprocess(
+            outputs, return_timestamps="char" if wanted == "char" else wanted and "word"
+        )
+        if not clip.detailed:
+            return result
+        words = spans(result["chunks"], "word", clip.seconds)
+        details = {"language": clip.parameters.language or "", "duration": clip.seconds, "segments": _segments(words)}
+        return {"text": result["text"], **details, **({"words": words} if wanted == "word" else {})}
+
+
+def _segments(words: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    segments: list[dict[str, Any]] = []
+    for word in words:
+        last = segments[-1] if segments else None
+        if last and word["start"] - last["end"] < _PAUSE_SECONDS and word["end"] - last["start"] < _SEGMENT_SECONDS:
+            last.update(end=word["end"], text=f"{last['text']} {word['word']}")
+        else:
+            segments.append({"id": len(segments), "start": word["start"], "end": word["end"], "text": word["word"]})
+    return segments

@@ -1,0 +1,96 @@
+"""table-question-answering."""
+
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from tiffin.engines.model import ModelSource
+from tiffin.errors import BadInput, TooLarge
+from tiffin.messages import Request
+
+from ._generation import GenerateParameters
+from ._inputs import Given, wrong_shape
+from ._tapped import EachInput, Notes
+
+# TAPAS numbers rows and columns up to this, and no model reads so much text.
+_MAX_SIDE = 255
+_MAX_CHARACTERS = 100_000
+
+
+class TableParameters(GenerateParameters):
+    synonyms: ClassVar = {"question": "query"}
+
+    query: str | list[str] = Field(min_length=1, max_length=10_000)
+    sequential: bool = False
+    padding: bool | Literal["longest", "max_length", "do_not_pad"] = True
+    truncation: bool | Literal["drop_rows_to_fit", "do_not_truncate"] | None = None
+
+
+class TableQuestionAnswering(EachInput):
+    tasks: ClassVar = {
+        "table-question-answering": {
+            "table": {"City": ["Pune", "Oslo"], "River": ["Mula", "Akerselva"]},
+            "query": "Which river runs through Oslo?",
+        }
+    }
+    keys = ("table",)
+    parameters = TableParameters
+
+    def load(self, source: ModelSource) -> None:
+        from tiffin.engines.library.generation import GenerationSharing
+        from tiffin.engines.library.sharing import Sharing, text_padding
+        from tiffin.engines.torch.pretrained import load_pipeline
+
+        self._pipeline = pipeline = load_pipeline(source, source.task)
+        self._selects = pipeline.model.config.model_type == "tapas"
+        if self._selects:
+            self.sharing = Sharing(pipeline.model, text_padding(pipeline.tokenizer, cropped=("logits",)))
+        else:
+            self.sharing = GenerationSharing(pipeline.model, pipeline.tokenizer)
+
+    def read(self, request: Request) -> tuple[list[Given[Any]], bool]:
+        # In a list, so that a table is not taken for an input's object, nor its rows for inputs.
+        single = not isinstance(request.inputs, list)
+        given, _ = super().read(replace(request, inputs=[request.inputs] if single else request.inputs))
+        return ([given[0]._replace(where="inputs")] if single else given), single
+
+    def answer(self, given: Given[TableParameters], notes: Notes) -> Any:
+        import pandas
+
+        parameters, pipeline = given.parameters, self._pipeline
+        names, rows = _cells(given.value, f"{given.where}.table")
+        sizes = accumulate(sum(map(len, row)) for row in [names, *rows[:_MAX_SIDE]])
+        kept = rows[: max(0, sum(size <= _MAX_CHARACTERS for size in sizes) - 1)]
+        if not kept or (len(kept) < len(rows) and parameters.truncation in (False, "do_not_truncate")):
+            raise TooLarge(f"a table is read up to {_MAX_SIDE} rows and {_MAX_CHARACTERS} characters")
+        queries = parameters.query
+        if isinstance(queries, list) and (len(queries) > 64 or sum(map(len, queries)) > _MAX_CHARACTERS):
+            raise TooLarge(f"a table may have 64 queries of {_MAX_CHARACTERS} characters in all")
+
+        asked = {"table": pandas.DataFrame(kept, columns=names), "query": queries}
+        inputs = pipeline.preprocess(asked, **parameters.given("truncation"))
+        read = int(inputs["token_type_ids"][..., 2].max()) if self._selects else len(kept)  # each token's row
+        notes.truncated, notes.seed = any(map(any, rows[read:])), parameters.seed
+        options = {} if self._selects else parameters.generate_options(pipeline.model)
+        return pipeline.postprocess(pipeline.forward(inputs, sequential=parameters.sequential, **options))
+
+
+def _cells(table: Any, where: str) -> tuple[list[str], list[list[str]]]:
+    """From an object of columns, or a list of rows that are objects."""
+    if isinstance(table, list) and table and all(isinstance(row, dict) for row in table):
+        names = list(dict.fromkeys(name for row in table for name in row))
+        table = {name: [row.get(name) for row in table] for name in names[: _MAX_SIDE + 1]}
+    if (
+        not isinstance(table, dict)
+        or not table
+        or not all(isinstance(cells, list) and cells for cells in table.values())
+    ):
+        raise wrong_shape(where, table, "an object with a list of cells for each column")
+    if len(table) > _MAX_SIDE:
+        raise TooLarge(f"{where} has more than {_MAX_SIDE} columns")
+    if len({len(cells) for cells in table.values()}) > 1:
+        raise BadInput(f"the columns of {where} differ in length")
+    rows = zip(*table.values(), strict=True)
+    return list(table), [["" if cell is None else str(cell) for cell in row] for row in rows]

@@ -1,0 +1,159 @@
+"""The tasks that read one image, through transformers' own pipelines."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from tiffin.engines.choice import open_onnx
+from tiffin.engines.model import ModelSource, Recipe
+from tiffin.engines.onnx.session import IMAGE_CLASSIFIER, open_graph
+from tiffin.errors import BadInput
+from tiffin.media.images import image_base64, read_image
+
+from ._inputs import Given
+from ._parameters import HypothesisParameters, LabelParameters, Parameters, RankedParameters
+from ._tapped import Asked, EachInput, Notes, run_steps
+
+# The library scales a score for every class or query up to the image's size.
+_MAX_MASK_SCORES = 1 << 27
+
+
+class FeatureParameters(Parameters):
+    pool: bool = False
+
+
+class DetectionParameters(Parameters):
+    threshold: float | None = Field(None, ge=0, le=1)
+
+
+class ZeroShotDetectionParameters(LabelParameters, DetectionParameters):
+    top_k: int | None = Field(None, ge=1)
+
+
+class SegmentationParameters(DetectionParameters):
+    subtask: Literal["semantic", "instance", "panoptic"] | None = None
+    mask_threshold: float | None = Field(None, ge=0, le=1)
+    overlap_mask_area_threshold: float | None = Field(None, ge=0, le=1)
+
+
+class ImagePipeline(EachInput):
+    """Only equal shapes share a pass: padding changes what DETR and its kin see."""
+
+    tasks: ClassVar = {"depth-estimation": "@photo.jpg"}
+    keys = ("image", "images")
+    takes_media = True
+
+    def load(self, source: ModelSource) -> None:
+        from tiffin.engines.torch.pretrained import load_pipeline
+
+        self.pipeline = load_pipeline(source, source.task)
+        self.sharing = self.open_sharing()
+
+    def open_sharing(self) -> Any:
+        from tiffin.engines.library.sharing import Sharing
+
+        return Sharing(self.pipeline.model)
+
+    def answer(self, given: Given[Any], notes: Notes) -> Any:
+        return run_steps(self.pipeline, partial(read_image, given.value, given.where), **given.parameters.given())
+
+
+class ImageClassification(ImagePipeline):
+    tasks: ClassVar = {"image-classification": "@photo.jpg"}
+    parameters = RankedParameters
+
+    def load(self, source: ModelSource) -> None:
+        self._export, self._engine_reason = open_onnx(source, Recipe("transformers", IMAGE_CLASSIFIER), open_graph)
+        super().load(source)
+        if self._export:
+            import torch
+
+            torch.set_num_threads(1)  # its idle threads would spin against ONNX Runtime's
+            self.sharing.methods["forward"] = partial(self._forward, self.sharing.methods["forward"])
+
+    def describe(self) -> dict[str, Any]:
+        engine = "onnx" if self._export else "torch"
+        return {**super().describe(), "engine": engine, "engine_reason": self._engine_reason}
+
+    def _forward(self, own: Callable[..., Any], pixel_values: Any) -> Any:
+        import torch
+        from transformers.modeling_outputs import ImageClassifierOutput
+
+        assert self._export
+        if list(pixel_values.shape[1:]) != self._export.get_inputs()[0].shape[1:]:
+            return own(pixel_values=pixel_values)
+        logits = self._export.run(None, {"pixel_values": pixel_values.contiguous().numpy()})[0]
+        return ImageClassifierOutput(logits=torch.from_numpy(logits))
+
+
+class ImageFeatures(ImagePipeline):
+    tasks: ClassVar = {"image-feature-extraction": "@photo.jpg"}
+    parameters = FeatureParameters
+
+    def answer(self, given: Given[FeatureParameters], notes: Notes) -> Any:
+        if given.parameters.pool and any("pooler." in name for name in self.pipeline.model.unloaded):
+            raise BadInput("this model was saved without its pooling layer, so pool would give random numbers")
+        image = partial(read_image, given.value, given.where)
+        return run_steps(self.pipeline, image, pool=given.parameters.pool, return_tensors=True).clone()
+
+
+class ObjectDetection(ImagePipeline):
+    tasks: ClassVar = {"object-detection": "@photo.jpg"}
+    parameters = DetectionParameters
+
+
+class ZeroShotImageClassification(ImagePipeline):
+    tasks: ClassVar = {"zero-shot-image-classification": "@photo.jpg"}
+    example_parameters: ClassVar = {"candidate_labels": "cat,dog"}
+    parameters = HypothesisParameters
+
+    def open_sharing(self) -> Any:
+        from tiffin.engines.library.sharing import DualSharing, text_padding
+
+        return DualSharing(self.pipeline.model, text_padding(self.pipeline.tokenizer))
+
+
+class ZeroShotObjectDetection(ImagePipeline):
+    tasks: ClassVar = {"zero-shot-object-detection": "@photo.jpg"}
+    example_parameters: ClassVar = {"candidate_labels": "cat,dog"}
+    parameters = ZeroShotDetectionParameters
+
+    def open_sharing(self) -> Any:
+        from tiffin.engines.library.sharing import Sharing, text_padding
+
+        # Grounding DINO's logits are per token, and its text attends to the image.
+        pads = self.pipeline.model.config.model_type.startswith("owl")
+        return Sharing(self.pipeline.model, text_padding(self.pipeline.tokenizer) if pads else None)
+
+    def answer(self, given: Given[Any], notes: Notes) -> Any:
+        return self.pipeline(read_image(given.value, given.where), **given.parameters.given())
+
+
+class ImageSegmentation(ImagePipeline):
+    tasks: ClassVar = {"image-segmentation": "@photo.jpg"}
+    parameters = SegmentationParameters
+
+    def answer(self, given: Given[SegmentationParameters], notes: Notes) -> Any:
+        from PIL import Image
+
+        pipeline, config = self.pipeline, self.pipeline.model.config
+        inputs = pipeline.preprocess(read_image(given.value, given.where), **given.parameters.given("subtask"))
+        ((height, width),) = inputs["target_size"]
+        layers = max(config.num_labels, getattr(config, "num_queries", 1))
+        scale = min(1, (max(1 << 20, _MAX_MASK_SCORES // layers) / (height * width)) ** 0.5)
+        inputs["target_size"] = [(round(height * scale), round(width * scale))]
+        segments = pipeline.postprocess(pipeline.forward(inputs), **given.parameters.given())
+        # Encoded one by one, since each is as large as the image.
+        return [
+            {**each, "mask": image_base64(each["mask"].resize((width, height), Image.Resampling.NEAREST))}
+            for each in segments
+        ]
+
+    def finish(self, state: Asked, outputs: list[Any]) -> Any:
+        if state.request.compat:
+            outputs = [
+                [{**each, "score": 1 if each["score"] is None else each["score"]} for each in x] for x in outputs
+            ]
+        return super().finish(state, outputs)

@@ -1,0 +1,129 @@
+"""image-text-to-text: a prompt or a conversation, with images."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from tiffin.engines.model import ModelSource
+from tiffin.errors import BadInput, TooLarge, quoted
+from tiffin.media.images import read_image
+from tiffin.messages import Request
+
+from ._generation import GenerateParameters
+from ._inputs import Given, string, wrong_shape
+from ._tapped import EachInput, Notes
+
+_MAX_IMAGES = 32
+_MAX_CHARACTERS = 1 << 20
+_IMAGE_KEYS = ("image", "url", "base64", "path", "image_url")
+
+
+class VisionChatParameters(GenerateParameters):
+    synonyms: ClassVar = {"prompt": "text", "messages": "text"}
+
+    text: str | list[dict[str, Any]] = Field(min_length=1)
+    return_full_text: bool = True
+    continue_final_message: bool | None = None
+    clean_up_tokenization_spaces: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+class VisionChat(EachInput):
+    tasks: ClassVar = {"image-text-to-text": "@photo.jpg"}
+    example_parameters: ClassVar = {"text": "What is this?"}
+    keys = ("images", "image")
+    parameters = VisionChatParameters
+    takes_media = True
+
+    def load(self, source: ModelSource) -> None:
+        from tiffin.engines.library.generation import GenerationSharing
+        from tiffin.engines.torch.pretrained import load_pipeline
+
+        self._pipeline = load_pipeline(source, source.task)
+        self.sharing = GenerationSharing(self._pipeline.model, self._pipeline.processor.tokenizer)
+
+    def read(self, request: Request) -> tuple[list[Given[Any]], bool]:
+        single = not isinstance(request.inputs, list) or _is_chat(request.inputs)
+        has_text = any(name in request.parameters for name in ("text", "prompt", "messages"))
+        objects = [_as_object(each, has_text) for each in ([request.inputs] if single else request.inputs)]
+        given, _ = super().read(replace(request, inputs=objects))
+        return ([given[0]._replace(where="inputs")] if single else given), single
+
+    def answer(self, given: Given[VisionChatParameters], notes: Notes) -> Any:
+        parameters, processor = given.parameters, self._pipeline.processor
+        files = [] if given.value is None else given.value if isinstance(given.value, list) else [given.value]
+        options = parameters.given(*VisionChatParameters.model_fields.keys() - GenerateParameters.model_fields.keys())
+        text = options.pop("text")
+        options["generate_kwargs"] = parameters.generate_options(self._pipeline.model)
+        notes.seed = parameters.seed
+
+        if not isinstance(text, str):
+            results = self._pipeline(text=_conversation(text, files, given.where), **options)
+            return [_with_own_messages(result, text) for result in results]
+        if getattr(processor, "chat_template", None) and str(getattr(processor, "image_token", "")) not in text:
+            # The caller has not placed the images, and the template knows where they go.
+            turn = {"role": "user", "content": [*({"type": "image"} for _ in files), {"type": "text", "text": text}]}
+            chat = _conversation([turn], files, given.where)
+            results = self._pipeline(text=chat, **{**options, "return_full_text": False})
+            start = text if parameters.return_full_text else ""
+            return [{"input_text": text, "generated_text": start + each["generated_text"]} for each in results]
+        _require_within_limits(len(files), len(text))
+        images = [read_image(file, f"{given.where}.images") for file in files]
+        return self._pipeline(images=images or None, text=text, **options)
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" in value[0]
+
+
+def _as_object(value: Any, has_text: bool) -> Any:
+    if isinstance(value, dict):
+        return value if value.keys() & {"images", "image"} else {"images": None, **value}
+    is_text = _is_chat(value) or (isinstance(value, str) and not has_text)
+    return {"images": None, "text": value} if is_text else {"images": value}
+
+
+def _conversation(messages: list[dict[str, Any]], files: list[Any], where: str) -> list[dict[str, Any]]:
+    """Rebuilt from what we know, because the library would fetch any URL or path in it."""
+    unplaced, turns = list(files), []
+    for at, message in enumerate(messages):
+        place, content = f"{where}: message {at}", message.get("content")
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
+            raise wrong_shape(f"{place}'s content", content, "a string or a list of parts")
+        role = string(message.get("role"), f"{place}'s role")
+        turns.append({"role": role, "content": [_part(part, unplaced, place) for part in parts]})
+    if unplaced:
+        raise BadInput(f'{where} has more images than its messages have parts {{"type": "image"}}')
+    every = [part for turn in turns for part in turn["content"] if isinstance(part, dict)]
+    pictures = [part for part in every if part["type"] == "image"]
+    _require_within_limits(len(pictures), sum(len(part.get("text", "")) for part in every))
+    for at, part in enumerate(pictures):
+        part["image"] = read_image(part["image"], f"{where}: image {at}")
+    return turns
+
+
+def _part(part: dict[str, Any], unplaced: list[Any], place: str) -> dict[str, Any]:
+    kind = part.get("type")
+    if kind == "text":
+        return {"type": "text", "text": string(part.get("text"), f"{place}'s text")}
+    if kind not in ("image", "image_url"):
+        raise BadInput(f"{place} has a part of type {quoted(kind)}; allowed: text, image, image_url")
+    file = next((part[key] for key in _IMAGE_KEYS if part.get(key)), None)
+    if file is None and not unplaced:
+        raise BadInput(f"{place} has a place for an image, but no image is left for it")
+    return {"type": "image", "image": file.get("url") if isinstance(file, dict) else file or unplaced.pop(0)}
+
+
+def _require_within_limits(images: int, characters: int) -> None:
+    if images > _MAX_IMAGES or characters > _MAX_CHARACTERS:
+        raise TooLarge(f"a prompt may hold {_MAX_IMAGES} images and {_MAX_CHARACTERS} characters")
+
+
+def _with_own_messages(result: dict[str, Any], messages: list[dict[str, Any]]) -> dict[str, Any]:
+    """The library repeats the conversation, which the caller should find as they sent it."""
+    generated = result["generated_text"]
+    if isinstance(generated, list):
+        generated = [*messages[: len(generated) - 1], generated[-1]]
+    return {"input_text": messages, "generated_text": generated}

@@ -1,0 +1,129 @@
+"""text-to-speech and text-to-audio."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from tiffin.engines.model import ModelSource
+from tiffin.errors import BadInput, TooLarge
+from tiffin.media.audio import Samples
+from tiffin.media.sound_files import at_speed, audio_bytes
+from tiffin.messages import AUDIO_TYPES, JSON, Blob, Request
+from tiffin.runner.handler import Item
+
+from ._generation import GenerateParameters
+from ._inputs import Given, each_input, require_one_file, string, unlisted
+from ._tapped import Notes, TappedHandler
+
+_MAX_CHARACTERS = 20_000
+# Speech models are trained on sentences: longer texts make them stop early or run out of memory.
+_PIECE_CHARACTERS = 300
+_AFTER_SENTENCE = re.compile(r"(?<=[.!?;\u0964])\s+|(?<=[\u3002\uff01\uff1f])")
+
+
+class VoiceParameters(GenerateParameters):
+    groups: ClassVar = (*GenerateParameters.groups, "forward_params")
+
+    speed: float = Field(1, ge=0.25, le=4)
+    speaker_id: int | None = Field(None, ge=0)
+    speaker_embeddings: list[float] | list[list[float]] | None = None
+    guidance_scale: float | None = Field(None, ge=0, le=100)
+
+
+class Asked(NamedTuple):
+    given: list[Given[VoiceParameters]]
+    piece_counts: list[int]
+    single: bool
+    accept: str
+
+
+class TextToAudio(TappedHandler[Asked]):
+    tasks: ClassVar = {"text-to-audio": "Good morning.", "text-to-speech": "Good morning."}
+    answer_types = (JSON, *AUDIO_TYPES)
+
+    def load(self, source: ModelSource) -> None:
+        from tiffin.engines.library.generation import GenerationSharing
+        from tiffin.engines.library.sharing import Sharing
+        from tiffin.engines.library.vits import VitsSharing
+        from tiffin.engines.torch.pretrained import load_pipeline
+
+        self._pipeline = pipeline = load_pipeline(source, "text-to-audio")
+        self._kind = pipeline.model.config.model_type
+        if self._kind == "vits":
+            self.sharing = VitsSharing(pipeline.model, pipeline.tokenizer)
+        elif self._kind == "musicgen":
+            self.sharing = GenerationSharing(pipeline.model, pipeline.tokenizer)
+        else:  # in a batch, the others do not say where each sound ends
+            self.sharing = Sharing(pipeline.model)
+            self.sharing.level = "none"
+
+    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+        given, single = each_input(request, ["text", "text_inputs"], VoiceParameters)
+        require_one_file(request, single)
+        for value, where, _ in given:
+            if not string(value, where).strip():
+                raise BadInput(f"{where} is empty")
+            if len(value) > _MAX_CHARACTERS:
+                raise TooLarge(f"{where} has more than {_MAX_CHARACTERS} characters")
+        asked = Asked(given, [], single, request.accept)
+        return self._items(asked), asked
+
+    def _items(self, asked: Asked) -> Iterator[Item]:
+        for text, _, parameters in asked.given:
+            pieces = [text] if self._kind.startswith("musicgen") else _pieces(text)
+            asked.piece_counts.append(len(pieces))
+            for piece in pieces:
+                yield self.start(partial(self._sound, piece, parameters))
+
+    def _sound(self, text: str, parameters: VoiceParameters, notes: Notes) -> Samples:
+        import torch
+
+        pipeline, model = self._pipeline, self._pipeline.model
+        options = parameters.given(*VoiceParameters.model_fields.keys() - {"seed", "speed"})
+        if "speaker_embeddings" in options:
+            options["speaker_embeddings"] = torch.atleast_2d(torch.tensor(options["speaker_embeddings"]))
+        if self._kind == "vits":
+            options = parameters.given("speaker_id")  # it has no tokens to sample
+        elif parameters.num_return_sequences not in (None, 1):
+            raise BadInput("a text has one sound; leave out num_return_sequences")
+        notes.seed = parameters.seed
+
+        output = pipeline.forward(pipeline.preprocess(text), forward_params=options, generate_kwargs={})
+        sound = pipeline.postprocess(output)["audio"]
+        # The toolkit's answer keeps the model's batch and channel axes, which transformers 5 drops.
+        axes = output.ndim if isinstance(output, torch.Tensor) else 3 if model.config.model_type == "musicgen" else 2
+        return np.array(sound, np.float32, ndmin=axes)
+
+    def finish(self, state: Asked, outputs: list[Samples]) -> Any:
+        remaining, rate = iter(outputs), self._pipeline.sampling_rate
+        results: list[Any] = []
+        for given, count in zip(state.given, state.piece_counts, strict=True):
+            sound = np.concatenate(list(islice(remaining, count)), axis=-1)
+            channels = sound.reshape(-1, sound.shape[-1])
+            if given.parameters.speed != 1:
+                channels = at_speed(channels, rate, given.parameters.speed)
+            if state.accept == JSON:
+                results.append({"audio": channels.reshape(*sound.shape[:-1], -1), "sampling_rate": rate})
+            else:
+                results.append(Blob(audio_bytes(channels, rate, state.accept), state.accept))
+        return unlisted(results, state.single)
+
+
+def _pieces(text: str) -> list[str]:
+    """As many whole sentences as fit in each."""
+    if len(text) <= _PIECE_CHARACTERS:
+        return [text]
+    pieces: list[str] = []
+    for sentence in _AFTER_SENTENCE.split(text):
+        for part in textwrap.wrap(sentence, _PIECE_CHARACTERS):
+            if pieces and len(pieces[-1]) + len(part) < _PIECE_CHARACTERS:
+                pieces[-1] += " " + part
+            else:
+                pieces.append(part)
+    return pieces

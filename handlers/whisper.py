@@ -1,0 +1,202 @@
+"""automatic-speech-recognition with Whisper."""
+
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import Field, model_validator
+
+from tiffin.engines.model import ModelSource
+from tiffin.engines.parts import load_part
+from tiffin.errors import BadInput, quoted
+from tiffin.hub.files import read_json
+from tiffin.media.audio import Samples, Window, find_pause
+from tiffin.runner.handler import Item
+from tiffin.runner.plan import slow_costs
+
+from ._tapped import callers_fault, seeded
+from ._transcripts import Clip, Recognizer, SpeechParameters, spans
+
+_WINDOW_SIZE = 1000  # in tokens: eight to a pass on a CPU
+# With these, the library's handling of one window depends on its batch.
+_ALONE = ("seed", "condition_on_prev_tokens", "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
+
+_Temperature = Annotated[float, Field(ge=0, le=100)]
+
+
+class WhisperParameters(SpeechParameters):
+    temperatures: list[_Temperature] | None = Field(None, min_length=1, max_length=10)
+    condition_on_prev_tokens: bool | None = None
+    compression_ratio_threshold: float | None = None
+    logprob_threshold: float | None = None
+    no_speech_threshold: float | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fallback_temperatures(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(values.get("temperature"), list):
+            values["temperatures"] = values.pop("temperature")
+        return values
+
+
+class _Heard(NamedTuple):
+    features: Any
+    place: tuple[int, int, int, int]  # the window's start, length and strides
+    options: dict[str, Any]
+    clip: Clip
+
+
+class WhisperRecognition(Recognizer):
+    tasks: ClassVar = {"automatic-speech-recognition": "@speech.wav"}
+    parameters = WhisperParameters
+
+    @classmethod
+    def suits(cls, folder: Path) -> bool:
+        return read_json(folder / "config.json", {}).get("model_type") == "whisper"
+
+    def __init__(self, source: ModelSource) -> None:
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+        from tiffin.engines.library.whisper import Whisper
+        from tiffin.engines.torch.pretrained import load_model
+
+        self._model = load_model(source, ["AutoModelForSpeechSeq2Seq"])
+        self._tokenizer, self._extractor = load_part(source, "tokenizer"), load_part(source, "feature_extractor")
+        self._whisper = Whisper(self._model, self._tokenizer)
+        self._names, self._codes = LANGUAGES, TO_LANGUAGE_CODE
+        self.rate = self._extractor.sampling_rate
+        self.costs = slow_costs(source.device)
+
+    def describe(self) -> dict[str, Any]:
+        return {"engine": "torch", "batch_sharing": "any"}
+
+    def check(self, parameters: WhisperParameters) -> None:
+        if parameters.return_timestamps == "char":
+            raise BadInput('Whisper has no timestamps for characters; return_timestamps may be true or "word"')
+        if (parameters.chunk_length_s or 0) > self._extractor.chunk_length:
+            raise BadInput(
+                f"chunk_length_s may be at most {self._extractor.chunk_length}, which is all that Whisper hears"
+            )
+        if (parameters.num_return_sequences or 1) > 1:
+            raise BadInput("a recording has one transcript; leave out num_return_sequences")
+        self._language(parameters)
+
+    def _language(self, parameters: WhisperParameters) -> str | None:
+        if not parameters.language:
+            return None
+        name = parameters.language.lower().strip("<|>").replace("_", "-").partition("-")[0]  # as in en-US
+        token = f"<|{self._codes.get(name, name)}|>"
+        known = self._model.generation_config.lang_to_id if self._whisper.multilingual else ["<|en|>"]
+        if token not in known:
+            raise BadInput(
+                f"this model does not know the language {quoted(parameters.language)}; use a code, such as en"
+            )
+        return token
+
+    def cut(self, pieces: Iterator[Samples], parameters: WhisperParameters) -> Iterator[Window]:
+        # The library joins overlaps by their common words, and drops or repeats sentences where there are few.
+        seconds = parameters.chunk_length_s or self._extractor.chunk_length
+        return self.overlapping(pieces, seconds, parameters, find_end=partial(find_pause, rate=self.rate))
+
+    def window_item(self, window: Window, clip: Clip) -> Item:
+        parameters = clip.parameters
+        options = parameters.generate_options(self._model) | parameters.given("prompt", *_ALONE[1:])
+        options |= {"language": self._language(parameters), "return_timestamps": bool(parameters.return_timestamps)}
+        if self._whisper.multilingual:
+            options["task"] = parameters.task or "transcribe"
+        if parameters.temperatures or parameters.given(*_ALONE[2:]):
+            options["temperature"] = tuple(parameters.temperatures or [parameters.temperature or 0.0])
+        if words := parameters.return_timestamps == "word":  # aligned over the longest row's steps
+            options |= {"return_token_timestamps": True, "return_segments": True}
+        features = self._extractor(
+            window.samples, sampling_rate=self.rate, return_tensors="pt", return_attention_mask=True
+        )
+        heard = _Heard(features, (window.start, len(window.samples), window.left, window.right), options, clip)
+        key = object() if words or parameters.given(*_ALONE) else (repr(options), clip.detailed)
+        return Item(heard, _WINDOW_SIZE * options["num_beams"], key)
+
+    def compute(self, items: Sequence[Item]) -> list[dict[str, Any]]:
+        _, _, options, clip = items[0].data
+        with seeded(clip.parameters.seed), callers_fault():
+            results = self._whisper.transcribe([item.data.features for item in items], options, clip.detailed)
+        for item, result in zip(items, results, strict=True):
+            start, *lengths = item.data.place
+            item.unfinished = result.pop("unfinished")
+            result |= {"start": start / self.rate, "stride": tuple(each / self.rate for each in lengths)}
+        return results
+
+    def transcript(self, clip: Clip, outputs: list[Any]) -> dict[str, Any]:
+        parameters = clip.parameters
+        wanted = "word" if parameters.return_timestamps == "word" else bool(parameters.return_timestamps)
+        if not clip.detailed:
+            return self._decoded(outputs, wanted, parameters.return_language)
+        result = self._decoded(outputs, True, False)
+        own_starts = [output["start"] + output["stride"][1] for output in outputs]
+        segments = []
+        for at, span in enumerate(spans(result["chunks"], "text", clip.seconds)):
+            window = outputs[bisect_right(own_starts, (span["start"] + span["end"]) / 2) - 1]
+            text = span["text"].encode()
+            segments.append(
+                {
+                    "id": at,
+                    "seek": round(window["start"] * 100),
+                    **span,
+                    "tokens": self._tokenizer.encode(span["text"], add_special_tokens=False),
+                    "temperature": parameters.temperature or 0.0,
+                    "avg_logprob": window["avg_logprob"],
+                    "compression_ratio": len(text) / len(zlib.compress(text)),
+                    "no_speech_prob": window["no_speech_prob"],
+                }
+            )
+        language = self._names[outputs[0]["language"].strip("<|>")]
+        details = {"text": result["text"], "language": language, "duration": clip.seconds, "segments": segments}
+        if wanted == "word":
+            details["words"] = spans(self._decoded(outputs, "word", False)["chunks"], "word", clip.seconds)
+        return details
+
+    def _decoded(self, outputs: list[Any], timestamps: bool | str, with_language: bool) -> dict[str, Any]:
+        import torch
+
+        if with_language:  # the tokenizer reads it from the tokens
+            outputs = [dict(output) for output in outputs]
+            for output in outputs:
+                language = self._tokenizer.convert_tokens_to_ids(output["language"])
+                for name, first in (("tokens", language), ("token_timestamps", 0)):
+                    if name in output:
+                        output[name] = torch.nn.functional.pad(output[name], (1, 0), value=first)
+        precision = self._extractor.chunk_length / self._model.config.max_source_positions
+        options = {"return_timestamps": timestamps, "return_language": with_language, "time_precision": precision}
+        text, chunks = "", []
+        for joined in _overlapping_runs(outputs, timed=bool(timestamps)):
+            own, more = self._tokenizer._decode_asr(joined, **options)
+            text += own
+            # Only the recording's last words may lack an end.
+            end = None if joined[-1] is outputs[-1] else joined[-1]["stride"][0]
+            chunks += [_shifted(chunk, joined[0]["start"], end) for chunk in more.get("chunks", ())]
+        return {"text": text, "chunks": chunks} if timestamps or with_language else {"text": text}
+
+
+def _overlapping_runs(outputs: list[Any], timed: bool) -> list[list[Any]]:
+    """Without timestamps, windows that share no phrase stay apart: a repeat is better than a loss."""
+    runs: list[list[Any]] = []
+    for output in outputs:
+        if output["stride"][1] and (timed or _share_a_phrase(runs[-1][-1]["tokens"][0], output["tokens"][0])):
+            runs[-1].append(output)
+        else:
+            runs.append([output])
+    return runs
+
+
+def _share_a_phrase(earlier: Any, later: Any) -> bool:
+    return SequenceMatcher(None, earlier.tolist(), later.tolist(), autojunk=False).find_longest_match().size >= 3
+
+
+def _shifted(chunk: dict[str, Any], start: float, end: float | None) -> dict[str, Any]:
+    if "timestamp" not in chunk:
+        return chunk
+    times = [each if end is None else min(end, end if each is None else each) for each in chunk["timestamp"]]
+    return {**chunk, "timestamp": [None if each is None else round(start + each, 2) for each in times]}

@@ -1,0 +1,56 @@
+"""The real front over a model in this process, which starts in a moment where a whole server takes seconds."""
+
+import pickle
+import socket
+import threading
+from contextlib import asynccontextmanager, contextmanager
+from types import SimpleNamespace
+
+import uvicorn
+
+from tiffin.front.app import build_app
+from tiffin.front.gateway import Gateway
+
+
+class _ModelService:
+    def __init__(self, model):
+        self._model = model
+
+    async def call(self, api, requests=()):
+        if api == "describe":
+            return self._model.info
+        if api == "status":
+            return {
+                "model_id": "model",
+                "workers": 1,
+                "max_batch_size": 64,
+                "max_wait_ms": 0,
+                "loaded": self._model.info,
+            }
+        payloads = [each[1] if api == "predict" else each for each in requests]
+        return list(map(pickle.dumps, self._model.replies(list(map(pickle.loads, payloads)))))
+
+    async def close(self):
+        pass
+
+
+@contextmanager
+def front(model):
+    app = build_app(model.settings)
+
+    @asynccontextmanager
+    async def lifespan(_):
+        app.state.gateway = Gateway(_ModelService(model), "http://front")
+        yield
+        await app.state.gateway.close()
+
+    app.router.lifespan_context = lifespan
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, loop="asyncio"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}")
+        finally:
+            server.should_exit = True
+            thread.join()

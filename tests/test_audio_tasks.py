@@ -1,0 +1,125 @@
+"""Each task that hears or makes sound, against the reference library."""
+
+import io
+
+import av
+import numpy as np
+import pytest
+from transformers import pipeline
+
+from tests.files import as_pcm, encoded, samples, wav
+from tests.support import WAV2VEC2, WHISPER, Loaded, as_json, assert_answers, refusal
+from tiffin.messages import Request
+
+CLIPS = [as_pcm(samples(name)) for name in ("welcome.wav", "station.mp3", "german.mp3")]
+
+
+def sent(sound, rate=16000):
+    return encoded(wav(sound * (32768 / 32767), rate))
+
+
+def compare(model, name, cases, sharing, rate=16000, **always):
+    reference = pipeline(model.info["task"], name, device="cpu")
+    wanted = [reference(sound, **{**always, **own}) for sound, own in cases]
+    assert_answers(model, [(sent(sound, rate), own) for sound, own in cases], wanted, sharing=sharing)
+
+
+def test_whisper(loaded):
+    cases = [
+        *((clip, {}) for clip in CLIPS),
+        *((clip, {"return_timestamps": True}) for clip in CLIPS[:2]),
+        (CLIPS[0], {"return_timestamps": "word"}),
+        (CLIPS[2], {"return_timestamps": True, "return_language": True}),
+        (CLIPS[2], {"generate_kwargs": {"task": "translate", "language": "german"}}),
+        (CLIPS[1], {"num_beams": 2}),
+    ]
+    compare(loaded(WHISPER), WHISPER, cases, "any", num_beams=1)
+
+
+def test_german_stays_german_unless_asked(loaded):
+    assert "keine Zeit" in loaded(WHISPER).ask(sent(CLIPS[2]))["text"]
+    assert "time" in loaded(WHISPER).ask(sent(CLIPS[2]), task="translate")["text"]
+    assert "does not know the language" in refusal(loaded(WHISPER), sent(CLIPS[2]), language="elvish")
+
+
+@pytest.mark.parametrize("name", [WHISPER, WAV2VEC2])
+def test_a_long_recording_is_heard_to_its_last_words(loaded, name):
+    pause = np.zeros(5 * 16000, np.float32)
+    parts = [samples("long.mp3"), pause, samples("station.mp3"), pause, samples("meeting.flac")]
+    parts.append(np.zeros(max(16000, 69 * 16000 - sum(map(len, parts))), np.float32))
+    text = loaded(name).ask(sent(np.concatenate([*parts, CLIPS[0][:12800]])))["text"].lower().strip(" .!")
+    marks = [
+        "weekly",
+        "next month",
+        "we expected",
+        "your manager",
+        "august",
+        "a message",
+        "your time",
+        "station",
+        "report",
+    ]
+    assert sorted(marks, key=text.index) == marks and {text.count(mark) for mark in marks} == {1}
+    assert text.endswith("good morning" if name == WHISPER else "morning")
+
+
+def test_wav2vec2_base_shares_a_pass_only_between_equal_lengths(loaded):
+    cases = [(CLIPS[0], {}), (CLIPS[1][: len(CLIPS[0])], {"return_timestamps": "word"}), (CLIPS[1], {})]
+    compare(loaded(WAV2VEC2), WAV2VEC2, cases, "equal")
+    assert sorted(each.items for each in loaded(WAV2VEC2).passes) == [1, 2]
+
+
+def test_ctc_with_a_mask(tiny):
+    cases = [(CLIPS[0], {}), (CLIPS[1], {"return_timestamps": "char"}), (CLIPS[1], {"chunk_length_s": 2})]
+    compare(Loaded(tiny("masked_ctc")), tiny("masked_ctc"), cases, "any")
+
+
+def test_classification(tiny):
+    cases = [(CLIPS[0], {}), (CLIPS[1], {"top_k": 2}), (CLIPS[2], {"function_to_apply": "sigmoid"})]
+    model = Loaded(tiny("sound_classifier"))
+    compare(model, tiny("sound_classifier"), cases, "any", top_k=5)
+    long, blip = model.replies([Request(sent(np.resize(CLIPS[0], 181 * 16000))), Request(sent(CLIPS[0][:5]))])
+    assert (long.truncated, blip.truncated, len(as_json(blip))) == (1, 0, 5)
+
+
+def test_zero_shot_classification(tiny):
+    cases = [(CLIPS[0], {"candidate_labels": ["speech", "a dog"]}), (CLIPS[1], {"candidate_labels": ["x", "y", "z"]})]
+    compare(Loaded(tiny("clap")), tiny("clap"), cases, "any", rate=48000)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "axes"),
+    [("vits", {"forward_params": {"speaker_id": 1}}, 2), ("musicgen", {"generate_kwargs": {"max_new_tokens": 8}}, 3)],
+)
+def test_sound_from_text(tiny, name, parameters, axes):
+    texts = ["hello", "a much longer sentence", "so long"]
+    reference = pipeline("text-to-audio", tiny(name), device="cpu")
+    wanted = [{**x, "audio": np.array(x["audio"], ndmin=axes)} for x in (reference(y, **parameters) for y in texts)]
+    tolerance = float(wanted[0]["audio"].std()) / 1000
+    assert_answers(Loaded(tiny(name)), [(text, parameters) for text in texts], wanted, tolerance, "any")
+
+
+def test_a_seed_repeats_a_voice(tiny):
+    first, other, again = Loaded(tiny("noisy_vits")).replies([Request("hello", {"seed": seed}) for seed in (1, 2, 1)])
+    assert as_json(first) == as_json(again) != as_json(other)
+
+
+@pytest.mark.parametrize(
+    ("accept", "codec"),
+    [
+        ("audio/wav", "pcm_s16le"),
+        ("audio/flac", "flac"),
+        ("audio/mpeg", "mp3"),
+        ("audio/ogg", "opus"),
+        ("audio/aac", "aac"),
+    ],
+)
+def test_sound_comes_in_the_accepted_format(loaded, tiny, accept, codec):
+    model, text = loaded(tiny("vits")), "a long text is spoken in pieces. " * 12
+    sound = np.array(model.ask(text)["audio"][0])
+    (reply,) = model.replies([Request(text, accept=accept)])
+    with av.open(io.BytesIO(reply.result.data)) as container:
+        assert container.streams.audio[0].codec.canonical_name == codec
+    assert len(samples(reply.result.data)) == pytest.approx(len(sound), abs=2048)
+    if codec in ("pcm_s16le", "flac"):
+        assert samples(reply.result.data) == pytest.approx(sound, abs=1e-4)

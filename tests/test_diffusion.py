@@ -1,0 +1,69 @@
+"""text-to-image and image-to-image, against diffusers with the toolkit's scheduler."""
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+
+from tests.files import drawing, encoded, opened
+from tests.support import Loaded, as_json, assert_answers, refusal
+from tiffin.messages import Request
+
+
+def levels(reply):
+    return np.asarray(opened(as_json(reply))).tolist()
+
+
+def drawn(kind, folder, cases):
+    draw = kind.from_pretrained(folder)
+    if kind is diffusers.AutoPipelineForText2Image:
+        draw.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(draw.scheduler.config)
+    for case in cases:
+        generator = torch.Generator().manual_seed(case.pop("seed"))
+        yield np.asarray(draw(**{"num_inference_steps": 3, **case}, generator=generator).images[0], float)
+
+
+@pytest.fixture
+def model(loaded, tiny):
+    return loaded(tiny("stable_diffusion"), default_num_inference_steps=3, default_guidance_scale=2)
+
+
+def test_requests_of_equal_size_and_steps_share_a_batch(model, tiny):
+    cases = [
+        ("a cat", {"seed": 1}),
+        ("a very tall lighthouse", {"seed": 2}),
+        ("a cat", {"seed": 1, "width": 48, "height": 24, "negative_prompt": "dog"}),
+        ("a fox", {"seed": 3, "width": 48, "height": 24, "negative_prompt": "hen"}),
+        ("a cat", {"seed": 1, "num_inference_steps": 2, "guidance_scale": 9}),
+    ]
+    asked = [{"prompt": prompt, "guidance_scale": 2, **own} for prompt, own in cases]
+    wanted = list(drawn(diffusers.AutoPipelineForText2Image, tiny("stable_diffusion"), asked))
+    assert_answers(model, cases, wanted, 1, read=levels)
+    assert sorted(each.requests for each in model.passes) == [1, 2, 2]
+
+
+def test_image_to_image(tiny):
+    cases = [
+        (drawing(48, 32, seed), {"prompt": text, "seed": seed}) for seed, text in enumerate(["a cat", "a big dog"])
+    ]
+    asked = [{"image": image, **own} for image, own in cases]
+    wanted = list(drawn(diffusers.AutoPipelineForImage2Image, tiny("stable_diffusion"), asked))
+    model = Loaded(tiny("stable_diffusion"), "image-to-image", default_num_inference_steps=3)
+    assert_answers(model, [(encoded(image), own) for image, own in cases], wanted, 1, read=levels)
+    assert opened(model.ask(encoded(drawing(45, 27)))).size == (45, 27)
+    assert "no step is left" in refusal(model, encoded(drawing(32, 32)), strength=0.1)
+
+
+def test_any_size(model):
+    assert opened(model.ask({"prompt": "a cat"}, target_size={"width": 45, "height": 19})).size == (45, 19)
+    assert "4194304 pixels" in refusal(model, "a cat", width=4096, height=4096)
+
+
+def test_images_differ_without_a_seed_and_a_scheduler_stays_with_its_request(model):
+    assert model.ask("a cat") != model.ask("a cat")
+    before = model.ask("a cat", seed=1)
+    assert model.ask("a cat", seed=1, scheduler="EulerDiscreteScheduler") != before == model.ask("a cat", seed=1)
+
+
+def test_a_prompt_that_the_model_cuts_is_flagged(model):
+    assert [each.truncated for each in model.replies([Request("a cat"), Request("a cat " * 40)])] == [0, 1]

@@ -1,0 +1,80 @@
+"""Shares calls to a model's `generate`."""
+
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from tiffin.engines.library.sharing import Sharing, text_padding
+from tiffin.engines.library.tap import Call
+from tiffin.errors import BadInput
+
+# These count the padding as part of the prompt.
+_READ_THE_PROMPT = ("max_length", "min_length", "repetition_penalty", "no_repeat_ngram_size")
+_READ_THE_SOURCE = ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size")
+
+
+class GenerationSharing(Sharing):
+    def __init__(self, model: Any, tokenizer: Any, pads: bool = True) -> None:
+        self._echoes_prompt = not model.config.is_encoder_decoder
+        super().__init__(model, text_padding(tokenizer, left=self._echoes_prompt) if pads else None)
+        settings = self._settings = getattr(model, "generation_config", None) or GenerationConfig()
+        ends = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+        ends = [*ends, settings.pad_token_id, tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id]
+        self._ends = torch.tensor([token for token in ends if token is not None], dtype=torch.long)
+
+    def size(self, call: Call) -> int:
+        rows = max(self._setting(call, "num_beams") or 1, self._setting(call, "num_return_sequences") or 1)
+        return rows * (super().size(call) + self._limit(call) // 8)  # few outputs come near their limit
+
+    def fit(self, call: Call) -> None:
+        super().fit(call)
+        if call.method == "generate" and self.positions:
+            room = self.positions - self._prompt_length(call)
+            if room < 1:
+                raise BadInput(f"the prompt fills all of the model's {self.positions} positions")
+            if self._limit(call) > room:
+                call.arguments["max_new_tokens"] = room
+
+    def was_stopped(self, call: Call, output: Any) -> bool:
+        if not _is_token_ids(output):
+            return False
+        room = self._limit(call) - (output.shape[1] - self._prompt_length(call))
+        if room <= 0 and self._setting(call, "forced_eos_token_id") is not None:
+            return True
+        return room <= 1 and not torch.isin(output[:, -1].cpu(), self._ends).all()  # BLIP drops a prompt's last token
+
+    def _setting(self, call: Call, name: str) -> Any:
+        value = call.arguments.get(name)
+        settings = call.arguments.get("generation_config") or self._settings
+        return getattr(settings, name, None) if value is None else value
+
+    def _prompt_length(self, call: Call) -> int:
+        prompt = call.arguments.get("input_ids" if self._echoes_prompt else "decoder_input_ids")
+        return 1 if prompt is None else prompt.shape[1]
+
+    def _limit(self, call: Call) -> int:
+        whole = self._setting(call, "max_length") or 20
+        return self._setting(call, "max_new_tokens") or max(0, whole - self._prompt_length(call))
+
+    def _may_pad(self, call: Call) -> bool:
+        names = {*_READ_THE_SOURCE, *(_READ_THE_PROMPT if self._echoes_prompt else ())}
+        if self._setting(call, "max_new_tokens"):
+            names.discard("max_length")
+        return all(self._setting(call, name) in (None, 1.0 if "penalty" in name else 0) for name in names)
+
+    def _is_random(self, call: Call) -> bool:
+        return call.method == "generate" and bool(self._setting(call, "do_sample"))
+
+    def _own(self, call: Call, output: Any, padded_by: int) -> Any:
+        if not _is_token_ids(output):
+            return output
+        output = output[:, padded_by if self._echoes_prompt else 0 :]
+        # Rows that end early are filled up to their neighbours' length. One token of that is their own end.
+        written = (~torch.isin(output.cpu(), self._ends)).any(0).nonzero()
+        length = max(int(written[-1]) + 1 if len(written) else 0, min(self._prompt_length(call), output.shape[1]))
+        return output[:, : length + 1]
+
+
+def _is_token_ids(output: Any) -> bool:
+    return isinstance(output, torch.Tensor) and output.ndim == 2 and not output.is_floating_point()

@@ -1,0 +1,98 @@
+"""Runs Whisper on a batch of windows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_START_TOKENS = 4  # start, language, task and timestamps
+
+
+class Whisper:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._settings = model.generation_config
+        self.multilingual = bool(getattr(self._settings, "is_multilingual", False))
+
+    @torch.no_grad()
+    def transcribe(self, windows: Sequence[Any], options: dict[str, Any], scored: bool) -> list[dict[str, Any]]:
+        """For each of the extractor's outputs, its tokens and language, as the tokenizer's `_decode_asr` takes them."""
+        model, options = self._model, dict(options)
+        features = torch.cat([each["input_features"] for each in windows]).to(model.device, model.dtype)
+        mask = torch.cat([each["attention_mask"] for each in windows]).to(model.device)
+        if prompt := options.pop("prompt", None):
+            marker, *ids = self._tokenizer.get_prompt_ids(prompt).tolist()
+            options["prompt_ids"] = torch.tensor([marker, *ids[-(model.config.max_target_positions // 2 - 1) :]])
+            options["prompt_ids"] = options["prompt_ids"].to(model.device)
+        room = model.config.max_target_positions - _START_TOKENS - len(options.get("prompt_ids", ()))
+        limit = options["max_new_tokens"] = min(
+            options.get("max_new_tokens") or options.get("max_length") or room, room
+        )
+        options.pop("max_length", None)
+
+        with self._encoding_once():
+            languages = self._languages(features, options.pop("language", None))
+            if self.multilingual:
+                options["language"] = languages
+            output = model.generate(features, attention_mask=mask, **options)
+            results = [self._row(output, row, languages[row], limit) for row in range(len(features))]
+            if scored:
+                encoded = model.get_encoder()(features).last_hidden_state
+                for row, result in enumerate(results):
+                    result |= self._scores(encoded[row : row + 1], result, options.get("task") or "transcribe")
+        return results
+
+    def _languages(self, features: torch.Tensor, given: str | None) -> list[str]:
+        if given or not self.multilingual:
+            return [given or "<|en|>"] * len(features)
+        return self._tokenizer.convert_ids_to_tokens(self._model.detect_language(features).tolist())
+
+    def _row(self, output: Any, row: int, language: str, limit: int) -> dict[str, Any]:
+        tokens = (output if isinstance(output, torch.Tensor) else output["sequences"])[row].cpu()
+        tokens = tokens[tokens != self._settings.pad_token_id]
+        result = {"tokens": tokens[None], "language": language, "unfinished": len(tokens) >= limit}
+        if not isinstance(output, torch.Tensor) and "token_timestamps" in output:
+            times = [segment["token_timestamps"].cpu() for segment in output["segments"][row]]
+            result["token_timestamps"] = torch.cat([torch.zeros(0), *times])[None]
+        return result
+
+    def _scores(self, encoded: torch.Tensor, result: dict[str, Any], task: str) -> dict[str, float]:
+        """The decoder reads its own transcript once more, which costs one step."""
+        start = ["<|startoftranscript|>", *([result["language"], f"<|{task}|>"] if self.multilingual else [])]
+        ids = [
+            *self._tokenizer.convert_tokens_to_ids(start),
+            *result["tokens"][0].tolist(),
+            self._settings.eos_token_id,
+        ]
+        tokens = torch.tensor(ids[: self._model.config.max_target_positions], device=encoded.device)
+        logits = self._model(encoder_outputs=(encoded,), decoder_input_ids=tokens[None, :-1]).logits[0].float()
+        log_probabilities = logits.log_softmax(-1)
+        no_speech = self._settings.no_timestamps_token_id - 1
+        return {
+            "avg_logprob": float(log_probabilities.gather(1, tokens[1:, None])[len(start) - 1 :].mean()),
+            "no_speech_prob": float(log_probabilities[0, no_speech].exp()),
+        }
+
+    @contextmanager
+    def _encoding_once(self) -> Iterator[None]:
+        """Finding the language, transcribing and scoring each run the encoder, which is half of the work."""
+        encoder, config = self._model.get_encoder(), self._model.config
+        own, attention = encoder.forward, config._attn_implementation
+        first: list[Any] = []
+
+        def forward(input_features: torch.Tensor, *others: Any, **options: Any) -> Any:
+            if not first:
+                first.extend((input_features, own(input_features)))
+            same = torch.equal(first[0], input_features)
+            output = first[1] if same else own(input_features)
+            # A copy, because beam search expands it in place. Word timestamps need only the decoder's attentions.
+            return type(output)(last_hidden_state=output.last_hidden_state)
+
+        encoder.forward = forward
+        try:
+            yield
+        finally:
+            del encoder.forward
+            config._attn_implementation = attention  # word timestamps switch it to the slow one

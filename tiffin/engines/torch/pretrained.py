@@ -1,0 +1,123 @@
+"""Loads a transformers model, with its PEFT adapter if it has one, and the library's pipeline around it."""
+
+import pkgutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from tiffin.engines.layouts import require_vocabulary
+from tiffin.engines.model import ModelSource, from_pretrained_options, weight_options
+from tiffin.engines.parts import load_part
+from tiffin.errors import StartupError
+
+# Checkpoints leave these out, and no task but pooled image features reads them.
+_UNUSED_WEIGHTS = ("pooler.", "masked_spec_embed", "num_batches_tracked")
+_HEAD_WEIGHTS = (".classifier.weight", ".classifier.out_proj.weight", ".score.weight")
+_PARTS = ("tokenizer", "image_processor", "video_processor", "feature_extractor", "processor")
+
+
+def untrusted(source: ModelSource) -> StartupError:
+    name = source.settings.model_name
+    return StartupError(f"{name} runs code from its repository; read it, then set HF_TRUST_REMOTE_CODE=1")
+
+
+@contextmanager
+def loading(source: ModelSource) -> Iterator[None]:
+    torch.set_num_threads(source.threads)
+    if source.settings.log_level != "DEBUG":
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise untrusted(source) from None
+        raise
+
+
+def load_model(source: ModelSource, class_names: Sequence[str], attention: str | None = None) -> Any:
+    """With the first of the classes that knows the model's type. Its `unloaded` names the weights it lacks."""
+    options = from_pretrained_options(source)
+    with loading(source):
+        config = transformers.AutoConfig.from_pretrained(source.folder_with("config.json"), **options)
+        adapter = _adapter_weights(source)
+        if heads := [each for name, each in adapter.items() if name.endswith(_HEAD_WEIGHTS)]:
+            config.num_labels = len(heads[-1])  # the base may never have had labels
+        model, report = _model_class(source, config, class_names).from_pretrained(
+            source.weights, config=config, output_loading_info=True, **options, **weight_options(source, attention)
+        )
+    model.unloaded = sorted(name for name in report["missing_keys"] if f"base_model.model.{name}" not in adapter)
+    # transformers fills them with random numbers.
+    if untrained := [name for name in model.unloaded if not any(part in name for part in _UNUSED_WEIGHTS)]:
+        raise StartupError(
+            f"{source.settings.model_name} has no weights for {untrained[0]}, "
+            f"so it was not trained as a {type(model).__name__}; check HF_TASK"
+        )
+    if source.base:
+        model = _merged(model, source)
+    return (model if source.settings.hf_device_map else model.to(source.device)).eval()
+
+
+def _model_class(source: ModelSource, config: Any, class_names: Sequence[str]) -> Any:
+    for name in class_names:
+        found = getattr(transformers, name, None)
+        if found and (
+            not name.startswith("Auto")
+            or type(config) in found._model_mapping
+            or name in getattr(config, "auto_map", ())
+        ):
+            return found
+    raise StartupError(
+        f"{source.settings.model_name} is a {config.model_type} model, not one for {class_names[0]}; check HF_TASK"
+    )
+
+
+def _adapter_weights(source: ModelSource) -> dict[str, torch.Tensor]:
+    if not source.base:
+        return {}
+
+    from peft import load_peft_weights
+
+    return load_peft_weights(str(source.folder), device="cpu")
+
+
+def _merged(model: Any, source: ModelSource) -> Any:
+    """Merged, an adapter costs nothing at run time, and can be exported."""
+    from peft import PeftModel
+
+    adapted = PeftModel.from_pretrained(model, source.folder)
+    if adapted.active_peft_config.is_prompt_learning:
+        raise StartupError(f"{source.settings.model_name} is a prompt-tuning adapter; only weight adapters are served")
+    return adapted.merge_and_unload()
+
+
+def load_pipeline(source: ModelSource, task: str) -> Any:
+    """Built from its parts, because transformers' own factory would take a model with a head of random numbers."""
+    _, entry, _ = transformers.pipelines.check_task(task)
+    kind = pkgutil.resolve_name(entry["impl"]) if isinstance(entry["impl"], str) else entry["impl"]
+    with loading(source):
+        config = transformers.AutoConfig.from_pretrained(
+            source.folder_with("config.json"), **from_pretrained_options(source)
+        )
+        model = load_model(source, [*(each.__name__ for each in entry["pt"]), *_own_class(config, task)])
+        parts = {}
+        for name in _PARTS:
+            needed = getattr(kind, f"_load_{name}", False)  # None is "if it has one"
+            try:
+                if needed is not False:
+                    parts[name] = load_part(source, name)
+            except (OSError, ValueError, KeyError, TypeError, ImportError):
+                if needed:
+                    raise
+        if kind._load_tokenizer:
+            require_vocabulary(parts["tokenizer"], source.folder)
+        device = {} if getattr(model, "hf_device_map", None) else {"device": model.device}
+        return kind(model=model, task=task, **device, **parts)
+
+
+def _own_class(config: Any, task: str) -> list[str]:
+    """Few models that answer these are in the task's own table."""
+    return (config.architectures or []) if task in ("table-question-answering", "text-to-audio") else []

@@ -1,0 +1,31 @@
+"""Checks the fields of other servers' protocols."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.requests import Request as HttpRequest
+
+from tiffin.errors import invalid_field
+from tiffin.front.bodies import read_text
+from tiffin.front.jsons import json_object
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(extra="allow")  # the handler takes or refuses the rest, such as prompt_name
+
+    model: str | None = None  # there is one model, and clients insist on naming one of their vendor's
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate({name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            raise invalid_field(error, "field", ()) from None
+
+    @classmethod
+    async def read(cls, http: HttpRequest) -> Self:
+        return cls.parse(json_object(await read_text(http)))
+
+    @property
+    def rest(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})

@@ -1,0 +1,67 @@
+"""Finds a repository's own serving code, without running any of it."""
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Literal, NamedTuple
+
+from tiffin.errors import StartupError
+from tiffin.settings import Settings
+
+Kind = Literal["EndpointHandler", "PreTrainedPipeline", "hooks"]
+
+HOOKS = frozenset({
+    "model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn",
+    "input_array_fn", "predict_array_fn", "output_array_fn",
+})  # fmt: skip
+
+
+class CustomCode(NamedTuple):
+    kind: Kind
+    file: Path
+
+
+def candidates(settings: Settings) -> dict[str, Kind]:
+    """The files that may hold such code, the one that wins first."""
+    if settings.ignore_custom_handler:
+        return {}
+    others: dict[str, Kind] = {
+        "pipeline.py": "PreTrainedPipeline",
+        "code/inference.py": "hooks",
+        "inference.py": "hooks",
+    }
+    handler = str(PurePosixPath(settings.hf_default_pipeline_name))
+    return {handler: "EndpointHandler", **{name: kind for name, kind in others.items() if name != handler}}
+
+
+def find_custom_code(folder: Path, settings: Settings) -> CustomCode | None:
+    for name, kind in candidates(settings).items():
+        file = folder / name
+        if file.is_file():
+            # Many repositories have a pipeline.py or inference.py that is only a demonstration.
+            if kind == "EndpointHandler" or _names(file) & (HOOKS if kind == "hooks" else {kind}):
+                return CustomCode(kind, file)
+        elif kind == "EndpointHandler" and name != "handler.py":
+            raise StartupError(f"HF_DEFAULT_PIPELINE_NAME names {name}, which is not in {folder}")
+    return None
+
+
+def _names(file: Path) -> set[str]:
+    """What the file defines or imports at its top level."""
+    source = file.read_bytes()
+    try:
+        return set(_bound(ast.parse(source)))
+    except (SyntaxError, ValueError):  # if it was meant for us, importing it will say what is wrong
+        return {name for name in (*HOOKS, "PreTrainedPipeline") if name.encode() in source}
+
+
+def _bound(parent: ast.AST) -> Iterator[str]:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        else:
+            yield from _bound(node)

@@ -1,0 +1,1 @@
+"""Images and sound, in and out. Only the runner decodes them."""

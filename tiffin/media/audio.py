@@ -1,0 +1,124 @@
+"""Decodes a recording a piece at a time, so that its length costs no memory."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from tiffin.errors import BadInput, TooLarge
+from tiffin.media.source import file_bytes
+
+Samples = NDArray[np.float32]
+
+MAX_HOURS = 12
+
+# Never a playlist or a script, which name other files.
+_CONTAINERS = "aac,ac3,aiff,amr,amrnb,amrwb,asf,au,avi,caf,flac,gif,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav"
+_MAX_BAD_PACKETS = 8  # tags and cut ends make a few
+_PAUSE_FRAMES = 80  # of 10 ms: longer than the gaps inside a sentence
+_PAUSE_ENERGY = 0.02  # of the mean
+
+
+class Window(NamedTuple):
+    samples: Samples
+    start: int
+    left: int  # how many samples at each end are only context, because a neighbour covers them
+    right: int
+
+
+def open_container(data: bytes, where: str, what: str) -> Any:
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    try:
+        return av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore")
+    except (av.FFmpegError, OSError, ValueError):
+        raise BadInput(f"{where} is not {what} in a format that we read, or is incomplete") from None
+
+
+def read_audio(value: Any, where: str, rate: int) -> Iterator[Samples]:
+    """Mono pieces at the given rate."""
+    too_long = TooLarge(f"{where} is longer than {MAX_HOURS} hours")
+    with open_container(file_bytes(value, where), where, "audio") as container:
+        if not container.streams.audio:
+            raise BadInput(f"{where} has no sound")
+        if (container.duration or 0) > MAX_HOURS * 3600 * av.time_base:
+            raise too_long
+        count = 0
+        try:
+            for piece in _resampled(_frames(container), rate):
+                count += len(piece)
+                if count > MAX_HOURS * 3600 * rate:
+                    raise too_long
+                if not np.isfinite(piece).all():
+                    raise BadInput(f"{where} holds samples that are not numbers")
+                yield piece
+        except (av.FFmpegError, ValueError):
+            raise BadInput(f"{where} is damaged after {count / rate:.1f} s, or uses a codec that we lack") from None
+    if not count:
+        raise BadInput(f"{where} has no sound")
+
+
+def _frames(container: Any) -> Iterator[Any]:
+    bad_packets = 0
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            bad_packets += 1
+            if bad_packets > _MAX_BAD_PACKETS:
+                raise
+
+
+def _resampled(frames: Iterable[Any], rate: int) -> Iterator[Samples]:
+    resampler, known_form = None, None
+    for frame in frames:
+        form = (frame.format.name, frame.layout.name, frame.sample_rate)
+        if resampler is None or form != known_form:  # joined files change their form on the way
+            yield from _pieces(resampler, None)
+            resampler, known_form = av.AudioResampler("flt", "mono", rate), form
+        frame.pts = None
+        yield from _pieces(resampler, frame)
+    yield from _pieces(resampler, None)
+
+
+def _pieces(resampler: Any, frame: Any) -> list[Samples]:
+    return [each.to_ndarray()[0] for each in resampler.resample(frame)] if resampler else []
+
+
+def windows(
+    pieces: Iterable[Samples],
+    length: int,
+    left: int = 0,
+    right: int = 0,
+    find_end: Callable[[Samples], int | None] = lambda _: None,
+) -> Iterator[Window]:
+    """Overlapping cuts, at the places where transformers' pipeline makes them.
+
+    Where `find_end` names a better end for a window, the next starts there, with no overlap.
+    """
+    held: list[Samples] = []
+    count = start = own_left = 0
+    for piece in pieces:
+        held.append(piece)
+        count += len(piece)
+        while count > length:
+            samples = np.concatenate(held)
+            end = find_end(samples[:length])
+            yield Window(samples[: end or length], start, own_left, 0 if end else right)
+            step, own_left = (end, 0) if end else (length - left - right, left)
+            held, count, start = [samples[step:]], count - step, start + step
+    yield Window(np.concatenate(held), start, own_left, 0)
+
+
+def find_pause(samples: Samples, rate: int, or_quietest: bool = False) -> int | None:
+    """The middle of the quietest moment in the last third, if that is a pause."""
+    frame = rate // 100
+    energy = np.square(samples[: len(samples) // frame * frame], dtype=np.float64).reshape(-1, frame).sum(axis=1)
+    first = len(energy) * 2 // 3
+    width = min(_PAUSE_FRAMES, len(energy) - first)
+    around = np.convolve(energy[first:], np.full(width, 1 / width), "valid")
+    if around.min() > _PAUSE_ENERGY * energy.mean() and not or_quietest:
+        return None
+    return (first + int(around.argmin()) + width // 2) * frame

@@ -1,0 +1,37 @@
+"""A handler as the routes see it: it refuses other tasks, and lists tokens."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from tiffin.errors import BadInput, TooLarge
+from tiffin.messages import Request
+from tiffin.runner.handler import Handler, Item
+
+_MAX_CHARACTERS_TO_TOKENIZE = 1 << 20
+
+
+class _Listed(NamedTuple):
+    tokens: list[list[dict[str, Any]]]
+
+
+class Served:
+    def __init__(self, handler: Handler[Any], task: str) -> None:
+        self._handler = handler
+        self._task = task
+        self.costs = handler.costs
+
+    def prepare(self, request: Request) -> tuple[Iterable[Item], Any]:
+        if request.task == "tokenize":
+            if sum(map(len, request.inputs)) > _MAX_CHARACTERS_TO_TOKENIZE:
+                raise TooLarge(f"at most {_MAX_CHARACTERS_TO_TOKENIZE} characters are tokenized at a time")
+            return (), _Listed([self._handler.tokenize(text, request.parameters) for text in request.inputs])
+        if request.task and not self._handler.answers(request.task):
+            raise BadInput(f"this server runs {self._task}; start it with HF_TASK={request.task} for this route")
+        request.task = request.task or self._task
+        return self._handler.prepare(request)
+
+    def compute(self, items: Sequence[Item]) -> Sequence[Any]:
+        return self._handler.compute(items)
+
+    def finish(self, state: Any, outputs: list[Any]) -> Any:
+        return state.tokens if isinstance(state, _Listed) else self._handler.finish(state, outputs)
