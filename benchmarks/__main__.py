@@ -1,4 +1,4 @@
-"""Runs Tiffin and its peers in turn on the same texts, and prints Markdown tables."""
+"""Runs Tiffin and its peers in turn on the same inputs, and prints Markdown tables."""
 
 import argparse
 import statistics
@@ -7,16 +7,17 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import orjson
 
+from benchmarks import workloads
 from benchmarks.load import Outcome, run_load
+from benchmarks.old_library import DROPPED_TASKS, old_python
 from benchmarks.servers import Server
-from benchmarks.texts import distinct_texts
 
 _BURSTS = 15
 
@@ -29,26 +30,26 @@ class Contender:
     task: str
     server: Server | None = None
     ready_seconds: float | None = None
+    parameters: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._seen: set[str] = set()
+        self._seen: set[int] = set()
 
     def bodies(self, seed: int) -> Iterator[bytes]:
-        """No server sees a text twice, so a cache would not help it."""
-        for text in distinct_texts(seed):
-            if text not in self._seen:
-                self._seen.add(text)
-                yield orjson.dumps(self._body(text))
+        for body in workloads.bodies(self.task, seed, self.parameters):
+            if hash(body) not in self._seen:
+                self._seen.add(hash(body))
+                yield self._for_openai(body) if self.url.endswith("/embeddings") else body
 
-    def _body(self, text: str) -> dict[str, Any]:
-        if self.url.endswith("/embeddings"):
-            return {"model": self.model, "input": text}
-        return {"inputs": ["how are names bound?", text] if self.task == "sentence-ranking" else text}
+    def _for_openai(self, body: bytes) -> bytes:
+        return orjson.dumps({"model": self.model, "input": orjson.loads(body)["inputs"]})
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--task", default="", help="as HF_TASK")
+    parser.add_argument("--parameters", type=orjson.loads, default={}, metavar="JSON", help="sent with each text")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 64])
     parser.add_argument("--seconds", type=float, default=8, help="for each server, client count and round")
     parser.add_argument("--rounds", type=int, default=3)
@@ -64,21 +65,24 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def start_contenders(model: str, peers: list[str], servers: ExitStack) -> list[Contender]:
-    with Server({"HF_MODEL_ID": model}) as first:  # downloads and exports
+def start_contenders(arguments: argparse.Namespace, servers: ExitStack) -> list[Contender]:
+    model, peers, parameters = arguments.model, arguments.peer, arguments.parameters
+    with Server({"HF_MODEL_ID": model, "HF_TASK": arguments.task}) as first:  # downloads and exports
         first.wait_until_ready()
         with urllib.request.urlopen(first.url + "/info") as response:
             task = orjson.loads(response.read())["task"]
 
     def timed(name: str, server: Server) -> Contender:
         servers.enter_context(server)
-        return Contender(name, server.url + "/", model, task, server, server.wait_until_ready())
+        return Contender(name, server.url + "/", model, task, server, server.wait_until_ready(), parameters)
 
-    offline = {"HF_MODEL_ID": model, "HF_HUB_OFFLINE": "1"}  # so that no start is timed with the network in it
+    # So that no start is timed with the network in it.
+    offline = {"HF_MODEL_ID": model, "HF_TASK": task, "HF_HUB_OFFLINE": "1"}
     ours = timed("Tiffin", Server(offline))
     if peers:
-        return [ours, *(Contender(url, url, model, task) for url in peers)]
-    baseline = (sys.executable, "-m", "benchmarks.baseline", model, task, "{port}")
+        return [ours, *(Contender(url, url, model, task, parameters=parameters) for url in peers)]
+    python = old_python() if task.startswith(DROPPED_TASKS) else sys.executable
+    baseline = (python, "-m", "benchmarks.baseline", model, task, "{port}")
     return [ours, timed("baseline", Server(offline, baseline))]
 
 
@@ -133,13 +137,14 @@ def row(*cells: object, header: bool = False) -> None:
 def main() -> None:
     arguments = parse_arguments()
     with ExitStack() as servers:
-        contenders = start_contenders(arguments.model, arguments.peer, servers)
+        contenders = start_contenders(arguments, servers)
         ours = contenders[0]
         print(f"{arguments.model} as {ours.task}: medians of {arguments.rounds} rounds of {arguments.seconds:g} s")
         for each in contenders:
             run_load(each.url, each.bodies(seed=0), 8, min(2, arguments.seconds))  # warming up
         compare_rates(contenders, arguments)
-        compare_lone_requests(ours)
+        if 1 in arguments.clients:
+            compare_lone_requests(ours)
         if arguments.soak:
             soak = run_load(ours.url, islice(ours.bodies(seed=3), arguments.soak), 64, 1800)
             print(f"\nSoak at 64 clients: {len(soak.latencies)} answered, {soak.failures} failed, {soak.rate:.0f}/s.")

@@ -3,25 +3,32 @@
 Usage: python -m benchmarks.baseline MODEL TASK PORT
 """
 
+import io
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import anyio
+import numpy as np
 import orjson
 import uvicorn
+from PIL import Image
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 
-def load(model_id: str, task: str) -> Callable[[Any], Any]:
+def load(model_id: str, task: str) -> Callable[..., Any]:
     if not task.startswith("sentence-"):
         from transformers import pipeline
 
         answer = pipeline(task, model_id, dtype="float32", device="cpu")
-        return lambda inputs: answer(inputs)
+        if task == "automatic-speech-recognition":  # greedy, as in the toolkit and in Tiffin
+            return lambda inputs: answer(inputs, num_beams=1)
+        return lambda inputs, **given: (
+            answer(**inputs, **given) if isinstance(inputs, dict) else answer(inputs, **given)
+        )
 
     from sentence_transformers import CrossEncoder, SentenceTransformer
 
@@ -33,14 +40,23 @@ def load(model_id: str, task: str) -> Callable[[Any], Any]:
     return lambda inputs: {"embeddings": embedder.encode(inputs).tolist()}
 
 
+def decode(body: bytes, content_type: str) -> tuple[Any, dict[str, Any]]:
+    if content_type == "audio/wav":  # the workload's own, which spares the baseline the toolkit's call to ffmpeg
+        return np.frombuffer(body[44:], "<i2").astype(np.float32) / 32768, {}
+    if content_type == "image/jpeg":
+        return Image.open(io.BytesIO(body)).convert("RGB"), {}
+    request = orjson.loads(body)
+    return request["inputs"], request.get("parameters", {})
+
+
 def main(model_id: str, task: str, port: str) -> None:
     answer = load(model_id, task)
     one_at_a_time = anyio.CapacityLimiter(1)
 
     async def predict(request: Request) -> Response:
-        inputs = orjson.loads(await request.body())["inputs"]
-        result = await anyio.to_thread.run_sync(answer, inputs, limiter=one_at_a_time)
-        return Response(orjson.dumps(result), media_type="application/json")
+        inputs, parameters = decode(await request.body(), request.headers["content-type"])
+        result = await anyio.to_thread.run_sync(lambda: answer(inputs, **parameters), limiter=one_at_a_time)
+        return Response(orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY), media_type="application/json")
 
     async def health(_: Request) -> Response:
         return PlainTextResponse("Ok")

@@ -27,6 +27,10 @@ def run_load(url: str, bodies: Iterator[bytes], clients: int, seconds: float) ->
     return uvloop.run(_run(url, bodies, clients, seconds))
 
 
+def _typed(body: bytes) -> dict[str, str]:
+    return {"Content-Type": {b"RI": "audio/wav", b"\xff\xd8": "image/jpeg"}.get(body[:2], "application/json")}
+
+
 async def _run(url: str, bodies: Iterator[bytes], clients: int, seconds: float) -> Outcome:
     outcome = Outcome()
 
@@ -34,7 +38,7 @@ async def _run(url: str, bodies: Iterator[bytes], clients: int, seconds: float) 
         while time.perf_counter() < started + seconds and (body := next(bodies, None)):
             sent = time.perf_counter()
             try:
-                async with session.post(url, data=body, raise_for_status=True) as response:
+                async with session.post(url, data=body, headers=_typed(body), raise_for_status=True) as response:
                     await response.read()
                 outcome.latencies.append(time.perf_counter() - sent)
             except (aiohttp.ClientError, TimeoutError):
@@ -42,7 +46,6 @@ async def _run(url: str, bodies: Iterator[bytes], clients: int, seconds: float) 
 
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        headers={"Content-Type": "application/json"},
         timeout=aiohttp.ClientTimeout(_REQUEST_TIMEOUT_SECONDS),
     ) as session:
         started = time.perf_counter()

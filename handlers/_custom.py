@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import re
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -72,7 +73,9 @@ def _stand_in_for_toolkit() -> None:
 
 def _advice(error: BaseException, file: Path) -> str:
     text, requirements = str(error), file.with_name("requirements.txt")
-    dropped = "Unknown task" in text or (isinstance(error, ImportError | AttributeError) and "transformers" in text)
+    dropped = isinstance(error, KeyError | ImportError | AttributeError) and re.search(
+        "Unknown task|transformers", text
+    )
     if dropped and not version("transformers").startswith("4."):
         return f". If it was written for transformers 4, add the line transformers<5 to {requirements}"
     if isinstance(error, ModuleNotFoundError):

@@ -36,6 +36,12 @@ def test_whisper(loaded):
     compare(loaded(WHISPER), WHISPER, cases, "any", num_beams=1)
 
 
+def test_a_prompt_is_what_whisper_goes_on_from(loaded):
+    reference, prompt = pipeline("automatic-speech-recognition", WHISPER, device="cpu"), "the train will leave"
+    wanted = reference(CLIPS[1], num_beams=1, prompt_ids=reference.tokenizer.get_prompt_ids(prompt, "pt"))
+    assert loaded(WHISPER).ask(sent(CLIPS[1]), prompt=prompt) == wanted != loaded(WHISPER).ask(sent(CLIPS[1]))
+
+
 def test_german_stays_german_unless_asked(loaded):
     assert "keine Zeit" in loaded(WHISPER).ask(sent(CLIPS[2]))["text"]
     assert "time" in loaded(WHISPER).ask(sent(CLIPS[2]), task="translate")["text"]

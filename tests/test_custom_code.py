@@ -128,7 +128,8 @@ def test_array_hooks_batch_items_across_requests(custom):
 def test_transform_fn_gets_the_raw_body_and_a_context(custom, tmp_path):
     source = """
         def model_fn(folder, context): return context.system_properties["model_dir"]
-        def transform_fn(model, body, content_type, accept): return f"{model} {body!r} {content_type} {accept}", "text/x"
+        def transform_fn(model, body, content_type, accept):
+            return f"{model} {body!r} {content_type} {accept}", "text/x"
     """
     with front(custom({"code/inference.py": source}, tiffin_predict_route="/predictions/model")) as server:
         headers = {"Content-Type": "text/csv; charset=latin-1", "Accept": "text/html"}

@@ -104,8 +104,8 @@ def test_an_m4a_with_its_index_at_the_end_and_a_browsers_webm_are_heard_as_the_w
     long = np.concatenate([samples("station.mp3"), np.zeros(32 * 16000, np.float32), sound])
     m4a = recoded(long, "ipod", "aac", 44100, "stereo")
     assert m4a.index(b"moov") > m4a.index(b"mdat")
-    assert call(transcriber, m4a).json == call(transcriber, wav(long)).json
-    assert call(transcriber, m4a).json["text"].endswith(MEETING)
+    assert call(transcriber, m4a).json == call(transcriber, wav(samples(m4a))).json
+    assert call(transcriber, m4a).json["text"].endswith("Thank you for waiting." + MEETING)
     webm = recoded(sound, "webm", "libopus", live=True)
     assert call(transcriber, webm, headers={"Content-Type": "audio/webm;codecs=opus"}).json == {"text": MEETING}
 

@@ -26,7 +26,7 @@ def transcribe(server, name="station.mp3", **options):
 def test_transcripts_as_text(transcriber):
     assert transcribe(transcriber, language="en", temperature=0).text == STATION
     assert transcribe(transcriber, response_format="text").strip() == STATION
-    assert transcribe(transcriber, prompt="the train will leave").text.lower().count("the train") == 1
+    assert transcribe(transcriber, prompt="the train will leave").text.endswith("for waiting.")
     assert "time" in sdk(transcriber).audio.translations.create(model="x", file=MEDIA / "german.mp3").text
     with pytest.raises(openai.BadRequestError, match="response_format"):
         transcribe(transcriber, response_format="xml")

@@ -1,5 +1,6 @@
 """Our Prometheus metrics. BentoML's /metrics serves them beside its own."""
 
+import functools
 from collections import defaultdict
 
 from prometheus_client import Counter, Histogram
@@ -29,6 +30,7 @@ class PassMetrics:
         self._padding.inc(forward.padding)
 
 
+@functools.cache  # a metric can be registered only once
 def queue_histogram() -> Histogram:
     """Kept by the front."""
     return Histogram("tiffin_queue_seconds", "A request's time outside its forward passes", buckets=_SECONDS)

@@ -1,0 +1,72 @@
+"""What the clients send for each task. No server sees a body twice, so a cache would not help it."""
+
+import io
+import random
+import wave
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+from PIL import Image, ImageFilter
+
+from benchmarks.texts import distinct_texts
+from tiffin.media.audio import read_audio
+
+SPEECH = Path(__file__).parent.parent / "tests" / "recorded" / "media" / "long.mp3"
+RATE = 16000
+
+_CLIP_SECONDS = 10
+_CONTEXT_WORDS = 110  # about 150 tokens
+_PHOTO_SIZE = (640, 480)
+
+
+def bodies(task: str, seed: int, parameters: dict[str, Any]) -> Iterator[bytes]:
+    if task == "automatic-speech-recognition":
+        return _clips(seed)
+    if task == "image-classification":
+        return _photos(seed)
+    return (orjson.dumps({"inputs": inputs, "parameters": parameters}) for inputs in _text_inputs(task, seed))
+
+
+def _text_inputs(task: str, seed: int) -> Iterator[Any]:
+    texts = distinct_texts(seed)
+    if task == "question-answering":
+        words = (word for text in texts for word in text.split())
+        while True:
+            yield {"question": "How are names bound?", "context": " ".join(islice(words, _CONTEXT_WORDS))}
+    for text in texts:
+        yield ["how are names bound?", text] if task == "sentence-ranking" else text
+
+
+def wav(samples: Any) -> bytes:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, RATE, 0, "NONE", ""))
+        writer.writeframes((samples.clip(-1, 1) * 32767).astype("<i2").tobytes())
+    return file.getvalue()
+
+
+def speech() -> Any:
+    return np.concatenate(list(read_audio(SPEECH.read_bytes(), "the sample", RATE)))
+
+
+def _clips(seed: int) -> Iterator[bytes]:
+    chance, sound = random.Random(seed), speech()
+    while True:
+        start = chance.randrange(len(sound) - _CLIP_SECONDS * RATE)
+        yield wav(sound[start : start + _CLIP_SECONDS * RATE])
+
+
+def _photos(seed: int) -> Iterator[bytes]:
+    """Blurred noise, which compresses about as a photo does. Encoding each anew would take the servers' CPU."""
+    chance = np.random.default_rng(seed)
+    files = []
+    for _ in range(16):
+        noise = Image.fromarray(chance.integers(0, 256, (*_PHOTO_SIZE[::-1], 3), np.uint8))
+        noise.filter(ImageFilter.GaussianBlur(1)).save(file := io.BytesIO(), "JPEG", quality=90)
+        files.append(file.getvalue())
+    while True:
+        yield from (file + chance.bytes(8) for file in files)  # a decoder ignores what follows the image
