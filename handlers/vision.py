@@ -1,6 +1,7 @@
 """The tasks that read one image, through transformers' own pipelines."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -18,6 +19,8 @@ from ._tapped import Asked, EachInput, Notes, run_steps
 
 # The library scales a score for every class or query up to the image's size.
 _MAX_MASK_SCORES = 1 << 27
+# Four usual images keep a CPU busy, and more no longer fit its cache.
+_ONNX_BUDGET = 784
 
 
 class FeatureParameters(Parameters):
@@ -71,6 +74,7 @@ class ImageClassification(ImagePipeline):
             import torch
 
             torch.set_num_threads(1)  # its idle threads would spin against ONNX Runtime's
+            self.costs = replace(self.costs, token_budget=_ONNX_BUDGET)
             self.sharing.methods["forward"] = partial(self._forward, self.sharing.methods["forward"])
 
     def describe(self) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class Gateway:
             or _bytes_to_read(request, inputs) > _LIGHT_BYTES
         )
         payload = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
+        request.inputs = None  # a long recording would otherwise be held twice while it waits
         if self._admitted >= MAX_ADMITTED or self._admitted_bytes + len(payload) > MAX_ADMITTED_BYTES:
             raise Unavailable("too many requests are waiting")
 

@@ -3,6 +3,7 @@
 Requests and replies cross the worker as the bytes that the front and the runner made of them.
 """
 
+import io
 import pickle
 import struct
 from dataclasses import dataclass, field
@@ -47,5 +48,10 @@ class Progress:
 
 
 def frame(message: Load | Submit | Cancel | Loaded | LoadFailed | Progress) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return LENGTH.pack(len(body)) + body
+    framed = io.BytesIO()  # so that a large request is copied once
+    framed.seek(LENGTH.size)
+    pickle.dump(message, framed, pickle.HIGHEST_PROTOCOL)
+    length = framed.tell() - LENGTH.size
+    framed.seek(0)
+    framed.write(LENGTH.pack(length))
+    return framed.getvalue()

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from tiffin.engines.library import search
+from tiffin.engines.library.packing import pack_linears
 from tiffin.engines.library.sharing import Sharing, text_padding
 from tiffin.engines.library.tap import Call
 from tiffin.errors import BadInput
@@ -22,6 +24,9 @@ class GenerationSharing(Sharing):
         ends = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
         ends = [*ends, settings.pad_token_id, tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id]
         self._ends = torch.tensor([token for token in ends if token is not None], dtype=torch.long)
+        self._own_search = model.config.model_type in search.MODEL_TYPES and not self._echoes_prompt
+        if self._own_search and not hasattr(model, "hf_device_map"):
+            pack_linears(model)
 
     def size(self, call: Call) -> int:
         rows = max(self._setting(call, "num_beams") or 1, self._setting(call, "num_return_sequences") or 1)
@@ -61,10 +66,18 @@ class GenerationSharing(Sharing):
         names = {*_READ_THE_SOURCE, *(_READ_THE_PROMPT if self._echoes_prompt else ())}
         if self._setting(call, "max_new_tokens"):
             names.discard("max_length")
-        return all(self._setting(call, name) in (None, 1.0 if "penalty" in name else 0) for name in names)
+        return all(self._is_off(call, name) for name in names)
 
     def _is_random(self, call: Call) -> bool:
         return call.method == "generate" and bool(self._setting(call, "do_sample"))
+
+    def _invoke(self, call: Call) -> Any:
+        if self._own_search and call.method == "generate" and all(self._is_off(call, x) for x in search.OTHER_SETTINGS):
+            return self.methods["generate"](**call.arguments, custom_generate=search.search)
+        return super()._invoke(call)
+
+    def _is_off(self, call: Call, name: str) -> bool:
+        return self._setting(call, name) in (None, 1 if name.endswith(("repetition_penalty", "groups", "scale")) else 0)
 
     def _own(self, call: Call, output: Any, padded_by: int) -> Any:
         if not _is_token_ids(output):

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from tiffin.engines.library.packing import pack_linears
+
 _START_TOKENS = 4  # start, language, task and timestamps
 
 
@@ -15,6 +17,8 @@ class Whisper:
         self._tokenizer = tokenizer
         self._settings = model.generation_config
         self.multilingual = bool(getattr(self._settings, "is_multilingual", False))
+        if not hasattr(model, "hf_device_map"):
+            pack_linears(model)
 
     @torch.no_grad()
     def transcribe(self, windows: Sequence[Any], options: dict[str, Any], scored: bool) -> list[dict[str, Any]]:
