@@ -47,6 +47,7 @@ class GenerateParameters(Parameters):
     decoder_start_token_id: _TokenId | None = None
     eos_token_id: _TokenId | _TokenIds | None = None
     pad_token_id: _TokenId | None = None
+    max_time: float | None = Field(None, gt=0)
     seed: Seed | None = None
 
     def generate_options(self, model: Any, usual: dict[str, Any] | None = None) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from tiffin.errors import BadInput, UnwritableType, quoted
+from tiffin.errors import BadInput, TooLarge, UnwritableType, quoted
 from tiffin.messages import JSON, Blob, Request
 
 from ._parameters import Parameters
 
 P = TypeVar("P", bound=Parameters)
+
+_MAX_COPIED = 1_000_000  # an input with parameters of its own gets a copy of the request's lists
 
 
 class Given(NamedTuple, Generic[P]):
@@ -29,6 +31,9 @@ def each_input(request: Request, keys: Sequence[str], kind: type[P]) -> tuple[li
     single = not isinstance(inputs, list)
     found: list[Given[P]] = []
     parsed = None
+    copied = sum(len(value) for value in shared.values() if isinstance(value, list))
+    if not single and copied * sum(isinstance(each, dict) and len(each) > 1 for each in inputs) > _MAX_COPIED:
+        raise TooLarge("too many inputs have parameters of their own; send fewer at a time")
     for at, each in enumerate([inputs] if single else inputs):
         where = "inputs" if single else f"inputs[{at}]"
         value, own = _unwrapped(each, where, keys)

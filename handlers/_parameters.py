@@ -1,9 +1,11 @@
 """The parameters that tasks share."""
 
+from contextlib import suppress
 from dataclasses import replace
 from string import Formatter
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from tiffin.engines.model import Facts
@@ -119,6 +121,9 @@ class LabelParameters(Parameters):
     @field_validator("candidate_labels", mode="before")
     @classmethod
     def _split_at_commas(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.lstrip().startswith("["):  # from a query string or a form
+            with suppress(orjson.JSONDecodeError):
+                return orjson.loads(value)
         return [label.strip() for label in value.split(",") if label.strip()] if isinstance(value, str) else value
 
 

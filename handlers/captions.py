@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from tiffin.engines.model import ModelSource
 from tiffin.engines.parts import load_part
@@ -37,6 +37,13 @@ class DocumentParameters(GenerateParameters):
     max_question_len: int | None = Field(None, ge=1)
     max_answer_len: int | None = Field(None, ge=1)
     handle_impossible_answer: bool | None = None
+
+    @field_validator("word_boxes")
+    @classmethod
+    def _corners(cls, words: list[tuple[str, tuple[int, ...]]]) -> Any:
+        if any(left > right or top > bottom for _, (left, top, right, bottom) in words):
+            raise ValueError("a box is [left, top, right, bottom], not a corner and a size")
+        return words
 
 
 class ImageAndText(EachInput):

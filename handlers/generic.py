@@ -98,6 +98,8 @@ class AnyPipeline(TappedHandler[bool]):
         options = self._decoded({**given, **value} if isinstance(value, dict) else given, None, "the request")
         positional = [] if isinstance(value, dict) else [self._decoded(value, self._medium, "inputs")]
         if self._generates:
+            if _characters([positional, options]) > (limit := 16 * (self.sharing.positions or 1 << 16)):
+                raise BadInput(f"the prompt has more than {limit} characters, which is past the model's context")
             rest = GenerateParameters.parse({k: v for k, v in options.items() if k not in self._own_names})
             notes.seed = rest.seed
             generate = {k: v for k, v in rest.generate_options(self._pipeline.model).items() if v is not None}
@@ -133,3 +135,9 @@ class AnyPipeline(TappedHandler[bool]):
 
     def finish(self, state: bool, outputs: list[Any]) -> Any:
         return unlisted(outputs, state)
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0

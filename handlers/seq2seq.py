@@ -20,6 +20,7 @@ from ._parameters import Truncation
 from ._tapped import Notes, TappedHandler
 
 _LIMIT_WITHOUT_POSITIONS = 2048  # T5 takes any length, at a memory that grows with its square
+_LONG_T5_LIMIT = 16384
 _MAX_CHARACTERS_PER_TOKEN = 64
 _LANGUAGES = re.compile(r"translation_(\w+?)_to_(\w+)")
 # A blank line, or a line break after a sentence.
@@ -54,7 +55,9 @@ class Seq2Seq(TappedHandler[Asked]):
         self._tokenizer = load_part(source, "tokenizer")
         require_vocabulary(self._tokenizer, source.folder)
         self.sharing = GenerationSharing(self._model, self._tokenizer)
-        self._limit = self.sharing.positions or _LIMIT_WITHOUT_POSITIONS
+        config = self._model.config
+        own = getattr(config, "max_encoder_position_embeddings", None) or self.sharing.positions
+        self._limit = own or (_LONG_T5_LIMIT if config.model_type == "longt5" else _LIMIT_WITHOUT_POSITIONS)
         self._by_task = (
             read_json(source.folder_with("config.json") / "config.json", {}).get("task_specific_params") or {}
         )
@@ -84,7 +87,7 @@ class Seq2Seq(TappedHandler[Asked]):
     def _items(self, given: list[Given[Seq2SeqParameters]], asked: Asked) -> Iterator[Item]:
         for text, where, parameters in given:
             # Translators are trained on sentences, and silently drop the later paragraphs of a long text.
-            apart = self._translates and not parameters.given("num_return_sequences", "max_length", "max_new_tokens")
+            apart = self._translates and (parameters.num_return_sequences or 1) == 1
             parts = _PARAGRAPH_BREAK.split(text.strip()) if apart else [text]
             asked.breaks.append(parts[1::2])
             for paragraph in parts[::2]:

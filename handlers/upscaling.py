@@ -10,7 +10,7 @@ from PIL import Image
 from tiffin.engines.model import ModelSource
 from tiffin.engines.parts import load_part
 from tiffin.errors import TooLarge
-from tiffin.media.images import read_image
+from tiffin.media.images import read_detailed_image
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
@@ -49,7 +49,7 @@ class Upscaling(TappedHandler[bool]):
         return item
 
     def _upscaled(self, given: Given[Parameters], request: Request, _: Notes) -> Any:
-        image = read_image(given.value, given.where)
+        image = read_detailed_image(given.value, given.where)
         if image.width * image.height > _MAX_PIXELS:
             raise TooLarge(f"{given.where} is {image.width}x{image.height}; we upscale at most {_MAX_PIXELS} pixels")
         (output,) = self._model(**pixel_inputs(self._processor, self._model, image)).reconstruction

@@ -11,7 +11,7 @@ from tiffin.engines.choice import open_onnx
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.engines.onnx.session import IMAGE_CLASSIFIER, open_graph
 from tiffin.errors import BadInput
-from tiffin.media.images import image_base64, read_image
+from tiffin.media.images import image_base64, read_detailed_image, read_image
 
 from ._inputs import Given
 from ._parameters import HypothesisParameters, LabelParameters, Parameters, RankedParameters
@@ -44,7 +44,6 @@ class SegmentationParameters(DetectionParameters):
 class ImagePipeline(EachInput):
     """Only equal shapes share a pass: padding changes what DETR and its kin see."""
 
-    tasks: ClassVar = {"depth-estimation": "@photo.jpg"}
     keys = ("image", "images")
     takes_media = True
 
@@ -101,6 +100,13 @@ class ImageFeatures(ImagePipeline):
             raise BadInput("this model was saved without its pooling layer, so pool would give random numbers")
         image = partial(read_image, given.value, given.where)
         return run_steps(self.pipeline, image, pool=given.parameters.pool, return_tensors=True).clone()
+
+
+class DepthEstimation(ImagePipeline):
+    tasks: ClassVar = {"depth-estimation": "@photo.jpg"}
+
+    def answer(self, given: Given[Any], notes: Notes) -> Any:
+        return run_steps(self.pipeline, partial(read_detailed_image, given.value, given.where))
 
 
 class ObjectDetection(ImagePipeline):

@@ -90,6 +90,8 @@ class TextToAudio(TappedHandler[Asked]):
             options["speaker_embeddings"] = torch.atleast_2d(torch.tensor(options["speaker_embeddings"]))
         if self._kind == "vits":
             options = parameters.given("speaker_id")  # it has no tokens to sample
+            if options.get("speaker_id", 0) >= (count := max(1, model.config.num_speakers)):
+                raise BadInput(f"speaker_id must be less than {count}, the number of this model's voices")
         elif parameters.num_return_sequences not in (None, 1):
             raise BadInput("a text has one sound; leave out num_return_sequences")
         notes.seed = parameters.seed

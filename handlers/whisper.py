@@ -34,6 +34,7 @@ class WhisperParameters(SpeechParameters):
     compression_ratio_threshold: float | None = None
     logprob_threshold: float | None = None
     no_speech_threshold: float | None = None
+    forced_decoder_ids: list[tuple[int, int | None]] = Field(default_factory=list, max_length=3)
 
     @model_validator(mode="before")
     @classmethod
@@ -83,11 +84,18 @@ class WhisperRecognition(Recognizer):
             )
         if (parameters.num_return_sequences or 1) > 1:
             raise BadInput("a recording has one transcript; leave out num_return_sequences")
+        if parameters.no_speech_threshold is not None and parameters.logprob_threshold is None:
+            raise BadInput("no_speech_threshold works only beside logprob_threshold, which is usually -1")
         self._language(parameters)
+
+    def _forced(self, parameters: WhisperParameters, tokens: dict[str, int]) -> str | None:
+        """transformers 4's way to name the language and the task."""
+        ids = {token_id for _, token_id in parameters.forced_decoder_ids}
+        return next((name for name, token_id in tokens.items() if token_id in ids), None)
 
     def _language(self, parameters: WhisperParameters) -> str | None:
         if not parameters.language:
-            return None
+            return self._forced(parameters, getattr(self._model.generation_config, "lang_to_id", {}))
         name = parameters.language.lower().strip("<|>").replace("_", "-").partition("-")[0]  # as in en-US
         token = f"<|{self._codes.get(name, name)}|>"
         known = self._model.generation_config.lang_to_id if self._whisper.multilingual else ["<|en|>"]
@@ -107,7 +115,9 @@ class WhisperRecognition(Recognizer):
         options = parameters.generate_options(self._model) | parameters.given("prompt", *_ALONE[1:])
         options |= {"language": self._language(parameters), "return_timestamps": bool(parameters.return_timestamps)}
         if self._whisper.multilingual:
-            options["task"] = parameters.task or "transcribe"
+            options["task"] = (
+                parameters.task or self._forced(parameters, self._model.generation_config.task_to_id) or "transcribe"
+            )
         if parameters.temperatures or parameters.given(*_ALONE[2:]):
             options["temperature"] = tuple(parameters.temperatures or [parameters.temperature or 0.0])
         if words := parameters.return_timestamps == "word":  # aligned over the longest row's steps

@@ -45,6 +45,8 @@ def test_a_prompt_is_what_whisper_goes_on_from(loaded):
 def test_german_stays_german_unless_asked(loaded):
     assert "keine Zeit" in loaded(WHISPER).ask(sent(CLIPS[2]))["text"]
     assert "time" in loaded(WHISPER).ask(sent(CLIPS[2]), task="translate")["text"]
+    assert "time" in loaded(WHISPER).ask(sent(CLIPS[2]), forced_decoder_ids=[[1, 50261], [2, 50358]])["text"]
+    assert "beside logprob_threshold" in refusal(loaded(WHISPER), sent(CLIPS[2]), no_speech_threshold=0.6)
     assert "does not know the language" in refusal(loaded(WHISPER), sent(CLIPS[2]), language="elvish")
 
 
@@ -108,6 +110,10 @@ def test_sound_from_text(tiny, name, parameters, axes):
 def test_a_seed_repeats_a_voice(tiny):
     first, other, again = Loaded(tiny("noisy_vits")).replies([Request("hello", {"seed": seed}) for seed in (1, 2, 1)])
     assert as_json(first) == as_json(again) != as_json(other)
+
+
+def test_a_voice_that_the_model_lacks_is_refused(loaded, tiny):
+    assert "less than 2" in refusal(loaded(tiny("vits")), "hello", speaker_id=99)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,9 @@ from tests.files import MEDIA, drawing, opened, saved
 from tests.in_process import front
 from tests.support import Loaded, as_json, call, close_to
 from tiffin.errors import BadInput, InternalError, StartupError
+from tiffin.hub.custom import find_custom_code
 from tiffin.messages import Blob, Request
+from tiffin.settings import Settings
 
 ECHO = """
     class EndpointHandler:
@@ -67,6 +69,26 @@ def test_a_handler_gets_the_whole_body_and_its_result_is_written_by_accept(custo
         assert call(server, body, headers={"Accept": "image/png"}).status == 406
 
 
+def test_a_handler_of_sound_gets_bytes_or_samples_as_in_the_toolkit(custom):
+    with front(custom({"handler.py": ECHO}, task="audio-classification")) as server:
+        assert call(server, {"inputs": "AAAA", "parameters": {}}).json == 3
+        assert len(call(server, {"inputs": [0.5] * 160_000}).json["inputs"]) == 160_000
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "found"),
+    [
+        ("inference.py", "output_fn = 'out.txt'\nif __name__ == '__main__':\n    input_fn = input()", False),
+        ("inference.py", "from torch import *", False),
+        ("code/inference.py", "from serving import *", True),
+    ],
+)
+def test_a_demonstration_is_not_taken_for_hooks(tmp_path, name, source, found):
+    (tmp_path / "code").mkdir()
+    (tmp_path / name).write_text(source)
+    assert bool(find_custom_code(tmp_path, Settings())) == found
+
+
 def test_a_handler_under_another_name_imports_its_neighbours(custom):
     source = """
         import numpy, torch, tiffin_test_helper
@@ -95,12 +117,12 @@ def test_a_handler_for_transformers_4_is_told_to_pin_it(custom):
         custom({"handler.py": (ROOT / "examples/endpoint_handler/handler.py").read_text()})
 
 
-def test_predict_batch_gets_several_callers_and_a_bad_one_fails_alone(custom):
+def test_tiffin_batch_gets_several_callers_and_a_bad_one_fails_alone(custom):
     source = """
         class EndpointHandler:
             def __init__(self, path): ...
 
-            def predict_batch(self, bodies):
+            def tiffin_batch(self, bodies):
                 return [[10 / body.pop("inputs"), len(bodies)] for body in bodies]
     """
     model = custom({"handler.py": source})

@@ -162,7 +162,7 @@ def test_every_paragraph_is_translated(loaded):
     model = loaded(T5, "translation_en_to_fr")
     paragraphs = [STORY[:62], "We came by train.", "It rained all day.", "Then we went home."]
     wanted = [each["translation_text"] for each in model.ask(paragraphs)]
-    assert model.ask("\r\n\r\n".join(paragraphs)) == [{"translation_text": "\r\n\r\n".join(wanted)}]
+    assert model.ask("\r\n\r\n".join(paragraphs), max_length=512) == [{"translation_text": "\r\n\r\n".join(wanted)}]
 
 
 def test_a_cut_input_or_output_is_flagged(loaded):

@@ -48,6 +48,7 @@ def test_zero_shot_classification(tiny):
         (IMAGES[1:], {"candidate_labels": ["x", "y", "z"], "hypothesis_template": "{}!"}),
     ]
     model = compare(tiny("clip"), "zero-shot-image-classification", cases, "any")
+    assert {x["label"] for x in model.ask(sent(IMAGES[0]), candidate_labels='["a, b", "c"]')} == {"a, b", "c"}
     assert "the model's limit is 77" in refusal(model, sent(IMAGES[0]), candidate_labels=["long " * 30])
 
 
@@ -110,6 +111,25 @@ def test_document_questions(tiny):
     assert "send word_boxes" in refusal(model, {"image": sent(IMAGES[0]), "question": "Total?"})
 
 
+@pytest.mark.parametrize(
+    ("name", "inputs", "cause"),
+    [
+        ("dpt", Image.new("RGB", (1, 1)), "at least 16 pixels"),
+        ("swin2sr", Image.new("RGB", (3, 5)), "at least 16 pixels"),
+        ("layoutlm", {"image": None, "question": "?", "word_boxes": [["a", [30, 40, 3, 4]]]}, "left, top, right"),
+    ],
+)
+def test_what_would_break_the_model_is_refused(loaded, tiny, name, inputs, cause):
+    assert cause in refusal(loaded(tiny(name)), sent(inputs))
+
+
+def test_an_image_that_the_processor_blows_up_is_refused(tiny):
+    model = Loaded(tiny("clip"))
+    model.handler.pipeline.image_processor.do_center_crop = False
+    model.handler.pipeline.image_processor.size = {"shortest_edge": 224}
+    assert "less narrow" in refusal(model, sent(Image.new("RGB", (4, 400))), candidate_labels='["a, b", "c"]')
+
+
 def chat(text, *images):
     return [
         {"role": "user", "content": [*({"type": "image", "image": x} for x in images), {"type": "text", "text": text}]}
@@ -163,4 +183,7 @@ def test_a_task_without_a_handler_of_ours_is_batched_too(tiny, tmp_path):
 def test_a_language_model_runs_through_the_generic_handler():
     greedy = {"max_new_tokens": 6, "do_sample": False}
     cases = [("Once upon a time", greedy), (["Hi", "The train leaves at nine and"], greedy), ("No", greedy)]
-    compare("distilbert/distilgpt2", "text-generation", cases, "any")
+    # 13 is a full stop. With no padding token, the library fills an ended row with it.
+    cases += [(text, {**greedy, "eos_token_id": 13}) for text in ("It is the end of the", "Here is a list of")]
+    model = compare("distilbert/distilgpt2", "text-generation", cases, "any")
+    assert "past the model's context" in refusal(model, "a b " * 500_000)

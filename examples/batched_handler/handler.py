@@ -1,4 +1,4 @@
-"""A toolkit handler that opts in to batching by adding `predict_batch`.
+"""A toolkit handler that opts in to batching by adding `tiffin_batch`.
 
 HF_MODEL_DIR=examples/batched_handler bentoml serve
 curl localhost:3000 -d '{"inputs": "I love this product", "threshold": 0.9}'
@@ -14,9 +14,9 @@ class EndpointHandler:
         self.classify = pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 
     def __call__(self, data: dict[str, Any]) -> Any:
-        return self.predict_batch([data])[0]
+        return self.tiffin_batch([data])[0]
 
-    def predict_batch(self, bodies: list[dict[str, Any]]) -> list[Any]:
+    def tiffin_batch(self, bodies: list[dict[str, Any]]) -> list[Any]:
         """One result for each caller's body, in their order."""
         found = self.classify([body["inputs"] for body in bodies], batch_size=len(bodies), truncation=True)
         return [

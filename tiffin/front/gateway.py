@@ -39,7 +39,8 @@ class Gateway:
 
     async def ask(self, request: Request) -> Reply:
         """Cancelling this drops whatever of the request's work has not started."""
-        inputs = _count_inputs(request.inputs)
+        # To custom code, a whole body is one item, whatever lists it holds.
+        inputs = 1 if self.watch.described.get("reads") == "body" else _count_inputs(request.inputs)
         if inputs > MAX_INPUTS:
             raise TooLarge(f"a request may hold {MAX_INPUTS} inputs, and this has {inputs}")
         request.heavy = (

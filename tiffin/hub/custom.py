@@ -39,7 +39,8 @@ def find_custom_code(folder: Path, settings: Settings) -> CustomCode | None:
         file = folder / name
         if file.is_file():
             # Many repositories have a pipeline.py or inference.py that is only a demonstration.
-            if kind == "EndpointHandler" or _names(file) & (HOOKS if kind == "hooks" else {kind}):
+            marks = {kind} if kind != "hooks" else HOOKS | {"*"} if name.startswith("code/") else HOOKS
+            if kind == "EndpointHandler" or _names(file) & marks:
                 return CustomCode(kind, file)
         elif kind == "EndpointHandler" and name != "handler.py":
             raise StartupError(f"HF_DEFAULT_PIPELINE_NAME names {name}, which is not in {folder}")
@@ -59,6 +60,10 @@ def _bound(parent: ast.AST) -> Iterator[str]:
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name
+        elif isinstance(node, ast.If) and "__main__" in ast.unparse(node.test):
+            continue
+        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant | ast.JoinedStr):
+            continue  # "fn" also stands for "file name"
         elif isinstance(node, ast.alias):
             yield node.asname or node.name
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):

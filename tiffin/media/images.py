@@ -15,6 +15,7 @@ MAX_PIXELS = 64_000_000
 # A processor scales the short side up, and the long side with it.
 MAX_ASPECT_RATIO = 200
 
+_MIN_DETAILED_SIDE = 16
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow hands others to outside programs
 
 
@@ -38,6 +39,14 @@ def read_image(value: Any, where: str) -> Image.Image:
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise BadInput(f"{where} is a damaged or incomplete image ({str(error)[:80]})") from None
     return _as_rgb(_upright(image))
+
+
+def read_detailed_image(value: Any, where: str) -> Image.Image:
+    """For the tasks that answer for each pixel, whose libraries fail on a speck."""
+    image = read_image(value, where)
+    if min(image.size) < _MIN_DETAILED_SIDE:
+        raise BadInput(f"{where} must be at least {_MIN_DETAILED_SIDE} pixels wide and high")
+    return image
 
 
 def is_image(data: bytes) -> bool:

@@ -1,5 +1,6 @@
 """Shares calls to a model's `generate`."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -20,13 +21,14 @@ class GenerationSharing(Sharing):
     def __init__(self, model: Any, tokenizer: Any, pads: bool = True) -> None:
         self._echoes_prompt = not model.config.is_encoder_decoder
         super().__init__(model, text_padding(tokenizer, left=self._echoes_prompt) if pads else None)
-        settings = self._settings = getattr(model, "generation_config", None) or GenerationConfig()
-        ends = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
-        ends = [*ends, settings.pad_token_id, tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id]
-        self._ends = torch.tensor([token for token in ends if token is not None], dtype=torch.long)
+        self._settings = getattr(model, "generation_config", None) or GenerationConfig()
+        self._tokenizer_ends = [tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id]
         self._own_search = model.config.model_type in search.MODEL_TYPES and not self._echoes_prompt
         if self._own_search and not hasattr(model, "hf_device_map"):
             pack_linears(model)
+
+    def key(self, call: Call) -> Hashable:
+        return object() if call.arguments.get("max_time") else super().key(call)  # neighbours would use up its time
 
     def size(self, call: Call) -> int:
         rows = max(self._setting(call, "num_beams") or 1, self._setting(call, "num_return_sequences") or 1)
@@ -47,12 +49,24 @@ class GenerationSharing(Sharing):
         room = self._limit(call) - (output.shape[1] - self._prompt_length(call))
         if room <= 0 and self._setting(call, "forced_eos_token_id") is not None:
             return True
-        return room <= 1 and not torch.isin(output[:, -1].cpu(), self._ends).all()  # BLIP drops a prompt's last token
+        return (
+            room <= 1 and not torch.isin(output[:, -1].cpu(), self._ends(call)).all()
+        )  # BLIP drops a prompt's last token
 
     def _setting(self, call: Call, name: str) -> Any:
         value = call.arguments.get(name)
         settings = call.arguments.get("generation_config") or self._settings
         return getattr(settings, name, None) if value is None else value
+
+    def _ends(self, call: Call) -> torch.Tensor:
+        """The tokens that end a row or fill it up."""
+        ends = self._setting(call, "eos_token_id")
+        ends = [
+            *(ends if isinstance(ends, list) else [ends]),
+            self._setting(call, "pad_token_id"),
+            *self._tokenizer_ends,
+        ]
+        return torch.tensor([token for token in ends if token is not None], dtype=torch.long)
 
     def _prompt_length(self, call: Call) -> int:
         prompt = call.arguments.get("input_ids" if self._echoes_prompt else "decoder_input_ids")
@@ -84,7 +98,7 @@ class GenerationSharing(Sharing):
             return output
         output = output[:, padded_by if self._echoes_prompt else 0 :]
         # Rows that end early are filled up to their neighbours' length. One token of that is their own end.
-        written = (~torch.isin(output.cpu(), self._ends)).any(0).nonzero()
+        written = (~torch.isin(output.cpu(), self._ends(call))).any(0).nonzero()
         length = max(int(written[-1]) + 1 if len(written) else 0, min(self._prompt_length(call), output.shape[1]))
         return output[:, : length + 1]
 

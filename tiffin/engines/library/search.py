@@ -15,7 +15,7 @@ MODEL_TYPES = ("bart", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5", "um
 # With any of these, the library searches.
 OTHER_SETTINGS = (
     "do_sample", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty", "guidance_scale", "num_beam_groups",
-    "penalty_alpha", "stop_strings", "cache_implementation",
+    "penalty_alpha", "stop_strings", "cache_implementation", "max_time",
 )  # fmt: skip
 
 _IMPOSSIBLE = -1e9

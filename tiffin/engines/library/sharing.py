@@ -15,6 +15,7 @@ from tiffin.errors import BadInput
 logger = logging.getLogger(__name__)
 
 _MAX_IMAGE_SIZE = 2048  # so that a few of the largest still share a pass
+_MAX_AREA = 2048 * 2048
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Sharing:
         self.padding = padding or Padding()
         self.level = "any" if padding else "equal"
         self.positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        self._input_positions = getattr(model.config, "max_encoder_position_embeddings", self.positions)
         self._proven: set[tuple[str, bool]] = set()
         self._tolerance = 5e-2 if is_half_precision(model) else 1e-3
 
@@ -63,15 +65,17 @@ class Sharing:
         pixels = sum(each.numel() for name, each in _tensors(call).items() if name.startswith("pixel_values")) // 3
         ids, sound, frames = (call.arguments.get(name) for name in ("input_ids", "input_values", "input_features"))
         counts = [each.numel() // unit for each, unit in ((ids, 1), (sound, 80), (frames, 256)) if each is not None]
-        return max(16, min(pixels // 256, _MAX_IMAGE_SIZE) + sum(counts))
+        return max(16, max(min(pixels // 256, _MAX_IMAGE_SIZE), _area(call) // 512) + sum(counts))
 
     def fit(self, call: Call) -> None:
-        """Refuses a text that the model has no positions for."""
+        """Refuses a text that the model has no positions for, or an image that it has no memory for."""
         ids = call.arguments.get("input_ids")
         if ids is not None and not ids.shape[-1]:
             raise BadInput("the text is empty, and this model needs at least one token")
-        if ids is not None and self.positions and ids.shape[-1] > self.positions:
-            raise BadInput(f"the text has {ids.shape[-1]} tokens, and the model's limit is {self.positions}")
+        if ids is not None and self._input_positions and ids.shape[-1] > self._input_positions:
+            raise BadInput(f"the text has {ids.shape[-1]} tokens, and the model's limit is {self._input_positions}")
+        if _area(call) > _MAX_AREA:
+            raise BadInput(f"this model scales the image to more than {_MAX_AREA} pixels; send a less narrow one")
 
     def was_stopped(self, call: Call, output: Any) -> bool:
         """Whether a token limit ended an output of the call."""
@@ -184,6 +188,12 @@ def split_rows(output: Any, rows: list[int]) -> list[Any]:
 
 def _tensors(call: Call) -> dict[str, torch.Tensor]:
     return {name: each for name, each in call.arguments.items() if isinstance(each, torch.Tensor) and each.ndim}
+
+
+def _area(call: Call) -> int:
+    """Of one image or tile, after the processor."""
+    pixels = call.arguments.get("pixel_values")
+    return pixels.shape[-2] * pixels.shape[-1] if isinstance(pixels, torch.Tensor) and pixels.ndim == 4 else 0
 
 
 def _rows(call: Call) -> int:
