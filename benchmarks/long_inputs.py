@@ -57,7 +57,7 @@ def main(wanted: list[str]) -> None:
         with Server({"HF_MODEL_ID": model}) as server:
             server.wait_until_ready()
             _, idle = measure(server, make(0.001)[1])
-            for name, body in map(make, (0.25, 1)):
+            for name, body in map(make, (0.1, 1)):
                 seconds, peak = measure(server, body)
                 row(model, name, f"{seconds:.0f}", f"{(peak - idle) / 1e6:.0f}")
 

@@ -195,6 +195,7 @@ def example_server(name):
     return Server(dict(word.split("=") for word in start[:-2])), request
 
 
+@pytest.mark.slow
 def test_pinned_requirements_are_installed_once_and_for_the_runner_alone():
     for again in (False, True):
         server, request = example_server("endpoint_handler")
@@ -221,6 +222,7 @@ def test_an_example_runs_as_it_says(name, wanted):
         assert call(server, *request).body == wanted
 
 
+@pytest.mark.slow
 def test_the_array_hooks_example_embeds_as_the_library_does():
     from sentence_transformers import SentenceTransformer
 

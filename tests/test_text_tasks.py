@@ -212,7 +212,7 @@ def test_translation_between_named_languages(tiny):
     assert "'xx' is not one of" in refusal(model, "Hi", tgt_lang="xx")
 
 
-@pytest.mark.parametrize("engine", ["onnx", "torch"])
+@pytest.mark.parametrize("engine", [pytest.param("onnx", marks=pytest.mark.slow), "torch"])
 def test_an_adapter_with_a_head_of_its_own(tmp_path, engine):
     import peft
     from transformers import AutoModelForSequenceClassification
