@@ -18,7 +18,8 @@ test-all: $(VENV)/installed test-neuron
 # The neuron extra brings transformers 4.57 and sentence-transformers 5. This runs on a CPU.
 test-neuron: $(NEURON_VENV)/installed
 	$(NEURON_VENV)/bin/python -c "import transformers; assert transformers.__version__.startswith('4.57.')"
-	$(NEURON_VENV)/bin/python -m pytest tests/test_tasks.py tests/test_architectures.py tests/test_fetch.py tests/test_openai.py
+	$(NEURON_VENV)/bin/python -m pytest tests/test_tasks.py tests/test_architectures.py tests/test_fetch.py tests/test_openai.py \
+		tests/test_search.py tests/test_recorded.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

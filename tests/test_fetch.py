@@ -147,3 +147,16 @@ def test_each_folder_keeps_one_format_of_its_weights():
     unneeded = ["pytorch_model.bin.index.json", "pytorch_model-00001-of-00002.bin", "model.fp16.safetensors"]
     unneeded += ["checkpoint-500/model.safetensors", "training_args.bin", "rust_model.ot", ".gitattributes"]
     assert needed_files(needed + unneeded, "pytorch") == sorted(needed)
+
+
+def test_a_repository_with_custom_code_is_downloaded_whole(hub, fetch):
+    hub.publish("acme/own", {**REPO, "handler.py": b"pass"})
+    assert "onnx/model.onnx" not in contents(fetch(HF_MODEL_ID="acme/own", IGNORE_CUSTOM_HANDLER=1))
+    assert contents(fetch(HF_MODEL_ID="acme/own")) == {**REPO, "handler.py": b"pass"}
+
+
+def test_a_diffusers_repository_gives_one_set_of_weights_for_each_part(hub, fetch):
+    needed = {"model_index.json": b"{}", "unet/config.json": b"{ }", "unet/diffusion_pytorch_model.safetensors": b"a"}
+    others = ("unet/diffusion_pytorch_model.bin", "unet/diffusion_pytorch_model.fp16.safetensors", "all.safetensors")
+    hub.publish("acme/draws", {**needed, **dict.fromkeys(others, b"b")})
+    assert contents(fetch(HF_MODEL_ID="acme/draws")) == needed

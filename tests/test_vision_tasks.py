@@ -24,7 +24,7 @@ def sent(value):
 
 
 def compare(name, task, cases, sharing, **options):
-    reference = pipeline(task, name, device="cpu")
+    reference = pipeline(task, name, device="cpu", dtype="float32")
     wanted = [reference(**x, **own) if isinstance(x, dict) else reference(x, **own) for x, own in cases]
     model = Loaded(name, **options)
     assert model.info["task"] == task
