@@ -8,6 +8,7 @@ include:
   - /tiffin/
   - /handlers/
   - /env/*.env
+  - /examples/prompts/prompts.yaml
   - /LICENSE
 exclude:
   - __pycache__/
@@ -23,6 +24,9 @@ python:
     - "greenlet>=3.1"
     - "httptools>=0.6"
     - "huggingface-hub>=0.36"
+    - "jinja2>=3.1.6"
+    - "llguidance>=1.3"
+    - "numba>=0.61"
     - "numpy>=1.26"
     - "onnx>=1.18"
     - "onnxruntime>=1.23"

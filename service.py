@@ -1,5 +1,7 @@
 """The two BentoML services. This file only wires them up; docs/architecture.md traces a request."""
 
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import asdict
 from typing import Any
 
@@ -10,6 +12,7 @@ from tiffin.front import calls
 from tiffin.front.app import build_app
 from tiffin.front.gateway import Gateway
 from tiffin.host.host import Host
+from tiffin.prompts import read_templates
 from tiffin.settings import read_settings, settings_or_defaults
 
 GATEWAY_TIMEOUT_SECONDS = 3600  # for BentoCloud's gateway; the services set no deadline themselves
@@ -43,6 +46,13 @@ class Model:
     async def predict_heavy(self, requests: list[bytes]) -> list[bytes]:
         """Past the dispatcher, which would hold everyone's results until the longest was done."""
         return await self.host.run(requests)
+
+    @bentoml.api
+    async def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
+        """A language model's replies, as it writes them."""
+        async with aclosing(self.host.stream(request)) as replies:
+            async for some in replies:
+                yield some
 
     @bentoml.api
     async def status(self) -> dict[str, Any]:
@@ -83,6 +93,7 @@ class Front:
 
     @bentoml.on_startup
     async def connect(self) -> None:
+        app.state.templates = read_templates(settings.tiffin_prompts)
         self.gateway = app.state.gateway = Gateway(calls.connect(self.model), Front.url)  # type: ignore[attr-defined]
 
     async def __is_ready__(self) -> bool:

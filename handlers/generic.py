@@ -16,7 +16,7 @@ from tiffin.messages import Blob, Request
 from tiffin.runner.handler import Item
 
 from ._generation import GenerateParameters
-from ._inputs import unlisted, wrong_shape
+from ._inputs import unlisted
 from ._tapped import Notes, TappedHandler
 
 # What a lone input is, where it is no text.
@@ -36,6 +36,8 @@ _USUAL_FRAMES = 16
 
 
 class AnyPipeline(TappedHandler[bool]):
+    takes_media = True
+
     def load(self, source: ModelSource) -> None:
         import transformers
 
@@ -68,7 +70,6 @@ class AnyPipeline(TappedHandler[bool]):
             for method in (self._pipeline._sanitize_parameters, self._pipeline.__call__)
             for name in inspect.signature(method).parameters
         } - {*GenerateParameters.model_fields, *GenerateParameters.groups}
-        self.takes_media = source.task != "text-generation"
 
     def example(self, task: str) -> Any:
         return {"image": "@photo.jpg", "video": "@clip.mp4", "audio": "@sound.wav"}.get(
@@ -93,8 +94,6 @@ class AnyPipeline(TappedHandler[bool]):
         return pair or (isinstance(first, dict) and "role" in first)
 
     def _answer(self, value: Any, given: dict[str, Any], notes: Notes) -> Any:
-        if self.source.task == "text-generation" and not isinstance(value, str | list | dict):
-            raise wrong_shape("inputs", value, "a string or a list of messages")
         options = self._decoded({**given, **value} if isinstance(value, dict) else given, None, "the request")
         positional = [] if isinstance(value, dict) else [self._decoded(value, self._medium, "inputs")]
         if self._generates:
@@ -104,7 +103,7 @@ class AnyPipeline(TappedHandler[bool]):
             notes.seed = rest.seed
             generate = {k: v for k, v in rest.generate_options(self._pipeline.model).items() if v is not None}
             options = {name: each for name, each in options.items() if name in self._own_names}
-            options |= generate if self.source.task == "text-generation" else {"generate_kwargs": generate}
+            options |= {"generate_kwargs": generate}
         return plain(self._pipeline(*positional, **options))
 
     def _decoded(self, value: Any, medium: str | None, where: str) -> Any:

@@ -9,10 +9,14 @@ from tiffin.engines.model import ModelSource
 from tiffin.errors import BadInput, TooLarge, quoted
 from tiffin.media.images import read_image
 from tiffin.messages import Request
+from tiffin.runner.writing import Assignment
 
+from ._chat import for_template, is_chat
 from ._generation import GenerateParameters
 from ._inputs import Given, string, wrong_shape
-from ._tapped import EachInput, Notes
+from ._language import Asked, LanguageHandler
+from ._language_parameters import LanguageParameters
+from ._tapped import EachInput, Notes, callers_fault
 
 _MAX_IMAGES = 32
 _MAX_CHARACTERS = 1 << 20
@@ -29,7 +33,7 @@ class VisionChatParameters(GenerateParameters):
     skip_special_tokens: bool | None = None
 
 
-class VisionChat(EachInput):
+class VisionChat(LanguageHandler[Any], EachInput):
     tasks: ClassVar = {"image-text-to-text": "@photo.jpg"}
     example_parameters: ClassVar = {"text": "What is this?"}
     keys = ("images", "image")
@@ -37,11 +41,52 @@ class VisionChat(EachInput):
     takes_media = True
 
     def load(self, source: ModelSource) -> None:
+        from tiffin.engines.generation.load import general_path
         from tiffin.engines.library.generation import GenerationSharing
         from tiffin.engines.torch.pretrained import load_pipeline
 
         self._pipeline = load_pipeline(source, source.task)
-        self.sharing = GenerationSharing(self._pipeline.model, self._pipeline.processor.tokenizer)
+        model, tokenizer = self._pipeline.model, self._pipeline.processor.tokenizer
+        if not model.config.is_encoder_decoder:
+            self.start_engine(general_path(source, model, "the model reads images"), tokenizer)
+        self.sharing = GenerationSharing(model, tokenizer)
+
+    def describe(self) -> dict[str, Any]:
+        return (super().describe() if self.engine else {}) | EachInput.describe(self)
+
+    def answers(self, task: str) -> bool:
+        return task in self.tasks or (task == "text-generation" and self.engine is not None)
+
+    def assign(self, request: Request) -> Assignment | None:
+        """OpenAI's routes go to the engine, and the toolkit's to the library's pipeline."""
+        if not request.detailed:
+            if request.stream:
+                raise BadInput("this model streams only on /v1/chat/completions")
+            return None
+        if not is_chat(request.inputs):
+            raise BadInput("this model takes messages, on /v1/chat/completions")
+        parameters = LanguageParameters.parse(request.parameters)
+        return self.assignment(
+            Asked(request, parameters, self.settings(request, parameters), [("messages", request.inputs)])
+        )
+
+    def encode(self, value: Any, where: str, parameters: LanguageParameters) -> tuple[list[int], dict[str, Any]]:
+        from tiffin.engines.library.tap import Call
+
+        processor = self._pipeline.processor
+        messages, options = for_template(value, parameters, processor.chat_template, where, keep_parts=True)
+        turns = [own | turn for own, turn in zip(messages, _conversation(messages, [], where), strict=True)]
+        images = [part["image"] for turn in turns for part in turn["content"] if part["type"] == "image"]
+        with callers_fault():
+            text = processor.apply_chat_template(turns, tokenize=False, **options)
+            self.require_short(len(text), where)
+            framed = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+            tensors = dict(
+                processor(text=[text], images=images or None, add_special_tokens=framed, return_tensors="pt")
+            )
+        self.sharing.fit(Call("forward", {name: each for name, each in tensors.items() if name != "input_ids"}))
+        tensors.pop("attention_mask", None)
+        return tensors.pop("input_ids")[0].tolist(), tensors
 
     def read(self, request: Request) -> tuple[list[Given[Any]], bool]:
         single = not isinstance(request.inputs, list) or _is_chat(request.inputs)
@@ -74,7 +119,8 @@ class VisionChat(EachInput):
 
 
 def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" in value[0]
+    """A list of other objects is a list of inputs."""
+    return is_chat(value) and "role" in value[0]
 
 
 def _as_object(value: Any, has_text: bool) -> Any:

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import settings
 
 from tests import tiny_media_models, tiny_models
-from tests.support import MINILM, RESNET, SST2, WHISPER, Loaded, serving
+from tests.language import Reference
+from tests.support import MINILM, RESNET, SMOL, SST2, WHISPER, Loaded, serving
 from tiffin.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -45,6 +46,17 @@ def image_classifier():
 def transcriber():
     with serving(WHISPER) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def chat_server():
+    with serving(SMOL, TIFFIN_PROMPTS="examples/prompts/prompts.yaml") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smol_reference():
+    return Reference(SMOL)
 
 
 @pytest.fixture(scope="session")

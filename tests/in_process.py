@@ -10,6 +10,8 @@ import uvicorn
 
 from tiffin.front.app import build_app
 from tiffin.front.gateway import Gateway
+from tiffin.messages import LENGTH
+from tiffin.prompts import read_templates
 
 
 class _ModelService:
@@ -30,6 +32,12 @@ class _ModelService:
         payloads = [each[1] if api == "predict" else each for each in requests]
         return list(map(pickle.dumps, self._model.replies(list(map(pickle.loads, payloads)))))
 
+    async def stream(self, request):
+        for reply in map(pickle.dumps, self._model.all_replies([pickle.loads(request)])[0]):
+            framed = LENGTH.pack(len(reply)) + reply
+            yield framed[:5]  # as a network may cut it
+            yield framed[5:]
+
     async def close(self):
         pass
 
@@ -37,6 +45,7 @@ class _ModelService:
 @contextmanager
 def front(model):
     app = build_app(model.settings)
+    app.state.templates = read_templates(model.settings.tiffin_prompts)
 
     @asynccontextmanager
     async def lifespan(_):

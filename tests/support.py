@@ -1,6 +1,8 @@
 import http.client
 import json
+import pickle
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import deepcopy
@@ -14,8 +16,7 @@ from benchmarks.servers import Server
 from tiffin.errors import BadInput
 from tiffin.messages import Blob, Request
 from tiffin.runner.load import load_handler
-from tiffin.runner.scheduler import Scheduler
-from tiffin.runner.served import Served
+from tiffin.runner.work import Work
 from tiffin.settings import Settings
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -26,6 +27,8 @@ SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 T5 = "google-t5/t5-small"
 WHISPER = "openai/whisper-tiny"
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
 RESNET = "microsoft/resnet-50"
 DETR = "facebook/detr-resnet-50"
 
@@ -144,14 +147,26 @@ class Loaded:
         self.settings = Settings(hf_model_id=str(model), hf_task=task, **settings)
         self.handler, self.info = load_handler(self.settings)
 
-    def replies(self, requests):
-        replies, self.passes = {}, []
-        scheduler = Scheduler(Served(self.handler, self.info["task"]), 64, replies.__setitem__, self.passes.append)
+    def work(self):
+        """With each request's replies, by its number."""
+        replies, self.passes = defaultdict(list), []
+
+        def on_reply(number, reply):
+            replies[number].append(pickle.loads(pickle.dumps(reply)))
+
+        size = self.settings.tiffin_max_batch_size
+        return Work(self.handler, self.info["task"], size, on_reply, self.passes.append), replies
+
+    def all_replies(self, requests):
+        work, replies = self.work()
         for number, request in enumerate(requests):
-            scheduler.submit(number, request)
-        while scheduler.busy:
-            scheduler.step()
+            work.submit(number, request)
+        while work.delay() is not None:
+            work.step()
         return [replies[number] for number in range(len(requests))]
+
+    def replies(self, requests):
+        return [each[-1] for each in self.all_replies(requests)]
 
     def ask(self, inputs, **parameters):
         return as_json(self.replies([Request(inputs, parameters)])[0])

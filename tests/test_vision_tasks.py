@@ -178,12 +178,3 @@ def test_a_task_without_a_handler_of_ours_is_batched_too(tiny, tmp_path):
     model = Loaded(tiny("videomae"))
     assert_answers(model, cases, wanted)
     assert "never opened" in refusal(model, str(clip))
-
-
-def test_a_language_model_runs_through_the_generic_handler():
-    greedy = {"max_new_tokens": 6, "do_sample": False}
-    cases = [("Once upon a time", greedy), (["Hi", "The train leaves at nine and"], greedy), ("No", greedy)]
-    # 13 is a full stop. With no padding token, the library fills an ended row with it.
-    cases += [(text, {**greedy, "eos_token_id": 13}) for text in ("It is the end of the", "Here is a list of")]
-    model = compare("distilbert/distilgpt2", "text-generation", cases, "any")
-    assert "past the model's context" in refusal(model, "a b " * 500_000)

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 
 class CancelOnDisconnect:
-    """Cancels the route if the connection closes between the request's last byte and the response's first."""
+    """Cancels the route if the connection closes between the request's last byte and the response's last."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -17,7 +17,7 @@ class CancelOnDisconnect:
         if scope["type"] != "http" or route is None:
             return await self._app(scope, receive, send)
         watcher: asyncio.Task[None] | None = None
-        left = False
+        left = answered = False
 
         async def watch() -> None:
             nonlocal left
@@ -33,7 +33,9 @@ class CancelOnDisconnect:
             return message
 
         async def stop_watching_then_send(message: Message) -> None:
-            if watcher:
+            nonlocal answered
+            answered = True
+            if watcher and message["type"] == "http.response.body" and not message.get("more_body"):
                 watcher.cancel()
             await send(message)
 
@@ -43,7 +45,10 @@ class CancelOnDisconnect:
             if not left:
                 raise
             route.uncancel()
-            return await Response(status_code=204)(scope, receive, send)  # for the log and the metrics
+            # For the log and the metrics.
+            if answered:
+                return await send({"type": "http.response.body"})
+            return await Response(status_code=204)(scope, receive, send)
         finally:
             if watcher:
                 watcher.cancel()

@@ -1,5 +1,6 @@
 """What the front, the model service and the runner say to each other."""
 
+import struct
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ AUDIO_TYPES = {
     "audio/mpeg": "mp3", "audio/mp3": "mp3", "audio/x-mpeg-3": "mp3", "audio/ogg": "opus", "audio/aac": "aac",
     "audio/pcm": "pcm",
 }  # fmt: skip
+LENGTH = struct.Struct("<Q")  # before each pickle of a series
 PICKLE_TYPE = "application/vnd.bentoml+pickle"
 # Light calls that the front keeps in flight for each model worker. Later requests wait and travel together, which
 # saves a call's overhead for each of them. Several are needed, or the dispatcher would have nothing to merge.
@@ -35,7 +37,11 @@ class Request:
     extras: dict[str, Any] = field(default_factory=dict)  # the body's other keys
     accept: str = JSON  # the media type of the answer
     compat: bool = False  # answer in the shapes that huggingface_hub's InferenceClient reads
-    detailed: bool = False  # for OpenAI's routes: a transcript with its scores, or n different images as base64
+    detailed: bool = (
+        False  # for OpenAI's routes: a transcript with its scores, n different images as base64, or Choices
+    )
+    stream: bool = False
+    model_defaults: bool = True  # whether the model's generation config fills in what the parameters leave open
 
 
 @dataclass(slots=True)
@@ -69,6 +75,7 @@ class Reply:
     output_bytes: int = 0
     batch_size: int = 0  # the largest forward pass that held one of its items
     compute_seconds: float = 0.0  # all the passes that held one
+    more: bool = False  # in a stream, this is not the last
 
 
 @dataclass(slots=True)
@@ -78,6 +85,20 @@ class ForwardPass:
     tokens: int
     padding: int
     seconds: float
+
+
+@dataclass(slots=True)
+class GenerationReport:
+    running: int = 0
+    waiting: int = 0
+    cache_used: float = 0.0
+    # Since the last report.
+    preemptions: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    first_token_times: list[float] = field(default_factory=list)
+    token_gaps: list[float] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -3,10 +3,10 @@
 import functools
 from collections import defaultdict
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from tiffin.messages import ForwardPass
+from tiffin.messages import ForwardPass, GenerationReport
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = tuple(2**power for power in range(9))
@@ -28,6 +28,34 @@ class PassMetrics:
         self._seconds.observe(forward.seconds)
         self._tokens.inc(forward.tokens)
         self._padding.inc(forward.padding)
+
+
+class GenerationMetrics:
+    """Kept by each model worker of a language model."""
+
+    def __init__(self) -> None:
+        self._first = Histogram("tiffin_first_token_seconds", "From reaching the engine to a token", buckets=_SECONDS)
+        self._gap = Histogram("tiffin_token_gap_seconds", "Time between two tokens of a text", buckets=_SECONDS)
+        self._prompt = Counter("tiffin_prompt_tokens", "Tokens of prompts")
+        self._cached = Counter("tiffin_prefix_hit_tokens", "Tokens of prompts that were found in the cache")
+        self._output = Counter("tiffin_output_tokens", "Tokens written")
+        self._preemptions = Counter("tiffin_preemptions", "Times that a text gave up its place for a while")
+        self._running = Gauge("tiffin_running_sequences", "Texts being written", multiprocess_mode="livesum")
+        self._waiting = Gauge("tiffin_waiting_sequences", "Texts waiting for a place", multiprocess_mode="livesum")
+        self._cache = Gauge("tiffin_kv_cache_used_ratio", "Of the fullest worker's cache", multiprocess_mode="livemax")
+
+    def record(self, report: GenerationReport) -> None:
+        for seconds in report.first_token_times:
+            self._first.observe(seconds)
+        for seconds in report.token_gaps:
+            self._gap.observe(seconds)
+        self._prompt.inc(report.prompt_tokens)
+        self._cached.inc(report.cached_tokens)
+        self._output.inc(report.output_tokens)
+        self._preemptions.inc(report.preemptions)
+        self._running.set(report.running)
+        self._waiting.set(report.waiting)
+        self._cache.set(report.cache_used)
 
 
 @functools.cache  # a metric can be registered only once

@@ -61,6 +61,8 @@ class Settings(BaseSettings):
     tiffin_engine: Literal["auto", "onnx", "torch"] = "auto"
     tiffin_max_batch_size: int = Field(default=64, ge=1)
     tiffin_max_wait_ms: float = Field(default=0, ge=0, le=60_000)
+    tiffin_kv_cache_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    tiffin_prompts: Path | None = None
     tiffin_predict_route: str | None = None
     tiffin_cache_dir: Path | None = None
     tiffin_run_dir: Path | None = None  # set by the supervisor for its workers, not by users
@@ -96,7 +98,7 @@ class Settings(BaseSettings):
         name = value.strip().upper()
         return {"WARN": "WARNING", "TRACE": "DEBUG"}.get(name, name)
 
-    @field_validator("hf_model_dir", "hf_home", "tiffin_cache_dir")
+    @field_validator("hf_model_dir", "hf_home", "tiffin_cache_dir", "tiffin_prompts")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().absolute()

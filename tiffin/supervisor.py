@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from tiffin.errors import StartupError
+from tiffin.prompts import read_templates
 from tiffin.settings import RUN_DIR_VARIABLE, Settings, read_settings
 
 
@@ -20,7 +21,7 @@ from tiffin.settings import RUN_DIR_VARIABLE, Settings, read_settings
 def prepare() -> None:
     """Runs in the supervisor before any worker: checks the settings and makes the run directory."""
     try:
-        read_settings()
+        read_templates(read_settings().tiffin_prompts)
     except StartupError as error:
         raise SystemExit(_last_words(str(error))) from None
     run_dir = Path(tempfile.mkdtemp(prefix="tiffin-"))

@@ -7,13 +7,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tiffin.errors import quoted
-from tiffin.front import monitoring, openai, openai_audio, tei, toolkit
+from tiffin.front import monitoring, openai, openai_audio, openai_text, prompt_route, tei, toolkit
 from tiffin.front.exchange import plain_envelope
 from tiffin.settings import Settings
 
 
 def build_app(settings: Settings) -> Starlette:
-    """The routes expect a Gateway in `app.state.gateway`."""
+    """The routes expect a Gateway in `app.state.gateway`, and the prompts in `app.state.templates`."""
     posted = {
         "/": toolkit.predict,
         "/predict": toolkit.predict,
@@ -21,6 +21,9 @@ def build_app(settings: Settings) -> Starlette:
         "/rerank": tei.rerank,
         "/tokenize": tei.tokenize,
         "/v1/rerank": tei.cohere_rerank,
+        "/v1/chat/completions": openai_text.chat,
+        "/v1/completions": openai_text.completions,
+        "/v2/models/{name}/infer": prompt_route.infer,
         "/v1/embeddings": openai.embeddings,
         "/v1/images/generations": openai.images,
         "/v1/audio/transcriptions": openai_audio.transcriptions,

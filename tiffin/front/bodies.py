@@ -166,6 +166,6 @@ def parameters_of(body: Body) -> dict[str, Any]:
     return parameters
 
 
-async def read_text(http: HttpRequest) -> str:
+async def read_text(http: HttpRequest, takes_media: bool = False) -> str:
     charset = media_type(http.headers.get("content-type", "")).parameters.get("charset")
-    return decode_text(await read_body(http), charset)
+    return decode_text(await read_body(http, body_limit(takes_media)), charset)

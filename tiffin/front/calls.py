@@ -1,6 +1,8 @@
 """Calls to the model service."""
 
 import pickle
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -19,6 +21,9 @@ class ModelService(Protocol):
     async def call(self, api: str, **arguments: Any) -> Any:
         """Calls one of the APIs of service.py's Model."""
 
+    def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
+        """In pieces of any size. Closing it ends the request's work."""
+
     async def close(self) -> None: ...
 
 
@@ -36,6 +41,9 @@ class _InProcess:
 
     async def call(self, api: str, **arguments: Any) -> Any:
         return await getattr(self._model, api)(**arguments)
+
+    def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
+        return self._model.stream(request=request)
 
     async def close(self) -> None:
         pass
@@ -62,19 +70,28 @@ class _Remote:
         )
 
     async def call(self, api: str, **arguments: Any) -> Any:
+        async with self._post(api, arguments) as response:
+            return pickle.loads(await response.read())
+
+    async def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
+        async with self._post("stream", {"request": request}) as response:
+            async for piece in response.content.iter_any():
+                yield piece
+
+    @asynccontextmanager
+    async def _post(self, api: str, arguments: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
         trace: dict[str, str] = {}
         propagate.inject(trace)
         body = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
         try:
             async with self._session.post(f"{self._url}/{api}", data=body, headers=trace) as response:
-                answer = await response.read()
+                if response.status in (502, 503, 504):  # from a load balancer between the services
+                    raise Unavailable("the model service is not available")
+                if response.status != 200:
+                    raise InternalError(f"the model service answered {response.status}")
+                yield response
         except aiohttp.ClientError as error:
             raise Unavailable("the model service cannot be reached") from error
-        if response.status in (502, 503, 504):  # from a load balancer between the services
-            raise Unavailable("the model service is not available")
-        if response.status != 200:
-            raise InternalError(f"the model service answered {response.status}")
-        return pickle.loads(answer)
 
     async def close(self) -> None:
         await self._session.close()

@@ -4,7 +4,8 @@ import functools
 import logging
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import aclosing
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -12,6 +13,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 
 from tiffin import errors
+from tiffin.front.events import EventStream, event
 from tiffin.front.gateway import Gateway
 from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
 from tiffin.messages import Blob, Reply, Request
@@ -47,11 +49,49 @@ class Exchange:
         self.reply = await self.gateway.ask(request)
         if self.reply.error:
             raise self.reply.error
-        self._queue_seconds = max(0.0, time.perf_counter() - asked - self.reply.compute_seconds)
-        self.gateway.queue_seconds.observe(self._queue_seconds)
+        self._count_queue_time(self.reply, asked)
         return self.reply.result
 
+    async def stream(
+        self,
+        request: Request,
+        envelope: Envelope,
+        events: Callable[[Any], Iterable[Any]] = lambda result: [result],
+        closing: Callable[[], Iterable[Any]] = tuple,
+    ) -> EventStream:
+        """Raises if the request is refused. A later failure becomes the stream's last event."""
+
+        async def written() -> AsyncGenerator[bytes, None]:
+            accepted = False
+            try:
+                async with aclosing(self.gateway.stream(request)) as arrivals:
+                    async for replies in arrivals:
+                        if not accepted and not replies[0].error:
+                            self.reply, accepted = replies[0], True
+                            yield b""
+                        results = (reply.result for reply in replies if reply.result is not None)
+                        if data := b"".join(event(each) for result in results for each in events(result)):
+                            yield data
+                        if replies[-1].error:
+                            raise replies[-1].error
+                self._count_queue_time(replies[-1], self._started)
+                yield b"".join(map(event, closing()))
+            except Exception as error:
+                if not accepted:
+                    raise
+                yield event(self._failure(error, envelope)[0])
+
+        request.stream, pieces = True, written()
+        await anext(pieces)
+        return EventStream(pieces, {"X-Truncated": str(self.reply.truncated)} if self.reply.truncated else {})
+
+    def _count_queue_time(self, reply: Reply, asked: float) -> None:
+        self._queue_seconds = max(0.0, time.perf_counter() - asked - reply.compute_seconds)
+        self.gateway.queue_seconds.observe(self._queue_seconds)
+
     def respond(self, value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+        if isinstance(value, EventStream):
+            return value
         seconds = {
             "queue": self._queue_seconds,
             "compute": self.reply.compute_seconds,
@@ -75,14 +115,17 @@ class Exchange:
         return Response(to_json(value), status, headers, "application/json")
 
     def refuse(self, error: Exception, envelope: Envelope) -> Response:
+        return self.respond(*self._failure(error, envelope))
+
+    def _failure(self, error: Exception, envelope: Envelope) -> tuple[Any, int, dict[str, str]]:
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
         if status != 500:
-            return self.respond(envelope(str(error), status), status, {"Retry-After": "1"} if status == 503 else None)
+            return envelope(str(error), status), status, {"Retry-After": "1"} if status == 503 else {}
         request_id = uuid.uuid4().hex
         ours = isinstance(error, errors.InternalError)  # the runner has logged its traceback
         logger.error("Request %s failed: %s", request_id, error, exc_info=None if ours else error)
         message = f"{error if ours else 'internal error'} (request id {request_id})"
-        return self.respond(envelope(message, status), status, {"X-Request-Id": request_id})
+        return envelope(message, status), status, {"X-Request-Id": request_id}
 
 
 def plain_envelope(message: str, _status: int) -> dict[str, str]:
@@ -92,7 +135,7 @@ def plain_envelope(message: str, _status: int) -> dict[str, str]:
 def json_route(
     envelope: Envelope = plain_envelope,
 ) -> Callable[[Callable[[Exchange], Awaitable[Any]]], Endpoint]:
-    """Makes an endpoint of a function that returns a JSON value or a Blob, or raises."""
+    """Makes an endpoint of a function that returns a JSON value, a Blob or an EventStream, or raises."""
 
     def decorate(answer: Callable[[Exchange], Awaitable[Any]]) -> Endpoint:
         @functools.wraps(answer)

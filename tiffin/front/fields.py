@@ -20,7 +20,7 @@ class Fields(BaseModel):
         try:
             return cls.model_validate({name: value for name, value in given.items() if value is not None})
         except ValidationError as error:
-            raise invalid_field(error, "field", ()) from None
+            raise invalid_field(error, "field", cls.model_fields) from None
 
     @classmethod
     async def read(cls, http: HttpRequest) -> Self:

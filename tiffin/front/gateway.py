@@ -4,12 +4,14 @@ import asyncio
 import functools
 import pickle
 from collections import deque
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any, NamedTuple
 
 from tiffin.errors import TooLarge, Unavailable
 from tiffin.front.calls import ModelService
 from tiffin.front.watch import Watch
-from tiffin.messages import CALLS_PER_WORKER, MAX_INPUTS, Blob, Reply, Request
+from tiffin.messages import CALLS_PER_WORKER, LENGTH, MAX_INPUTS, Blob, Reply, Request
 from tiffin.metrics import queue_histogram
 
 MAX_ADMITTED = 4096
@@ -39,6 +41,28 @@ class Gateway:
 
     async def ask(self, request: Request) -> Reply:
         """Cancelling this drops whatever of the request's work has not started."""
+        with self._admitting(request) as (inputs, payload):
+            if not request.heavy:
+                return pickle.loads(await self._send_light((inputs, payload)))
+            return pickle.loads((await self.model.call("predict_heavy", requests=[payload]))[0])
+
+    async def stream(self, request: Request) -> AsyncGenerator[list[Reply], None]:
+        """The replies that have arrived, each time. Closing this ends the request's work."""
+        unread = bytearray()
+        with self._admitting(request) as (_, payload):
+            more = True
+            async with aclosing(self.model.stream(payload)) as pieces:
+                async for piece in pieces:
+                    unread += piece
+                    if replies := _take_replies(unread):
+                        more = replies[-1].more
+                        yield replies
+        if more:
+            raise Unavailable("the model service broke off")
+
+    @contextmanager
+    def _admitting(self, request: Request) -> Iterator[tuple[int, bytes]]:
+        """Gives the count of inputs, and the request as it travels."""
         # To custom code, a whole body is one item, whatever lists it holds.
         inputs = 1 if self.watch.described.get("reads") == "body" else _count_inputs(request.inputs)
         if inputs > MAX_INPUTS:
@@ -57,9 +81,7 @@ class Gateway:
         self._admitted += 1
         self._admitted_bytes += len(payload)
         try:
-            if not request.heavy:
-                return pickle.loads(await self._send_light((inputs, payload)))
-            return pickle.loads((await self.model.call("predict_heavy", requests=[payload]))[0])
+            yield inputs, payload
         finally:
             self._admitted -= 1
             self._admitted_bytes -= len(payload)
@@ -117,6 +139,14 @@ class Gateway:
                 reply.set_exception(error)
             else:
                 reply.set_result(call.result()[position])
+
+
+def _take_replies(unread: bytearray) -> list[Reply]:
+    replies = []
+    while len(unread) >= LENGTH.size and len(unread) >= (end := LENGTH.size + LENGTH.unpack_from(unread)[0]):
+        replies.append(pickle.loads(unread[LENGTH.size : end]))
+        del unread[:end]
+    return replies
 
 
 def _count_inputs(inputs: Any) -> int:

@@ -6,16 +6,22 @@ from starlette.requests import Request as HttpRequest
 
 from tiffin.errors import BadInput
 from tiffin.front.bodies import Body, Rows, body_limit, parameters_of, read_request
+from tiffin.front.events import EVENT_STREAM
 from tiffin.front.exchange import Exchange, json_route
 from tiffin.front.jsons import scalar
 from tiffin.front.media import answer_type, read_body
-from tiffin.messages import Blob, Request
+from tiffin.messages import JSON, Blob, Request
 from tiffin.settings import Settings
 
 
 @json_route()
 async def predict(exchange: Exchange) -> Any:
-    return await exchange.ask(await _read(exchange.http, await exchange.gateway.watch.description()))
+    request = await _read(exchange.http, await exchange.gateway.watch.description())
+    return await (exchange.stream(request, _tgi_envelope) if request.stream else exchange.ask(request))
+
+
+def _tgi_envelope(message: str, status: int) -> dict[str, str]:
+    return {"error": message, "error_type": "validation" if status < 500 else "generation"}
 
 
 async def _read(http: HttpRequest, model: dict[str, Any]) -> Request:
@@ -23,7 +29,8 @@ async def _read(http: HttpRequest, model: dict[str, Any]) -> Request:
     from_client = "hf_hub/" in http.headers.get("user-agent", "")
     # InferenceClient wants sound as bytes, but does not say so.
     usual = "audio/wav" if from_client and model["task"].startswith("text-to-") else ""
-    accept = answer_type(http.headers.get("accept", ""), model["answer_types"], settings.default_accept or usual)
+    offered = [*model["answer_types"], *([EVENT_STREAM] if model["streams"] else [])]
+    accept = answer_type(http.headers.get("accept", ""), offered, settings.default_accept or usual)
     content_type = http.headers.get("content-type") or settings.default_content_type
 
     if model["reads"] == "raw":
@@ -32,7 +39,18 @@ async def _read(http: HttpRequest, model: dict[str, Any]) -> Request:
         body = await read_request(http, content_type, model["takes_media"])
         request = _request(body, _query(http), whole=model["reads"] == "body")
     request.accept, request.compat = accept, from_client or settings.api_inference_compat
+    if model["streams"]:
+        request.stream = _wants_stream(request)
     return request
+
+
+def _wants_stream(request: Request) -> bool:
+    given = (request.parameters.pop("stream", None), request.extras.get("stream"), request.accept == EVENT_STREAM)
+    wanted = next(each for each in given if each is not None)
+    if not isinstance(wanted, bool):
+        raise BadInput("stream must be true or false")
+    request.accept = JSON
+    return wanted
 
 
 def _request(body: Body, query: dict[str, Any], whole: bool) -> Request:

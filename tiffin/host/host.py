@@ -7,15 +7,16 @@ import os
 import pickle
 import socket
 import subprocess
+from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Any
 
 from tiffin import child, supervisor
 from tiffin.cpus import compute_threads
 from tiffin.errors import StartupError, TiffinError, Unavailable
-from tiffin.messages import Reply, Status
-from tiffin.metrics import PassMetrics
-from tiffin.runner.wire import LENGTH, Cancel, Load, Loaded, LoadFailed, Progress, Submit, frame
+from tiffin.messages import LENGTH, GenerationReport, Reply, Status
+from tiffin.metrics import GenerationMetrics, PassMetrics
+from tiffin.runner.wire import Cancel, Load, Loaded, LoadFailed, Progress, Submit, frame
 from tiffin.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -28,11 +29,13 @@ class Host:
         self._settings = settings
         self._worker = worker
         self._metrics = PassMetrics()
+        self._generation_metrics: GenerationMetrics | None = None
         self._description: dict[str, Any] | None = None
         self._settled = asyncio.Event()  # loaded, or never will be
         self._runner: asyncio.StreamWriter | None = None
         self._ids = itertools.count()
         self._awaited: dict[int, asyncio.Future[bytes]] = {}
+        self._streams: dict[int, asyncio.Queue[tuple[bytes, bool]]] = {}
         self._keeper = asyncio.create_task(self._keep_runner())
 
     def status(self) -> Status:
@@ -66,6 +69,25 @@ class Host:
             abandoned = [request_id for request_id in futures if self._awaited.pop(request_id, None)]
             if abandoned and not runner.is_closing():
                 runner.write(frame(Cancel(abandoned)))
+
+    async def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
+        """Pickled Replies, each after its length. They queue here, so a slow reader never holds up the runner."""
+        await self._settled.wait()
+        runner = self._runner
+        if runner is None:
+            yield _sized(_failure(Unavailable("the model could not be loaded")))
+            return
+        request_id, more = next(self._ids), True
+        replies = self._streams[request_id] = asyncio.Queue()
+        runner.write(frame(Submit({request_id: request})))
+        try:
+            while more:
+                arrived = [await replies.get(), *(replies.get_nowait() for _ in range(replies.qsize()))]
+                more = arrived[-1][1]
+                yield b"".join(_sized(reply) for reply, _ in arrived)
+        finally:
+            if self._streams.pop(request_id, None) and not runner.is_closing():
+                runner.write(frame(Cancel([request_id])))
 
     async def close(self) -> None:
         self._keeper.cancel()
@@ -108,11 +130,14 @@ class Host:
 
     def _handle(self, message: Loaded | LoadFailed | Progress, writer: asyncio.StreamWriter) -> None:
         match message:
-            case Progress(replies, passes):
+            case Progress(replies, passes, generation):
+                if generation:
+                    self._generation_metrics = self._generation_metrics or GenerationMetrics()
+                    self._generation_metrics.record(generation)
                 for forward in passes:
                     self._metrics.record(forward)
-                for request_id, reply in replies.items():
-                    self._answer(request_id, reply)
+                for request_id, reply, more in replies:
+                    self._answer(request_id, reply, more)
             case Loaded(description):
                 self._description, self._runner = description, writer
                 # A replacement must load these very weights, whatever the Hub has by then.
@@ -124,13 +149,21 @@ class Host:
     def _forget_runner(self) -> None:
         self._description = self._runner = None
         self._settled.clear()
-        for request_id in list(self._awaited):
+        if self._generation_metrics:
+            self._generation_metrics.record(GenerationReport())
+        for request_id in [*self._awaited, *self._streams]:
             self._answer(request_id, _failure(Unavailable("the model's process died and is being restarted")))
 
-    def _answer(self, request_id: int, reply: bytes) -> None:
+    def _answer(self, request_id: int, reply: bytes, more: bool = False) -> None:
+        if stream := self._streams.get(request_id) if more else self._streams.pop(request_id, None):
+            stream.put_nowait((reply, more))
         future = self._awaited.pop(request_id, None)
         if future and not future.done():
             future.set_result(reply)
+
+
+def _sized(reply: bytes) -> bytes:
+    return LENGTH.pack(len(reply)) + reply
 
 
 def _failure(error: TiffinError) -> bytes:

@@ -1,15 +1,19 @@
 """The contract that every task keeps: prepare one request, compute a batch, finish one request."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from tiffin.engines.model import ModelSource
 from tiffin.errors import BadInput
 from tiffin.messages import JSON, Request
 from tiffin.runner.plan import Costs
+
+if TYPE_CHECKING:
+    from tiffin.engines.generation.engine import Engine
+    from tiffin.runner.writing import Assignment
 
 State = TypeVar("State")
 
@@ -56,6 +60,10 @@ class Handler(ABC, Generic[State]):
     answer_types: Sequence[str] = (JSON,)
     slow = False  # a short request may take long, so none is light
 
+    # For language models.
+    engine: "Engine | None" = None
+    between_tokens: Callable[[], None] | None = None  # set by the runner, for `compute` to call in a long pass
+
     @classmethod
     def suits(cls, folder: Path) -> bool:
         """Decides between handlers of one task."""
@@ -66,6 +74,10 @@ class Handler(ABC, Generic[State]):
 
     def example(self, task: str) -> Any:
         return self.tasks.get(task) or next(iter(self.tasks.values()), "a text")
+
+    def assign(self, request: Request) -> "Assignment | None":
+        """Work for the engine, or None if the request goes through `prepare`, `compute` and `finish`."""
+        return None
 
     def tokenize(self, text: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
         raise BadInput("this model's tokens cannot be listed: that needs a text encoder with a fast tokenizer")

@@ -44,6 +44,7 @@ def load_handler(settings: Settings, worker: int = 0) -> tuple[Handler[Any], dic
         "takes_media": handler.takes_media,
         "answer_types": list(handler.answer_types),
         "slow": handler.slow,
+        "streams": handler.engine is not None,
         "example": example | ({"parameters": handler.example_parameters} if handler.example_parameters else {}),
     }
 

@@ -9,17 +9,15 @@ import time
 from typing import Any
 
 from tiffin.errors import load_failure
-from tiffin.messages import ForwardPass, Reply
+from tiffin.messages import LENGTH, ForwardPass, Reply
 from tiffin.runner.handler import Handler
 from tiffin.runner.load import load_handler
-from tiffin.runner.scheduler import Scheduler
-from tiffin.runner.served import Served
-from tiffin.runner.wire import LENGTH, Cancel, Load, Loaded, LoadFailed, Progress, Submit, frame
+from tiffin.runner.wire import Cancel, Load, Loaded, LoadFailed, Progress, Submit, frame
+from tiffin.runner.work import Work
 
 logger = logging.getLogger(__name__)
 
-_LINGER_SHARE = 0.05
-_MAX_LINGER_SECONDS = 0.05
+_REPORT_SECONDS = 0.1
 
 
 def main(descriptor: str) -> None:
@@ -46,55 +44,54 @@ def _load_and_serve(worker: socket.socket) -> None:
         return
     gc.freeze()  # or each full collection walks the libraries' objects again
     worker.sendall(frame(Loaded(description)))
-    _serve(worker, handler, description["task"], load.settings.tiffin_max_batch_size)
+    _Conversation(worker, handler, description["task"], load.settings.tiffin_max_batch_size).serve()
 
 
-def _serve(worker: socket.socket, handler: Handler[Any], task: str, max_items: int) -> None:
-    progress = Progress()
+class _Conversation:
+    """With the worker."""
 
-    def on_reply(request_id: int, reply: Reply) -> None:
-        progress.replies[request_id] = pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+    def __init__(self, worker: socket.socket, handler: Handler[Any], task: str, max_items: int) -> None:
+        self._worker = worker
+        self._engine = handler.engine
+        self._progress = Progress()
+        self._sent = 0.0
+        self._work = Work(handler, task, max_items, self._on_reply, self._on_pass, lambda: self._exchange(False))
 
-    def on_pass(forward: ForwardPass) -> None:
-        progress.passes.append(forward)
+    def serve(self) -> None:
+        while True:
+            self._exchange(patient=True)
+            self._work.step()
 
-    scheduler = Scheduler(Served(handler, task), max_items, on_reply, on_pass)
-    expected, linger_until = 0, 0.0
+    def _on_reply(self, request_id: int, reply: Reply) -> None:
+        self._progress.replies.append((request_id, pickle.dumps(reply, pickle.HIGHEST_PROTOCOL), reply.more))
 
-    def patience() -> float | None:
-        """How long to wait for another message before the next pass."""
-        if progress.replies:
-            return 0
-        if not scheduler.busy:
-            return None
-        return max(0, linger_until - time.monotonic()) if expected > 0 else 0
+    def _on_pass(self, forward: ForwardPass) -> None:
+        self._progress.passes.append(forward)
 
-    while True:
-        # Everything that has arrived is taken in before the next pass is chosen.
-        while select.select([worker], [], [], patience())[0]:
-            expected -= _take_in(_receive(worker), scheduler)
-        started = time.monotonic()
-        if scheduler.busy:
-            scheduler.step()
-        if handler.costs.lingers and progress.passes:
-            # Or the first caller to come back would start a pass alone, and split the callers in two for good.
-            now = time.monotonic()
-            expected = len(progress.replies)
-            linger_until = now + min(_LINGER_SHARE * (now - started), _MAX_LINGER_SECONDS)
-        if progress.replies or progress.passes:
-            worker.sendall(frame(progress))
-            progress = Progress()
+    def _exchange(self, patient: bool) -> None:
+        """Everything that has arrived is taken in before the next pass is chosen."""
+        while True:
+            delay = self._work.delay() if patient else 0
+            # Metrics alone are not worth waking the worker at every token.
+            if self._progress.replies or delay != 0 or time.monotonic() > self._sent + _REPORT_SECONDS:
+                self._send()
+            if not select.select([self._worker], [], [], delay)[0]:
+                return
+            message: Submit | Cancel = _receive(self._worker)
+            if isinstance(message, Cancel):
+                for request_id in message.request_ids:
+                    self._work.cancel(request_id)
+            else:
+                while message.requests:  # one by one, so that a long recording is not held twice
+                    request_id = next(iter(message.requests))
+                    self._work.submit(request_id, pickle.loads(message.requests.pop(request_id)))
 
-
-def _take_in(message: Submit | Cancel, scheduler: Scheduler) -> int:
-    """Returns the number of new requests."""
-    if isinstance(message, Cancel):
-        for request_id in message.request_ids:
-            scheduler.cancel(request_id)
-        return 0
-    for request_id, payload in message.requests.items():
-        scheduler.submit(request_id, pickle.loads(payload))
-    return len(message.requests)
+    def _send(self) -> None:
+        progress, self._progress = self._progress, Progress()
+        progress.generation = self._engine.report() if self._engine else None
+        if progress.replies or progress.passes or progress.generation:
+            self._worker.sendall(frame(progress))
+            self._sent = time.monotonic()
 
 
 def _receive(worker: socket.socket) -> Any:

@@ -68,10 +68,16 @@ class Scheduler:
         self._jobs: dict[int, _Job] = {}
         self._light, self._heavy = _Lane(), _Lane()
         self._light_lead = 0  # in tokens, since both lanes have had work
+        self._computing: list[_Job] = []
 
     @property
     def busy(self) -> bool:
         return bool(self._light or self._heavy)
+
+    @property
+    def pass_abandoned(self) -> bool:
+        """Whether everyone in the running pass has left."""
+        return all(job.over for job in self._computing)
 
     def submit(self, request_id: int, request: Request) -> None:
         job = self._jobs[request_id] = _Job(request_id, self._heavy if request.heavy else self._light)
@@ -142,7 +148,7 @@ class Scheduler:
 
     def _compute(self, slots: list[_Slot]) -> None:
         slots = [slot for slot in slots if not slot.job.over]
-        jobs = list(dict.fromkeys(slot.job for slot in slots))
+        jobs = self._computing = list(dict.fromkeys(slot.job for slot in slots))
         if not jobs:
             return
         started = time.perf_counter()
@@ -200,11 +206,16 @@ class Scheduler:
             self._fail(job, error)
 
     def _fail(self, job: _Job, error: Exception) -> None:
-        if not isinstance(error, TiffinError):
-            logger.error("A request failed in the model", exc_info=error)
-            error = InternalError(f"the model failed with {type(error).__name__}")
         self.cancel(job.id)
-        self._on_reply(job.id, Reply(error=error))
+        self._on_reply(job.id, Reply(error=presentable(error)))
+
+
+def presentable(error: Exception) -> TiffinError:
+    """Our own faults go to the log, and only their kind to the caller."""
+    if isinstance(error, TiffinError):
+        return error
+    logger.error("A request failed in the model", exc_info=error)
+    return InternalError(f"the model failed with {type(error).__name__}")
 
 
 def _size(output: Any) -> int:

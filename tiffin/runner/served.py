@@ -1,11 +1,14 @@
 """A handler as the routes see it: it refuses other tasks, and lists tokens."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tiffin.errors import BadInput, TooLarge
 from tiffin.messages import Request
 from tiffin.runner.handler import Handler, Item
+
+if TYPE_CHECKING:
+    from tiffin.runner.writing import Assignment
 
 _MAX_CHARACTERS_TO_TOKENIZE = 1 << 20
 
@@ -25,10 +28,19 @@ class Served:
             if sum(map(len, request.inputs)) > _MAX_CHARACTERS_TO_TOKENIZE:
                 raise TooLarge(f"at most {_MAX_CHARACTERS_TO_TOKENIZE} characters are tokenized at a time")
             return (), _Listed([self._handler.tokenize(text, request.parameters) for text in request.inputs])
-        if request.task and not self._handler.answers(request.task):
-            raise BadInput(f"this server runs {self._task}; start it with HF_TASK={request.task} for this route")
+        self._require_task(request)
         request.task = request.task or self._task
         return self._handler.prepare(request)
+
+    def assign(self, request: Request) -> "Assignment | None":
+        if request.task == "tokenize":
+            return None
+        self._require_task(request)
+        return self._handler.assign(request)
+
+    def _require_task(self, request: Request) -> None:
+        if request.task and not self._handler.answers(request.task):
+            raise BadInput(f"this server runs {self._task}; start it with HF_TASK={request.task} for this route")
 
     def compute(self, items: Sequence[Item]) -> Sequence[Any]:
         return self._handler.compute(items)

@@ -5,14 +5,11 @@ Requests and replies cross the worker as the bytes that the front and the runner
 
 import io
 import pickle
-import struct
 from dataclasses import dataclass, field
 from typing import Any
 
-from tiffin.messages import ForwardPass
+from tiffin.messages import LENGTH, ForwardPass, GenerationReport
 from tiffin.settings import Settings
-
-LENGTH = struct.Struct("<Q")
 
 
 @dataclass
@@ -43,8 +40,9 @@ class LoadFailed:
 
 @dataclass
 class Progress:
-    replies: dict[int, bytes] = field(default_factory=dict)
+    replies: list[tuple[int, bytes, bool]] = field(default_factory=list)  # with whether more will follow
     passes: list[ForwardPass] = field(default_factory=list)
+    generation: GenerationReport | None = None
 
 
 def frame(message: Load | Submit | Cancel | Loaded | LoadFailed | Progress) -> bytes:

@@ -64,9 +64,8 @@ def _cache_key(source: ModelSource, recipe: Recipe) -> str:
     settings = source.settings
     key = hashlib.sha256(repr((recipe, settings.hf_trust_remote_code, list(map(version, _LIBRARIES)))).encode())
     engines = Path(__file__).parent.parent
-    code = sorted(
-        path.relative_to(engines).as_posix() for path in engines.rglob("*.py") if path.parent.name != "library"
-    )
+    paths = (path.relative_to(engines) for path in engines.rglob("*.py"))
+    code = sorted(path.as_posix() for path in paths if path.parts[0] not in ("library", "generation"))
     # transformers prefers safetensors, whichever format was downloaded last.
     models = {folder: needed_files(list_folder(folder), "pytorch") for folder in (source.folder, source.weights)}
     for root, names in {engines: code, **models}.items():

@@ -38,7 +38,9 @@ def loading(source: ModelSource) -> Iterator[None]:
         raise
 
 
-def load_model(source: ModelSource, class_names: Sequence[str], attention: str | None = None) -> Any:
+def load_model(
+    source: ModelSource, class_names: Sequence[str], attention: str | None = None, dtype: str | None = None
+) -> Any:
     """With the first of the classes that knows the model's type. Its `unloaded` names the weights it lacks."""
     options = from_pretrained_options(source)
     with loading(source):
@@ -46,8 +48,9 @@ def load_model(source: ModelSource, class_names: Sequence[str], attention: str |
         adapter = _adapter_weights(source)
         if heads := [each for name, each in adapter.items() if name.endswith(_HEAD_WEIGHTS)]:
             config.num_labels = len(heads[-1])  # the base may never have had labels
+        options |= weight_options(source, attention) | ({"dtype": dtype} if dtype else {})
         model, report = _model_class(source, config, class_names).from_pretrained(
-            source.weights, config=config, output_loading_info=True, **options, **weight_options(source, attention)
+            source.weights, config=config, output_loading_info=True, **options
         )
     model.unloaded = sorted(name for name in report["missing_keys"] if f"base_model.model.{name}" not in adapter)
     # transformers fills them with random numbers.

@@ -1,0 +1,120 @@
+"""Makes a caller's messages and tools fit a model's chat template."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from tiffin.errors import BadInput, quoted
+
+from ._inputs import string, wrong_shape
+from ._language_parameters import LanguageParameters
+
+Message = dict[str, Any]
+
+# apply_chat_template's own arguments, one of which is code.
+_RESERVED = frozenset({
+    "add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations", "documents",
+    "max_length", "messages", "padding", "processor_kwargs", "self", "template", "tokenize", "tokenizer_kwargs",
+    "tools", "truncation",
+})  # fmt: skip
+_TOOLS_INTRODUCTION = (
+    "You can call these functions:\n{}\n"
+    'To call one, reply with <tool_call>\n{{"name": its name, "arguments": a JSON object}}\n</tool_call>'
+)
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def continues(messages: list[Message], parameters: LanguageParameters) -> bool:
+    """Whether the model finishes the last message, and starts no new one."""
+    given = parameters.continue_final_message
+    return messages[-1].get("role") == "assistant" if given is None else given
+
+
+def for_template(
+    messages: list[Any], parameters: LanguageParameters, template: Any, where: str, keep_parts: bool = False
+) -> tuple[list[Message], dict[str, Any]]:
+    """The messages, and the other arguments of apply_chat_template."""
+    if not template:
+        raise BadInput("this model has no chat template, so it takes a text and not messages")
+    turns = [_message(message, f"{where}[{at}]", keep_parts) for at, message in enumerate(messages)]
+    options = dict(parameters.chat_template_kwargs)
+    if reserved := [name for name in options if name in _RESERVED or name.startswith("return_")]:
+        raise BadInput(f"chat_template_kwargs cannot set {quoted(reserved[0])}")
+    options |= parameters.given("enable_thinking", "documents")
+    tools = [tool.model_dump(exclude_none=True) for tool in parameters.tools if parameters.tool_choice != "none"]
+    if "tool" not in repr(template):
+        turns = _with_tools_as_text(turns, tools)
+    elif tools:
+        options["tools"] = tools
+    last_goes_on = continues(turns, parameters)
+    return turns, {**options, "add_generation_prompt": not last_goes_on, "continue_final_message": last_goes_on}
+
+
+def _message(given: Any, where: str, keep_parts: bool) -> Message:
+    if not isinstance(given, dict):
+        raise wrong_shape(where, given, "an object with a role and content")
+    message = {name: value for name, value in given.items() if value is not None}
+    role = string(message.get("role"), f"{where}.role")
+    if not role.isidentifier():
+        raise BadInput(f"{where}.role must be a word such as system, user, assistant or tool")
+    content = message.get("content", "" if role == "assistant" else None)
+    if isinstance(content, list) and not keep_parts:
+        content = "\n".join(_text_of(part, f"{where}.content[{at}]") for at, part in enumerate(content))
+    if not isinstance(content, str | list):
+        raise wrong_shape(f"{where}.content", content, "a string or a list of parts")
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list):
+            raise wrong_shape(f"{where}.tool_calls", calls, "a list")
+        message["tool_calls"] = [_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(calls)]
+    return {**message, "role": "system" if role == "developer" else role, "content": content}
+
+
+def _text_of(part: Any, where: str) -> str:
+    if not isinstance(part, dict):
+        raise wrong_shape(where, part, "an object with a type")
+    if part.get("type") not in ("text", "refusal"):
+        raise BadInput(f"{where} has the type {quoted(part.get('type'))}, and this model reads only text")
+    return string(part.get(part["type"]), f"{where}.{part['type']}")
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        raise wrong_shape(where, call, "an object with a function")
+    arguments = function.get("arguments") or {}
+    with suppress(orjson.JSONDecodeError):  # OpenAI sends a string, and templates want the object
+        arguments = orjson.loads(arguments) if isinstance(arguments, str) else arguments
+    return {
+        **call,
+        "function": {"name": string(function.get("name"), f"{where}.function.name"), "arguments": arguments},
+    }
+
+
+def _with_tools_as_text(turns: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """For a template that would drop them."""
+
+    def tagged(tag: str, text: str) -> str:
+        return f"<{tag}>\n{text}\n</{tag}>"
+
+    for turn in turns:
+        for call in turn.pop("tool_calls", ()):
+            _append(turn, tagged("tool_call", json.dumps(call["function"], ensure_ascii=False)))
+        if turn["role"] == "tool" and isinstance(turn["content"], str):
+            turn |= {"role": "user", "content": tagged("tool_response", turn["content"])}
+    if tools:  # in the first message, because some templates refuse a system's
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        _append(turns[0], _TOOLS_INTRODUCTION.format(listed))
+    return turns
+
+
+def _append(turn: Message, text: str) -> None:
+    content = turn["content"]
+    if isinstance(content, list):
+        turn["content"] = [*content, {"type": "text", "text": text}]
+    else:
+        turn["content"] = f"{content}\n\n{text}" if content else text

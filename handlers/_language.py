@@ -1,0 +1,232 @@
+"""The base of handlers with a generation engine: from a request's parameters to its writers."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from tiffin.errors import BadInput, quoted
+from tiffin.messages import Reply, Request
+from tiffin.runner.handler import Item, State
+from tiffin.runner.writing import Assignment
+
+from ._generation import USUAL_NEW_TOKENS, GenerateParameters
+from ._language_parameters import LanguageParameters, Tool
+from ._tapped import TappedHandler
+
+if TYPE_CHECKING:
+    from tiffin.engines.generation.grammar import Guide
+    from tiffin.engines.generation.load import Path
+    from tiffin.engines.generation.writer import Options, Prompt, Writer
+
+_SHAPE_CHANCES = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_LIBRARY_TOP_K = 50
+_LIBRARY_MAX_LENGTH = 20  # what a configuration says when nobody has set it
+_MAX_CHARACTERS_PER_TOKEN = 32
+
+
+@dataclass
+class Asked:
+    request: Request
+    parameters: LanguageParameters
+    settings: dict[str, Any]  # `generate`'s: the caller's, over the model's
+    inputs: list[tuple[str, Any]]  # each with its place in the body
+    single: bool = False
+    echoes: bool = False
+
+    @property
+    def draws(self) -> int:
+        return self.settings.get("num_return_sequences", 1)
+
+
+class LanguageHandler(TappedHandler[State]):
+    _in_library_pass = False
+
+    def start_engine(self, path: "Path", tokenizer: Any) -> None:
+        from tiffin.engines.generation.engine import Engine
+        from tiffin.engines.generation.vocabulary import Vocabulary
+
+        model, settings = path.model, self.source.settings
+        self.path, self.tokenizer = path, tokenizer
+        self.engine = Engine(path.batcher, settings.tiffin_max_batch_size, settings.tiffin_max_wait_ms / 1000)
+        self.vocabulary = Vocabulary(tokenizer, path.vocabulary_size)
+        self.max_characters = _MAX_CHARACTERS_PER_TOKEN * path.context
+        usual = (getattr(model.config, "task_specific_params", None) or {}).get("text-generation", {})
+        own = {name: getattr(model.generation_config, name, None) for name in GenerateParameters.model_fields}
+        self._defaults = {name: value for name, value in {**own, **usual}.items() if value is not None}
+        if self._defaults.get("max_length") == _LIBRARY_MAX_LENGTH:
+            del self._defaults["max_length"]
+        model.register_forward_pre_hook(self._before_forward)
+
+    def describe(self) -> dict[str, Any]:
+        path = self.path
+        return {
+            "engine": "numba" if path.name == "native" else "torch",
+            "generation_path": path.name,
+            "engine_reason": path.reason,
+            "batch_sharing": path.sharing,
+            "max_total_tokens": path.context,
+            "kv_cache_tokens": path.cache_tokens,
+        }
+
+    def compute(self, items: Sequence[Item]) -> list[Any]:
+        with self._library_pass(True):
+            return super().compute(items)
+
+    def _before_forward(self, *_: Any) -> None:
+        """The engine gets a step for each of the library's, so that a beam search stalls no stream."""
+        if self._in_library_pass and self.between_tokens:
+            with self._library_pass(False):
+                self.between_tokens()
+
+    @contextmanager
+    def _library_pass(self, inside: bool) -> Iterator[None]:
+        self._in_library_pass = inside
+        try:
+            yield
+        finally:
+            self._in_library_pass = not inside
+
+    @abstractmethod
+    def encode(self, value: Any, where: str, parameters: LanguageParameters) -> tuple[list[int], dict[str, Any]]:
+        """A prompt's tokens, and the processor's other tensors."""
+
+    def settings(self, request: Request, parameters: LanguageParameters) -> dict[str, Any]:
+        given = parameters.given(*GenerateParameters.model_fields.keys() - {"seed"})
+        named = {**given, "stop_token_ids": parameters.stop_token_ids, "logit_bias": list(parameters.logit_bias or ())}
+        for name, value in named.items():
+            if name.endswith(("_id", "_ids", "_bias", "suppress_tokens")):
+                self.require_known(name, value)
+        defaults = {"top_k": _LIBRARY_TOP_K, **self._defaults} if request.model_defaults else {}
+        if "max_length" in given:
+            defaults.pop("max_new_tokens", None)
+        if any(name in given for name in _SHAPE_CHANCES):  # as TGI; transformers would ignore them
+            defaults["do_sample"] = True
+        settings = {**defaults, **given}
+        if settings.get("temperature", 1) < 1e-4:
+            settings |= {"do_sample": False, "temperature": 1.0}
+        return settings
+
+    def require_known(self, name: str, ids: Any) -> None:
+        for each in ids if isinstance(ids, list) else [ids]:
+            if isinstance(each, list):
+                self.require_known(name, each)
+            elif not 0 <= each < self.vocabulary.size:
+                raise BadInput(f"{name} has an id outside this model's vocabulary of {self.vocabulary.size} tokens")
+
+    def require_short(self, characters: int, where: str) -> None:
+        """Before the time is spent on tokenizing."""
+        if characters > self.max_characters:
+            context = f"the model's context of {self.path.context} tokens"
+            raise BadInput(f"{where} has {characters} characters, which is past {context}")
+
+    def assignment(self, asked: Asked) -> Assignment:
+        """Its result is the list of Choices, and its events are their pieces."""
+        reply, streams = Reply(), asked.request.stream
+        writers = self._writers(asked, self.options(asked), reply)
+        return Assignment(writers, None if streams else list, (lambda piece: piece) if streams else None, reply)
+
+    def _writers(self, asked: Asked, options: "Options", reply: Reply) -> Iterator["Writer"]:
+        from tiffin.engines.generation.writer import Writer
+
+        for at, (where, value) in enumerate(asked.inputs):
+            prompt, cut = self.prompt(asked, value, where)
+            reply.truncated += cut
+            for draw in range(asked.draws):
+                yield Writer(prompt, options, self.vocabulary, at * asked.draws + draw, draw)
+
+    def prompt(self, asked: Asked, value: Any, where: str) -> tuple["Prompt", bool]:
+        """And whether it was cut."""
+        from tiffin.engines.generation.writer import Prompt
+
+        parameters, settings, context = asked.parameters, asked.settings, self.path.context
+        ids, media = self.encode(value, where, parameters)
+        whole = len(ids)
+        if parameters.truncation not in (False, "do_not_truncate"):
+            ids = ids[: min(parameters.max_length or context, context - 1)]
+        if parameters.handle_long_generation:
+            ids = ids[-max(1, context - settings.get("max_new_tokens", USUAL_NEW_TOKENS)) :]
+        ids = ids[-(parameters.truncate or whole) :]
+        if not ids and self.tokenizer.bos_token_id is None:
+            raise BadInput(f"{where} is empty, and this model has no token to start from")
+        ids = ids or [self.tokenizer.bos_token_id]
+        if len(ids) >= context:
+            raise BadInput(f"{where} has {len(ids)} tokens, and the model's context holds {context} with the answer")
+
+        least = max(settings.get("min_new_tokens", 0), settings.get("min_length", 0) - len(ids))
+        most = settings.get("max_new_tokens")
+        if most is None and (total := settings.get("max_length", 0)) > len(ids):
+            most = total - len(ids)
+        if most is None and parameters.max_length:
+            raise BadInput(f"{where} has {len(ids)} tokens, so max_length={total} leaves no room; set max_new_tokens")
+        if most is None:
+            most = max(USUAL_NEW_TOKENS, least) if asked.request.model_defaults else context
+        if not most and not asked.echoes and not parameters.decoder_input_details:
+            raise BadInput("the limit on new tokens must be at least 1, unless the prompt is echoed")
+        echo = "" if not asked.echoes else value if isinstance(value, str) else self.vocabulary.decode(ids)
+        return Prompt(ids, min(most, context - len(ids)), least, echo, media), len(ids) < whole
+
+    def options(self, asked: Asked) -> "Options":
+        from tiffin.engines.generation.sampling import Sampling
+        from tiffin.engines.generation.writer import Options
+
+        request, parameters, settings = asked.request, asked.parameters, asked.settings
+        values = {**settings, **parameters.given("presence_penalty", "frequency_penalty", "logit_bias")}
+        values["temperature"] = settings.get("temperature", 1.0) if settings.get("do_sample") else 0.0
+        ends = _ids(settings.get("eos_token_id", self._defaults.get("eos_token_id")))
+        if not ends or not request.model_defaults:  # chat models often name their end of turn only here
+            ends += _ids(self.tokenizer.eos_token_id)
+        ends = [*([] if parameters.ignore_eos else ends), *parameters.stop_token_ids]
+        libraries_stops = [*parameters.stop_sequence, *parameters.stop_strings]
+        keeps_stop = parameters.include_stop_str_in_output
+        scored = parameters.details or parameters.decoder_input_details or (request.stream and not request.detailed)
+        tools = _callable_tools(parameters) if request.detailed else {}
+        return Options(
+            Sampling(**{each.name: values[each.name] for each in fields(Sampling) if each.name in values}),
+            seed=parameters.seed,
+            end_ids=tuple(each for each in ends if 0 <= each < self.vocabulary.size),
+            shows_end=bool(keeps_stop) or request.model_defaults,
+            stop=(*parameters.stop, *libraries_stops),
+            include_stop=bool(libraries_stops and not parameters.stop) if keeps_stop is None else keeps_stop,
+            skip_special_tokens=parameters.skip_special_tokens,
+            logprobs=parameters.top_n_tokens if scored else None,
+            prompt_logprobs=parameters.decoder_input_details,
+            guide=self._guide(parameters),
+            tools=tuple(tools),
+            max_tool_calls=None if parameters.parallel_tool_calls else 1,
+        )
+
+    def _guide(self, parameters: LanguageParameters) -> "Guide | None":
+        from tiffin.engines.generation.grammar import Guide, json_grammar, regex_grammar
+
+        grammar, tools = parameters.grammar, _callable_tools(parameters)
+        if parameters.tool_choice not in ("none", "auto"):
+            return Guide.compile(json_grammar(None, tools), self.vocabulary)
+        if grammar is None:
+            return None
+        if grammar.type == "regex" and isinstance(grammar.value, str):
+            return Guide.compile(regex_grammar(grammar.value), self.vocabulary)
+        if grammar.type == "regex" or not isinstance(grammar.json_schema, dict):
+            raise BadInput("a schema must be a JSON object, and a regex a string")
+        return Guide.compile(json_grammar(grammar.json_schema, tools), self.vocabulary)
+
+
+def _ids(value: int | Iterable[int] | None) -> list[int]:
+    return [] if value is None else [value] if isinstance(value, int) else list(value)
+
+
+def _callable_tools(parameters: LanguageParameters) -> dict[str, dict[str, Any]]:
+    """The schemas of their arguments, by name."""
+    choice, no_arguments = parameters.tool_choice, {"additionalProperties": False}
+    tools = {
+        tool.function.name: {"type": "object", **(tool.function.parameters or no_arguments)}
+        for tool in parameters.tools
+    }
+    if isinstance(choice, Tool):
+        if (name := choice.function.name) not in tools:
+            raise BadInput(f"tool_choice names {quoted(name)}, which is not among the tools")
+        return {name: tools[name]}
+    if choice == "required" and not tools:
+        raise BadInput("tool_choice is required, but there are no tools")
+    return {} if choice == "none" else tools

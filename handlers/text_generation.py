@@ -1,0 +1,137 @@
+"""text-generation. The engine writes most texts; beam search and its like go to the library's `generate`."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+from tiffin.choices import Choice
+from tiffin.engines.model import ModelSource
+from tiffin.errors import BadInput
+from tiffin.messages import Request, TokenIds
+from tiffin.runner.handler import Item
+from tiffin.runner.writing import Assignment
+
+from . import _tgi
+from ._chat import for_template, is_chat
+from ._generation import MAX_NEW_TOKENS
+from ._inputs import spread, wrong_shape
+from ._language import Asked, LanguageHandler
+from ._language_parameters import LanguageParameters
+from ._tapped import Notes, callers_fault
+
+# Each with the value that turns it off.
+_LIBRARY_ONLY = {
+    "num_beams": 1, "encoder_repetition_penalty": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0, "bad_words_ids": [], "suppress_tokens": [], "forced_bos_token_id": None,
+    "forced_eos_token_id": None, "max_time": None,
+}  # fmt: skip
+_ENGINE_ONLY = ("presence_penalty", "frequency_penalty", "logit_bias", "grammar", "details", "decoder_input_details")
+_MAX_LIBRARY_SEQUENCES = 16
+
+
+class TextGeneration(LanguageHandler[Asked]):
+    tasks: ClassVar = {"text-generation": "Once upon a time"}
+    aliases: ClassVar = {"conversational": "text-generation"}
+    example_parameters: ClassVar = {"max_new_tokens": 32}
+
+    def load(self, source: ModelSource) -> None:
+        from tiffin.engines.generation.load import load_causal_model
+        from tiffin.engines.layouts import require_vocabulary
+        from tiffin.engines.library.generation import GenerationSharing
+        from tiffin.engines.parts import load_part
+
+        tokenizer = load_part(source, "tokenizer")
+        require_vocabulary(tokenizer, source.folder)
+        self.start_engine(load_causal_model(source), tokenizer)
+        self.sharing = GenerationSharing(self.path.model, tokenizer, pads=self.path.sharing == "any")
+
+    def example(self, task: str) -> Any:
+        return [{"role": "user", "content": "Tell me a joke."}] if self.tokenizer.chat_template else self.tasks[task]
+
+    def assign(self, request: Request) -> Assignment | None:
+        asked = self._read(request)
+        if _library_option(asked):
+            return None
+        assignment = self.assignment(asked)
+        if request.detailed:
+            return assignment
+        if not request.stream:
+            return replace(assignment, result=partial(_tgi.records, asked))
+        parameters = asked.parameters
+        if not asked.single or asked.draws > 1 or parameters.decoder_input_details or parameters.return_tensors:
+            raise BadInput("a stream takes one input and one sequence, and no decoder_input_details or return_tensors")
+        return replace(assignment, event=_tgi.Events(asked))
+
+    def _read(self, request: Request) -> Asked:
+        inputs, given = spread(request, "text_inputs")
+        parameters = LanguageParameters.parse(given)
+        single = not isinstance(inputs, list) or is_chat(inputs)
+        name = "inputs" if not request.detailed else "messages" if is_chat(inputs) else "prompt"
+        lone = single or (request.detailed and len(inputs) == 1)
+        placed = [(name if lone else f"{name}[{at}]", each) for at, each in enumerate([inputs] if single else inputs)]
+        for where, each in placed:
+            if not isinstance(each, str | TokenIds) and not is_chat(each):
+                raise wrong_shape(where, each, "a string or a list of messages")
+        # TGI's default is the new text alone, and InferenceClient counts on it.
+        like_tgi = request.stream or (request.compat and not self.source.settings.api_inference_compat)
+        echoes = parameters.return_full_text
+        echoes = not (like_tgi or request.detailed) if echoes is None else echoes
+        return Asked(request, parameters, self.settings(request, parameters), placed, single, echoes)
+
+    def encode(self, value: Any, where: str, parameters: LanguageParameters) -> tuple[list[int], dict[str, Any]]:
+        if isinstance(value, TokenIds):
+            self.require_known(where, value.ids)
+            return value.ids, {}
+        if isinstance(value, str):
+            text, framed = parameters.prefix + value, parameters.add_special_tokens
+        else:
+            messages, options = for_template(value, parameters, self.tokenizer.chat_template, where)
+            with callers_fault():
+                text, framed = self.tokenizer.apply_chat_template(messages, tokenize=False, **options), False
+        if parameters.truncate or parameters.handle_long_generation:
+            text = text[-self.max_characters :]
+        elif parameters.truncation not in (False, "do_not_truncate"):
+            text = text[: self.max_characters]
+        self.require_short(len(text), where)
+        return self.tokenizer(text, add_special_tokens=framed)["input_ids"], {}
+
+    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+        asked = self._read(request)
+        parameters, option = asked.parameters, _library_option(asked)
+        others = [name for name in _ENGINE_ONLY if getattr(parameters, name)] + ["stream"] * request.stream
+        if others := others + ["tool_choice"] * (parameters.tool_choice not in ("none", "auto")):
+            whose = "" if getattr(parameters, option) else "the model's own "
+            raise BadInput(f"{whose}{option} cannot be combined with {others[0]}")
+        if asked.draws > _MAX_LIBRARY_SEQUENCES:
+            raise BadInput(f"with {option}, num_return_sequences may be at most {_MAX_LIBRARY_SEQUENCES}")
+        return (self.start(partial(self._search, asked, at)) for at in range(len(asked.inputs))), asked
+
+    def _search(self, asked: Asked, at: int, notes: Notes) -> list[Choice]:
+        import torch
+
+        from tiffin.engines.generation.writer import Writer
+
+        where, value = asked.inputs[at]
+        (prompt, notes.truncated), options = self.prompt(asked, value, where), self.options(asked)
+        notes.seed = asked.parameters.seed
+        settings = {name: each for name, each in asked.settings.items() if name not in ("max_length", "min_length")}
+        settings |= {"max_new_tokens": min(prompt.max_tokens, MAX_NEW_TOKENS), "min_new_tokens": prompt.min_tokens}
+        settings |= {"eos_token_id": list(options.end_ids) or None, "use_cache": True}
+        ids = torch.tensor([prompt.ids], device=self.path.model.device)
+        rows = self.path.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
+        choices = []
+        for draw, row in enumerate(rows[:, len(prompt.ids) :].tolist()):
+            writer = Writer(replace(prompt, max_tokens=len(row)), options, self.vocabulary, at * asked.draws + draw)
+            choices.append(whole := writer.push(row[0]))
+            while not whole.finish:
+                whole.extend(writer.push(row[writer.written]))
+        return choices
+
+    def finish(self, state: Asked, outputs: list[Any]) -> Any:
+        choices = [choice for some in outputs for choice in some]
+        return choices if state.request.detailed else _tgi.records(state, choices)
+
+
+def _library_option(asked: Asked) -> str:
+    return next((name for name, off in _LIBRARY_ONLY.items() if asked.settings.get(name, off) != off), "")

@@ -1,0 +1,65 @@
+"""Who holds which block of the key-value cache, and which prefix each block continues."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+
+BLOCK_TOKENS = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+def prefix_key(previous: bytes, tokens: list[int]) -> bytes:
+    """A collision would give one caller another's context, so this is no plain `hash`."""
+    return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class BlockPool:
+    """A full block outlives its last holder, until its place is needed."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders: Counter[int] = Counter()
+        self._empty = list(reversed(range(size)))  # a stack, so that untouched memory stays untouched
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently held first
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def take(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._by_key[self._keys.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def find(self, key: bytes) -> int | None:
+        return self._by_key.get(key)
+
+    def is_held(self, block: int) -> bool:
+        return block in self._holders
+
+    def share(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self._holders[block] += 1
+
+    def publish(self, block: int, key: bytes) -> None:
+        """The block is full, and nobody writes to it again."""
+        if key not in self._by_key:
+            self._by_key[key], self._keys[block] = block, key
+
+    def release(self, block: int) -> None:
+        self._holders[block] -= 1
+        if not self._holders[block]:
+            del self._holders[block]
+            if block in self._keys:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)

@@ -1,0 +1,95 @@
+"""Continuous batching: writers join and leave at every token."""
+
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tiffin.choices import Choice
+from tiffin.engines.generation.batcher import Batcher, Sequence
+from tiffin.engines.generation.writer import Writer
+from tiffin.messages import ForwardPass, GenerationReport
+
+
+@dataclass(slots=True)
+class _Member:
+    writer: Writer
+    since: float  # its arrival, and then its last token
+
+
+class Written(NamedTuple):
+    owner: Hashable
+    piece: Choice | Exception  # after an error or a piece with a `finish`, its writer has left
+
+
+class Engine:
+    def __init__(
+        self, batcher: Batcher, max_running: int, max_wait: float = 0, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.max_running = max_running
+        self._batcher = batcher
+        self._max_wait = max_wait
+        self._clock = clock
+        self._members: dict[Sequence, _Member] = {}
+        self._idle = True
+        self._report = GenerationReport()
+        self._preemptions = 0
+
+    def add(self, writer: Writer, owner: Hashable) -> None:
+        writer.sequence.owner = owner
+        self._idle |= not self._members
+        self._members[writer.sequence] = _Member(writer, self._clock())
+        self._batcher.add(writer.sequence)
+
+    def remove(self, writer: Writer) -> None:
+        if self._members.pop(writer.sequence, None):
+            self._batcher.remove(writer.sequence)
+
+    def delay(self) -> float | None:
+        """The seconds until a step is due, or None if there is no work. Only an idle engine waits for company."""
+        if not self._members:
+            return None
+        if not self._idle or len(self._members) >= self.max_running:
+            return 0
+        return max(0, next(iter(self._members.values())).since + self._max_wait - self._clock())
+
+    def step(self) -> tuple[list[Written], ForwardPass]:
+        self._idle = False
+        started = self._clock()
+        stepped = self._batcher.step()
+        found = []
+        for sequence, start, rows in stepped.logits:
+            if not (member := self._members.get(sequence)):
+                continue
+            piece: Choice | Exception | None
+            try:
+                piece = rows if isinstance(rows, Exception) else member.writer.read(start, rows)
+            except Exception as error:
+                piece = error
+            if isinstance(piece, Choice):
+                self._count(member, piece)
+            if piece:
+                found.append(Written(sequence.owner, piece))
+                if isinstance(piece, Exception) or piece.finish:
+                    self.remove(member.writer)
+        requests = len({each.sequence.owner for each in stepped.logits})
+        requests = min(max(1, requests), stepped.sequences)
+        return found, ForwardPass(stepped.sequences, requests, stepped.tokens, stepped.padding, self._clock() - started)
+
+    def report(self) -> GenerationReport:
+        """The present load, and what has happened since the last report."""
+        report, self._report = self._report, GenerationReport()
+        report.running, report.waiting, report.cache_used, preemptions = self._batcher.load()
+        report.preemptions, self._preemptions = preemptions - self._preemptions, preemptions
+        return report
+
+    def _count(self, member: _Member, piece: Choice) -> None:
+        report, now = self._report, self._clock()
+        report.output_tokens += len(piece.ids)
+        if member.writer.written > 1:
+            report.token_gaps.append(now - member.since)
+        else:
+            report.first_token_times.append(now - member.since)
+            report.prompt_tokens += piece.prompt_tokens
+            report.cached_tokens += piece.cached_tokens
+        member.since = now

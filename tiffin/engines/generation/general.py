@@ -1,0 +1,123 @@
+"""The general path, for any model that has `generate`.
+
+Only the model knows the shape of its cache, so nobody can join a running batch. Newcomers start a cohort of their own
+at once, and cohorts are computed anew as one when running apart has cost as much as that will.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+from tiffin.engines.generation.batcher import Load, Logits, Sequence, Stepped
+from tiffin.engines.generation.cohort import PER_TOKEN, Cohort, state_holders
+
+_MAX_START_TOKENS = 8192  # for a cohort of several: their prompts are read in one pass
+_ROOM_TO_GROW = 32
+
+
+class GeneralBatcher:
+    def __init__(self, model: Any, filler: int, capacity: int, context: int, max_running: int) -> None:
+        self.sharing = "any"  # or "equal" lengths only, or "none"
+        self._model = model
+        self._holders = state_holders(model)
+        self._filler = filler
+        self._capacity = capacity  # in tokens, padding included
+        self._context = context
+        self._max_running = max_running
+        self._pass_cost = 16 if model.device.type == "cpu" else 512  # in tokens
+        self._cohorts: list[Cohort] = []
+        self._waiting: set[Sequence] = set()
+        self._suspects: set[Sequence] = set()  # they were in a pass that failed
+        self._preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._waiting.discard(sequence)
+        self._suspects.discard(sequence)
+        for cohort in list(self._cohorts):
+            cohort.rows = [None if row is sequence else row for row in cohort.rows]
+            if not cohort.members:
+                self._dissolve(cohort)
+
+    def load(self) -> Load:
+        running = sum(len(cohort.members) for cohort in self._cohorts)
+        return Load(running, len(self._waiting), self._used() / self._capacity, self._preemptions)
+
+    def step(self) -> Stepped:
+        self._regroup()
+        self._admit()
+        logits: list[Logits] = []
+        largest = tokens = padding = 0
+        for cohort in list(self._cohorts):
+            members = cohort.members
+            read = len(members) if cohort.started else sum(len(member.tokens) for member in members)
+            padding += len(cohort.rows) * (1 if cohort.started else cohort.width) - read
+            largest, tokens = max(largest, len(members)), tokens + read
+            logits += self._advance(cohort)
+        return Stepped(logits, largest, tokens, padding)
+
+    def _advance(self, cohort: Cohort) -> list[Logits]:
+        members = cohort.members
+        try:
+            found = [Logits(members[0], 0, cohort.prompt_logits())] if members[0].scores_prompt else []
+            rows = cohort.advance(self._context)
+        except Exception as error:
+            self._dissolve(cohort)
+            self._suspects.update(members)
+            return [Logits(members[0], 0, error)] if len(cohort.rows) == 1 else []
+        return found + [Logits(x, len(x.tokens) - 1, rows[at : at + 1]) for at, x in enumerate(cohort.rows) if x]
+
+    def _used(self, growth: int = 0) -> int:
+        return sum(len(cohort.rows) * (cohort.width + growth) for cohort in self._cohorts)
+
+    def _kind(self, sequence: Sequence) -> Hashable:
+        """Equal for those that may share a cohort."""
+        if self.sharing == "none" or sequence.scores_prompt or sequence in self._suspects:
+            return sequence
+        media = tuple((name, name in PER_TOKEN or each.shape[1:]) for name, each in sorted(sequence.media.items()))
+        return media, self.sharing == "any" or len(sequence.tokens)
+
+    def _dissolve(self, cohort: Cohort) -> None:
+        self._cohorts.remove(cohort)
+        self._waiting.update(cohort.members)
+        cohort.close()
+
+    def _regroup(self) -> None:
+        alike = defaultdict(list)
+        for cohort in list(self._cohorts):
+            if cohort.width + 1 >= self._context:  # its longest has left, and the others have further to go
+                self._dissolve(cohort)
+            else:
+                alike[self._kind(cohort.members[0])].append(cohort)
+        for cohorts in alike.values():
+            for at, cohort in enumerate(cohorts):
+                cohort.waste += cohort.rows.count(None) + (self._pass_cost if at else 0)
+            lengths = [len(member.tokens) for cohort in cohorts for member in cohort.members]
+            if len(lengths) * max(lengths) <= min(sum(cohort.waste for cohort in cohorts), _MAX_START_TOKENS):
+                for cohort in cohorts:
+                    self._dissolve(cohort)
+        while self._used(growth=1) > self._capacity:
+            self._preemptions += 1
+            self._dissolve(max(self._cohorts, key=lambda cohort: min(member.number for member in cohort.members)))
+
+    def _admit(self) -> None:
+        places = Counter(member.owner for cohort in self._cohorts for member in cohort.members)
+        room = self._capacity - self._used(_ROOM_TO_GROW)
+        groups: dict[Hashable, list[Sequence]] = defaultdict(list)
+
+        def size(group: list[Sequence]) -> int:
+            return len(group) * (max((len(each.tokens) for each in group), default=0) + _ROOM_TO_GROW)
+
+        while self._waiting and places.total() < self._max_running:
+            sequence = min(self._waiting, key=lambda each: (places[each.owner], each.number))
+            group = groups[self._kind(sequence)]
+            grown = size([*group, sequence])
+            room -= grown - size(group)
+            if (room < 0 and places) or (group and grown > _MAX_START_TOKENS):
+                break
+            self._waiting.remove(sequence)
+            places[sequence.owner] += 1
+            group.append(sequence)
+        self._cohorts += [Cohort(self._model, self._holders, group, self._filler) for group in groups.values() if group]

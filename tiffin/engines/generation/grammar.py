@@ -1,0 +1,68 @@
+"""Holds a text to a JSON schema, a regular expression or a call of a tool, with llguidance."""
+
+import json
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from tiffin.engines.generation.vocabulary import Vocabulary
+from tiffin.errors import BadInput
+
+# Given free white space, a model may write nothing else until its tokens run out.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+
+
+def json_grammar(schema: dict[str, Any] | None, tools: dict[str, dict[str, Any]]) -> str:
+    """Either a value of the schema, or a call of one of the tools, given by name with their arguments' schemas."""
+    schemas = [*tools.values(), *([] if schema is None else [schema])]
+    calls = [json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in tools]
+    choices = [f'{calls[at]} value{at} "}}"' if at < len(calls) else f"value{at}" for at in range(len(schemas))]
+    # Each schema is a grammar of its own, so that its $ref still finds its $defs.
+    rules = [f"value{at}: %json {json.dumps({**each, 'x-guidance': _JSON_STYLE})}" for at, each in enumerate(schemas)]
+    return LLMatcher.grammar_from_lark("\n".join([f"start: {' | '.join(choices)}", *rules]))
+
+
+def regex_grammar(pattern: str) -> str:
+    return LLMatcher.grammar_from_regex(pattern)
+
+
+class Guide:
+    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+
+    @classmethod
+    def compile(cls, grammar: str, vocabulary: Vocabulary) -> "Guide":
+        if not vocabulary.guided:
+            raise BadInput("this model's tokenizer cannot be held to a schema or a pattern")
+        guide = cls(LLMatcher(vocabulary.guided, grammar, log_level=0), vocabulary)
+        guide._require_sound()
+        return guide
+
+    def copy(self) -> "Guide":
+        return Guide(self._matcher.deep_copy(), self._vocabulary)
+
+    def banned(self, ends: list[int]) -> NDArray[np.bool_]:
+        bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
+        self._require_sound()
+        banned = bits[: self._vocabulary.size] == 0
+        banned[[at for at in self._vocabulary.guided.eos_tokens if at < len(banned)]] = True
+        if self._matcher.is_accepting():
+            banned[ends] = False
+        return banned
+
+    @property
+    def done(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def take(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._require_sound()
+
+    def _require_sound(self) -> None:
+        if self._matcher.is_error():
+            # Further lines quote the grammar.
+            reason = self._matcher.get_error().strip().splitlines()[0][:300]
+            raise BadInput(f"the schema or pattern cannot be enforced: {reason}")

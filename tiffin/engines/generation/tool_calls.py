@@ -1,0 +1,69 @@
+"""Finds calls of tools in a model's text: as Qwen and Hermes, Mistral, Granite and Llama 3 write them."""
+
+import json
+import re
+import secrets
+import string
+from collections.abc import Collection
+from typing import Any
+
+from tiffin.choices import ToolCall
+from tiffin.engines.generation.text import Needles
+
+_OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|python_tag|>")
+MARKERS = (*_OPENERS, "</tool_call>", "[ARGS]")
+_BETWEEN = re.compile(rf"(?:[\s;,]|{'|'.join(map(re.escape, MARKERS))})*")
+_NAMED = re.compile(r"([\w.-]+)\[ARGS\]\s*")
+
+
+class ToolCallReader:
+    """Lets text through until a call may have begun. The rest is read at the end, and is text if it is no call."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+        self._openers = Needles(_OPENERS)
+        self._held = ""
+        self._state = "start"
+
+    def feed(self, piece: str) -> str:
+        self._held += piece
+        if self._state == "start" and (first := self._held.lstrip()[:1]):
+            self._state = "call" if first in "{[" else "text"  # Llama 3 marks a call with nothing
+        if self._state != "text":
+            return ""
+        text, opener = self._openers.feed(self._held)
+        self._held = ""
+        if opener:
+            self._state, self._held = "call", opener + self._openers.held
+        return text
+
+    def end(self) -> tuple[str, list[ToolCall]]:
+        if self._state != "call":
+            return self._openers.held + self._held, []
+        calls: list[ToolCall] = []
+        rest = self._held
+        while found := self._leading_calls(text := rest[_BETWEEN.match(rest).end() :]):  # type: ignore[union-attr]
+            calls, rest = calls + found[0], found[1]
+        return (text if calls else rest), calls
+
+    def _leading_calls(self, text: str) -> tuple[list[ToolCall], str] | None:
+        named = _NAMED.match(text)
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, named.end() if named else 0)
+        except (ValueError, RecursionError):
+            return None
+        values = [{"name": named[1], "arguments": value}] if named else value if isinstance(value, list) else [value]
+        calls = [call for each in values if (call := self._call(each))]
+        return (calls, text[end:]) if calls and len(calls) == len(values) else None
+
+    def _call(self, value: Any) -> ToolCall | None:
+        if not isinstance(value, dict) or not isinstance(name := value.get("name"), str) or name not in self._names:
+            return None
+        arguments = value.get("arguments", value.get("parameters", {} if len(value) == 1 else None))
+        if not isinstance(arguments, dict):
+            return None
+        # Mistral's template takes nine letters or digits, and nothing else.
+        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        # Half a surrogate pair cannot be sent, unless it stays escaped.
+        written = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
+        return ToolCall(call_id, name, written)

@@ -1,0 +1,39 @@
+"""A tokenizer, as the engine needs it."""
+
+from typing import Any
+
+from llguidance.hf import from_tokenizer
+
+from tiffin.choices import Token
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        self.size = size  # of the logits, which may be padded past the tokenizer's
+        self._tokenizer = tokenizer
+        self._core = getattr(tokenizer, "backend_tokenizer", None)
+        added = tokenizer.added_tokens_decoder
+        self.special = frozenset({*tokenizer.all_special_ids, *(at for at, each in added.items() if each.special)})
+        self._added = {each.content: at for at, each in added.items()}
+        self.guided = _for_llguidance(tokenizer, size)
+
+    def ids_of(self, added_tokens: tuple[str, ...]) -> set[int]:
+        return {self._added[text] for text in added_tokens if text in self._added}
+
+    def decode(self, ids: list[int]) -> str:
+        if self._core:  # several times faster than through transformers
+            return self._core.decode(ids, skip_special_tokens=False)
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def token(self, token: int, logprob: float | None, top: tuple[Token, ...] = ()) -> Token:
+        special = token in self.special
+        raw = self.guided.decode_bytes([token]) if self.guided and not special else self.decode([token]).encode()
+        return Token(token, raw.decode(errors="replace"), raw, special, logprob, top)
+
+
+def _for_llguidance(tokenizer: Any, size: int) -> Any:
+    """None for a kind that it cannot read, such as WordPiece."""
+    try:
+        return from_tokenizer(tokenizer, max(size, len(tokenizer)))
+    except ValueError:
+        return None

@@ -1,0 +1,145 @@
+"""OpenAI's completions and chat completions, whole or streamed."""
+
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tiffin.choices import Choice, Token
+from tiffin.front.bodies import read_text
+from tiffin.front.exchange import Exchange, json_route
+from tiffin.front.jsons import json_object
+from tiffin.front.openai import envelope
+from tiffin.front.openai_bodies import ChatBody, CompletionBody
+
+Json = dict[str, Any]
+
+
+@json_route(envelope)
+async def completions(exchange: Exchange) -> Any:
+    body = await CompletionBody.read(exchange.http)
+    offsets: Counter[int] = Counter()
+
+    def shaped(choice: Choice) -> Json:
+        logprobs = None if body.logprobs is None else _completion_logprobs(choice, offsets)
+        return {**_common(choice, logprobs), "text": choice.echo + choice.text}
+
+    return await _answer(exchange, body, "cmpl", "text_completion", shaped, lambda piece: iter([shaped(piece)]))
+
+
+@json_route(envelope)
+async def chat(exchange: Exchange) -> Any:
+    takes_media = (await exchange.gateway.watch.description())["takes_media"]
+    body = ChatBody.parse(json_object(await read_text(exchange.http, takes_media)))
+    begun: set[int] = set()
+
+    def common(choice: Choice) -> Json:
+        return _common(choice, {"content": list(map(_chat_logprob, _shown(choice)))} if body.logprobs else None)
+
+    def whole(choice: Choice) -> Json:
+        message = {"role": "assistant", "content": choice.text or (None if choice.tool_calls else "")}
+        return {**common(choice), "message": message | ({"tool_calls": _calls(choice)} if choice.tool_calls else {})}
+
+    def deltas(piece: Choice) -> Iterator[Json]:
+        delta: Json = {"content": piece.text} if piece.text else {}
+        if piece.tool_calls:
+            delta["tool_calls"] = [{"index": at, **call} for at, call in enumerate(_calls(piece))]
+        if piece.index not in begun:
+            begun.add(piece.index)
+            yield {"index": piece.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        if delta or piece.tokens:
+            yield {**common(piece), "delta": delta, "finish_reason": None}
+        if piece.finish:  # apart, because some clients stop reading at it
+            yield {**_common(piece, None), "delta": {}}
+
+    return await _answer(exchange, body, "chatcmpl", "chat.completion" + ".chunk" * body.stream, whole, deltas)
+
+
+async def _answer(
+    exchange: Exchange,
+    body: ChatBody | CompletionBody,
+    prefix: str,
+    kind: str,
+    whole: Callable[[Choice], Json],
+    pieces: Callable[[Choice], Iterator[Json]],
+) -> Any:
+    request, usage = body.request(), Usage(body.n)
+    model = (await exchange.gateway.watch.known_status()).model_id
+    head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+    if not body.stream:
+        choices = [whole(usage.count(choice)) for choice in await exchange.ask(request)]
+        return {**head, "choices": choices, "usage": usage.with_details()}
+
+    def events(piece: Choice) -> Iterator[Json]:
+        return ({**head, "choices": [each]} for each in pieces(usage.count(piece)))
+
+    def closing() -> Iterator[Any]:
+        if body.stream_options.include_usage:
+            yield {**head, "choices": [], "usage": usage.with_details()}
+        yield b"[DONE]"
+
+    return await exchange.stream(request, envelope, events, closing)
+
+
+class Usage:
+    def __init__(self, draws: int = 1) -> None:
+        self._draws = draws
+        self._prompt = self._cached = self._written = 0
+
+    def count(self, choice: Choice) -> Choice:
+        self._written += len(choice.ids)
+        if choice.finish and choice.index % self._draws == 0:  # a prompt counts once
+            self._prompt += choice.prompt_tokens
+            self._cached += choice.cached_tokens
+        return choice
+
+    def totals(self) -> Json:
+        prompt, written = self._prompt, self._written
+        return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+
+    def with_details(self) -> Json:
+        return {**self.totals(), "prompt_tokens_details": {"cached_tokens": self._cached}}
+
+
+def _common(choice: Choice, logprobs: Json | None) -> Json:
+    return {"index": choice.index, "logprobs": logprobs, "finish_reason": choice.finish}
+
+
+def _calls(choice: Choice) -> list[Json]:
+    return [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in choice.tool_calls
+    ]
+
+
+def _shown(choice: Choice) -> list[Token]:
+    """OpenAI lists no end token."""
+    return choice.tokens[:-1] if isinstance(choice.stopped_by, int) else choice.tokens
+
+
+def _spelling(token: Token) -> str:
+    return token.raw.decode(errors="backslashreplace")
+
+
+def _chat_logprob(token: Token) -> Json:
+    def entry(each: Token) -> Json:
+        return {"token": _spelling(each), "logprob": each.logprob, "bytes": list(each.raw)}
+
+    return {**entry(token), "top_logprobs": list(map(entry, token.top))}
+
+
+def _completion_logprobs(choice: Choice, offsets: Counter[int]) -> Json:
+    tokens, starts = [*choice.prompt, *_shown(choice)], []
+    for token in tokens:
+        starts.append(offsets[choice.index])
+        offsets[choice.index] += sum(byte & 0xC0 != 0x80 for byte in token.raw)  # the characters that start in it
+    return {
+        "tokens": list(map(_spelling, tokens)),
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [
+            None if token.logprob is None else {_spelling(each): each.logprob for each in (*token.top, token)}
+            for token in tokens
+        ],
+        "text_offset": starts,
+    }

@@ -1,0 +1,27 @@
+"""MLRun's route for a prompt template."""
+
+from typing import Any
+
+from tiffin.errors import BadInput, NotFound, quoted
+from tiffin.front.bodies import read_text
+from tiffin.front.exchange import Exchange, json_route
+from tiffin.front.jsons import json_object
+from tiffin.front.openai_text import Usage
+from tiffin.messages import Request
+from tiffin.prompts import Template
+
+
+@json_route()
+async def infer(exchange: Exchange) -> dict[str, Any]:
+    templates: dict[str, Template] = exchange.http.app.state.templates
+    name = exchange.http.path_params["name"]
+    if name not in templates:
+        known = f"this server has {', '.join(templates)}" if templates else "TIFFIN_PROMPTS is not set"
+        raise NotFound(f"there is no prompt {quoted(name)}; {known}")
+    template, variables = templates[name], json_object(await read_text(exchange.http))
+    if "output" in variables:
+        raise BadInput('the body cannot have the key "output", which the answer takes')
+    request = Request(template.messages(variables), dict(template.default_config), "text-generation", detailed=True)
+    usage = Usage()
+    choice = usage.count((await exchange.ask(request))[0])
+    return {**variables, "output": {"answer": choice.text, "usage": usage.totals()}}

@@ -1,0 +1,113 @@
+"""Prompt templates, from the file that TIFFIN_PROMPTS names."""
+
+import json
+from pathlib import Path
+from string import Formatter
+from typing import Any, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from tiffin.errors import BadInput, StartupError, TooLarge, one_line, quoted
+
+MAX_FILLED_CHARACTERS = 16 << 20
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class _Message(_Strict):
+    role: str
+    content: str
+
+
+class _Meaning(_Strict):
+    field: str | None = None
+    description: str | None = None
+
+
+class Template(_Strict):
+    prompt_template: list[_Message] = Field(default=[])
+    prompt_legend: dict[str, _Meaning | None] = Field(default={})
+    default_config: dict[str, Any] = Field(default={})
+
+    @model_validator(mode="after")
+    def _plain_places(self) -> Self:
+        # Python's format would also read attributes, and pad to any width.
+        parts = [part for message in self.prompt_template for part in Formatter().parse(message.content)]
+        for _, name, form, conversion in parts:
+            if name is not None and (not name.replace("-", "_").isidentifier() or form or conversion):
+                raise ValueError(f"{quoted(name)} is not a plain {{name}}; double any other braces")
+        if unused := self.prompt_legend.keys() - {name for _, name, _, _ in parts}:
+            raise ValueError(f"prompt_legend has {quoted(min(unused))}, which the template lacks")
+        return self
+
+    def messages(self, variables: dict[str, Any]) -> Any:
+        if not self.prompt_template:
+            if not isinstance(given := variables.get("messages"), list) or not given or not isinstance(given[0], dict):
+                raise BadInput('this prompt has no template, so the body needs a list of "messages"')
+            return given
+        parsed = [list(Formatter().parse(message.content)) for message in self.prompt_template]
+        names = [name for parts in parsed for _, name, _, _ in parts if name]
+        fields = {name: (self.prompt_legend.get(name) or _Meaning()).field or name for name in names}
+        if missing := [field for field in fields.values() if variables.get(field) is None]:
+            raise BadInput(f"the body lacks the variable{'s' * (len(missing) > 1)} {', '.join(map(quoted, missing))}")
+        texts: dict[str | None, str] = {None: "", **{name: _text(variables[field]) for name, field in fields.items()}}
+        if sum(len(texts[name]) for name in names) > MAX_FILLED_CHARACTERS:
+            raise TooLarge(f"the filled prompt would have more than {MAX_FILLED_CHARACTERS} characters")
+        return [
+            {"role": message.role, "content": "".join(literal + texts[name] for literal, name, _, _ in parts)}
+            for message, parts in zip(self.prompt_template, parsed, strict=True)
+        ]
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def read_templates(path: Path | None) -> dict[str, Template]:
+    """Raises StartupError, in one line."""
+    if path is None:
+        return {}
+    try:
+        found = _parse(path.read_bytes())
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise StartupError(f"TIFFIN_PROMPTS={path} cannot be read: {one_line(error)}") from None
+    if not isinstance(found, dict) or not found:
+        raise StartupError(f"TIFFIN_PROMPTS={path} must map each prompt's name to its prompt_template")
+    templates = {}
+    for name, entry in found.items():
+        try:
+            given = {key: each for key, each in entry.items() if each is not None} if isinstance(entry, dict) else entry
+            templates[str(name)] = Template.model_validate(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, (name, *first["loc"])))
+            raise StartupError(
+                f"TIFFIN_PROMPTS={path}: {place}: {first['msg'].removeprefix('Value error, ')}"
+            ) from None
+    return templates
+
+
+def _parse(data: bytes) -> Any:
+    text = data.decode(json.detect_encoding(data))
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)  # YAML would refuse its tabs, and misread 1e-3
+    except json.JSONDecodeError:
+        return yaml.load(text, _Loader)
+
+
+def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"{quoted(key)} is given twice")
+        found[key] = value
+    return found
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,83 @@
+"""All of a runner's work: the batch scheduler's and, for a language model, the engine's."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tiffin.errors import Unavailable
+from tiffin.messages import ForwardPass, Reply, Request
+from tiffin.runner.handler import Handler
+from tiffin.runner.scheduler import Scheduler, presentable
+from tiffin.runner.served import Served
+from tiffin.runner.writing import Writing
+
+_LINGER_SHARE = 0.05
+_MAX_LINGER_SECONDS = 0.05
+
+
+class Work:
+    def __init__(
+        self,
+        handler: Handler[Any],
+        task: str,
+        max_items: int,
+        on_reply: Callable[[int, Reply], None],
+        on_pass: Callable[[ForwardPass], None],
+        exchange_messages: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`exchange_messages` is called between the tokens of a long pass, and may submit or cancel."""
+        self._handler = handler
+        self._served = Served(handler, task)
+        self._on_reply = on_reply
+        self._exchange_messages = exchange_messages
+        self._scheduler = Scheduler(self._served, max_items, self._answered, on_pass)
+        self._writing = Writing(handler.engine, on_reply, on_pass) if handler.engine else None
+        self._expected = 0  # callers who have just been answered, and may be back in a moment
+        self._linger_until = 0.0
+        handler.between_tokens = self._between_tokens
+
+    def submit(self, request_id: int, request: Request) -> None:
+        try:
+            assignment = self._served.assign(request)
+        except Exception as error:
+            return self._on_reply(request_id, Reply(error=presentable(error)))
+        if assignment and self._writing:
+            return self._writing.submit(request_id, assignment)
+        self._expected -= 1
+        return self._scheduler.submit(request_id, request)
+
+    def cancel(self, request_id: int) -> None:
+        self._scheduler.cancel(request_id)
+        if self._writing:
+            self._writing.cancel(request_id)
+            self._writing.open_waiting()
+
+    def delay(self) -> float | None:
+        """How long to wait for another message before the next step; None if there is no work."""
+        delays = [self._writing.engine.delay() if self._writing else None]
+        if self._scheduler.busy:
+            delays.append(max(0, self._linger_until - time.monotonic()) if self._expected > 0 else 0)
+        return min((each for each in delays if each is not None), default=None)
+
+    def step(self) -> None:
+        if self._scheduler.busy:
+            started, self._expected = time.monotonic(), 0
+            self._scheduler.step()
+            # Or the first caller to come back would start a pass alone, and split the callers in two for good.
+            linger = min(_LINGER_SHARE * (time.monotonic() - started), _MAX_LINGER_SECONDS)
+            self._linger_until = time.monotonic() + (linger if self._handler.costs.lingers else 0)
+        self._write()
+
+    def _answered(self, request_id: int, reply: Reply) -> None:
+        self._expected += 1
+        self._on_reply(request_id, reply)
+
+    def _write(self) -> None:
+        if self._writing and self._writing.engine.delay() == 0:
+            self._writing.step()
+
+    def _between_tokens(self) -> None:
+        self._exchange_messages()
+        if self._scheduler.pass_abandoned:
+            raise Unavailable("the callers have left")
+        self._write()
