@@ -19,7 +19,7 @@ test-all: $(VENV)/installed test-neuron
 test-neuron: $(NEURON_VENV)/installed
 	$(NEURON_VENV)/bin/python -c "import transformers; assert transformers.__version__.startswith('4.57.')"
 	$(NEURON_VENV)/bin/python -m pytest tests/test_tasks.py tests/test_architectures.py tests/test_fetch.py tests/test_openai.py \
-		tests/test_search.py tests/test_recorded.py
+		tests/test_search.py tests/test_recorded.py tests/test_language_models.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -18,6 +18,7 @@ from benchmarks import workloads
 from benchmarks.load import Outcome, run_load
 from benchmarks.old_library import DROPPED_TASKS, old_python
 from benchmarks.servers import Server
+from benchmarks.tables import row, spread
 
 _BURSTS = 15
 
@@ -98,7 +99,7 @@ def compare_rates(contenders: list[Contender], arguments: argparse.Namespace) ->
             latencies = [latency for outcome in outcomes for latency in outcome.latencies] or [np.nan]
             p50, p99 = np.percentile(latencies, [50, 99]) * 1000
             ratios = [ours.rate / (own.rate or np.nan) for ours, own in zip(rounds["Tiffin"], outcomes, strict=True)]
-            ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+            ratio = spread(ratios)
             rate = statistics.median(outcome.rate for outcome in outcomes)
             failed = sum(outcome.failures for outcome in outcomes)
             row(clients, name, f"{rate:.1f}", f"{p50:.1f}", f"{p99:.1f}", failed, "" if name == "Tiffin" else ratio)
@@ -127,11 +128,6 @@ def compare_footprints(contenders: list[Contender]) -> None:
             sizes = [(role, process.memory_info().rss / 1e6) for role, process in each.server.processes()]
             parts = ", ".join(f"{role} {size:.0f}" for role, size in sizes)
             row(each.name, f"{each.ready_seconds:.1f} s", f"{sum(size for _, size in sizes):.0f}", parts)
-
-
-def row(*cells: object, header: bool = False) -> None:
-    line = f"| {' | '.join(map(str, cells))} |"
-    print(f"\n{line}\n{'|---' * len(cells)}|" if header else line, flush=True)
 
 
 def main() -> None:

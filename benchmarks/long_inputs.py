@@ -14,8 +14,8 @@ import numpy as np
 import orjson
 
 from benchmarks import workloads
-from benchmarks.__main__ import row
 from benchmarks.servers import Server
+from benchmarks.tables import row
 from benchmarks.texts import distinct_texts
 
 

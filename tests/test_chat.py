@@ -129,7 +129,8 @@ def test_a_schema_is_enforced(client):
     for seed in range(2):
         answer = client.chat.completions.parse(model="any", messages=ITALY, response_format=Trip, seed=seed)
         assert (len(answer.choices[0].message.parsed.stops), answer.choices[0].finish_reason) == (2, "stop")
-    free = chat(client, user("Give the capital of Italy as JSON."), response_format={"type": "json_object"})
+    question = user('Answer like {"city": "Paris"}: what is the capital of Italy?')
+    free = chat(client, question, response_format={"type": "json_object"}, max_tokens=60)
     assert isinstance(json.loads(free.choices[0].message.content), dict)
 
 

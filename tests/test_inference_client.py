@@ -44,7 +44,7 @@ def test_generated_text(client):
     assert translator.translation("Good morning.", src_lang="en", tgt_lang="de").translation_text == "Guten Morgen."
     options = {"generate_parameters": {"max_new_tokens": 3}, "truncation": "longest_first"}
     assert 0 < len(client(T5, "summarization").summarization("It rained all day.", **options).summary_text.split()) <= 3
-    assert client("distilbert/distilgpt2").text_generation("New York", max_new_tokens=1).startswith("New York ")
+    assert client("distilbert/distilgpt2").text_generation("Los", max_new_tokens=1, do_sample=False) == " Angeles"
 
 
 def test_sound(client, tiny, transcriber):

@@ -87,7 +87,7 @@ def test_the_native_step(name, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow)])
 def test_the_native_step_with_other_weights_and_a_tight_cache(dtype, tmp_path):
     folder = tiny_language_model(tmp_path, "LlamaForCausalLM", dtype)
-    model = assert_like_transformers(folder, "native", tiffin_kv_cache_mb=0.07)
+    model = assert_like_transformers(folder, "native", tiffin_kv_cache_mb=0.06)
     assert model.handler.engine.report().preemptions
 
 

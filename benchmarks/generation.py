@@ -1,0 +1,187 @@
+"""Tiffin over HTTP against transformers' `generate` in this process, on the same prompts."""
+
+import argparse
+import asyncio
+import random
+import statistics
+import time
+from collections.abc import AsyncIterator, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import aiohttp
+import numpy as np
+import orjson
+import torch
+import transformers
+import uvloop
+
+from benchmarks.servers import Server
+from benchmarks.tables import row, spread
+from benchmarks.texts import distinct_texts
+
+_LATECOMERS = 9
+_TIMEOUT = aiohttp.ClientTimeout(1200)
+
+
+class Ask(NamedTuple):
+    prompt: list[int]
+    new_tokens: int
+    arrival: float = 0
+
+
+class Scenario(NamedTuple):
+    clients: int  # and the library's batch size
+    requests: int
+    prompt_tokens: tuple[int, int] = (32, 32)
+    new_tokens: tuple[int, int] = (64, 64)
+    gap_seconds: float = 0
+
+    def asks(self, tokens: Iterator[int], chance: random.Random) -> list[Ask]:
+        return [
+            Ask(
+                list(islice(tokens, chance.randint(*self.prompt_tokens))),
+                chance.randint(*self.new_tokens),
+                at * self.gap_seconds,
+            )
+            for at in range(self.requests)
+        ]
+
+
+SCENARIOS = {
+    "lone": Scenario(1, 3),
+    "sixteen": Scenario(16, 32),
+    "mixed": Scenario(16, 32, (8, 200), (8, 128), 0.25),
+    "long": Scenario(4, 4, (1000, 1000)),
+}
+
+
+class Timing(NamedTuple):
+    """Seconds from the start of a round."""
+
+    sent: float
+    first: float
+    done: float
+
+
+class Library:
+    def __init__(self, name: str) -> None:
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def run(self, asks: list[Ask], size: int) -> list[Timing]:
+        """Each batch takes those who have arrived, and runs until its longest is done."""
+        started, waiting = time.perf_counter(), asks
+        timings: list[Timing] = []
+        while waiting:
+            time.sleep(max(0, started + waiting[0].arrival - time.perf_counter()))
+            now = max(time.perf_counter() - started, waiting[0].arrival)
+            batch = [ask for ask in waiting[:size] if ask.arrival <= now]
+            waiting, most = waiting[len(batch) :], max(ask.new_tokens for ask in batch)
+            inputs = self.tokenizer.pad({"input_ids": [ask.prompt for ask in batch]}, return_tensors="pt")
+            self._model.generate(**inputs, do_sample=False, min_new_tokens=most, max_new_tokens=most)
+            done = time.perf_counter() - started
+            timings += [Timing(ask.arrival if asks[-1].arrival else now, done, done) for ask in batch]
+        return timings
+
+
+async def _events(session: aiohttp.ClientSession, url: str, ask: Ask) -> AsyncIterator[None]:
+    body = {"prompt": ask.prompt, "max_tokens": ask.new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+    usage = {}
+    async with session.post(url, json={**body, "stream_options": {"include_usage": True}}) as response:
+        response.raise_for_status()
+        async for line in response.content:
+            if line.startswith(b"data: {"):
+                usage = orjson.loads(line[6:]).get("usage") or usage
+                yield
+    if usage.get("completion_tokens") != ask.new_tokens:
+        raise RuntimeError(f"asked for {ask.new_tokens} tokens, and the usage was {usage}")
+
+
+async def over_http(url: str, asks: list[Ask], clients: int) -> list[Timing]:
+    started, places = time.perf_counter(), asyncio.Semaphore(len(asks) if asks[-1].arrival else clients)
+
+    async def one(ask: Ask) -> Timing:
+        await asyncio.sleep(ask.arrival)
+        async with places:
+            sent = time.perf_counter() - started
+            times = [time.perf_counter() - started async for _ in _events(session, url, ask)]
+        return Timing(sent, times[0], times[-1])
+
+    async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
+        return await asyncio.gather(*map(one, asks))
+
+
+async def latecomers(url: str, tokens: Iterator[int]) -> None:
+    """Short requests, one after another, while fifteen long ones run."""
+    counts = [0] * 15
+
+    async def long(at: int) -> None:
+        async for _ in _events(session, url, Ask(list(islice(tokens, 32)), 900)):
+            counts[at] += 1
+
+    async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
+        streams = [asyncio.create_task(long(at)) for at in range(len(counts))]
+        await asyncio.sleep(5)
+        before = max(counts)
+        await asyncio.sleep(2)
+        step_seconds, steps, waits = 2 / (max(counts) - before), [], []
+        for _ in range(_LATECOMERS):
+            before, sent = max(counts), time.perf_counter()
+            events = _events(session, url, Ask(list(islice(tokens, 32)), 2))
+            seen = [(max(counts) - before, time.perf_counter() - sent) async for _ in events]
+            steps.append(seen[0][0])
+            waits.append(seen[0][1])
+            await asyncio.sleep(0.3)
+        for stream in streams:
+            stream.cancel()
+    print(
+        f"\nAmong 15 streams, a 32-token prompt got its first token within {max(steps)} of their steps, after a median "
+        f"of {statistics.median(waits) * 1000:.0f} ms. A step without a prompt took {step_seconds * 1000:.0f} ms."
+    )
+
+
+def compare(name: str, urls: dict[str, str], library: Library, tokens: Iterator[int], rounds: int) -> None:
+    scenario = SCENARIOS[name]
+    rates: dict[str, list[float]] = {each: [] for each in (*urls, "generate")}
+    timings: dict[str, list[Timing]] = {each: [] for each in rates}
+    for number in range(rounds):
+        asks = scenario.asks(tokens, random.Random(number))
+        for each in list(rates)[:: -1 if number % 2 else 1]:
+            if each in urls:
+                found = uvloop.run(over_http(urls[each], asks, scenario.clients))
+            else:
+                found = library.run(asks, scenario.clients)
+            rates[each].append(sum(ask.new_tokens for ask in asks) / max(timing.done for timing in found))
+            timings[each] += found
+    for each, own in rates.items():
+        first, done = np.median([(x.first - x.sent, x.done - x.sent) for x in timings[each]], axis=0)
+        ratio = "" if each == "Tiffin" else spread([a / b for a, b in zip(rates["Tiffin"], own, strict=True)])
+        row(name, each, f"{statistics.median(own):.1f}", f"{first:.2f}" if each in urls else "", f"{done:.2f}", ratio)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--scenarios", nargs="+", choices=list(SCENARIOS), default=list(SCENARIOS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peer", action="append", default=[], metavar="URL", help="a running server's /v1/completions")
+    arguments = parser.parse_args()
+    with Server({"HF_MODEL_ID": arguments.model}) as server:
+        server.wait_until_ready()
+        library = Library(arguments.model)
+        urls = {"Tiffin": server.url + "/v1/completions", **{url: url for url in arguments.peer}}
+        tokens = (token for text in distinct_texts(0) for token in library.tokenizer.encode(" " + text))
+        warm_up = Scenario(2, 2, new_tokens=(8, 8)).asks(tokens, random.Random(0))
+        library.run(warm_up, 2)
+        for url in urls.values():
+            uvloop.run(over_http(url, warm_up, 2))
+        row("Load", "Server", "New tokens/s", "First token, s", "Answer, s", "Tiffin's ratio (range)", header=True)
+        for name in arguments.scenarios:
+            compare(name, urls, library, tokens, arguments.rounds)
+        uvloop.run(latecomers(urls["Tiffin"], tokens))
+
+
+if __name__ == "__main__":
+    main()
