@@ -88,7 +88,7 @@ class Library:
 
 async def _events(session: aiohttp.ClientSession, url: str, ask: Ask) -> AsyncIterator[None]:
     body = {"prompt": ask.prompt, "max_tokens": ask.new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-    usage = {}
+    usage: dict[str, int] = {}
     async with session.post(url, json={**body, "stream_options": {"include_usage": True}}) as response:
         response.raise_for_status()
         async for line in response.content:
