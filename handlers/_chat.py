@@ -1,12 +1,14 @@
 """Makes a caller's messages and tools fit a model's chat template."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 import orjson
 
 from tiffin.errors import BadInput, quoted
+from tiffin.front.jsons import require_within_limits
 
 from ._inputs import string, wrong_shape
 from ._language_parameters import LanguageParameters
@@ -19,6 +21,9 @@ _RESERVED = frozenset({
     "max_length", "messages", "padding", "processor_kwargs", "self", "template", "tokenize", "tokenizer_kwargs",
     "tools", "truncation",
 })  # fmt: skip
+_ROLES = ("system", "user", "assistant", "tool")
+_PRINTS_ROLE = re.compile(r"""role['"\]]*\s*(?:[+~|]|-?\}\})""")
+_READS_TOOLS = re.compile(r"\{[{%][^}]*\btools\b")
 _TOOLS_INTRODUCTION = (
     "You can call these functions:\n{}\n"
     'To call one, reply with <tool_call>\n{{"name": its name, "arguments": a JSON object}}\n</tool_call>'
@@ -42,15 +47,22 @@ def for_template(
     if not template:
         raise BadInput("this model has no chat template, so it takes a text and not messages")
     turns = [_message(message, f"{where}[{at}]", keep_parts) for at, message in enumerate(messages)]
+    source = "\n".join(template.values()) if isinstance(template, dict) else template
+    for at, role in enumerate(turn["role"] for turn in turns):
+        if role not in _ROLES and not _PRINTS_ROLE.search(source) and not re.search(rf"['\"]{role}['\"]", source):
+            raise BadInput(f"{where}[{at}].role is {quoted(role)}, which this model's chat template would leave out")
     options = dict(parameters.chat_template_kwargs)
     if reserved := [name for name in options if name in _RESERVED or name.startswith("return_")]:
         raise BadInput(f"chat_template_kwargs cannot set {quoted(reserved[0])}")
     options |= parameters.given("enable_thinking", "documents")
     tools = [tool.model_dump(exclude_none=True) for tool in parameters.tools if parameters.tool_choice != "none"]
-    if "tool" not in repr(template):
-        turns = _with_tools_as_text(turns, tools)
-    elif tools:
+    if "tool" not in source:
+        _write_calls_as_text(turns)
+    if tools and _READS_TOOLS.search(source):
         options["tools"] = tools
+    elif tools:  # in the first message, because some templates refuse a system's
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        _append(turns[0], _TOOLS_INTRODUCTION.format(listed))
     last_goes_on = continues(turns, parameters)
     return turns, {**options, "add_generation_prompt": not last_goes_on, "continue_final_message": last_goes_on}
 
@@ -87,15 +99,17 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     if not isinstance(function, dict):
         raise wrong_shape(where, call, "an object with a function")
     arguments = function.get("arguments") or {}
-    with suppress(orjson.JSONDecodeError):  # OpenAI sends a string, and templates want the object
-        arguments = orjson.loads(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):  # OpenAI sends a string, and templates want the object
+        require_within_limits(arguments, f"{where}.function.arguments")
+        with suppress(orjson.JSONDecodeError):
+            arguments = orjson.loads(arguments)
     return {
         **call,
         "function": {"name": string(function.get("name"), f"{where}.function.name"), "arguments": arguments},
     }
 
 
-def _with_tools_as_text(turns: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+def _write_calls_as_text(turns: list[Message]) -> None:
     """For a template that would drop them."""
 
     def tagged(tag: str, text: str) -> str:
@@ -106,10 +120,6 @@ def _with_tools_as_text(turns: list[Message], tools: list[dict[str, Any]]) -> li
             _append(turn, tagged("tool_call", json.dumps(call["function"], ensure_ascii=False)))
         if turn["role"] == "tool" and isinstance(turn["content"], str):
             turn |= {"role": "user", "content": tagged("tool_response", turn["content"])}
-    if tools:  # in the first message, because some templates refuse a system's
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        _append(turns[0], _TOOLS_INTRODUCTION.format(listed))
-    return turns
 
 
 def _append(turn: Message, text: str) -> None:

@@ -1,13 +1,16 @@
 """The base of handlers with a generation engine: from a request's parameters to its writers."""
 
+import math
+import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from tiffin.errors import BadInput, quoted
+from tiffin.errors import BadInput, StartupError, quoted
 from tiffin.messages import Reply, Request
+from tiffin.prompts import read_templates
 from tiffin.runner.handler import Item, State
 from tiffin.runner.writing import Assignment
 
@@ -24,6 +27,7 @@ _SHAPE_CHANCES = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _LIBRARY_TOP_K = 50
 _LIBRARY_MAX_LENGTH = 20  # what a configuration says when nobody has set it
 _MAX_CHARACTERS_PER_TOKEN = 32
+_MAX_STALL_SECONDS = 0.1
 
 
 @dataclass
@@ -42,8 +46,11 @@ class Asked:
 
 class LanguageHandler(TappedHandler[State]):
     _in_library_pass = False
+    _engine_ran = 0.0
 
     def start_engine(self, path: "Path", tokenizer: Any) -> None:
+        from torch.nn import ModuleList
+
         from tiffin.engines.generation.engine import Engine
         from tiffin.engines.generation.vocabulary import Vocabulary
 
@@ -58,6 +65,17 @@ class LanguageHandler(TappedHandler[State]):
         if self._defaults.get("max_length") == _LIBRARY_MAX_LENGTH:
             del self._defaults["max_length"]
         model.register_forward_pre_hook(self._before_forward)
+        stacks = (each for each in model.modules() if isinstance(each, ModuleList))
+        for layer in (layer for stack in stacks for layer in stack):
+            layer.register_forward_pre_hook(self._before_layer)
+        # A cohort that is computed anew would read a written one as the place of an image.
+        places = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        self._never_written = {each: -math.inf for each in places if each and each < self.vocabulary.size}
+        for name, template in read_templates(settings.tiffin_prompts).items():
+            try:
+                LanguageParameters.parse(dict(template.default_config))
+            except BadInput as error:
+                raise StartupError(f"TIFFIN_PROMPTS: {name}.default_config: {error}") from None
 
     def describe(self) -> dict[str, Any]:
         path = self.path
@@ -79,6 +97,12 @@ class LanguageHandler(TappedHandler[State]):
         if self._in_library_pass and self.between_tokens:
             with self._library_pass(False):
                 self.between_tokens()
+            self._engine_ran = time.monotonic()
+
+    def _before_layer(self, *_: Any) -> None:
+        """The library reads a long prompt in one pass."""
+        if self._in_library_pass and time.monotonic() > self._engine_ran + _MAX_STALL_SECONDS:
+            self._before_forward()
 
     @contextmanager
     def _library_pass(self, inside: bool) -> Iterator[None]:
@@ -156,6 +180,8 @@ class LanguageHandler(TappedHandler[State]):
 
         least = max(settings.get("min_new_tokens", 0), settings.get("min_length", 0) - len(ids))
         most = settings.get("max_new_tokens")
+        if most is not None and least > most and not asked.request.model_defaults:
+            raise BadInput("min_tokens is more than max_tokens")
         if most is None and (total := settings.get("max_length", 0)) > len(ids):
             most = total - len(ids)
         if most is None and parameters.max_length:
@@ -173,6 +199,7 @@ class LanguageHandler(TappedHandler[State]):
 
         request, parameters, settings = asked.request, asked.parameters, asked.settings
         values = {**settings, **parameters.given("presence_penalty", "frequency_penalty", "logit_bias")}
+        values["logit_bias"] = {**values.get("logit_bias", {}), **self._never_written}
         values["temperature"] = settings.get("temperature", 1.0) if settings.get("do_sample") else 0.0
         ends = _ids(settings.get("eos_token_id", self._defaults.get("eos_token_id")))
         if not ends or not request.model_defaults:  # chat models often name their end of turn only here

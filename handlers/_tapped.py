@@ -133,7 +133,8 @@ def callers_fault() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if isinstance(error, ValueError | TypeError) or type(error).__name__ in ("PanicException", "TemplateError"):
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        if kinds & {"ValueError", "TypeError", "PanicException", "TemplateError"}:
             raise BadInput(f"the model cannot take this request: {one_line(error, 300)}") from error
         raise
 

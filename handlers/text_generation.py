@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from tiffin.choices import Choice
 from tiffin.engines.model import ModelSource
-from tiffin.errors import BadInput
+from tiffin.errors import BadInput, TooLarge
 from tiffin.messages import Request, TokenIds
 from tiffin.runner.handler import Item
 from tiffin.runner.writing import Assignment
@@ -26,7 +26,15 @@ _LIBRARY_ONLY = {
     "encoder_no_repeat_ngram_size": 0, "bad_words_ids": [], "suppress_tokens": [], "forced_bos_token_id": None,
     "forced_eos_token_id": None, "max_time": None,
 }  # fmt: skip
-_ENGINE_ONLY = ("presence_penalty", "frequency_penalty", "logit_bias", "grammar", "details", "decoder_input_details")
+_ENGINE_ONLY = (
+    "ignore_eos",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "grammar",
+    "details",
+    "decoder_input_details",
+)
 _MAX_LIBRARY_SEQUENCES = 16
 
 
@@ -44,7 +52,8 @@ class TextGeneration(LanguageHandler[Asked]):
         tokenizer = load_part(source, "tokenizer")
         require_vocabulary(tokenizer, source.folder)
         self.start_engine(load_causal_model(source), tokenizer)
-        self.sharing = GenerationSharing(self.path.model, tokenizer, pads=self.path.sharing == "any")
+        pads = self.path.sharing == "any" and not getattr(self.path.batcher, "rotary_switch", 0)
+        self.sharing = GenerationSharing(self.path.model, tokenizer, pads)
 
     def example(self, task: str) -> Any:
         return [{"role": "user", "content": "Tell me a joke."}] if self.tokenizer.chat_template else self.tasks[task]
@@ -59,6 +68,8 @@ class TextGeneration(LanguageHandler[Asked]):
         if not request.stream:
             return replace(assignment, result=partial(_tgi.records, asked))
         parameters = asked.parameters
+        if parameters.max_new_tokens == 0:
+            raise BadInput("a stream needs max_new_tokens of at least 1")
         if not asked.single or asked.draws > 1 or parameters.decoder_input_details or parameters.return_tensors:
             raise BadInput("a stream takes one input and one sequence, and no decoder_input_details or return_tensors")
         return replace(assignment, event=_tgi.Events(asked))
@@ -94,7 +105,9 @@ class TextGeneration(LanguageHandler[Asked]):
         elif parameters.truncation not in (False, "do_not_truncate"):
             text = text[: self.max_characters]
         self.require_short(len(text), where)
-        return self.tokenizer(text, add_special_tokens=framed)["input_ids"], {}
+        ids = self.tokenizer(text, add_special_tokens=framed)["input_ids"]
+        self.require_known(where, max(ids, default=0))  # a token may have been added to the tokenizer alone
+        return ids, {}
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
         asked = self._read(request)
@@ -118,6 +131,11 @@ class TextGeneration(LanguageHandler[Asked]):
         settings = {name: each for name, each in asked.settings.items() if name not in ("max_length", "min_length")}
         settings |= {"max_new_tokens": min(prompt.max_tokens, MAX_NEW_TOKENS), "min_new_tokens": prompt.min_tokens}
         settings |= {"eos_token_id": list(options.end_ids) or None, "use_cache": True}
+        needed = max(settings.get("num_beams", 1), asked.draws) * (len(prompt.ids) + settings["max_new_tokens"])
+        if needed > self.path.cache_tokens:
+            raise TooLarge(
+                f"{where} would take {needed} tokens in all its beams; the cache holds {self.path.cache_tokens}"
+            )
         ids = torch.tensor([prompt.ids], device=self.path.model.device)
         rows = self.path.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
         choices = []

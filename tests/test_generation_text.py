@@ -98,6 +98,9 @@ ARGUMENTS = {"city": "Zürich </tool_call>"}
         (f"[TOOL_CALLS]weather[ARGS]{json.dumps(ARGUMENTS)}", "", 1),
         (CALL.replace("arguments", "parameters"), "", 1),
         (f"<|python_tag|>{CALL}; {CALL}", "", 2),
+        (f"[1] <tool_call> is it: <tool_call>{CALL} and <tool_call>{CALL}", "[1] <tool_call> is it: and ", 2),
+        (json.dumps({"name": "weather", "arguments": json.dumps(ARGUMENTS)}), "", 1),
+        (*['{"name": "weather", "arguments": {"x": 1e999}}'] * 2, 0),
         *((text, text, 0) for text in ("a < b <tool", ' {"name": "Ann", "arguments": {}}', "<tool_call>{", "[1] It")),
     ],
 )

@@ -3,6 +3,7 @@
 import base64
 import io
 import random
+import sys
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.language import Reference, byte_tokenizer, choices, completion, tiny_
 from tests.support import GPT2, SMOL, Loaded, close_to, refusal
 from tests.test_generation_text import llama_tokenizer
 from tiffin.engines.generation import load, torch_network
+from tiffin.errors import BadInput, StartupError
 from tiffin.messages import Request
 
 NO_GROUPS = {"num_key_value_heads": "unset", "head_dim": "unset"}
@@ -320,5 +322,84 @@ def test_chat_with_images(name, tiny):
         wanted.append(reference(text=user(theirs), **options)[0]["generated_text"].strip())
     assert [each.text.strip() for each in choices(model, requests)] == wanted
     assert max(each.items for each in model.passes) == 2
+    place = model.handler.tokenizer.convert_tokens_to_ids("<image>")
+    assert place not in choices(model, [completion(user("Hello"), 3, logit_bias={place: 100})])[0].ids
     fetched = user([{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}])
     assert "never opened" in str(model.replies([completion(fetched, 1)])[0].error)
+
+
+def test_longrope_does_not_switch_for_a_long_neighbour(tmp_path):
+    scaling = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    changes = {"rope_scaling": scaling, "original_max_position_embeddings": 32, "head_dim": "unset"}
+    model = Loaded(tiny_language_model(tmp_path, "Phi3ForCausalLM", **changes))
+    reference, cases = Reference(tmp_path), prompts(8, 60, 26, 12)
+    together = [each.ids for each in choices(model, [completion(ids, 14) for ids in cases])]
+    assert together == [reference.tokens(ids, 14, use_cache=False) for ids in cases]
+    assert max(each.items for each in model.passes) == 3
+
+
+def test_a_list_keeps_nobody_out_of_the_general_path(tmp_path):
+    model = Loaded(tiny_language_model(tmp_path, "BloomForCausalLM", **NO_GROUPS), tiffin_max_batch_size=4)
+    work, replies = model.work()
+    work.submit(0, completion("hi", 30, n=4))
+    work.step()
+    work.submit(1, completion("yo", 1))
+    work.step()
+    assert list(replies) == [1]
+    while work.delay() is not None:
+        work.step()
+    assert [each.ids for each in replies[0][0].result] == [Reference(tmp_path).tokens("hi", 30)] * 4
+
+
+@pytest.mark.parametrize("engine", ["auto", "torch"])
+def test_streams_go_on_between_the_layers_of_a_librarys_pass(engine, tmp_path, monkeypatch):
+    model = Loaded(tiny_language_model(tmp_path, "LlamaForCausalLM"), tiffin_engine=engine)
+    monkeypatch.setattr(sys.modules["tiffin.handlers._language"], "_MAX_STALL_SECONDS", -1)
+    reference, (work, replies) = Reference(tmp_path), model.work()
+    work.submit(0, completion("a stream", 4))
+    work.submit(1, completion("a search", 2, num_beams=2))
+    work.step()
+    assert replies[0][0].result[0].ids == reference.tokens("a stream", 4)
+    assert replies[1][0].result[0].ids == reference.tokens("a search", 2, num_beams=2)
+
+
+def chained(links, depth):
+    def link(at):
+        schema = {"$ref": f"#/$defs/d{at + 1}"}
+        for _ in range(depth):
+            schema = {"type": "array", "items": schema}
+        return schema
+
+    return {"$ref": "#/$defs/d0", "$defs": {**{f"d{at}": link(at) for at in range(links)}, f"d{links}": {}}}
+
+
+def test_what_would_stall_or_crash_the_runner_is_refused(loaded):
+    model = loaded(GPT2)
+    for schema in (chained(2000, 1), {"properties": {str(at): {} for at in range(10_000)}}, {"enum": ["a" * 10**6]}):
+        assert "schemas may have" in refusal(model, "a", grammar={"type": "json", "value": schema})
+    assert "nested" in refusal(model, "a", grammar={"type": "json", "value": '{"items":' * 900 + "{}" + "}" * 900})
+    assert "would take" in refusal(Loaded(GPT2, tiffin_kv_cache_mb=20), "a " * 200, num_beams=8)
+    assert "ignore_eos" in refusal(model, "a", num_beams=2, ignore_eos=True)
+    for schema in (chained(745, 1), chained(29, 50), chained(1490, 0)):  # the deepest that are allowed
+        (reply,) = model.replies([completion("a", 1, grammar={"type": "json", "value": schema})])
+        assert reply.result or isinstance(reply.error, BadInput)
+
+
+def test_a_minimum_length_holds_under_a_pattern(loaded):
+    options = {"grammar": {"type": "regex", "value": "a+"}, "min_tokens": 5, "logit_bias": {50256: 100}}
+    assert len(choices(loaded(GPT2), [completion("b", 9, **options)])[0].ids) == 6
+
+
+def test_a_template_drops_nothing_silently(tmp_path):
+    tiny_language_model(tmp_path, "LlamaForCausalLM", max_position_embeddings=1024)
+    roles = "{% for m in messages if m.role == 'user' or m.role == 'tool' %}{{ m.content }}{{ m.a.b if m.name }}"
+    (tmp_path / "chat_template.jinja").write_text(roles + "{% endfor %}")
+    model = Loaded(tmp_path)
+    assert "would leave out" in refusal(model, [{"role": "human", "content": "Hi"}])
+    assert "cannot take" in refusal(model, [{"role": "user", "content": "Hi", "name": "x"}])
+    (choice,) = choices(model, [completion(user("Hi"), 1, tools=[CLOCK])])
+    assert '"name": "clock"' in model.handler.tokenizer.decode(choice.prompt_ids)
+
+    (tmp_path / "prompts.json").write_text('{"a": {"default_config": {"max_new_token": 3}}}')
+    with pytest.raises(StartupError, match=r"a\.default_config.*max_new_token"):
+        Loaded(tmp_path, tiffin_prompts=tmp_path / "prompts.json")

@@ -133,6 +133,8 @@ def _completion_logprobs(choice: Choice, offsets: Counter[int]) -> Json:
     tokens, starts = [*choice.prompt, *_shown(choice)], []
     for token in tokens:
         starts.append(offsets[choice.index])
+        if token.logprob is None and token.special and not choice.echo.startswith(token.text):
+            continue  # the tokenizer added it
         offsets[choice.index] += sum(byte & 0xC0 != 0x80 for byte in token.raw)  # the characters that start in it
     return {
         "tokens": list(map(_spelling, tokens)),

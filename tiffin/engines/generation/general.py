@@ -18,6 +18,7 @@ _ROOM_TO_GROW = 32
 class GeneralBatcher:
     def __init__(self, model: Any, filler: int, capacity: int, context: int, max_running: int) -> None:
         self.sharing = "any"  # or "equal" lengths only, or "none"
+        self.rotary_switch = _rotary_switch(model.config.get_text_config(decoder=True))
         self._model = model
         self._holders = state_holders(model)
         self._filler = filler
@@ -46,6 +47,7 @@ class GeneralBatcher:
         return Load(running, len(self._waiting), self._used() / self._capacity, self._preemptions)
 
     def step(self) -> Stepped:
+        self._make_room()
         self._regroup()
         self._admit()
         logits: list[Logits] = []
@@ -77,17 +79,34 @@ class GeneralBatcher:
         if self.sharing == "none" or sequence.scores_prompt or sequence in self._suspects:
             return sequence
         media = tuple((name, name in PER_TOKEN or each.shape[1:]) for name, each in sorted(sequence.media.items()))
-        return media, self.sharing == "any" or len(sequence.tokens)
+        return media, self.sharing == "any" or len(sequence.tokens), len(sequence.tokens) > self.rotary_switch
 
     def _dissolve(self, cohort: Cohort) -> None:
         self._cohorts.remove(cohort)
         self._waiting.update(cohort.members)
         cohort.close()
 
+    def _make_room(self) -> None:
+        """One caller's long list must not keep the others out."""
+        running = [member for cohort in self._cohorts for member in cohort.members]
+        places = Counter(member.owner for member in running)
+        newcomers = len({each.owner for each in self._waiting} - places.keys())
+        for _ in range(len(running) + newcomers - self._max_running if running else 0):
+            greediest, count = places.most_common(1)[0]
+            if count == 1:
+                return
+            youngest = max((each for each in running if each.owner == greediest), key=lambda each: each.number)
+            running.remove(youngest)
+            places[greediest] -= 1
+            self.remove(youngest)
+            self.add(youngest)
+            self._preemptions += 1
+
     def _regroup(self) -> None:
         alike = defaultdict(list)
         for cohort in list(self._cohorts):
-            if cohort.width + 1 >= self._context:  # its longest has left, and the others have further to go
+            # At the context's end, its longest has left, and the others have further to go.
+            if cohort.width + 1 >= self._context or cohort.width == self.rotary_switch:
                 self._dissolve(cohort)
             else:
                 alike[self._kind(cohort.members[0])].append(cohort)
@@ -121,3 +140,12 @@ class GeneralBatcher:
             places[sequence.owner] += 1
             group.append(sequence)
         self._cohorts += [Cohort(self._model, self._holders, group, self._filler) for group in groups.values() if group]
+
+
+def _rotary_switch(config: Any) -> int:
+    """The length past which LongRoPE changes its factors, for a whole batch by its longest row; otherwise 0."""
+    scaling = getattr(config, "rope_scaling", None) or {}
+    if "longrope" not in repr(scaling):
+        return 0
+    name = "original_max_position_embeddings"
+    return getattr(config, name, None) or scaling.get(name) or config.max_position_embeddings

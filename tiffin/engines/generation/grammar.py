@@ -8,8 +8,12 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from tiffin.engines.generation.vocabulary import Vocabulary
-from tiffin.errors import BadInput
+from tiffin.errors import BadInput, TooLarge
 
+_MAX_OBJECTS = 1500
+_MAX_CHARACTERS = 250_000
+_MAX_DEPTH = 64
+_MAX_PATTERN_CHARACTERS = 10_000
 # Given free white space, a model may write nothing else until its tokens run out.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 
@@ -17,6 +21,7 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 def json_grammar(schema: dict[str, Any] | None, tools: dict[str, dict[str, Any]]) -> str:
     """Either a value of the schema, or a call of one of the tools, given by name with their arguments' schemas."""
     schemas = [*tools.values(), *([] if schema is None else [schema])]
+    _require_small(schemas)
     calls = [json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in tools]
     choices = [f'{calls[at]} value{at} "}}"' if at < len(calls) else f"value{at}" for at in range(len(schemas))]
     # Each schema is a grammar of its own, so that its $ref still finds its $defs.
@@ -25,7 +30,25 @@ def json_grammar(schema: dict[str, Any] | None, tools: dict[str, dict[str, Any]]
 
 
 def regex_grammar(pattern: str) -> str:
+    if len(pattern) > _MAX_PATTERN_CHARACTERS:
+        raise TooLarge(f"a pattern may have {_MAX_PATTERN_CHARACTERS} characters")
     return LLMatcher.grammar_from_regex(pattern)
+
+
+def _require_small(schemas: list[dict[str, Any]]) -> None:
+    """Compiling holds up every stream, and a long chain of references would overflow llguidance's stack."""
+    level: list[Any] = schemas
+    objects = size = 0
+    for _ in range(_MAX_DEPTH):
+        objects += sum(isinstance(each, dict) for each in level)
+        size += sum(len(each) if isinstance(each, str) else 4 for each in level)
+        if objects > _MAX_OBJECTS or size > _MAX_CHARACTERS:
+            limits = f"{_MAX_OBJECTS} JSON objects and {_MAX_CHARACTERS} characters"
+            raise TooLarge(f"a request's schemas may have {limits}")
+        members = ((*x, *x.values()) if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
+        level = [member for some in members for member in some]
+    if level:
+        raise BadInput(f"a schema is nested more than {_MAX_DEPTH} levels deep")
 
 
 class Guide:
@@ -44,12 +67,12 @@ class Guide:
     def copy(self) -> "Guide":
         return Guide(self._matcher.deep_copy(), self._vocabulary)
 
-    def banned(self, ends: list[int]) -> NDArray[np.bool_]:
+    def banned(self, ends: list[int], early: bool = False) -> NDArray[np.bool_]:
         bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
         self._require_sound()
         banned = bits[: self._vocabulary.size] == 0
         banned[[at for at in self._vocabulary.guided.eos_tokens if at < len(banned)]] = True
-        if self._matcher.is_accepting():
+        if self._matcher.is_accepting() and (not early or banned.all()):
             banned[ends] = False
         return banned
 

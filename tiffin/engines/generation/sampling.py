@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiffin.engines.generation.batcher import Floats
+from tiffin.errors import BadInput
 
 _GROUP = 256
 
@@ -35,6 +36,8 @@ class Sampler:
         scores = self.scores(logits, banned)
         token = int(scores.argmax())
         if not np.isfinite(scores[token]):
+            if np.isfinite(logits).all():
+                raise BadInput("the parameters rule out every token")
             raise ArithmeticError("no token has a finite score")
         if self._sampling.temperature:
             token = self._draw(self.weights(scores - scores[token]))

@@ -13,6 +13,8 @@ from tiffin.engines.generation.text import Needles
 _OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|python_tag|>")
 MARKERS = (*_OPENERS, "</tool_call>", "[ARGS]")
 _BETWEEN = re.compile(rf"(?:[\s;,]|{'|'.join(map(re.escape, MARKERS))})*")
+_AFTER = re.compile(r"(?:[\s;,]|</tool_call>)*")
+_OPENER = re.compile("|".join(map(re.escape, _OPENERS)))
 _NAMED = re.compile(r"([\w.-]+)\[ARGS\]\s*")
 
 
@@ -41,10 +43,15 @@ class ToolCallReader:
         if self._state != "call":
             return self._openers.held + self._held, []
         calls: list[ToolCall] = []
-        rest = self._held
-        while found := self._leading_calls(text := rest[_BETWEEN.match(rest).end() :]):  # type: ignore[union-attr]
-            calls, rest = calls + found[0], found[1]
-        return (text if calls else rest), calls
+        rest, texts = self._held, []
+        while rest:
+            if found := self._leading_calls(rest[_BETWEEN.match(rest).end() :]):  # type: ignore[union-attr]
+                calls, rest = calls + found[0], found[1][_AFTER.match(found[1]).end() :]  # type: ignore[union-attr]
+            else:
+                end = following.start() if (following := _OPENER.search(rest, 1)) else len(rest)
+                texts.append(rest[:end])
+                rest = rest[end:]
+        return "".join(texts), calls
 
     def _leading_calls(self, text: str) -> tuple[list[ToolCall], str] | None:
         named = _NAMED.match(text)
@@ -60,10 +67,14 @@ class ToolCallReader:
         if not isinstance(value, dict) or not isinstance(name := value.get("name"), str) or name not in self._names:
             return None
         arguments = value.get("arguments", value.get("parameters", {} if len(value) == 1 else None))
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        except (ValueError, RecursionError):
+            return None
         if not isinstance(arguments, dict):
             return None
         # Mistral's template takes nine letters or digits, and nothing else.
         call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         # Half a surrogate pair cannot be sent, unless it stays escaped.
-        written = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
-        return ToolCall(call_id, name, written)
+        return ToolCall(call_id, name, written.encode(errors="backslashreplace").decode())

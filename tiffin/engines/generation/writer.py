@@ -74,7 +74,7 @@ class Writer:
             return self._end(self._piece(), "length")
         ends = list(self._options.end_ids)
         early = ends if self.written < self._prompt.min_tokens else None
-        token = self._sampler.pick(logits, self._guide.banned(ends) if self._guide else early)
+        token = self._sampler.pick(logits, self._guide.banned(ends, bool(early)) if self._guide else early)
         piece = self.push(token)
         if self._options.logprobs is not None:
             piece.tokens = [self._score(token, logits)._replace(text=piece.text)]
