@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import bentoml
@@ -12,13 +13,16 @@ from tiffin.front import calls
 from tiffin.front.app import build_app
 from tiffin.front.gateway import Gateway
 from tiffin.host.host import Host
+from tiffin.jobs.batches import Batches
+from tiffin.jobs.routes import ROUTES
+from tiffin.jobs.store import Store
 from tiffin.prompts import read_templates
 from tiffin.settings import read_settings, settings_or_defaults
 
 GATEWAY_TIMEOUT_SECONDS = 3600  # for BentoCloud's gateway; the services set no deadline themselves
 
 settings = settings_or_defaults()
-app = build_app(settings)
+app = build_app(settings, ROUTES)
 
 
 @bentoml.service(
@@ -35,7 +39,9 @@ class Model:
         supervisor.prepare()
 
     def __init__(self) -> None:
-        self.host = Host(read_settings(), glue.worker_number())
+        own = read_settings()
+        give_up = partial(supervisor.end_server, own)
+        self.host = Host(own, glue.worker_number(), metrics.RunnerMetrics().record, give_up)
 
     @bentoml.api(batchable=True, max_batch_size=max(256, settings.tiffin_max_batch_size))
     async def predict(self, requests: list[tuple[int, bytes]]) -> list[bytes]:
@@ -95,10 +101,12 @@ class Front:
     async def connect(self) -> None:
         app.state.templates = read_templates(settings.tiffin_prompts)
         self.gateway = app.state.gateway = Gateway(calls.connect(self.model), Front.url)  # type: ignore[attr-defined]
+        self.batches = app.state.batches = Batches(app, Store(settings.data_dir))
 
     async def __is_ready__(self) -> bool:
         return self.gateway.watch.state == "ready"
 
     @bentoml.on_shutdown
     async def close(self) -> None:
+        await self.batches.close()
         await self.gateway.close()

@@ -35,6 +35,7 @@ class Server:
         self._folder = tempfile.TemporaryDirectory(prefix="tiffin-server-")
         self._log = Path(self._folder.name, "log")
         own = {"BENTOML_DO_NOT_TRACK": "true", "BENTOML_HOME": self._folder.name}
+        own["TIFFIN_DATA_DIR"] = os.path.join(self._folder.name, "data")
         self._started = time.monotonic()
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(

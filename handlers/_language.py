@@ -149,7 +149,13 @@ class LanguageHandler(TappedHandler[State]):
         """Its result is the list of Choices, and its events are their pieces."""
         reply, streams = Reply(), asked.request.stream
         writers = self._writers(asked, self.options(asked), reply)
-        return Assignment(writers, None if streams else list, (lambda piece: piece) if streams else None, reply)
+        return Assignment(
+            writers,
+            None if streams else list,
+            (lambda piece: piece) if streams else None,
+            reply,
+            asked.request.background,
+        )
 
     def _writers(self, asked: Asked, options: "Options", reply: Reply) -> Iterator["Writer"]:
         from tiffin.engines.generation.writer import Writer
@@ -164,7 +170,8 @@ class LanguageHandler(TappedHandler[State]):
         """And whether it was cut."""
         from tiffin.engines.generation.writer import Prompt
 
-        parameters, settings, context = asked.parameters, asked.settings, self.path.context
+        parameters, settings = asked.parameters, asked.settings
+        context = min(self.path.context, asked.request.max_context or self.path.context)
         ids, media = self.encode(value, where, parameters)
         whole = len(ids)
         if parameters.truncation not in (False, "do_not_truncate"):
@@ -208,7 +215,7 @@ class LanguageHandler(TappedHandler[State]):
         libraries_stops = [*parameters.stop_sequence, *parameters.stop_strings]
         keeps_stop = parameters.include_stop_str_in_output
         scored = parameters.details or parameters.decoder_input_details or (request.stream and not request.detailed)
-        tools = _callable_tools(parameters) if request.detailed else {}
+        tools = _callable_tools(parameters) if request.detailed and request.reads_tool_calls else {}
         return Options(
             Sampling(**{each.name: values[each.name] for each in fields(Sampling) if each.name in values}),
             seed=parameters.seed,

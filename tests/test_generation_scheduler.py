@@ -198,3 +198,18 @@ def test_only_an_idle_engine_waits_for_company():
     assert engine.delay() == 0
     step(engine)
     assert (memory.steps[-1], engine.delay()) == ([1, 1], 0)
+
+
+def test_a_batch_jobs_texts_give_up_places_and_rest_while_a_caller_is_served():
+    engine, memory = engine_of(running=16)
+    jobs, caller = [Echo([at, 1], 20) for at in range(30)], Echo([1] * 40, 5)
+    for at, writer in enumerate(jobs):
+        engine.add(writer, at, background=True)
+    step(engine)
+    engine.add(caller, "caller")
+    for _ in range(5):
+        step(engine)
+    assert caller.written == 5 and [len(counts) for counts in memory.steps] == [16, 4, 4, 4, 4, 4]
+    while engine.delay() is not None:
+        step(engine)
+    assert {writer.written for writer in jobs} == {20}

@@ -139,3 +139,19 @@ def test_a_result_past_the_limit_is_refused_before_it_is_whole(monkeypatch):
     bench.step()
     assert isinstance(bench.replies[0][0].error, TooLarge)
     assert bench.handler.prepared < 200
+
+
+def test_a_batch_job_gives_way_in_small_passes_and_is_never_starved():
+    bench = Bench()
+    for number in range(200):
+        bench.scheduler.submit(-number - 1, Request([6], background=True))
+    bench.step(1)
+    bench.submit(0, [50])
+    bench.step(1)
+    assert 0 in bench.replies and bench.passes[0].tokens <= 12
+    for number in range(1, 41):
+        bench.submit(number, [50])
+        bench.step(1)
+    assert 4 < sum(number < 0 for number in bench.replies) < 30
+    bench.step()
+    assert len(bench.replies) == 241

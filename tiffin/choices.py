@@ -11,6 +11,7 @@ class Token(NamedTuple):
     special: bool
     logprob: float | None  # the model's own, before any option; None for a prompt's first token
     top: tuple["Token", ...] = ()
+    rank: int = 0  # 1 is the likeliest
 
 
 class ToolCall(NamedTuple):

@@ -33,6 +33,10 @@ class Unavailable(TiffinError):
     """The same request may succeed later."""
 
 
+class Crashed(Unavailable):
+    """The model's process died with this request in it."""
+
+
 class InternalError(TiffinError):
     """Our own fault. The details are in the log."""
 

@@ -34,6 +34,7 @@ class Request:
     task: str | None = None  # None is the task that the model was loaded for
     rows: bool = False  # the inputs are a file's rows, so two of them are never a pair
     heavy: bool = False  # set at admission: it takes turns with other heavy ones, and keeps out of light ones' way
+    background: bool = False  # a batch job's, which gives way to all others
     extras: dict[str, Any] = field(default_factory=dict)  # the body's other keys
     accept: str = JSON  # the media type of the answer
     compat: bool = False  # answer in the shapes that huggingface_hub's InferenceClient reads
@@ -42,6 +43,8 @@ class Request:
     )
     stream: bool = False
     model_defaults: bool = True  # whether the model's generation config fills in what the parameters leave open
+    max_context: int | None = None  # in tokens, if less than the model's
+    reads_tool_calls: bool = True  # otherwise they stay in the text
 
 
 @dataclass(slots=True)

@@ -7,14 +7,28 @@ from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from tiffin.messages import ForwardPass, GenerationReport
+from tiffin.runner.wire import Progress
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = tuple(2**power for power in range(9))
 
 
-class PassMetrics:
+class RunnerMetrics:
     """Kept by each model worker."""
 
+    def __init__(self) -> None:
+        self._passes = _PassMetrics()
+        self._generation: _GenerationMetrics | None = None  # only a language model shows these
+
+    def record(self, progress: Progress) -> None:
+        if progress.generation:
+            self._generation = self._generation or _GenerationMetrics()
+            self._generation.record(progress.generation)
+        for forward in progress.passes:
+            self._passes.record(forward)
+
+
+class _PassMetrics:
     def __init__(self) -> None:
         self._items = Histogram("tiffin_batch_items", "Items in a forward pass", buckets=_SIZES)
         self._requests = Histogram("tiffin_batch_requests", "Requests in a forward pass", buckets=_SIZES)
@@ -30,9 +44,7 @@ class PassMetrics:
         self._padding.inc(forward.padding)
 
 
-class GenerationMetrics:
-    """Kept by each model worker of a language model."""
-
+class _GenerationMetrics:
     def __init__(self) -> None:
         self._first = Histogram("tiffin_first_token_seconds", "From reaching the engine to a token", buckets=_SECONDS)
         self._gap = Histogram("tiffin_token_gap_seconds", "Time between two tokens of a text", buckets=_SECONDS)

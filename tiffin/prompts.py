@@ -1,6 +1,7 @@
 """Prompt templates, from the file that TIFFIN_PROMPTS names."""
 
 import json
+import re
 from pathlib import Path
 from string import Formatter
 from typing import Any, Self
@@ -37,22 +38,31 @@ class Template(_Strict):
         # Python's format would also read attributes, and pad to any width.
         parts = [part for message in self.prompt_template for part in Formatter().parse(message.content)]
         for _, name, form, conversion in parts:
-            if name is not None and (not name.replace("-", "_").isidentifier() or form or conversion):
+            if name is not None and (not re.fullmatch(r"[^\W\d][\w -]*", name) or form or conversion):
                 raise ValueError(f"{quoted(name)} is not a plain {{name}}; double any other braces")
         if unused := self.prompt_legend.keys() - {name for _, name, _, _ in parts}:
             raise ValueError(f"prompt_legend has {quoted(min(unused))}, which the template lacks")
         return self
 
-    def messages(self, variables: dict[str, Any]) -> Any:
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The fields that it is filled from."""
+        names = (part[1] for message in self.prompt_template for part in Formatter().parse(message.content))
+        return tuple(dict.fromkeys(self._field(name) for name in names if name))
+
+    def _field(self, name: str) -> str:
+        return (self.prompt_legend.get(name) or _Meaning()).field or name
+
+    def messages(self, variables: dict[str, Any], holder: str = "the body") -> Any:
         if not self.prompt_template:
             if not isinstance(given := variables.get("messages"), list) or not given or not isinstance(given[0], dict):
-                raise BadInput('this prompt has no template, so the body needs a list of "messages"')
+                raise BadInput(f'this prompt has no template, so {holder} needs a list of "messages"')
             return given
         parsed = [list(Formatter().parse(message.content)) for message in self.prompt_template]
         names = [name for parts in parsed for _, name, _, _ in parts if name]
-        fields = {name: (self.prompt_legend.get(name) or _Meaning()).field or name for name in names}
+        fields = {name: self._field(name) for name in names}
         if missing := [field for field in fields.values() if variables.get(field) is None]:
-            raise BadInput(f"the body lacks the variable{'s' * (len(missing) > 1)} {', '.join(map(quoted, missing))}")
+            raise BadInput(f"{holder} lacks the variable{'s' * (len(missing) > 1)} {', '.join(map(quoted, missing))}")
         texts: dict[str | None, str] = {None: "", **{name: _text(variables[field]) for name, field in fields.items()}}
         if sum(len(texts[name]) for name in names) > MAX_FILLED_CHARACTERS:
             raise TooLarge(f"the filled prompt would have more than {MAX_FILLED_CHARACTERS} characters")
@@ -63,7 +73,15 @@ class Template(_Strict):
 
 
 def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def text_template(text: str) -> Template:
+    """Raises StartupError."""
+    try:
+        return Template(prompt_template=[_Message(role="user", content=text)])
+    except ValidationError as error:
+        raise StartupError(f"the template: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
 
 
 def read_templates(path: Path | None) -> dict[str, Template]:

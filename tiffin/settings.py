@@ -53,6 +53,7 @@ class Settings(BaseSettings):
     default_guidance_scale: float | None = Field(default=None, allow_inf_nan=False)
     hf_home: Path | None = None
     xdg_cache_home: Path | None = None
+    xdg_data_home: Path | None = None
     workers: int = Field(default=1, ge=1)
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] = "INFO"
     port: int = Field(default=3000, ge=1, le=65535)
@@ -65,6 +66,7 @@ class Settings(BaseSettings):
     tiffin_prompts: Path | None = None
     tiffin_predict_route: str | None = None
     tiffin_cache_dir: Path | None = None
+    tiffin_data_dir: Path | None = None
     tiffin_run_dir: Path | None = None  # set by the supervisor for its workers, not by users
 
     @field_validator("*", mode="before")
@@ -98,7 +100,7 @@ class Settings(BaseSettings):
         name = value.strip().upper()
         return {"WARN": "WARNING", "TRACE": "DEBUG"}.get(name, name)
 
-    @field_validator("hf_model_dir", "hf_home", "tiffin_cache_dir", "tiffin_prompts")
+    @field_validator("hf_model_dir", "hf_home", "tiffin_cache_dir", "tiffin_data_dir", "tiffin_prompts")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().absolute()
@@ -142,12 +144,16 @@ class Settings(BaseSettings):
         home = self.hf_home or Path(self.xdg_cache_home or os.path.expanduser("~/.cache"), "huggingface")
         return self.tiffin_cache_dir or home / "tiffin"
 
+    @property
+    def data_dir(self) -> Path:
+        return self.tiffin_data_dir or Path(self.xdg_data_home or os.path.expanduser("~/.local/share"), "tiffin")
 
-def read_settings() -> Settings:
-    """Raises StartupError, in one line, for a wrong value or a misspelt name."""
+
+def read_settings(**chosen: Any) -> Settings:
+    """Raises StartupError, in one line, for a wrong value or a misspelt name. `chosen` outranks the environment."""
     _refuse_misspelt_names()
     try:
-        return Settings()
+        return Settings(**chosen)
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")

@@ -1,5 +1,7 @@
 """The front's routes."""
 
+from collections.abc import Sequence
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -12,7 +14,7 @@ from tiffin.front.exchange import plain_envelope
 from tiffin.settings import Settings
 
 
-def build_app(settings: Settings) -> Starlette:
+def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlette:
     """The routes expect a Gateway in `app.state.gateway`, and the prompts in `app.state.templates`."""
     posted = {
         "/": toolkit.predict,
@@ -21,6 +23,7 @@ def build_app(settings: Settings) -> Starlette:
         "/rerank": tei.rerank,
         "/tokenize": tei.tokenize,
         "/v1/rerank": tei.cohere_rerank,
+        "/v1/score": tei.score,
         "/v1/chat/completions": openai_text.chat,
         "/v1/completions": openai_text.completions,
         "/v2/models/{name}/infer": prompt_route.infer,
@@ -35,6 +38,7 @@ def build_app(settings: Settings) -> Starlette:
     app = Starlette(
         routes=[
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posted.items()),
+            *more_routes,
             Route("/v1/models", openai.models),
             Route("/v1/models/{id:path}", openai.model),
             Route("/", monitoring.health),

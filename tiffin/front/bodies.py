@@ -76,8 +76,6 @@ def _json_lines(text: str) -> Body:
 
 def _csv(text: str) -> Body:
     _limit_lines(text)
-    if text.startswith("```"):
-        raise BadInput("the CSV is wrapped in a Markdown code fence; remove its first and last lines")
     return {"inputs": Rows(csv_inputs(text))}
 
 

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -24,7 +25,7 @@ Envelope = Callable[[str, int], Any]  # from an error's message and status to it
 Endpoint = Callable[[HttpRequest], Awaitable[Response]]
 
 # Bytes may repeat a caller's text, under a type that the caller chose.
-_NEVER_A_PAGE = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
+NEVER_A_PAGE = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
 _STATUSES = {
     errors.TooLarge: 413,
     errors.UnreadableType: 415,
@@ -35,17 +36,26 @@ _STATUSES = {
 }
 
 
+@dataclass
+class JobRow:
+    background: bool
+    error: Exception | None = None
+
+
 class Exchange:
     def __init__(self, http: HttpRequest) -> None:
         self.http = http
         self.gateway: Gateway = http.app.state.gateway
         self.reply = Reply()
+        self._row: JobRow | None = http.scope.get("state", {}).get(
+            "row"
+        )  # set when a batch job calls, in place of a client
         self._started = time.perf_counter()
         self._queue_seconds = 0.0
 
     async def ask(self, request: Request) -> Any:
         """The model's result, or its error raised."""
-        asked = time.perf_counter()
+        asked, request.background = time.perf_counter(), bool(self._row and self._row.background)
         self.reply = await self.gateway.ask(request)
         if self.reply.error:
             raise self.reply.error
@@ -81,6 +91,8 @@ class Exchange:
                     raise
                 yield event(self._failure(error, envelope)[0])
 
+        if self._row:
+            raise errors.BadInput("a batch cannot stream")
         request.stream, pieces = True, written()
         await anext(pieces)
         return EventStream(pieces, {"X-Truncated": str(self.reply.truncated)} if self.reply.truncated else {})
@@ -90,7 +102,7 @@ class Exchange:
         self.gateway.queue_seconds.observe(self._queue_seconds)
 
     def respond(self, value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-        if isinstance(value, EventStream):
+        if isinstance(value, Response):
             return value
         seconds = {
             "queue": self._queue_seconds,
@@ -109,12 +121,14 @@ class Exchange:
         if value is None:  # from custom code
             return Response(None, 204, headers)
         if isinstance(value, Blob):
-            return Response(value.data, status, {**headers, **_NEVER_A_PAGE}, value.media_type)
+            return Response(value.data, status, {**headers, **NEVER_A_PAGE}, value.media_type)
         if self.reply.output_bytes > PIECE_BYTES:
             return StreamingResponse(json_pieces(value, self.reply.output_bytes), status, headers, "application/json")
         return Response(to_json(value), status, headers, "application/json")
 
     def refuse(self, error: Exception, envelope: Envelope) -> Response:
+        if self._row:
+            self._row.error = error
         return self.respond(*self._failure(error, envelope))
 
     def _failure(self, error: Exception, envelope: Envelope) -> tuple[Any, int, dict[str, str]]:
@@ -135,7 +149,7 @@ def plain_envelope(message: str, _status: int) -> dict[str, str]:
 def json_route(
     envelope: Envelope = plain_envelope,
 ) -> Callable[[Callable[[Exchange], Awaitable[Any]]], Endpoint]:
-    """Makes an endpoint of a function that returns a JSON value, a Blob or an EventStream, or raises."""
+    """Makes an endpoint of a function that returns a JSON value, a Blob or a Response, or raises."""
 
     def decorate(answer: Callable[[Exchange], Awaitable[Any]]) -> Endpoint:
         @functools.wraps(answer)

@@ -1,7 +1,10 @@
 """Reads a multipart body."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request as HttpRequest
 
@@ -24,28 +27,37 @@ class Form(NamedTuple):
 
 
 class _Parser(MultiPartParser):
-    spool_max_size = MAX_MEDIA_BODY_BYTES  # the disk may be read-only
     whole = False
 
     def on_end(self) -> None:
         self.whole = True
 
 
-async def read_form(http: HttpRequest, limit: int) -> Form:
+@asynccontextmanager
+async def spooled_form(http: HttpRequest, limit: int, in_memory: int = 1 << 20) -> AsyncIterator[FormData]:
+    """A file that is larger than `in_memory` lies in the temporary folder meanwhile."""
     if media_type(http.headers.get("content-type", "")).name != FORM_TYPE:
         raise UnreadableType(f"this route takes {FORM_TYPE}, as curl's -F sends")
     parser = _Parser(http.headers, body_chunks(http, limit), max_part_size=MAX_BODY_BYTES)
+    parser.spool_max_size = in_memory
     try:
         parts = await parser.parse()
     except (MultiPartException, ValueError) as error:
         raise BadInput(f"the multipart body cannot be read: {str(error)[:200]}") from None
-    if not parser.whole:
-        raise BadInput("the multipart body ends before its closing boundary")
+    try:
+        if not parser.whole:
+            raise BadInput("the multipart body ends before its closing boundary")
+        yield parts
+    finally:
+        await parts.close()
+
+
+async def read_form(http: HttpRequest, limit: int) -> Form:
     form = Form({}, [])
-    for name, part in parts.multi_items():
-        if isinstance(part, str):
-            form.fields.setdefault(name, []).append(part)
-        elif part.filename or part.size:  # a browser sends a file input that was left empty
-            form.files.append(Upload(name, part.filename or "", part.content_type or "", await part.read()))
-    await parts.close()
+    async with spooled_form(http, limit, MAX_MEDIA_BODY_BYTES) as parts:  # the disk may be read-only
+        for name, part in parts.multi_items():
+            if isinstance(part, str):
+                form.fields.setdefault(name, []).append(part)
+            elif part.filename or part.size:  # a browser sends a file input that was left empty
+                form.files.append(Upload(name, part.filename or "", part.content_type or "", await part.read()))
     return form

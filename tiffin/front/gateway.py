@@ -1,15 +1,13 @@
 """Admits requests, and sends each to the model service by the lane that suits its size."""
 
-import asyncio
-import functools
 import pickle
-from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from tiffin.errors import TooLarge, Unavailable
 from tiffin.front.calls import ModelService
+from tiffin.front.merging import MergedCalls
 from tiffin.front.watch import Watch
 from tiffin.messages import CALLS_PER_WORKER, LENGTH, MAX_INPUTS, Blob, Reply, Request
 from tiffin.metrics import queue_histogram
@@ -21,11 +19,7 @@ MAX_ADMITTED_BYTES = 1 << 30
 _LIGHT_INPUTS = 16
 _LIGHT_BYTES = 2048
 _MAX_REQUESTS_PER_CALL = 64
-
-
-class _Waiting(NamedTuple):
-    request: tuple[int, bytes]
-    reply: asyncio.Future[bytes]
+_BACKGROUND_CALLS_PER_WORKER = 3
 
 
 class Gateway:
@@ -35,15 +29,15 @@ class Gateway:
         self.queue_seconds = queue_histogram()
         self._admitted = 0
         self._admitted_bytes = 0
-        self._light_calls = 0
-        self._waiting: deque[_Waiting] = deque()
-        self._merged_calls: set[asyncio.Task[list[bytes]]] = set()
+        self._light = MergedCalls(model, "predict", self._light_call_limit, _MAX_REQUESTS_PER_CALL)
+        self._background = MergedCalls(model, "predict_heavy", self._background_call_limit, _MAX_REQUESTS_PER_CALL // 2)
 
     async def ask(self, request: Request) -> Reply:
         """Cancelling this drops whatever of the request's work has not started."""
         with self._admitting(request) as (inputs, payload):
             if not request.heavy:
-                return pickle.loads(await self._send_light((inputs, payload)))
+                sent = self._background.send(payload) if request.background else self._light.send((inputs, payload))
+                return pickle.loads(await sent)
             return pickle.loads((await self.model.call("predict_heavy", requests=[payload]))[0])
 
     async def stream(self, request: Request) -> AsyncGenerator[list[Reply], None]:
@@ -90,55 +84,14 @@ class Gateway:
         self.watch.stop()
         await self.model.close()
 
-    async def _send_light(self, request: tuple[int, bytes]) -> bytes:
-        if self._light_calls >= self._light_call_limit():
-            waiting = _Waiting(request, asyncio.get_running_loop().create_future())
-            self._waiting.append(waiting)
-            return await waiting.reply
-        self._light_calls += 1
-        try:
-            return (await self.model.call("predict", requests=[request]))[0]
-        finally:
-            self._hand_on_call()
-
     def _light_call_limit(self) -> int:
         status = self.watch.status
         if status and status.max_wait_ms:  # a batch that waits to fill must be sent all there is
             return MAX_ADMITTED
         return CALLS_PER_WORKER * (status.workers if status else 1)
 
-    def _hand_on_call(self) -> None:
-        """A call has ended: its place goes to the requests that wait, or is given back."""
-        group: list[_Waiting] = []
-        while self._waiting and len(group) < _MAX_REQUESTS_PER_CALL:
-            waiting = self._waiting.popleft()
-            if not waiting.reply.cancelled():
-                group.append(waiting)
-        if not group:
-            self._light_calls -= 1
-            return
-        call = asyncio.create_task(self.model.call("predict", requests=[waiting.request for waiting in group]))
-        self._merged_calls.add(call)
-        call.add_done_callback(functools.partial(self._end_merged_call, group))
-
-        def drop_if_all_left(reply: asyncio.Future[bytes]) -> None:
-            if reply.cancelled() and all(waiting.reply.cancelled() for waiting in group):
-                call.cancel()
-
-        for waiting in group:
-            waiting.reply.add_done_callback(drop_if_all_left)
-
-    def _end_merged_call(self, group: list[_Waiting], call: asyncio.Task[list[bytes]]) -> None:
-        self._merged_calls.discard(call)
-        self._hand_on_call()
-        error = Unavailable("the server is stopping") if call.cancelled() else call.exception()
-        for position, (_, reply) in enumerate(group):
-            if reply.cancelled():
-                continue
-            if error:
-                reply.set_exception(error)
-            else:
-                reply.set_result(call.result()[position])
+    def _background_call_limit(self) -> int:
+        return _BACKGROUND_CALLS_PER_WORKER * (self.watch.status.workers if self.watch.status else 1)
 
 
 def _take_replies(unread: bytearray) -> list[Reply]:

@@ -85,8 +85,12 @@ async def read_body(http: HttpRequest, limit: int = MAX_BODY_BYTES) -> bytes:
     return body.getvalue()
 
 
+def marked_charset(start: bytes) -> str | None:
+    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), None)
+
+
 def decode_text(body: bytes, charset: str | None) -> str:
-    charset = next((name for mark, name in _BYTE_ORDER_MARKS if body.startswith(mark)), charset or "utf-8")
+    charset = marked_charset(body) or charset or "utf-8"
     try:
         if codecs.lookup(charset).name in _NOT_CHARSETS:
             raise LookupError

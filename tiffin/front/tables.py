@@ -1,15 +1,16 @@
-"""Reads the inputs in a CSV body, as spreadsheets really save it."""
+"""Reads CSV as spreadsheets really save it."""
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TextIO
 
 from tiffin.errors import BadInput
 from tiffin.front.media import MAX_BODY_BYTES
 
-_COLUMN_SETS = (("inputs",), ("question", "context"))
+INPUT_COLUMNS = (("inputs",), ("question", "context"))
+
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # never in a decoded body
 _HEADER_SEARCH_ROWS = 20  # a title or Excel's "sep=;" may stand above the header
@@ -19,63 +20,81 @@ csv.field_size_limit(MAX_BODY_BYTES)
 
 def csv_inputs(text: str) -> list[Any]:
     """Strings from a column named inputs, or objects from columns named question and context."""
-    delimiter, skipped, header = _find_header(text)
-    for name in _wanted(header):
-        if header.count(name) > 1:
-            raise BadInput(f"the CSV header has two columns named {name}")
-    # A lone column is saved with its commas unquoted wherever the list separator is a semicolon.
-    delimiter = delimiter if len(header) > 1 else _NO_DELIMITER
-    for quote in ('"', None):
-        lines = io.StringIO(text, newline="")
-        reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=len(header) > 1, strict=True)
-        try:
-            rows = ((reader.line_num, cells) for cells in islice(reader, skipped + 1, None))
-            return list(_inputs(rows, header, delimiter))
-        except csv.Error:
-            if delimiter != "\t":  # spreadsheets quote tab-separated cells, and most other tools do not
-                break
-    raise BadInput(f"line {reader.line_num} of the CSV has a stray or unclosed quote")
+    table = Table(lambda: io.StringIO(text, newline=""), INPUT_COLUMNS)
+    inputs: list[Any] = []
+    for cells, fault in table.rows():
+        if fault:
+            raise BadInput(fault)
+        named = {name: cells[at] for name, at in table.wanted.items()}
+        inputs.append(named if len(named) > 1 else named.popitem()[1])
+    return inputs
 
 
-def _inputs(rows: Iterator[tuple[int, list[str]]], header: list[str], delimiter: str) -> Iterator[Any]:
-    columns, lone = {name: header.index(name) for name in _wanted(header)}, len(header) == 1
-    last = max(columns.values())
-    for line, cells in rows:
-        blank = not any(map(str.strip, cells)) and not (lone and cells == [""])  # "" is an empty text
-        if blank or (not lone and _names(cells[: len(header) + 1]) == header):  # joined files repeat their header
-            continue
-        if len(cells) <= last or any(map(str.strip, cells[len(header) :])):
-            raise BadInput(
-                f"line {line} of the CSV has {len(cells)} cells, but its header has {len(header)}; "
-                f"quote any text that holds {delimiter!r}"
+class Table:
+    """Its header is the first row that has one of the sets of columns, whatever their case."""
+
+    def __init__(self, open_text: Callable[[], TextIO], column_sets: Sequence[Sequence[str]], hint: str = "") -> None:
+        self._open = open_text
+        with open_text() as file:
+            start = file.read(1 << 16)
+        if start.startswith("```"):
+            raise BadInput("the CSV is wrapped in a Markdown code fence; remove its first and last lines")
+        found = [
+            (skipped, -len(cells), delimiter, cells, wanted)
+            for delimiter in _DELIMITERS
+            for skipped, cells in enumerate(_first_rows(start, delimiter))
+            if (wanted := next((each for each in column_sets if set(_names(each)) <= set(_names(cells))), None))
+        ]
+        if not found:
+            choices = (f"{'columns' if each[1:] else 'a column'} named {' and '.join(each)}" for each in column_sets)
+            raise BadInput(f"the CSV needs a header with {', or '.join(choices)}{hint}")
+        self._skipped, _, delimiter, cells, wanted = min(found)
+        self.header = [cell.replace("\ufeff", "").strip() for cell in cells]
+        self._names = _names(cells)
+        self.wanted = {name: self._names.index(name.strip().lower()) for name in wanted}
+        for name, at in self.wanted.items():
+            if self._names.count(self._names[at]) > 1:
+                raise BadInput(f"the CSV header has two columns named {name}")
+        # A lone column is saved with its commas unquoted wherever the list separator is a semicolon.
+        self._delimiter = delimiter if len(cells) > 1 else _NO_DELIMITER
+        self._quote: str | None = '"'
+        if self._delimiter == "\t":  # spreadsheets quote tab-separated cells, and most other tools do not
+            try:
+                all(self._lines())
+            except BadInput:
+                self._quote = None
+
+    def rows(self) -> Iterator[tuple[list[str], str | None]]:
+        """Each row's cells, and what is wrong with it. Raises where the rows cannot be told apart."""
+        width, last = len(self.header), max(self.wanted.values())
+        for line, cells in self._lines():
+            blank = not any(map(str.strip, cells)) and not (width == 1 and cells == [""])  # "" is an empty text
+            if blank or (width > 1 and _names(cells[: width + 1]) == self._names):  # joined files repeat their header
+                continue
+            if self._delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise BadInput(f"a quote that ends on line {line} spans rows; double each quote that is part of a text")
+            fault = None
+            if len(cells) <= last or any(map(str.strip, cells[width:])):
+                fault = f"line {line} of the CSV has {len(cells)} cells, but its header has {width}; "
+                fault += f"quote any text that holds {self._delimiter!r}"
+            yield cells, fault
+
+    def _lines(self) -> Iterator[tuple[int, list[str]]]:
+        spaced = len(self.header) > 1
+        with self._open() as file:
+            reader = csv.reader(
+                file, delimiter=self._delimiter, quotechar=self._quote, skipinitialspace=spaced, strict=True
             )
-        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-            raise BadInput(f"a quote that ends on line {line} spans rows; double each quote that is part of a text")
-        yield cells[last] if len(columns) == 1 else {name: cells[at] for name, at in columns.items()}
-
-
-def _find_header(text: str) -> tuple[str, int, list[str]]:
-    """The delimiter, the number of rows above the header, and the header."""
-    found = (
-        (skipped, -len(names), delimiter, names)
-        for delimiter in _DELIMITERS
-        for skipped, names in enumerate(_first_rows(text, delimiter))
-        if _wanted(names)
-    )
-    best = min(found, default=None)
-    if best is None:
-        raise BadInput("the CSV needs a header with a column named inputs, or columns named question and context")
-    return best[2], best[0], best[3]
-
-
-def _wanted(header: list[str]) -> tuple[str, ...]:
-    return next((names for names in _COLUMN_SETS if set(names) <= set(header)), ())
+            try:
+                yield from ((reader.line_num, cells) for cells in islice(reader, self._skipped + 1, None))
+            except csv.Error:
+                raise BadInput(f"line {reader.line_num} of the CSV has a stray or unclosed quote") from None
 
 
 def _first_rows(text: str, delimiter: str) -> Iterator[list[str]]:
-    reader = csv.reader(io.StringIO(text[: 1 << 16], newline=""), delimiter=delimiter, skipinitialspace=True)
-    return map(_names, islice(reader, _HEADER_SEARCH_ROWS))
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    return islice(reader, _HEADER_SEARCH_ROWS)
 
 
-def _names(cells: list[str]) -> list[str]:
+def _names(cells: Sequence[str]) -> list[str]:
     return [cell.replace("\ufeff", "").strip().lower() for cell in cells]

@@ -1,10 +1,13 @@
-"""Text Embeddings Inference's routes, and the /v1/rerank of Cohere, Jina and vLLM."""
+"""Text Embeddings Inference's routes, the /v1/rerank of Cohere, Jina and vLLM, and vLLM's /v1/score."""
 
+import time
 import uuid
+from itertools import cycle
 from typing import Any
 
 from pydantic import Field
 
+from tiffin.errors import BadInput
 from tiffin.front import openai
 from tiffin.front.exchange import Exchange, json_route
 from tiffin.front.fields import Fields
@@ -36,6 +39,11 @@ class _CohereBody(Fields):
     query: str
     documents: list[str | _Document] = Field(min_length=1)
     return_documents: bool = True
+
+
+class _ScoreBody(Fields):
+    text_1: str | list[str] = Field(min_length=1)
+    text_2: str | list[str] = Field(min_length=1)
 
 
 def _envelope(message: str, status: int) -> dict[str, str]:
@@ -80,6 +88,24 @@ async def cohere_rerank(exchange: Exchange) -> dict[str, Any]:
         "model": (await exchange.gateway.watch.known_status()).model_id,
         "usage": {"total_tokens": exchange.reply.tokens},
         "results": results,
+    }
+
+
+@json_route(openai.envelope)
+async def score(exchange: Exchange) -> dict[str, Any]:
+    body = await _ScoreBody.read(exchange.http)
+    firsts, seconds = ([each] if isinstance(each, str) else each for each in (body.text_1, body.text_2))
+    if len(firsts) not in (1, len(seconds)):
+        raise BadInput("text_1 must be one text, or as many as text_2")
+    pairs = [[first, second] for first, second in zip(cycle(firsts), seconds)]
+    result = await exchange.ask(Request(pairs, {"activation_fn": "sigmoid", **body.rest}, "sentence-ranking"))
+    return {
+        "id": f"score-{uuid.uuid4().hex}",
+        "object": "list",
+        "created": int(time.time()),
+        "model": (await exchange.gateway.watch.known_status()).model_id,
+        "data": [{"index": at, "object": "score", "score": each} for at, each in enumerate(result["scores"])],
+        "usage": {"prompt_tokens": exchange.reply.tokens, "total_tokens": exchange.reply.tokens},
     }
 
 

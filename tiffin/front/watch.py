@@ -56,7 +56,7 @@ class Watch:
                 logger.debug("No status from the model service: %r", error)
                 self.state = "unavailable" if self.status else "loading"
             else:
-                if status.loaded and self.state != "ready":
+                if status.loaded and self.state != "ready" and self._own_url:
                     self._announce(status)
                 self.state = "ready" if status.loaded else "loading"
             await asyncio.sleep(1 if self.state == "ready" else 0.1)

@@ -7,15 +7,14 @@ import os
 import pickle
 import socket
 import subprocess
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import Any
 
-from tiffin import child, supervisor
+from tiffin import child
 from tiffin.cpus import compute_threads
-from tiffin.errors import StartupError, TiffinError, Unavailable
+from tiffin.errors import Crashed, StartupError, TiffinError, Unavailable
 from tiffin.messages import LENGTH, GenerationReport, Reply, Status
-from tiffin.metrics import GenerationMetrics, PassMetrics
 from tiffin.runner.wire import Cancel, Load, Loaded, LoadFailed, Progress, Submit, frame
 from tiffin.settings import Settings
 
@@ -25,11 +24,14 @@ logger = logging.getLogger(__name__)
 class Host:
     """One for each model worker. Workers count from 0."""
 
-    def __init__(self, settings: Settings, worker: int) -> None:
+    def __init__(
+        self, settings: Settings, worker: int, observe: Callable[[Progress], None], give_up: Callable[[str], None]
+    ) -> None:
+        """`give_up` is told why the model cannot be loaded."""
         self._settings = settings
         self._worker = worker
-        self._metrics = PassMetrics()
-        self._generation_metrics: GenerationMetrics | None = None
+        self._observe = observe
+        self._give_up = give_up
         self._description: dict[str, Any] | None = None
         self._settled = asyncio.Event()  # loaded, or never will be
         self._runner: asyncio.StreamWriter | None = None
@@ -100,7 +102,7 @@ class Host:
                 logger.error("The runner died; starting another")
         except (StartupError, OSError) as error:
             self._settled.set()
-            supervisor.end_server(self._settings, str(error))
+            self._give_up(str(error))
 
     async def _run_runner(self) -> None:
         """Returns if the runner dies after loading. If it does not get that far, the next would not either."""
@@ -130,12 +132,8 @@ class Host:
 
     def _handle(self, message: Loaded | LoadFailed | Progress, writer: asyncio.StreamWriter) -> None:
         match message:
-            case Progress(replies, passes, generation):
-                if generation:
-                    self._generation_metrics = self._generation_metrics or GenerationMetrics()
-                    self._generation_metrics.record(generation)
-                for forward in passes:
-                    self._metrics.record(forward)
+            case Progress(replies):
+                self._observe(message)
                 for request_id, reply, more in replies:
                     self._answer(request_id, reply, more)
             case Loaded(description):
@@ -147,12 +145,12 @@ class Host:
                 raise StartupError(reason)
 
     def _forget_runner(self) -> None:
+        if self._description and self._description["streams"]:
+            self._observe(Progress(generation=GenerationReport()))
         self._description = self._runner = None
         self._settled.clear()
-        if self._generation_metrics:
-            self._generation_metrics.record(GenerationReport())
         for request_id in [*self._awaited, *self._streams]:
-            self._answer(request_id, _failure(Unavailable("the model's process died and is being restarted")))
+            self._answer(request_id, _failure(Crashed("the model's process died and is being restarted")))
 
     def _answer(self, request_id: int, reply: bytes, more: bool = False) -> None:
         if stream := self._streams.get(request_id) if more else self._streams.pop(request_id, None):

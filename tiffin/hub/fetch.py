@@ -227,7 +227,7 @@ def _hub_failure(settings: Settings, model_id: str, error: Exception) -> Startup
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
         return StartupError(
-            f"the Hub refused {model_id} ({status}): check HF_MODEL_ID and HF_REVISION, "
-            "and set HF_TOKEN if the model is private or gated"
+            f"the Hub refused {model_id} ({status}): check its name and revision. If it is private or gated, "
+            "ask for access on its page, then run `hf auth login` or set HF_TOKEN"
         )
     return StartupError(f"cannot fetch {model_id} from the Hub ({one_line(error, 200)})")

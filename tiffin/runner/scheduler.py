@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tiffin.errors import InternalError, TiffinError, TooLarge
@@ -16,6 +16,9 @@ from tiffin.runner.plan import plan_batches
 logger = logging.getLogger(__name__)
 
 MAX_RESULT_BYTES = 256 << 20
+
+_BACKGROUND_PASS_SHARE = 8  # its passes are this much smaller, because a newcomer must wait for the running one
+_BACKGROUND_TIME_SHARE = 16  # others get this many tokens for each of its own
 
 
 @dataclass(eq=False)
@@ -50,6 +53,8 @@ class _Lane:
 class Scheduler:
     """Light and heavy requests wait in lanes of their own, which share the model's time evenly.
 
+    Batch jobs have a third, which gets the time that is left, and never quite none.
+
     A lane works in rounds: each of its requests in turn adds a few items, and the batch plan cuts those up.
     """
 
@@ -66,13 +71,14 @@ class Scheduler:
         self._on_pass = on_pass
         self._turn_tokens = max(1, handler.costs.token_budget // 2)
         self._jobs: dict[int, _Job] = {}
-        self._light, self._heavy = _Lane(), _Lane()
+        self._light, self._heavy, self._background = _Lane(), _Lane(), _Lane()
         self._light_lead = 0  # in tokens, since both lanes have had work
+        self._background_debt = 0  # the tokens that others may compute before its next pass
         self._computing: list[_Job] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._light or self._heavy)
+        return bool(self._light or self._heavy or self._background)
 
     @property
     def pass_abandoned(self) -> bool:
@@ -80,7 +86,8 @@ class Scheduler:
         return all(job.over for job in self._computing)
 
     def submit(self, request_id: int, request: Request) -> None:
-        job = self._jobs[request_id] = _Job(request_id, self._heavy if request.heavy else self._light)
+        lane = self._background if request.background else self._heavy if request.heavy else self._light
+        job = self._jobs[request_id] = _Job(request_id, lane)
         with self._failing_alone(job):
             items, job.state = self._handler.prepare(request)
             job.undrawn = iter(items)
@@ -97,14 +104,20 @@ class Scheduler:
         if not contested:
             self._light_lead = 0
         lane = self._light if self._light and self._light_lead <= 0 else self._heavy
+        if self._background and (not lane or self._background_debt <= 0):
+            lane = self._background
         if not lane.passes:
             self._plan_round(lane)
         if lane.passes:
             slots = lane.passes.popleft()
             self._compute(slots)
-            if contested:
-                tokens = sum(slot.item.size for slot in slots)
-                self._light_lead += tokens if lane is self._light else -tokens
+            tokens = sum(slot.item.size for slot in slots)
+            if lane is self._background:
+                self._background_debt = _BACKGROUND_TIME_SHARE * max(1, tokens)
+            else:
+                self._background_debt -= max(1, tokens) if self._background else 0
+                if contested:
+                    self._light_lead += tokens if lane is self._light else -tokens
 
     def _enqueue(self, job: _Job) -> None:
         if not job.queued and not job.over and (job.undrawn or job.drawn):
@@ -131,7 +144,10 @@ class Scheduler:
 
     def _plan_round(self, lane: _Lane) -> None:
         slots: list[_Slot] = []
-        room = self._handler.costs.token_budget * self._handler.costs.passes_per_round
+        costs = self._handler.costs
+        if lane is self._background:
+            costs = replace(costs, token_budget=max(1, costs.token_budget // _BACKGROUND_PASS_SHARE))
+        room = costs.token_budget * max(costs.passes_per_round, _BACKGROUND_PASS_SHARE * (lane is self._background))
         while lane.jobs and room > 0:
             job = lane.jobs.popleft()
             job.queued = False
@@ -143,7 +159,7 @@ class Scheduler:
                 room -= sum(max(1, slot.item.size) for slot in turn)
                 self._enqueue(job)
         sizes, keys = [slot.item.size for slot in slots], [slot.item.key for slot in slots]
-        for batch in plan_batches(sizes, keys, self._handler.costs, self._max_items):
+        for batch in plan_batches(sizes, keys, costs, self._max_items):
             lane.passes.append([slots[index] for index in batch])
 
     def _compute(self, slots: list[_Slot]) -> None:

@@ -26,6 +26,7 @@ class Assignment:
     result: Callable[[list[Choice]], Any] | None = None
     event: Callable[[Choice], Any] | None = None  # in place of `result`, for a stream: what to send for a piece
     reply: Reply = field(default_factory=Reply)
+    background: bool = False
 
 
 @dataclass
@@ -98,7 +99,7 @@ class Writing:
         # One more than can run, so that the engine is never idle between two of them.
         while len(job.writers) <= self.engine.max_running and (writer := next(job.assignment.writers, None)):
             job.writers[writer.index] = writer
-            self.engine.add(writer, request_id)
+            self.engine.add(writer, request_id, job.assignment.background)
             if media := writer.sequence.media:
                 self._media_bytes[request_id] = sum(each.nbytes for each in media.values())
 

@@ -23,6 +23,11 @@ class Sequence:
     media: dict[str, Any] = field(default_factory=dict)  # the processor's other tensors
     reused: int = 0  # the prompt's tokens that were found in the cache
     number: int = field(default_factory=_arrivals.__next__)
+    background: bool = False
+
+    def send_to_background(self) -> None:
+        """Behind all others, whenever they come, and with one share of the places for all that are."""
+        self.background, self.owner, self.number = True, "background", self.number + (1 << 62)
 
 
 class Logits(NamedTuple):

@@ -14,6 +14,7 @@ from tiffin.messages import ForwardPass, GenerationReport
 @dataclass(slots=True)
 class _Member:
     writer: Writer
+    owner: Hashable
     since: float  # its arrival, and then its last token
 
 
@@ -35,10 +36,12 @@ class Engine:
         self._report = GenerationReport()
         self._preemptions = 0
 
-    def add(self, writer: Writer, owner: Hashable) -> None:
+    def add(self, writer: Writer, owner: Hashable, background: bool = False) -> None:
         writer.sequence.owner = owner
+        if background:
+            writer.sequence.send_to_background()
         self._idle |= not self._members
-        self._members[writer.sequence] = _Member(writer, self._clock())
+        self._members[writer.sequence] = _Member(writer, owner, self._clock())
         self._batcher.add(writer.sequence)
 
     def remove(self, writer: Writer) -> None:
@@ -57,10 +60,11 @@ class Engine:
         self._idle = False
         started = self._clock()
         stepped = self._batcher.step()
-        found = []
+        found, owners = [], set()
         for sequence, start, rows in stepped.logits:
             if not (member := self._members.get(sequence)):
                 continue
+            owners.add(member.owner)
             piece: Choice | Exception | None
             try:
                 piece = rows if isinstance(rows, Exception) else member.writer.read(start, rows)
@@ -69,11 +73,10 @@ class Engine:
             if isinstance(piece, Choice):
                 self._count(member, piece)
             if piece:
-                found.append(Written(sequence.owner, piece))
+                found.append(Written(member.owner, piece))
                 if isinstance(piece, Exception) or piece.finish:
                     self.remove(member.writer)
-        requests = len({each.sequence.owner for each in stepped.logits})
-        requests = min(max(1, requests), stepped.sequences)
+        requests = min(max(1, len(owners)), stepped.sequences)
         return found, ForwardPass(stepped.sequences, requests, stepped.tokens, stepped.padding, self._clock() - started)
 
     def report(self) -> GenerationReport:

@@ -12,6 +12,7 @@ from tiffin.engines.generation.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 # Smaller sequences may go before one that the cache has no room for, but only so often.
 _LOOKAHEAD = 32
 _MAX_PASSED_OVER = 16
+_BACKGROUND_BESIDE_OTHERS = 3  # so few add little to a step
 _MAX_SCORED_TOKENS = 64  # each brings a whole row of logits
 
 
@@ -81,8 +82,14 @@ class Scheduler:
             pass
         for entry in self._running.values():
             self._reuse(entry)
-        counts = {entry: 1 for entry in self._running.values() if entry.pending == 1}
-        counts |= self._share_prompt_budget([entry for entry in self._oldest_first() if entry.pending > 1])
+        entries, budget = self._oldest_first(), self._prompt_budget
+        if urgent := [entry for entry in entries if not entry.sequence.background]:
+            # The others keep their blocks, and rest.
+            entries = entries[: len(urgent) + _BACKGROUND_BESIDE_OTHERS]
+            budget = budget if any(entry.pending > 1 for entry in urgent) else max(1, budget // 8)
+        counts = {entry: 1 for entry in entries if entry.pending == 1}
+        reading = [entry for entry in entries if entry.pending > 1]
+        counts |= self._share_prompt_budget([x for x in reading if not x.sequence.background] or reading, budget)
         return [Chunk(each.sequence, each.computed, each.computed + n, each.blocks) for each, n in counts.items()]
 
     def advance(self, chunks: list[Chunk]) -> None:
@@ -161,11 +168,10 @@ class Scheduler:
                 entry.sequence.reused += (index + 1) * BLOCK_TOKENS - entry.computed
             entry.computed = (index + 1) * BLOCK_TOKENS
 
-    def _share_prompt_budget(self, oldest_first: list[_Entry]) -> dict[_Entry, int]:
+    def _share_prompt_budget(self, oldest_first: list[_Entry], budget: int) -> dict[_Entry, int]:
         """The shortest go first, but the oldest is sure of a quarter."""
         counts: Counter[_Entry] = Counter()
         claims: dict[bytes, _Entry] = {}
-        budget = self._prompt_budget
         turns = [(entry, max(1, budget // 4)) for entry in oldest_first[:1]]
         turns += [(entry, budget) for entry in sorted(oldest_first, key=lambda entry: entry.pending)]
         for entry, most in turns:

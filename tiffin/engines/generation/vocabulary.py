@@ -25,10 +25,10 @@ class Vocabulary:
             return self._core.decode(ids, skip_special_tokens=False)
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def token(self, token: int, logprob: float | None, top: tuple[Token, ...] = ()) -> Token:
+    def token(self, token: int, logprob: float | None, top: tuple[Token, ...] = (), rank: int = 0) -> Token:
         special = token in self.special
         raw = self.guided.decode_bytes([token]) if self.guided and not special else self.decode([token]).encode()
-        return Token(token, raw.decode(errors="replace"), raw, special, logprob, top)
+        return Token(token, raw.decode(errors="replace"), raw, special, logprob, top, rank)
 
 
 def _for_llguidance(tokenizer: Any, size: int) -> Any:

@@ -129,5 +129,6 @@ class Writer:
         logprobs, count = np.maximum(log_probabilities(logits), -9999), min(self._options.logprobs or 0, len(logits))
         best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
         best.sort(key=lambda each: -logprobs[each])
-        top = tuple(self._vocabulary.token(each, float(logprobs[each])) for each in best)
-        return self._vocabulary.token(token, float(logprobs[token]), top)
+        top = tuple(self._vocabulary.token(each, float(logprobs[each]), (), at) for at, each in enumerate(best, 1))
+        rank = 1 + int(np.count_nonzero(logprobs > logprobs[token]))
+        return self._vocabulary.token(token, float(logprobs[token]), top, rank)

@@ -1,0 +1,137 @@
+"""Offline work against the libraries, at two sizes, and beside an interactive client.
+
+Usage: python -m benchmarks.offline [embed|generate|scale|beside]...
+"""
+
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import orjson
+import psutil
+
+from benchmarks.generation import Library, Scenario
+from benchmarks.servers import Server
+from benchmarks.tables import row, spread
+from benchmarks.texts import distinct_texts
+from tiffin import LLM, SamplingParams
+
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ROUNDS = 3
+_PHASE_SECONDS = 10
+
+
+def _compare(name: str, rounds: Iterator[tuple[int, Callable[[], object], Callable[[], object]]]) -> None:
+    """Each round brings its amount of work, and our way and the library's to do it."""
+    ours: list[float] = []
+    theirs: list[float] = []
+    for number, (amount, *ways) in enumerate(islice(rounds, _ROUNDS)):
+        for rates, way in list(zip((ours, theirs), ways, strict=True))[:: -1 if number % 2 else 1]:
+            started = time.perf_counter()
+            way()
+            rates.append(amount / (time.perf_counter() - started))
+    row("Work", "Tiffin", "The library", "Ratio (range)", header=True)
+    ratio = spread([a / b for a, b in zip(ours, theirs, strict=True)])
+    row(name, f"{statistics.median(ours):.0f}", f"{statistics.median(theirs):.0f}", ratio)
+
+
+def embed() -> None:
+    from sentence_transformers import SentenceTransformer
+
+    llm, library, texts = LLM(_MINILM), SentenceTransformer(_MINILM, device="cpu"), distinct_texts(0)
+    chance = random.Random(0)
+    llm.embed("warm", use_tqdm=False), library.encode("warm")
+
+    def one_round() -> tuple[int, Callable[[], object], Callable[[], object]]:
+        some = [" ".join(islice(texts, chance.choice((1, 1, 1, 2, 4)))) for _ in range(1000)]
+        return len(some), lambda: llm.embed(some, use_tqdm=False), lambda: library.encode(some)
+
+    _compare("Texts/s", iter(one_round, None))
+
+
+def generate() -> None:
+    llm, library, chance = LLM(_SMOL), Library(_SMOL), random.Random(0)
+    tokens = (token for text in distinct_texts(0) for token in library.tokenizer.encode(" " + text))
+    library.run(Scenario(1, 1, new_tokens=(2, 2)).asks(tokens, chance), 1)
+
+    def one_round() -> tuple[int, Callable[[], object], Callable[[], object]]:
+        asks = Scenario(16, 64, new_tokens=(8, 128)).asks(tokens, chance)
+        sampling = [SamplingParams(temperature=0, max_tokens=ask.new_tokens, ignore_eos=True) for ask in asks]
+        return (
+            sum(ask.new_tokens for ask in asks),
+            lambda: llm.generate([ask.prompt for ask in asks], sampling, use_tqdm=False),
+            lambda: library.run(asks, 16),
+        )
+
+    _compare("New tokens/s", iter(one_round, None))
+
+
+def scale() -> None:
+    """Texts of two words, so that the command's own costs show."""
+    row("Rows", "Seconds", "Peak MB, with the runner", header=True)
+    for count in (20_000, 200_000):
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "in.csv")
+            source.write_text("id,text\n" + "".join(f"{at},item {at}\n" for at in range(count)))
+            command = [sys.executable, "-m", "tiffin.cli", "batch", "--model", _MINILM, "-i", str(source), "-o"]
+            started, peak = time.perf_counter(), 0
+            job = psutil.Popen([*command, f"{folder}/out.jsonl"], stderr=subprocess.DEVNULL)
+            while job.poll() is None:
+                with suppress(psutil.Error):
+                    peak = max(peak, sum(each.memory_info().rss for each in (job, *job.children())))
+                time.sleep(0.2)
+            if job.returncode:
+                raise RuntimeError(f"the job ended with code {job.returncode}")
+            row(count, f"{time.perf_counter() - started:.0f}", f"{peak / 1e6:.0f}")
+
+
+def beside() -> None:
+    from openai import OpenAI
+
+    texts = distinct_texts(0)
+    lines = (
+        {"custom_id": str(at), "url": "/v1/embeddings", "body": {"input": text}}
+        for at, text in enumerate(islice(texts, 40_000))
+    )
+    with Server({"HF_MODEL_ID": _MINILM}) as server:
+        server.wait_until_ready()
+        client = OpenAI(base_url=server.url + "/v1", api_key="unused")
+
+        def median_latency() -> float:
+            latencies, end = [], time.perf_counter() + _PHASE_SECONDS
+            while (sent := time.perf_counter()) < end:
+                with urllib.request.urlopen(server.url, orjson.dumps({"inputs": next(texts)})) as response:
+                    response.read()
+                latencies.append(time.perf_counter() - sent)
+                time.sleep(0.1)
+            return statistics.median(latencies) * 1000
+
+        def done() -> int:
+            counts = client.batches.retrieve(batch.id).request_counts
+            return counts.completed if counts else 0
+
+        file = client.files.create(file=b"\n".join(map(orjson.dumps, lines)), purpose="batch")
+        idle = statistics.median(median_latency() for _ in range(2))
+        batch = client.batches.create(input_file_id=file.id, endpoint="/v1/embeddings", completion_window="24h")
+        time.sleep(5)
+        row("Idle p50, ms", "p50 beside a job", "The job's rows/s alone", "Beside the client", header=True)
+        for _ in range(_ROUNDS):
+            first = done()
+            time.sleep(_PHASE_SECONDS)
+            second, busy, third = done(), median_latency(), done()
+            row(f"{idle:.1f}", f"{busy:.1f}", (second - first) / _PHASE_SECONDS, (third - second) / _PHASE_SECONDS)
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (embed, generate, scale, beside)}
+    for wanted in sys.argv[1:] or parts:
+        parts[wanted]()

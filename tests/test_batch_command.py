@@ -1,0 +1,325 @@
+"""`tiffin batch`: its formats, and how it resumes."""
+
+import csv
+import datetime
+import decimal
+import gzip
+import json
+import random
+import resource
+import shutil
+import sqlite3
+import time
+from contextlib import closing
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import transformers
+from filelock import FileLock
+from hypothesis import given
+from hypothesis import strategies as st
+from sentence_transformers import CrossEncoder
+
+from benchmarks.servers import ROOT
+from tests.jobs import echo_model, jsonl, read_jsonl, request_line, saved_rows, start
+from tests.language import user
+from tests.support import MARCO, RESNET, SMOL, SST2, close_to, eventually
+from tiffin import cli
+from tiffin.jobs.asking import Asking
+from tiffin.jobs.calls import Answer
+from tiffin.jobs.checkpoint import Checkpoint
+from tiffin.jobs.sources import open_source
+
+
+@pytest.fixture
+def batch(tmp_path, capsys):
+    """Runs the command in this process, and returns its exit code and what it said."""
+
+    def run(source, output, *options, model=None):
+        files = ["-i", tmp_path / source, "-o", tmp_path / output]
+        code = cli.main(["batch", *map(str, ["--model", model or tmp_path / "model", *files, *options])])
+        return code, capsys.readouterr().err
+
+    echo_model(tmp_path / "model")
+    return run
+
+
+@pytest.fixture
+def instant(monkeypatch):
+    """Each row's answer is the body that it would send."""
+
+    def answer(rows, loaded, save):
+        loaded("echo")
+        save([(at, call if isinstance(call, Answer) else Answer(200, call.body)) for at, call in rows])
+
+    monkeypatch.setattr(cli, "Here", lambda _: answer)
+
+
+def table(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_spreadsheet_through_a_classifier(batch, tmp_path):
+    texts = ["I love it", '=HYPERLINK("x") is awful', "long " * 600]
+    rows = "".join(f'-{at};"{text.replace(chr(34), 2 * chr(34))}"\r\n' for at, text in enumerate(texts, 1))
+    (tmp_path / "in.csv").write_text(f"Reviews\r\n@id;Text\r\n{rows}4;a;b\r\n", encoding="utf-8-sig")
+    code, said = batch("in.csv", "out.csv", model=SST2)
+    *good, bad = table(tmp_path / "out.csv")
+    wanted = transformers.pipeline("text-classification", SST2, device="cpu")(texts, truncation=True)
+    assert [{"label": x["output.label"], "score": float(x["output.score"])} for x in good] == close_to(wanted)
+    assert [(x["'@id"], x["Text"][:3], x["truncated"]) for x in good] == [
+        ("-1", "I l", ""),
+        ("-2", "'=H", ""),
+        ("-3", "lon", "input"),
+    ]
+    assert "line 6 of the CSV has 3 cells" in bad["error"]
+    assert code == 1 and "4 rows: 3 answered, 1 failed, 1 truncated" in said
+
+
+def test_a_folder_of_images(batch, tmp_path):
+    (folder := tmp_path / "photos" / "old").mkdir(parents=True)
+    photo = next((ROOT / "tests/recorded/media").glob("*.jpg"))
+    shutil.copy(photo, folder / "A.JPG")
+    for name in ("broken.png", "notes.txt", "._A.JPG"):
+        (folder.parent / name).write_text("x")
+    code, said = batch("photos", "out.parquet", "--parameters", '{"top_k": 2}', model=RESNET)
+    broken, good = pq.read_table(tmp_path / "out.parquet").to_pylist()
+    assert (code, broken["file"], good["file"], "Leaving out 1 files" in said) == (1, "broken.png", "old/A.JPG", True)
+    assert good["output"] == close_to(transformers.pipeline(model=RESNET, device="cpu")(str(photo), top_k=2))
+    assert "image" in broken["error"]
+
+
+def test_openais_lines_and_a_template(batch, tmp_path, smol_reference):
+    chat = {"messages": user("Name a river."), "temperature": 0, "max_tokens": 6}
+    lines = [
+        request_line("a", "/v1/chat/completions", **chat),
+        request_line("b", "/v1/chat/completions", stream=True, **chat),
+    ]
+    (tmp_path / "in.jsonl").write_text(jsonl([*lines, request_line("c", "/v1/other")]) + "{oops\n")
+    assert batch("in.jsonl", "out.jsonl", model=SMOL)[0] == 1
+    good, *bad = read_jsonl((tmp_path / "out.jsonl").read_text())
+    wanted = smol_reference.text(chat["messages"], 6)
+    assert (good["custom_id"], good["error"], good["response"]["status_code"]) == ("a", None, 200)
+    assert good["response"]["body"]["choices"][0]["message"]["content"] == wanted
+    for line, cause in zip(bad, ("cannot stream", "/v1/other", "line 4"), strict=True):
+        assert (line["response"]["status_code"], line["response"]["body"], cause in line["error"]) == (400, None, True)
+
+    (tmp_path / "in.csv").write_text("id,the thing\n1,river\n")
+    options = ["--template", "Name a {the thing}.", "--chat", "--parameters", '{"max_new_tokens": 6}']
+    assert batch("in.csv", "out.csv", *options, model=SMOL)[0] == 0
+    assert table(tmp_path / "out.csv")[0]["output.generated_text"] == wanted
+
+
+def test_vllms_score_and_rerank_lines(batch, tmp_path):
+    texts = ["Tea is a drink.", "Owls fly."]
+    lines = [
+        request_line("s", "/score", text_1="tea", text_2=texts),
+        request_line("r", "/v2/rerank", query="tea", documents=texts),
+    ]
+    (tmp_path / "in.jsonl").write_text(jsonl(lines))
+    assert batch("in.jsonl", "out.jsonl", model=MARCO)[0] == 0
+    scored, ranked = (each["response"]["body"] for each in read_jsonl((tmp_path / "out.jsonl").read_text()))
+    wanted = close_to(
+        CrossEncoder(MARCO, device="cpu").predict([["tea", x] for x in texts], convert_to_tensor=True).sigmoid()
+    )
+    assert [x["score"] for x in scored["data"]] == wanted == [x["relevance_score"] for x in ranked["results"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "options"),
+    [
+        ("in.txt", "Zoë, hi\r\n\r\nb".encode("utf-16"), []),
+        ("in.txt", "Zoë, hi\rb\r".encode("cp1252"), ["--encoding", "windows-1252"]),
+        ("in.TXT.gz", gzip.compress("Zoë, hi\nb\n".encode()), []),
+        ("in.csv", "inputs\nZoë, hi\nb\n".encode(), []),
+        ("in.tsv", 'n\tReview\n"1\tZoë, hi\n2\tb\n'.encode(), ["--column", "review"]),
+        ("in.jsonl", '\ufeff"Zoë, hi"\n\n\ufeff{"text": "b", "x": NaN}'.encode(), []),
+        ("in.json", json.dumps([{"prompt": "Zoë, hi"}, "b"], indent=2).encode(), []),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_files_as_people_save_them(batch, instant, tmp_path, name, data, options):
+    (tmp_path / name).write_bytes(data)
+    assert batch(name, "out.jsonl", *options)[0] == 0
+    assert [row["output"] for row in read_jsonl((tmp_path / "out.jsonl").read_text())] == [
+        {"inputs": "Zoë, hi"},
+        {"inputs": "b"},
+    ]
+
+
+@given(
+    rows=st.lists(st.tuples(*[st.text("a,;\"\n'é=", min_size=1).filter(str.strip)] * 2), min_size=1, max_size=5),
+    delimiter=st.sampled_from(",;|"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_any_table_is_read_as_it_was_written(tmp_path_factory, rows, delimiter, encoding):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    with path.open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, delimiter=delimiter).writerows([("note", "inputs"), *rows])
+    assert [tuple(row.columns.values()) for row in open_source(path, None, Asking().column_sets).rows()] == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("in.csv", b"a,b\n1,2\n", "--column"),
+        ("in.csv", b'inputs,b\n1,2\n"3,4\n', "unclosed quote"),
+        ("in.jsonl", b'{"a": 1}\n', "no value for inputs"),
+        ("in.txt", "é".encode("cp1252"), "--encoding"),
+        ("in.txt", b"\n", "no rows"),
+        ("in.txt.gz", b"plain", "gzip"),
+        ("in.parquet", b"plain", "Parquet"),
+        ("in.xlsx", b"PK", "must end in"),
+    ],
+)
+def test_an_unusable_input_is_refused_before_any_work(batch, tmp_path, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    code, said = batch(name, "out.jsonl")
+    assert (code, cause in said, list(tmp_path.glob("out*"))) == (2, True, [])
+
+
+def test_a_rows_own_columns_are_kept(batch, instant, tmp_path, monkeypatch):
+    own = pa.table({
+        "text": ["a", None], "output": pa.array([1, 2], pa.int8()), "day": [datetime.date(2024, 2, 1), None],
+        "price": [decimal.Decimal("1.10"), None], "tags": [["x"], []],
+    })  # fmt: skip
+    pq.write_table(own, tmp_path / "in.parquet")
+    assert batch("in.parquet", "out.parquet")[0] == batch("in.parquet", "out.jsonl")[0] == 1
+    written = pq.read_table(tmp_path / "out.parquet")
+    assert written.select(own.column_names).equals(own)
+    assert written["tiffin_output"].to_pylist() == [{"inputs": "a"}, None]
+    first = read_jsonl((tmp_path / "out.jsonl").read_text())[0]
+    assert (first["day"], first["price"]) == ("2024-02-01", "1.10")
+
+    monkeypatch.setattr("tiffin.jobs.sinks._GROUP_ROWS", 1)
+    rows = [{"inputs": "a", "id": 2**70, "n": 2**60 + 1, "o": {}}, {"inputs": ["b"], "id": "x", "n": 0.5, "late": 1}]
+    (tmp_path / "in.jsonl").write_text(jsonl(rows))
+    assert batch("in.jsonl", "mixed.parquet")[0] == batch("in.jsonl", "mixed.jsonl")[0] == 0
+    mixed = pq.read_table(tmp_path / "mixed.parquet").to_pydict()
+    assert (mixed["id"], mixed["n"], mixed["late"]) == ([str(2**70), "x"], [str(2**60 + 1), "0.5"], [None, 1])
+    assert read_jsonl((tmp_path / "mixed.jsonl").read_text())[0].items() >= rows[0].items()
+
+
+def test_a_row_that_kills_the_model_fails_alone(batch, tmp_path):
+    (tmp_path / "in.txt").write_text("a\ncrash\nbad\nb\n")
+    assert batch("in.txt", "out.jsonl")[0] == 1
+    a, crash, bad, b = read_jsonl((tmp_path / "out.jsonl").read_text())
+    assert (a["output"], b["output"], "died" in crash["error"], bad["output"]) == (
+        {"echo": "a"},
+        {"echo": "b"},
+        True,
+        None,
+    )
+
+
+def test_it_notices_changes_and_overwrites_only_its_own(batch, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text('"a"\n')
+    assert "not this job's output" in batch("in.jsonl", "in.jsonl", "--restart")[1]
+    assert batch("in.jsonl", "out.jsonl")[0] == batch("in.jsonl", "out.jsonl")[0] == 0
+    assert "the options changed" in batch("in.jsonl", "out.jsonl", "--chat")[1]
+    with (tmp_path / "model" / "handler.py").open("a") as file:
+        file.write("# edited")
+    assert "the model changed" in batch("in.jsonl", "out.jsonl")[1]
+    source.write_text('"b"\n')
+    assert "the input changed" in batch("in.jsonl", "out.jsonl")[1]
+    assert batch("in.jsonl", "out.jsonl", "--restart")[0] == 0
+    assert read_jsonl(output.read_text())[0]["output"] == {"echo": "b"}
+    output.write_text("mine")
+    assert (batch("in.jsonl", "out.jsonl", "--restart")[0], output.read_text()) == (2, "mine")
+
+
+def test_format_1_resumes_and_a_later_one_is_left_alone(batch, instant, tmp_path):
+    (tmp_path / "in.txt").write_text("a\nb\n")
+    (folder := tmp_path / "out.jsonl.tiffin").mkdir()
+    with closing(sqlite3.connect(folder / "job.sqlite")) as sql:
+        sql.executescript("""
+            PRAGMA application_id = 1415997038; PRAGMA user_version = 2;
+            CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+            CREATE TABLE answers (row INTEGER PRIMARY KEY, status INTEGER, error TEXT, cuts INTEGER, body BLOB);
+            INSERT INTO facts VALUES ('model', '"echo"'), ('options', '[[], null, false, {}, null]'),
+                ('input', '"911169ddaaf146aff539f58c26c489af3b892dff0fe283c1c264c65ae5aa59a2"');
+            INSERT INTO answers VALUES (1, 200, NULL, 2, CAST('"kept"' AS BLOB));
+        """)
+        assert "has format 2" in batch("in.txt", "out.jsonl")[1]
+        sql.execute("PRAGMA user_version = 1")
+    assert batch("in.txt", "out.jsonl")[0] == 0
+    rows = read_jsonl((tmp_path / "out.jsonl").read_text())
+    assert [(row["output"], row["truncated"]) for row in rows] == [({"inputs": "a"}, None), ("kept", "output")]
+
+
+@pytest.mark.parametrize("after", [False, True])
+def test_a_stop_just_before_or_after_the_output_is_named(batch, instant, tmp_path, monkeypatch, after):
+    def stop(checkpoint):
+        name_output(checkpoint) if after else None
+        raise KeyboardInterrupt
+
+    name_output = Checkpoint._name_output
+    (tmp_path / "in.txt").write_text("a\nb\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "_name_output", stop)
+        assert batch("in.txt", "out.csv")[0] == 130
+    assert (batch("in.txt", "out.csv")[0], len(table(tmp_path / "out.csv"))) == (0, 2)
+
+
+def long_job(tmp_path, count, pause):
+    """Its arguments, and the rows of an unbroken run."""
+    texts = ["bad" if at % 97 == 5 else f"row {at}" + "." * (at % 50) for at in range(count)]
+    (tmp_path / "in.txt").write_text("\n".join(texts))
+    common = ["--model", echo_model(tmp_path / "model"), "-i", tmp_path / "in.txt"]
+    unbroken = start(*common, "-o", tmp_path / "unbroken.jsonl")
+    assert (unbroken.communicate()[1] and unbroken.returncode) == 1
+    wanted = (tmp_path / "unbroken.jsonl").read_text()
+    assert [row["output"] for row in read_jsonl(wanted)] == [None if x == "bad" else {"echo": x} for x in texts]
+    parameters = json.dumps({"pause": pause, "log": str(tmp_path / "log")})
+    return [*common, "--parameters", parameters, "-o", tmp_path / "out.jsonl"], wanted
+
+
+@pytest.mark.parametrize("kills", [5, pytest.param(30, marks=pytest.mark.slow)])
+def test_killed_at_random_it_ends_as_an_unbroken_run(tmp_path, kills):
+    count, chance, output = 300 * kills, random.Random(kills), tmp_path / "out.jsonl"
+    arguments, wanted = long_job(tmp_path, count, 0.002)
+    for point in sorted(chance.randrange(-count // 4, count) for _ in range(kills)):
+        with start(*arguments) as job:
+            eventually(lambda point=point, job=job: saved_rows(output) >= point or job.poll() is not None)
+            time.sleep(chance.random() * (0.2 if point > 0 else 1.5))
+            children = psutil.Process(job.pid).children(recursive=True) if job.poll() is None else []
+            job.kill()
+        assert not output.exists() or output.read_text() == wanted
+        eventually(lambda gone=children: all(not x.is_running() or x.status() == "zombie" for x in gone))
+    last = start(*arguments)
+    last.communicate()
+    assert (last.returncode, output.read_text()) == (1, wanted)
+    assert len((tmp_path / "log").read_text().splitlines()) < 2 * count
+
+
+def test_a_full_disk_and_a_second_job(tmp_path):
+    arguments, wanted = long_job(tmp_path, 1500, 0)
+    del arguments[4:6]
+    for limit, kept in ((40_000, range(1500)), (len(wanted) - 1, [1500])):  # for the progress, then for the output
+        job = start(*arguments, preexec_fn=lambda size=limit: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
+        assert ("the same command resumes" in job.communicate()[1], job.returncode) == (True, 2)
+        assert saved_rows(tmp_path / "out.jsonl") in kept and not (tmp_path / "out.jsonl").exists()
+    with FileLock(tmp_path / "out.jsonl.tiffin" / "lock"):
+        assert "another job" in start(*arguments).communicate()[1]
+    start(*arguments).communicate()
+    assert (tmp_path / "out.jsonl").read_text() == wanted
+
+
+@pytest.mark.slow
+def test_ray_with_an_actor_that_dies(tmp_path):
+    arguments, wanted = long_job(tmp_path, 3000, 0.01)
+    job = start(*arguments, "--ray", "local", "--actors", min(2, psutil.cpu_count()))
+    eventually(lambda: saved_rows(tmp_path / "out.jsonl") or job.poll() is not None, 300)
+    runners = [x for x in psutil.Process(job.pid).children(recursive=True) if "tiffin.runner.main" in x.cmdline()]
+    runners[0].parent().kill()
+    assert saved_rows(tmp_path / "out.jsonl") < 2000
+    said = job.communicate()[1]
+    assert (job.returncode, (tmp_path / "out.jsonl").read_text()) == (1, wanted), said
+
+    (tmp_path / "model" / "handler.py").write_text("raise OSError('no weights')")
+    job = start(*arguments, "--ray", "local", "--restart")
+    assert ("no weights" in job.communicate()[1], job.returncode) == (True, 2)

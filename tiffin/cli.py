@@ -1,0 +1,101 @@
+"""The `tiffin` command."""
+
+import argparse
+import sqlite3
+import sys
+from pathlib import Path
+from typing import Any
+
+from tiffin import __version__
+from tiffin.errors import StartupError, TiffinError, quoted
+from tiffin.front.jsons import json_object
+from tiffin.jobs.asking import Asking
+from tiffin.jobs.cluster import OnRay
+from tiffin.jobs.job import Here, Job
+from tiffin.jobs.sinks import SINKS
+from tiffin.prompts import Template, read_templates, text_template
+from tiffin.settings import Settings, read_settings
+
+_SOME_ROWS_FAILED, _NOT_FINISHED, _INTERRUPTED = 1, 2, 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tiffin", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    batch = parser.add_subparsers(required=True, dest="command").add_parser(
+        "batch",
+        allow_abbrev=False,
+        help="answer every row of a file, with no server",
+        description="Answers every row of a file. If it is stopped, the same command resumes.",
+        epilog="Exit codes: 0, all rows answered; 1, finished, and some rows failed; 2, not finished.",
+    )
+    add = batch.add_argument
+    add("--model", help="a model on the Hub, or a folder (default: HF_MODEL_ID)")
+    add("--task", help="as HF_TASK (default: inferred)")
+    add("-i", "--input", required=True, type=Path, help=".jsonl, .csv, .tsv, .txt, .parquet, or a folder of media")
+    add("-o", "--output", required=True, type=Path, help=".jsonl, .csv or .parquet")
+    source = batch.add_mutually_exclusive_group().add_argument
+    source("--column", action="append", default=[], help="the column of inputs; repeat it for an object of several")
+    source("--template", help="a text with {column} places, to fill from each row")
+    source("--prompt", metavar="NAME", help="a template of the file that TIFFIN_PROMPTS names")
+    add("--chat", action="store_true", help="send each text as a user's message")
+    add("--parameters", default="{}", metavar="JSON", help="the task's, for every row")
+    add("--encoding", help="of the input (default: UTF-8, or what its byte order mark says)")
+    add("--restart", action="store_true", help="discard this output's earlier work")
+    add("--ray", metavar="ADDRESS", help="run on this Ray cluster; `local` starts one")
+    add("--actors", type=int, metavar="N", help="copies of the model on Ray (default: one for each GPU, or node)")
+    return parser
+
+
+def main(given: list[str] | None = None) -> int:
+    arguments = _parser().parse_args(given)
+    try:
+        summary = _batch(arguments)
+    except TiffinError as error:
+        return _say(f"tiffin: {error}", _NOT_FINISHED)
+    except (OSError, sqlite3.Error) as error:
+        return _say(f"tiffin: {error}. Finished rows are kept, and the same command resumes.", _NOT_FINISHED)
+    except KeyboardInterrupt:
+        return _say("tiffin: stopped. Finished rows are kept, and the same command resumes.", _INTERRUPTED)
+    done, failed, truncated = (summary[name] for name in ("done", "failed", "truncated"))
+    lines = [f"{arguments.output} has {done} rows: {done - failed} answered, {failed} failed, {truncated} truncated."]
+    lines += [f"The first failure is {summary['first_error']}"] * bool(failed)
+    return _say("\n".join(lines), _SOME_ROWS_FAILED if failed else 0)
+
+
+def _batch(arguments: argparse.Namespace) -> dict[str, Any]:
+    chosen = {"hf_model_id": arguments.model, "hf_model_dir": None} if arguments.model else {}
+    settings = read_settings(**chosen, **({"hf_task": arguments.task} if arguments.task else {}))
+    if not settings.hf_model_id and not settings.hf_model_dir:
+        raise StartupError("name a model with --model")
+    if arguments.output.suffix.lower() not in SINKS:
+        raise StartupError("the output's name must end in .jsonl, .csv or .parquet")
+    if arguments.actors is not None and (arguments.actors < 1 or not arguments.ray):
+        raise StartupError("--actors needs --ray, and must be at least 1")
+    parameters = json_object(arguments.parameters, "--parameters")
+    chat = arguments.chat or bool(arguments.prompt)
+    asking = Asking(tuple(arguments.column), _template(arguments, settings), chat, parameters)
+    answer = OnRay(settings, arguments.ray, arguments.actors) if arguments.ray else Here(settings)
+    return Job(arguments.input, arguments.encoding, asking).run(arguments.output, answer, arguments.restart)
+
+
+def _template(arguments: argparse.Namespace, settings: Settings) -> Template | None:
+    if arguments.template is not None:
+        return text_template(arguments.template)
+    if not arguments.prompt:
+        return None
+    templates = read_templates(settings.tiffin_prompts)
+    if arguments.prompt not in templates:
+        known = f"the file has {', '.join(templates)}" if templates else "TIFFIN_PROMPTS is not set"
+        raise StartupError(f"there is no prompt {quoted(arguments.prompt)}; {known}")
+    return templates[arguments.prompt]
+
+
+def _say(text: str, code: int) -> int:
+    # An error may quote a row, which must not steer the terminal.
+    print("".join(char if char.isprintable() or char == "\n" else "?" for char in text), file=sys.stderr)
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,88 @@
+"""What the command asks the model about each row."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tiffin.errors import BadInput, TooLarge, quoted
+from tiffin.front.jsons import json_object
+from tiffin.front.media import MAX_MEDIA_BODY_BYTES
+from tiffin.front.tables import INPUT_COLUMNS
+from tiffin.jobs import openai_lines
+from tiffin.jobs.calls import Call
+from tiffin.jobs.encoding import encode
+from tiffin.jobs.sources import MEDIA_TYPES, Row
+from tiffin.prompts import Template
+
+_USUAL_COLUMNS = (*INPUT_COLUMNS, ("messages",), ("prompt",), ("text",), ("image",), ("audio",))
+
+
+@dataclass(frozen=True)
+class Asking:
+    columns: tuple[str, ...] = ()
+    template: Template | None = None
+    chat: bool = False  # otherwise a template's one message is sent as a text
+    parameters: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def column_sets(self) -> tuple[tuple[str, ...], ...]:
+        """A row must have all of one."""
+        if self.template and self.template.variables:
+            return (self.template.variables,)
+        return (self.columns,) if self.columns else _USUAL_COLUMNS
+
+    def call(self, row: Row, openai: bool) -> Call:
+        """Raises BadInput."""
+        if row.fault:
+            raise BadInput(row.fault)
+        if row.file:
+            return self._file_call(row)
+        if openai:
+            return openai_lines.call_of(row.columns)
+        inputs, own = self._inputs(row.columns), row.columns.get("parameters")
+        parameters = {**(self.template.default_config if self.template else {}), **self.parameters}
+        if isinstance(own, dict):  # Parquet gives each row the keys of all
+            parameters |= {name: value for name, value in own.items() if value is not None}
+        elif own and isinstance(own, str) and own.lstrip().startswith("{"):
+            parameters |= json_object(own, "the column parameters")
+        if self.chat and isinstance(inputs, str):
+            inputs = [{"role": "user", "content": inputs}]
+        if isinstance(inputs, list) and inputs and _is_message(inputs[0]):
+            parameters = {"return_full_text": False, **parameters}  # the row has the question already
+        return Call("/", encode({"inputs": inputs, "parameters": parameters} if parameters else {"inputs": inputs}))
+
+    def _inputs(self, columns: dict[str, Any]) -> Any:
+        loose = {name.strip().lower(): value for name, value in reversed(columns.items())}
+
+        def cell(name: str) -> Any:
+            value = columns[name] if name in columns else loose.get(name.strip().lower())
+            # As Hugging Face's data sets keep an image or a recording.
+            return value["bytes"] if isinstance(value, dict) and isinstance(value.get("bytes"), bytes) else value
+
+        if self.template:
+            variables = {name: cell(name) for name in (*self.template.variables, "messages")}
+            messages = self.template.messages(variables, "the row")
+            return messages if self.chat else messages[0]["content"]
+        for names in self.column_sets:
+            if all(cell(name) is not None for name in names):
+                return cell(names[0]) if len(names) == 1 else {name: cell(name) for name in names}
+        if self.columns:
+            raise BadInput(f"the row has no value for {quoted(next(x for x in self.columns if cell(x) is None))}")
+        raise BadInput("the row has no value for inputs, text or prompt; --column names another")
+
+    def _file_call(self, row: Row) -> Call:
+        assert row.file
+        try:
+            if not row.file.is_file():
+                raise BadInput("it is not a plain file")
+            if row.file.stat().st_size > MAX_MEDIA_BODY_BYTES:
+                raise TooLarge(f"the file is larger than {MAX_MEDIA_BODY_BYTES >> 20} MiB")
+            data = row.file.read_bytes()
+        except OSError as error:
+            raise BadInput(f"the file cannot be read: {error.strerror}") from None
+        if self.parameters:
+            return Call("/", encode({"inputs": data, "parameters": self.parameters}))
+        return Call("/", data, MEDIA_TYPES[row.file.suffix.lower()])
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value

@@ -1,0 +1,78 @@
+"""A row is a call of one of the front's own routes, made without a socket, so it gets the server's very answer."""
+
+import base64
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import orjson
+from starlette.applications import Starlette
+from starlette.types import Message
+
+from tiffin.errors import InternalError, TiffinError, Unavailable
+from tiffin.front.exchange import JobRow
+from tiffin.front.results import to_json
+from tiffin.messages import JSON
+
+INPUT_CUT, OUTPUT_CUT = 1, 2
+
+
+class Call(NamedTuple):
+    path: str
+    body: bytes
+    content_type: str = JSON
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes  # JSON
+    error: str | None = None
+    cuts: int = 0  # INPUT_CUT and OUTPUT_CUT, added up
+
+
+def refusal(reason: object, status: int = 400) -> Answer:
+    return Answer(status, b"null", str(reason).encode(errors="replace").decode())
+
+
+async def answer(app: Starlette, call: Call, background: bool = False) -> Answer:
+    """Raises Unavailable, which says nothing about the row."""
+    sent: list[Message] = []
+    row = JobRow(background)
+    headers = [(b"content-type", call.content_type.encode()), (b"accept", b"application/json, */*;q=0.1")]
+    scope: dict[str, Any] = {
+        "type": "http",
+        "method": "POST",
+        "path": call.path,
+        "query_string": b"",
+        "headers": headers,
+    }
+    # From 2.4 on, a response in pieces does not listen for a disconnect.
+    scope |= {"state": {"row": row}, "asgi": {"spec_version": "2.4"}}
+
+    async def receive() -> Message:
+        return {"type": "http.request", "body": call.body}
+
+    async def send(message: Message) -> None:
+        sent.append(message)
+
+    await app(scope, receive, send)
+    status, given = sent[0]["status"], dict(sent[0]["headers"])
+    body = b"".join(message.get("body", b"") for message in sent[1:]) or b"null"
+    if error := row.error:
+        if isinstance(error, Unavailable):
+            raise error
+        reason = error if isinstance(error, TiffinError) else InternalError("internal error")
+        return refusal(reason, status)._replace(body=body)
+    if b"content-security-policy" in given:  # bytes that a handler made
+        body = _as_json(body, given.get(b"content-type", b""))
+    return Answer(
+        status, body, None, INPUT_CUT * (b"x-truncated" in given) + OUTPUT_CUT * (b"x-output-truncated" in given)
+    )
+
+
+def _as_json(data: bytes, media_type: bytes) -> bytes:
+    if b"json" in media_type:
+        with suppress(orjson.JSONDecodeError):
+            orjson.loads(data)
+            return data.replace(b"\n", b" ").replace(b"\r", b" ")
+    is_text = media_type.startswith(b"text/") or b"json" in media_type
+    return to_json(data.decode(errors="replace") if is_text else base64.b64encode(data).decode())

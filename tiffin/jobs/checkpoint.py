@@ -1,0 +1,103 @@
+"""The folder beside a command's output that holds its progress, and that proves the output to be its own."""
+
+import errno
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tiffin.errors import StartupError
+from tiffin.jobs import journal
+from tiffin.jobs.journal import Counts, Journal, sync
+from tiffin.jobs.sources import file_digest
+
+_LOCK, _DRAFT = "lock", "draft"
+_OWN_NAMES = {_LOCK, _DRAFT, journal.NAME, f"{journal.NAME}-journal", ".DS_Store"}
+
+
+class Checkpoint:
+    def __init__(self, output: Path, folder: Path, saved: Journal) -> None:
+        self.journal = saved
+        self._output = output
+        self._draft = folder / _DRAFT
+        self._draft.unlink(missing_ok=True)
+        self._facts = saved.facts()
+        self.published = os.path.lexists(output)
+        if self.published and not (output.is_file() and file_digest(output) == self._facts.get("output")):
+            raise _not_ours(output)
+        self._has_work = self.published or saved.counts().done > 0
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self._facts["summary"]
+
+    def require_same(self, **facts: Any) -> None:
+        """As when the saved rows were answered."""
+        for name, value in facts.items():
+            if self._facts.get(name) == value:
+                continue
+            if self._has_work and name in self._facts:
+                raise StartupError(
+                    f"the {name} changed since {self._output} was begun; "
+                    "--restart discards that work, and another -o keeps it"
+                )
+            self.journal.note(**{name: value})
+            self._facts[name] = value
+
+    def save(self, answers: list[Any]) -> None:
+        self.journal.save(answers)
+        self._has_work |= bool(answers)
+
+    def restart(self) -> None:
+        self._output.unlink(missing_ok=True)
+        self.journal.forget(facts=True)
+        self._facts, self.published, self._has_work = {}, False, False
+
+    def publish(self, write: Callable[[Path], None], counts: Counts, first_error: str | None) -> None:
+        """The output appears whole or not at all."""
+        try:
+            write(self._draft)
+            sync(self._draft)
+            self._facts["summary"] = {**counts._asdict(), "first_error": first_error}
+            self.journal.note(output=file_digest(self._draft), summary=self.summary)
+            self._name_output()
+        finally:
+            self._draft.unlink(missing_ok=True)
+        sync(self._output.parent)
+        self.published = True
+
+    def _name_output(self) -> None:
+        try:
+            os.link(self._draft, self._output)  # unlike a rename, it replaces nothing
+        except OSError as error:
+            if error.errno == errno.EEXIST or os.path.lexists(self._output):
+                raise _not_ours(self._output) from None
+            os.rename(self._draft, self._output)  # a file system without links
+
+
+@contextmanager
+def checkpoint_of(output: Path) -> Iterator[Checkpoint]:
+    folder = output.with_name(output.name + ".tiffin")
+    if os.path.lexists(output) and not folder.exists():
+        raise _not_ours(output)
+    if folder.exists() and not (folder.is_dir() and set(os.listdir(folder)) <= _OWN_NAMES):
+        raise StartupError(f"{folder} is in the way: the job keeps its progress there")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise StartupError(f"another job is writing {output}") from None
+    with lock, closing(Journal(folder)) as saved:
+        checkpoint = Checkpoint(output, folder, saved)
+        yield checkpoint
+        if checkpoint.published:
+            with suppress(sqlite3.OperationalError):  # on a full disk; the next run tidies up
+                saved.forget(facts=False)
+
+
+def _not_ours(output: Path) -> StartupError:
+    return StartupError(f"{output} exists, and is not this job's output as it was written; move it or use another -o")

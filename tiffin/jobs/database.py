@@ -1,0 +1,55 @@
+"""A SQLite file that is stamped with its kind and its format's version."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tiffin.errors import StartupError
+
+_APPLICATION_ID = int.from_bytes(b"Tffn")
+
+
+class Database:
+    """It keeps SQLite's rollback journal, because a write-ahead log does not work over a network."""
+
+    def __init__(self, path: Path, version: int, tables: str) -> None:
+        self._lock = threading.Lock()
+        self._connection = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
+        try:
+            with self.transaction() as sql:
+                kind, found = (
+                    sql.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
+                )
+                if not sql.execute("SELECT 1 FROM sqlite_master").fetchone():
+                    for statement in tables.split(";"):
+                        sql.execute(statement)
+                    sql.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                    sql.execute(f"PRAGMA user_version = {version}")
+                elif kind != _APPLICATION_ID:
+                    raise StartupError(f"{path} is not Tiffin's")
+                elif found != version:
+                    raise StartupError(f"{path} has format {found}, and this Tiffin reads {version}; upgrade it")
+        except BaseException:
+            self._connection.close()
+            raise
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._connection:
+            self._connection.execute("BEGIN IMMEDIATE")
+            yield self._connection
+
+    def select(self, query: str, *values: object) -> list[Any]:
+        with self._lock:
+            return self._connection.execute(query, values).fetchall()
+
+    def shrink(self) -> None:
+        with self._lock:
+            self._connection.execute("VACUUM")
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()

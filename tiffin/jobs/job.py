@@ -1,0 +1,184 @@
+"""One run of `tiffin batch`: survey the input, answer the rows that are left, write the output."""
+
+import asyncio
+import csv
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import orjson
+from tqdm import tqdm
+
+from tiffin.errors import BadInput, StartupError, TooLarge
+from tiffin.jobs import openai_lines
+from tiffin.jobs.asking import Asking
+from tiffin.jobs.calls import INPUT_CUT, OUTPUT_CUT, Answer, refusal
+from tiffin.jobs.checkpoint import Checkpoint, checkpoint_of
+from tiffin.jobs.local import LocalModel
+from tiffin.jobs.pump import Answers, Numbered, Pump
+from tiffin.jobs.sinks import SINKS, Record
+from tiffin.jobs.sources import MEDIA_TYPES, Folder, Row, open_source
+from tiffin.settings import Settings
+
+_ADDED_COLUMNS = ("output", "error", "truncated")
+_CUTS = {0: None, INPUT_CUT: "input", OUTPUT_CUT: "output", INPUT_CUT + OUTPUT_CUT: "both"}
+_MAX_COLUMNS = 10_000
+
+
+class Answerer(Protocol):
+    def __call__(
+        self, rows: Iterator[Numbered], loaded: Callable[[str], None], save: Callable[[Answers], None]
+    ) -> None:
+        """Calls `loaded` with a model's fingerprint before it saves any answer of that model."""
+
+
+@dataclass
+class Here:
+    settings: Settings
+
+    def __call__(
+        self, rows: Iterator[Numbered], loaded: Callable[[str], None], save: Callable[[Answers], None]
+    ) -> None:
+        async def run() -> None:
+            model = LocalModel(self.settings)
+            try:
+                await model.load()
+                loaded(model.fingerprint())
+                await Pump(model.answer, lambda answers: asyncio.to_thread(save, answers), model.window).run(rows)
+            finally:
+                await model.close()
+
+        asyncio.run(run())
+
+
+class Job:
+    def __init__(self, input_path: Path, encoding: str | None, asking: Asking) -> None:
+        """Reads the input through, so that a file that cannot be read costs no work. Raises StartupError."""
+        self._asking = asking
+        self._encoding = encoding
+        self._openai: bool | None = None  # whether the rows are OpenAI's batch lines
+        self._columns: dict[str, None] = {}
+        self._total = 0
+        self._bar: Any = None
+        try:
+            self._source = open_source(input_path, encoding, asking.column_sets)
+            self._stamp, self._digest = self._source.stamp(), self._source.digest()
+            self._survey()
+        except (BadInput, OSError, EOFError, UnicodeError, csv.Error, zlib.error) as error:
+            raise StartupError(f"{input_path}: {error}") from None
+
+    def _survey(self) -> None:
+        usable, first_fault = False, None
+        for row in self._source.rows():
+            self._total += 1
+            self._columns |= dict.fromkeys(row.columns)
+            if len(self._columns) > _MAX_COLUMNS:
+                raise BadInput(f"its rows have more than {_MAX_COLUMNS} different columns")
+            if self._openai is None and not row.fault:
+                self._openai = openai_lines.is_request(row.columns)
+            if not usable:
+                call = self._call(row)
+                usable = not isinstance(call, Answer)
+                first_fault = first_fault or getattr(call, "error", None)
+        if not self._total:
+            raise BadInput("it has no images or recordings" if isinstance(self._source, Folder) else "it has no rows")
+        if not usable:
+            raise BadInput(f"no row can be used. The first: {first_fault}")
+        given = self._asking
+        if (self._openai or isinstance(self._source, Folder)) and (given.columns or given.template or given.chat):
+            raise BadInput("--column, --template, --prompt and --chat are for rows with columns")
+        if self._openai and given.parameters:
+            raise BadInput("its lines are whole requests, so --parameters cannot apply")
+        if isinstance(self._source, Folder) and (
+            others := sum(path.suffix.lower() not in MEDIA_TYPES for path in self._source.files())
+        ):
+            print(f"Leaving out {others} files that are not images or recordings.", file=sys.stderr)
+
+    def run(self, output: Path, answer: Answerer, restart: bool) -> dict[str, Any]:
+        """Returns the summary."""
+        given, template = self._asking, self._asking.template
+        options = [list(given.columns), template and template.model_dump(mode="json"), given.chat, given.parameters]
+        with checkpoint_of(output) as checkpoint:
+            if restart:
+                checkpoint.restart()
+            checkpoint.require_same(input=self._digest, options=[*options, self._encoding])
+            self._answer_the_rest(checkpoint, answer)
+            if not checkpoint.published:
+                self._publish(checkpoint, output)
+            return checkpoint.summary
+
+    def _answer_the_rest(self, checkpoint: Checkpoint, answer: Answerer) -> None:
+        finished = b"\1" * self._total if checkpoint.published else checkpoint.journal.finished(self._total)
+        done, failed = finished.count(1), checkpoint.journal.counts().failed
+
+        def left() -> Iterator[Numbered]:
+            if done < self._total:
+                numbered = zip(range(self._total), self._source.rows(), strict=False)
+                yield from ((number, self._call(row)) for number, row in numbered if not finished[number])
+
+        def loaded(fingerprint: str) -> None:
+            checkpoint.require_same(model=fingerprint)
+            if self._bar is None:
+                pause = 0.2 if sys.stderr.isatty() else 10
+                self._bar = tqdm(total=self._total, initial=done, unit="row", smoothing=0.02, mininterval=pause)
+
+        def save(answers: Answers) -> None:
+            nonlocal failed
+            if self._source.stamp() != self._stamp:
+                raise self._changed()
+            checkpoint.save(answers)
+            failed += sum(each.error is not None for _, each in answers)
+            self._bar.set_postfix_str(f"{failed} failed" if failed else "", refresh=False)
+            self._bar.update(len(answers))
+
+        try:
+            answer(left(), loaded, save)
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+
+    def _call(self, row: Row) -> Any:
+        try:
+            return self._asking.call(row, bool(self._openai))
+        except BadInput as error:
+            return refusal(error, 413 if isinstance(error, TooLarge) else 400)
+
+    def _publish(self, checkpoint: Checkpoint, output: Path) -> None:
+        saved = checkpoint.journal
+
+        def records() -> Iterator[Record]:
+            for row, (number, answer) in zip(self._source.rows(), saved.answers(), strict=True):
+                yield self._record(number, row, answer, whole=output.suffix.lower() in (".csv", ".parquet"))
+
+        def write(draft: Path) -> None:
+            self._require_unchanged()
+            SINKS[output.suffix.lower()](draft, records, {} if self._openai else self._source.types)
+            if self._source.stamp() != self._stamp:
+                raise self._changed()
+
+        first = saved.select("SELECT row, error FROM answers WHERE error IS NOT NULL ORDER BY row LIMIT 1")
+        checkpoint.publish(write, saved.counts(), f"row {first[0][0] + 1}: {first[0][1]}" if first else None)
+
+    def _record(self, number: int, row: Row, answer: Answer, whole: bool) -> Record:
+        """If `whole`, it has every column that any row has."""
+        columns = {**self._columns, **row.columns} if whole else row.columns
+        if self._openai:  # as vLLM writes it
+            bare = answer._replace(body=b"null") if answer.error else answer
+            line = openai_lines.result(self._digest, number, columns.get("custom_id"), bare) | {"error": answer.error}
+            line["response"] = orjson.Fragment(orjson.dumps(line["response"]))
+            return line | {k: v for k, v in columns.items() if k not in ("method", "url", "body", *line)}
+        prefix = ""
+        while any(prefix + name in self._columns for name in _ADDED_COLUMNS):
+            prefix += "tiffin_"
+        values = (None if answer.error else orjson.Fragment(answer.body), answer.error, _CUTS[answer.cuts])
+        return columns | {prefix + name: value for name, value in zip(_ADDED_COLUMNS, values, strict=True)}
+
+    def _require_unchanged(self) -> None:
+        if self._source.digest() != self._digest:
+            raise self._changed()
+
+    def _changed(self) -> StartupError:
+        return StartupError(f"{self._source.path} changed while the job ran; restore it to resume, or use --restart")

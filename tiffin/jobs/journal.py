@@ -1,0 +1,87 @@
+"""A job's finished rows, by number. A row is saved whole or not at all, and never twice."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tiffin.jobs.calls import Answer
+from tiffin.jobs.database import Database
+
+FORMAT = 1
+NAME = "job.sqlite"
+
+_TABLES = """
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE answers (row INTEGER PRIMARY KEY, status INTEGER NOT NULL, error TEXT, cuts INTEGER NOT NULL, body BLOB)
+"""
+_PAGE_BYTES = 1 << 20
+
+
+class Counts(NamedTuple):
+    done: int  # the failed included
+    failed: int
+    truncated: int
+
+
+class Journal(Database):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder / NAME, FORMAT, _TABLES)
+
+    def facts(self) -> dict[str, Any]:
+        return {name: json.loads(value) for name, value in self.select("SELECT name, value FROM facts")}
+
+    def note(self, **facts: Any) -> None:
+        with self.transaction() as sql:
+            sql.executemany("REPLACE INTO facts VALUES (?, ?)", [(k, json.dumps(v)) for k, v in facts.items()])
+
+    def save(self, answers: list[tuple[int, Answer]]) -> None:
+        if answers:
+            rows = ((row, each.status, each.error, each.cuts, each.body) for row, each in answers)
+            with self.transaction() as sql:
+                sql.executemany("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?)", rows)
+
+    def counts(self) -> Counts:
+        return Counts(*self.select("SELECT count(*), count(error), count(nullif(cuts, 0)) FROM answers")[0])
+
+    def finished(self, total: int) -> bytearray:
+        """A 1 for each row that is."""
+        marks = bytearray(total)
+        with self.transaction() as sql:
+            for (row,) in sql.execute("SELECT row FROM answers"):
+                marks[row] = 1
+        return marks
+
+    def answers(self) -> Iterator[tuple[int, Answer]]:
+        """In order."""
+        last = -1
+        while page := self._page_after(last):
+            yield from page
+            last = page[-1][0]
+
+    def _page_after(self, last: int) -> list[tuple[int, Answer]]:
+        page, size = [], 0
+        query = "SELECT row, status, body, error, cuts FROM answers WHERE row > ? ORDER BY row"
+        with self.transaction() as sql, closing(sql.execute(query, (last,))) as found:
+            while size < _PAGE_BYTES and (row := found.fetchone()):
+                page.append((row[0], Answer(*row[1:])))
+                size += len(row[2]) + 256
+        return page
+
+    def forget(self, facts: bool) -> None:
+        with self.transaction() as sql:
+            sql.execute("DELETE FROM answers")
+            if facts:
+                sql.execute("DELETE FROM facts")
+        self.shrink()
+
+
+def sync(path: Path) -> None:
+    """Puts a file, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

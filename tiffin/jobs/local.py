@@ -1,0 +1,129 @@
+"""A model without a server: the same runner in a child process, and the same routes."""
+
+import asyncio
+import hashlib
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tiffin.errors import StartupError, Unavailable
+from tiffin.front.app import build_app
+from tiffin.front.gateway import Gateway
+from tiffin.host.host import Host
+from tiffin.hub.files import list_folder, needed_files
+from tiffin.jobs.calls import Answer, Call, answer
+from tiffin.runner.wire import Progress
+from tiffin.settings import Settings
+
+T = TypeVar("T")
+
+_LIGHT_WINDOW = 1024
+
+
+class _OwnHost:
+    """Stands in for the model service."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def call(self, api: str, **arguments: Any) -> Any:
+        if api == "status":
+            return asdict(self._host.status())
+        if api == "describe":
+            return await self._host.describe()
+        return await self._host.run([each[1] if api == "predict" else each for each in arguments["requests"]])
+
+    def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
+        return self._host.stream(request)
+
+    async def close(self) -> None:
+        await self._host.close()
+
+
+class LocalModel:
+    """Made and used on one event loop."""
+
+    def __init__(self, settings: Settings, observe: Callable[[Progress], None] = lambda _: None) -> None:
+        # Nothing is gained by waiting for company, and there is one runner.
+        self.settings = settings.model_copy(update={"tiffin_max_wait_ms": 0, "workers": 1})
+        self.description: dict[str, Any] = {}
+        self._failures: list[str] = []
+        self._app = build_app(self.settings)
+        host = Host(self.settings, 0, observe, self._failures.append)
+        self.gateway = self._app.state.gateway = Gateway(_OwnHost(host), None)
+
+    async def load(self) -> None:
+        """Raises StartupError."""
+        try:
+            self.description = await self.gateway.watch.description()
+        except Unavailable:
+            self.require_alive()
+            raise
+
+    def require_alive(self) -> None:
+        if self._failures:
+            raise StartupError(self._failures[0])
+
+    @property
+    def window(self) -> int:
+        """How many rows to keep in flight."""
+        size = self.settings.tiffin_max_batch_size
+        return min(2048, max(2 * size, 16 if self.description["slow"] else _LIGHT_WINDOW))
+
+    async def answer(self, call: Call) -> Answer:
+        self.require_alive()
+        return await answer(self._app, call)
+
+    def fingerprint(self) -> str:
+        """Equal for models that give the same answers, wherever they lie."""
+        folder = Path(self.description["model_dir"])
+        shaping = ("default_", "api_", "ignore_", "hf_default_")
+        chosen = [(name, value) for name, value in self.settings if name.startswith(shaping)]
+        digest = hashlib.sha256(repr((self.description["task"], chosen)).encode())
+        if folder.parent.name == "snapshots":  # of the Hub's cache, named for its commit
+            digest.update(folder.name.encode())
+            return digest.hexdigest()
+        names = list(list_folder(folder))
+        for name in sorted({*needed_files(names, "pytorch"), *(each for each in names if each.endswith(".py"))}):
+            if ".tiffin/" not in name:  # a job's own progress
+                with (folder / name).open("rb") as file:
+                    digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    async def close(self) -> None:
+        await self.gateway.close()
+
+
+class ModelThread:
+    """A LocalModel for callers that block, even those that run inside an event loop, as a notebook's cells do."""
+
+    def __init__(self, settings: Settings, observe: Callable[[Progress], None] = lambda _: None) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="tiffin", daemon=True)
+        self._thread.start()
+
+        async def start() -> LocalModel:
+            return LocalModel(settings, observe)
+
+        self.model = self.run(start())
+        try:
+            self.run(self.model.load())
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def close(self) -> None:
+        closing = asyncio.run_coroutine_threadsafe(self.model.close(), self._loop)
+        closing.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
+        if threading.current_thread() is not self._thread:  # the garbage collector may call this on any
+            self._thread.join()
+            self._loop.close()

@@ -1,0 +1,130 @@
+"""Keeps a window of rows in flight, and hands on their answers as they come."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+
+from tiffin.errors import Crashed, Unavailable
+from tiffin.jobs.calls import Answer, Call, refusal
+
+Numbered = tuple[int, Call | Answer]  # an Answer is the refusal of a row that cannot be asked
+Answers = list[tuple[int, Answer]]
+
+SAVE_SECONDS = 0.25
+RETRY_SECONDS = 1
+_SORTED_ROWS = 4096
+_MAX_BYTES = 32 << 20  # read ahead, and as much again in flight
+_LONE_CRASHES = 2
+
+
+def take(rows: Iterator[Numbered], most: int) -> list[Numbered]:
+    taken: list[Numbered] = []
+    size = 0
+    while len(taken) < most and size < _MAX_BYTES and (row := next(rows, None)):
+        taken.append(row)
+        size += len(row[1].body)
+    return taken
+
+
+class Pump:
+    def __init__(
+        self, ask: Callable[[Call], Awaitable[Answer]], save: Callable[[Answers], Awaitable[None]], window: int
+    ) -> None:
+        """`save` is called a few times a second, even with nothing, and may raise to end the run."""
+        self._ask = ask
+        self._save = save
+        self._window = window
+        self._flying: dict[asyncio.Task[Answer], tuple[int, Call]] = {}
+        self._flying_bytes = 0
+        self._landed: list[asyncio.Task[Answer]] = []
+        self._woken = asyncio.Event()
+        self._suspects: deque[tuple[int, Call]] = deque()  # they were in flight when the model crashed
+        self._unsaved: Answers = []
+
+    async def run(self, rows: Iterator[Numbered]) -> None:
+        ahead: deque[Numbered] = deque()
+        unread, saved = True, time.monotonic()
+        try:
+            while unread or ahead or self._flying or self._suspects:
+                if unread and not ahead:
+                    # Rows of like length need little padding.
+                    some = await asyncio.to_thread(take, rows, min(_SORTED_ROWS, 16 * self._window))
+                    ahead, unread = deque(sorted(some, key=lambda row: -len(row[1].body))), bool(some)
+                self._launch(ahead)
+                if self._flying:
+                    alarm = asyncio.get_running_loop().call_later(SAVE_SECONDS, self._woken.set)
+                    await self._woken.wait()
+                    self._woken.clear()
+                    alarm.cancel()
+                self._collect()
+                if time.monotonic() >= saved + SAVE_SECONDS:
+                    self._launch(ahead)
+                    await self._flush()
+                    saved = time.monotonic()
+        except asyncio.CancelledError:
+            self._collect()
+            await self._flush()
+            raise
+        finally:
+            for task in self._flying:
+                task.cancel()
+        await self._flush()
+
+    async def _flush(self) -> None:
+        answers, self._unsaved = self._unsaved, []
+        await self._save(answers)
+
+    def _launch(self, ahead: deque[Numbered]) -> None:
+        if self._suspects:
+            if not self._flying:
+                self._start(*self._suspects[0], alone=True)
+            return
+        while ahead and len(self._flying) < self._window and self._flying_bytes < _MAX_BYTES:
+            number, call = ahead.popleft()
+            if isinstance(call, Answer):
+                self._unsaved.append((number, call))
+            else:
+                self._start(number, call, alone=False)
+
+    def _start(self, number: int, call: Call, alone: bool) -> None:
+        task = asyncio.create_task(self._ask_alone(call) if alone else self._ask_patiently(call))
+        self._flying[task] = number, call
+        self._flying_bytes += len(call.body)
+        task.add_done_callback(self._land)
+
+    def _land(self, task: asyncio.Task[Answer]) -> None:
+        if not task.cancelled():
+            task.exception()  # or asyncio would log those that follow the first
+            self._landed.append(task)
+            self._woken.set()
+
+    def _collect(self) -> None:
+        while self._landed:
+            task = self._landed.pop()
+            number, call = self._flying.pop(task)
+            self._flying_bytes -= len(call.body)
+            try:
+                self._unsaved.append((number, task.result()))
+            except Crashed:
+                self._suspects.append((number, call))
+            else:
+                if self._suspects and self._suspects[0][0] == number:
+                    self._suspects.popleft()
+
+    async def _ask_patiently(self, call: Call) -> Answer:
+        while True:
+            try:
+                return await self._ask(call)
+            except Crashed:
+                raise
+            except Unavailable:
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _ask_alone(self, call: Call) -> Answer:
+        for _ in range(_LONE_CRASHES):
+            try:
+                return await self._ask_patiently(call)
+            except Crashed:
+                continue
+        return refusal("the model's process died on this row each time that it was tried", 500)

@@ -1,0 +1,174 @@
+"""OpenAI's /v1/files and /v1/batches. They expect a Batches in `app.state.batches`."""
+
+import asyncio
+import errno
+import functools
+import shutil
+import sqlite3
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, BinaryIO, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.responses import FileResponse
+from starlette.routing import Route
+
+from tiffin.errors import BadInput, NotFound, TooLarge, Unavailable
+from tiffin.front.exchange import NEVER_A_PAGE, Exchange, json_route
+from tiffin.front.fields import Fields
+from tiffin.front.forms import spooled_form
+from tiffin.front.openai import envelope
+from tiffin.jobs.openai_lines import ENDPOINTS
+from tiffin.jobs.store import DAY, MAX_STORED_BYTES, RETENTION_SECONDS, Json, Store, new_id, now
+
+MAX_FILE_BYTES = 512 << 20
+
+_STATUSES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
+_Seconds = Annotated[int, Field(ge=3600, le=RETENTION_SECONDS)]
+_Key = Annotated[str, Field(max_length=64)]
+_Value = Annotated[str, Field(max_length=512)]
+
+
+class _Upload(Fields):
+    purpose: Literal["batch"]
+    seconds: _Seconds = Field(RETENTION_SECONDS, alias="expires_after[seconds]")
+
+
+class _Page(Fields):
+    after: str | None = None
+    limit: int | None = Field(None, ge=1, le=10_000)
+    order: Literal["asc", "desc"] = "desc"
+    purpose: str = ""
+
+
+class _Expiry(BaseModel):
+    seconds: _Seconds = RETENTION_SECONDS
+
+
+class _Batch(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    input_file_id: str
+    endpoint: str
+    completion_window: str = Field("24h", pattern=r"^[1-9][0-9]{0,2}[hd]$")
+    metadata: dict[_Key, _Value] | None = Field(None, max_length=16)
+    output_expires_after: _Expiry = _Expiry()
+
+
+def _route(path: str, method: str, answer: Callable[[Exchange, Store], Awaitable[Any]]) -> Route:
+    @json_route(envelope)
+    @functools.wraps(answer)
+    async def endpoint(exchange: Exchange) -> Any:
+        try:
+            return await answer(exchange, exchange.http.app.state.batches.store)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR):
+                raise
+            raise Unavailable(f"TIFFIN_DATA_DIR cannot be written: {error.strerror}") from None
+        except sqlite3.OperationalError as error:
+            raise Unavailable(f"TIFFIN_DATA_DIR cannot be used: {error}") from None
+
+    return Route(path, endpoint, methods=[method])
+
+
+async def _upload(exchange: Exchange, store: Store) -> Json:
+    room = await asyncio.to_thread(store.room)
+    async with spooled_form(exchange.http, MAX_FILE_BYTES) as form:
+        fields, upload = _Upload.parse({k: v for k, v in form.items() if isinstance(v, str)}), form.get("file")
+        if upload is None or isinstance(upload, str):
+            raise BadInput('the form needs a file in the field "file"')
+        if (upload.size or 0) > room:
+            raise TooLarge(f"the stored files would take more than {MAX_STORED_BYTES >> 30} GiB; delete some")
+        return await asyncio.to_thread(_keep, store, upload.file, (upload.filename or "upload")[:255], fields.seconds)
+
+
+def _keep(store: Store, content: BinaryIO, filename: str, seconds: int) -> Json:
+    path = store.path(new_id("file"))
+    try:
+        with path.open("xb") as target:
+            shutil.copyfileobj(content, target)
+        file = store.file_object(path.name, filename.encode(errors="replace").decode(), "batch", seconds)
+        store.add_file(file)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+    return file
+
+
+async def _files(exchange: Exchange, store: Store) -> Json:
+    page = _Page.parse(dict(exchange.http.query_params))
+    return await asyncio.to_thread(
+        store.page, "file", page.after, page.limit or 10_000, page.order == "asc", page.purpose
+    )
+
+
+async def _file(exchange: Exchange, store: Store) -> Json:
+    return await asyncio.to_thread(store.get, "file", exchange.http.path_params["id"])
+
+
+async def _content(exchange: Exchange, store: Store) -> FileResponse:
+    path = store.path((await _file(exchange, store))["id"])
+    if not path.is_file():
+        raise NotFound("the file's content is gone")
+    return FileResponse(path, headers=NEVER_A_PAGE, media_type="application/octet-stream")
+
+
+async def _delete(exchange: Exchange, store: Store) -> Json:
+    await asyncio.to_thread(store.delete_file, file_id := exchange.http.path_params["id"])
+    return {"id": file_id, "object": "file", "deleted": True}
+
+
+async def _create(exchange: Exchange, store: Store) -> Json:
+    body = await _Batch.read(exchange.http)
+    if body.endpoint not in ENDPOINTS:
+        raise BadInput(f"endpoint must be one of {', '.join(ENDPOINTS)}")
+    window = int(body.completion_window[:-1]) * (DAY if body.completion_window.endswith("d") else 3600)
+    if window > RETENTION_SECONDS:
+        raise BadInput(f"completion_window may be at most {RETENTION_SECONDS // DAY}d")
+    created = now()
+    batch = {
+        "id": new_id("batch"),
+        "object": "batch",
+        **body.model_dump(include={"input_file_id", "endpoint", "completion_window", "metadata"}),
+        "model": (await exchange.gateway.watch.known_status()).model_id,
+        "status": "validating",
+        "created_at": created,
+        "expires_at": created + window,
+        **dict.fromkeys(("output_file_id", "error_file_id", "errors", *(f"{status}_at" for status in _STATUSES))),
+        "request_counts": {"total": 0, "completed": 0, "failed": 0},
+    }
+    await asyncio.to_thread(store.add_batch, batch, {"output_seconds": body.output_expires_after.seconds})
+    exchange.http.app.state.batches.wake()
+    return batch
+
+
+async def _batches(exchange: Exchange, store: Store) -> Json:
+    page = _Page.parse(dict(exchange.http.query_params))
+    return await asyncio.to_thread(store.page, "batch", page.after, page.limit or 20)
+
+
+async def _batch(exchange: Exchange, store: Store) -> Json:
+    return await asyncio.to_thread(store.get, "batch", exchange.http.path_params["id"])
+
+
+async def _cancel(exchange: Exchange, store: Store) -> Json:
+    def cancelling(batch: Json) -> Json:
+        if batch["status"] not in ("validating", "in_progress", "cancelling", "cancelled"):
+            raise BadInput(f"a batch that is {batch['status']} cannot be cancelled")
+        return {} if batch["status"].startswith("cancel") else {"status": "cancelling"}
+
+    batch = await asyncio.to_thread(store.update, exchange.http.path_params["id"], cancelling)
+    exchange.http.app.state.batches.wake()
+    return batch
+
+
+ROUTES = [
+    _route("/v1/files", "POST", _upload),
+    _route("/v1/files", "GET", _files),
+    _route("/v1/files/{id}", "GET", _file),
+    _route("/v1/files/{id}", "DELETE", _delete),
+    _route("/v1/files/{id}/content", "GET", _content),
+    _route("/v1/batches", "POST", _create),
+    _route("/v1/batches", "GET", _batches),
+    _route("/v1/batches/{id}", "GET", _batch),
+    _route("/v1/batches/{id}/cancel", "POST", _cancel),
+]

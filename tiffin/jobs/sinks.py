@@ -1,0 +1,141 @@
+"""Writes a job's records as JSON Lines, CSV or Parquet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from tiffin.jobs.encoding import encode
+
+Record = dict[str, Any]  # an answer in it is an orjson.Fragment
+Records = Callable[[], Iterator[Record]]  # from the start, at each call
+Sink = Callable[[Path, Records, dict[str, Any]], None]  # the last has the Arrow types that are known
+
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
+_MAX_SPREAD_COLUMNS = 16
+_GROUP_ROWS = 4096
+_GROUP_BYTES = 4 << 20
+
+
+def write_json_lines(path: Path, records: Records, _types: dict[str, Any]) -> None:
+    with path.open("wb") as file:
+        file.writelines(encode(record) + b"\n" for record in records())
+
+
+def write_csv(path: Path, records: Records, _types: dict[str, Any]) -> None:
+    """Where every answer is one small object, as a label and its score are, each of its fields gets a column."""
+    shapes: dict[str, set[tuple[str, ...]]] = {}
+    for record in records():
+        for name, value in record.items():
+            seen = shapes.setdefault(name, set())
+            if isinstance(value, orjson.Fragment) and len(seen) < 2:
+                seen.add(tuple(_lone_object(_loaded(value))))
+    fields = {name: seen.pop() if len(seen) == 1 else () for name, seen in shapes.items()}
+
+    def cells(record: Record) -> Iterator[Any]:
+        for name, keys in fields.items():
+            value = _loaded(record.get(name))
+            yield from map(_lone_object(value).get, keys) if keys else [value]
+
+    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        # With every cell quoted, a spreadsheet that splits at semicolons cannot start a cell inside one.
+        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+        writer.writerow(
+            _cell(f"{name}.{key}" if keys else name) for name, keys in fields.items() for key in keys or [""]
+        )
+        writer.writerows(map(_cell, cells(record)) for record in records())
+
+
+def _loaded(value: Any) -> Any:
+    return json.loads(orjson.dumps(value)) if isinstance(value, orjson.Fragment) else value
+
+
+def _lone_object(value: Any) -> dict[str, Any]:
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return value if isinstance(value, dict) and len(value) <= _MAX_SPREAD_COLUMNS else {}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    written = encode(value)
+    return json.loads(written) if written.startswith(b'"') else written.decode()
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else _text(value)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def write_parquet(path: Path, records: Records, known: dict[str, Any]) -> None:
+    """A column whose values have no one type is written as text."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    misfits = (pa.ArrowException, OverflowError, UnicodeError)
+    types: dict[str, Any] = {}
+    as_text: set[str] = set()
+
+    def column(group: list[Record], name: str, kind: Any = None) -> Any:
+        values = [_loaded(record.get(name)) for record in group]
+        if name in as_text:
+            return pa.array([x if x is None else _text(x).encode(errors="replace") for x in values], pa.string())
+        return pa.array(values, kind)
+
+    for group in _groups(records()):
+        for name in dict.fromkeys(name for record in group for name in record):
+            try:
+                both = (types.setdefault(name, pa.null()), known.get(name) or column(group, name).type)
+                schema = pa.unify_schemas([pa.schema({"x": each}) for each in both], promote_options="permissive")
+                if schema[0].type != types[name]:
+                    pq.ParquetWriter(io.BytesIO(), schema).close()  # it has no place for an empty object
+                types[name] = schema[0].type
+            except misfits:
+                as_text.add(name)
+
+    def attempt() -> bool:
+        plain = {name: pa.string() if name in as_text or kind == pa.null() else kind for name, kind in types.items()}
+        schema = pa.schema([(name.encode(errors="replace").decode(), kind) for name, kind in plain.items()])
+        with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
+            for group in _groups(records()):
+                columns = []
+                for name, kind in plain.items():
+                    try:
+                        columns.append(column(group, name, kind))
+                    except misfits:  # such as a long integer among fractions
+                        if name in as_text:
+                            raise
+                        as_text.add(name)
+                        return False
+                writer.write_table(pa.Table.from_arrays(columns, schema=schema))
+        return True
+
+    while not attempt():
+        pass
+
+
+def _groups(records: Iterator[Record]) -> Iterator[list[Record]]:
+    group: list[Record] = []
+    size = 0
+    for record in records:
+        group.append(record)
+        size += len(encode(record))
+        if len(group) == _GROUP_ROWS or size > _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+SINKS: dict[str, Sink] = {
+    ".jsonl": write_json_lines,
+    ".ndjson": write_json_lines,
+    ".csv": write_csv,
+    ".parquet": write_parquet,
+}

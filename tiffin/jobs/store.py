@@ -1,0 +1,182 @@
+"""The files and batches of /v1/files and /v1/batches, in TIFFIN_DATA_DIR. Several servers may share it."""
+
+import json
+import os
+import re
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from tiffin.errors import BadInput, NotFound, TooLarge, quoted
+from tiffin.jobs.database import Database
+from tiffin.jobs.journal import sync
+
+Json = dict[str, Any]
+Kind = Literal["file", "batch"]
+
+FORMAT = 1
+DAY = 86_400
+RETENTION_SECONDS = 30 * DAY
+MAX_STORED_BYTES = 20 << 30
+MAX_OPEN_BATCHES = 1000
+OPEN = ("validating", "in_progress", "finalizing", "cancelling")
+
+# An object is kept as the API shows it. `keep_until` is null while a batch is open.
+_TABLES = """
+CREATE TABLE objects (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE NOT NULL, kind TEXT NOT NULL, keep_until INTEGER,
+    shown TEXT NOT NULL, private TEXT NOT NULL DEFAULT '{}');
+CREATE INDEX by_age ON objects (keep_until)
+"""
+_OWN_NAME = re.compile(r"(file-|batch_)[0-9a-f]{32}")
+
+
+def new_id(kind: Kind) -> str:
+    return ("file-" if kind == "file" else "batch_") + uuid.uuid4().hex
+
+
+def now() -> int:
+    return int(time.time())
+
+
+class Store:
+    """Every method may wait for the disk. Nothing is made there before the first upload."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._index = root / "index.sqlite"
+        self._database: Database | None = None
+        self._opening = threading.Lock()
+
+    def path(self, object_id: str) -> Path:
+        """A file's content, or the folder of a batch's progress."""
+        return self._root / "content" / object_id
+
+    def _open(self) -> Database:
+        with self._opening:
+            if not self._database:
+                self._root.mkdir(0o700, parents=True, exist_ok=True)
+                (self._root / "content").mkdir(exist_ok=True)
+                self._database = Database(self._index, FORMAT, _TABLES)
+            return self._database
+
+    def _select(self, query: str, *values: object) -> list[Any]:
+        return self._open().select(query, *values) if self._database or os.path.exists(self._index) else []
+
+    def get(self, kind: Kind, object_id: str) -> Json:
+        found = self._select("SELECT shown FROM objects WHERE kind = ? AND id = ?", kind, object_id)
+        if not found:
+            raise NotFound(f"there is no {kind} {quoted(object_id, 60)}")
+        return json.loads(found[0][0])
+
+    def private(self, batch_id: str) -> Json:
+        return json.loads(self._select("SELECT private FROM objects WHERE id = ?", batch_id)[0][0])
+
+    def page(self, kind: Kind, after: str | None, limit: int, ascending: bool = False, purpose: str = "") -> Json:
+        start = (
+            self._select("SELECT number FROM objects WHERE id = ?", after) if after else [(0 if ascending else 1e18,)]
+        )
+        if not start:
+            raise NotFound(f"there is no {kind} {quoted(after, 60)} to list after")
+        query = "SELECT shown FROM objects WHERE kind = ? AND ? IN ('', json_extract(shown, '$.purpose')) AND number "
+        query += "> ? ORDER BY number LIMIT ?" if ascending else "< ? ORDER BY number DESC LIMIT ?"
+        found = self._select(query, kind, purpose, start[0][0], limit + 1)
+        data = [json.loads(shown) for (shown,) in found[:limit]]
+        ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
+        return {"object": "list", "data": data, **ends, "has_more": len(found) > limit}
+
+    def room(self) -> int:
+        """The bytes that may still be uploaded."""
+        ((stored,),) = self._open().select("SELECT total(json_extract(shown, '$.bytes')) FROM objects")
+        return max(0, MAX_STORED_BYTES - int(stored))
+
+    def file_object(self, file_id: str, filename: str, purpose: str, keep_seconds: int) -> Json:
+        """For content that has been written to its path."""
+        path = self.path(file_id)
+        sync(path)
+        sync(path.parent)
+        sizes = {"bytes": path.stat().st_size, "created_at": now(), "expires_at": now() + keep_seconds}
+        return {
+            "id": file_id,
+            "object": "file",
+            **sizes,
+            "filename": filename,
+            "purpose": purpose,
+            "status": "processed",
+        }
+
+    def add_file(self, file: Json) -> None:
+        with self._open().transaction() as sql:
+            _insert(sql, file, file["expires_at"])
+
+    def delete_file(self, file_id: str) -> None:
+        self.get("file", file_id)
+        with self._open().transaction() as sql:
+            if users := [batch["id"] for batch in _open_batches(sql.execute) if batch["input_file_id"] == file_id]:
+                raise BadInput(f"{users[0]} is reading this file; cancel it or let it end")
+            sql.execute("DELETE FROM objects WHERE id = ?", (file_id,))
+        self.path(file_id).unlink(missing_ok=True)
+
+    def add_batch(self, batch: Json, private: Json) -> None:
+        if self.get("file", batch["input_file_id"])["purpose"] != "batch":
+            raise BadInput("input_file_id must name a file whose purpose is batch")
+        with self._open().transaction() as sql:
+            if not sql.execute("SELECT 1 FROM objects WHERE id = ?", (batch["input_file_id"],)).fetchone():
+                raise NotFound("the input file has just been deleted")
+            if len(_open_batches(sql.execute)) >= MAX_OPEN_BATCHES:
+                raise TooLarge(f"{MAX_OPEN_BATCHES} batches are open already")
+            _insert(sql, batch, None, private)
+
+    def open_batches(self) -> list[Json]:
+        """The oldest first."""
+        return _open_batches(self._select)
+
+    def update(self, batch_id: str, change: Callable[[Json], Json], files: Iterable[Json] = ()) -> Json:
+        """`change` gets the batch as it is, and returns the fields to set."""
+        self.get("batch", batch_id)
+        with self._open().transaction() as sql:
+            batch = json.loads(sql.execute("SELECT shown FROM objects WHERE id = ?", (batch_id,)).fetchone()[0])
+            if not (fields := change(batch)):
+                return batch
+            if fields.get("status", batch["status"]) != batch["status"]:
+                batch[f"{fields['status']}_at"] = now()
+            batch |= fields
+            keep_until = None if batch["status"] in OPEN else now() + RETENTION_SECONDS
+            values = (json.dumps(batch), keep_until, batch_id)
+            sql.execute("UPDATE objects SET shown = ?, keep_until = ? WHERE id = ?", values)
+            for file in files:
+                _insert(sql, file, file["expires_at"])
+        return batch
+
+    def sweep(self) -> None:
+        """Removes what has expired, and what a crash left behind."""
+        if not self._select("SELECT 1"):
+            return
+        with self._open().transaction() as sql:
+            batches = _open_batches(sql.execute)
+            read = {batch["input_file_id"] for batch in batches}
+            expired = sql.execute("SELECT id FROM objects WHERE keep_until <= ?", (now(),)).fetchall()
+            sql.executemany("DELETE FROM objects WHERE id = ?", [each for each in expired if each[0] not in read])
+            kept = {name for (name,) in sql.execute("SELECT id FROM objects WHERE kind = 'file' OR keep_until IS NULL")}
+        for path in self.path("").iterdir():
+            with suppress(FileNotFoundError):  # another server was first
+                # A young one may be an upload that is still arriving.
+                unwanted = (path.name,) in expired or path.stat().st_mtime < now() - DAY
+                if unwanted and path.name not in kept and _OWN_NAME.fullmatch(path.name):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _insert(sql: Any, shown: Json, keep_until: int | None, private: Json | None = None) -> None:
+    values = (shown["id"], shown["object"], keep_until, json.dumps(shown), json.dumps(private or {}))
+    sql.execute("INSERT INTO objects (id, kind, keep_until, shown, private) VALUES (?, ?, ?, ?, ?)", values)
+
+
+def _open_batches(select: Callable[[str], Any]) -> list[Json]:
+    return [
+        json.loads(shown) for (shown,) in select("SELECT shown FROM objects WHERE keep_until IS NULL ORDER BY number")
+    ]
