@@ -167,6 +167,8 @@ def test_any_table_is_read_as_it_was_written(tmp_path_factory, rows, delimiter, 
     [
         ("in.csv", b"a,b\n1,2\n", "--column"),
         ("in.csv", b'inputs,b\n1,2\n"3,4\n', "unclosed quote"),
+        ("in.csv", b"id,type\n1,link\n2,text\n3,link\n", "--column"),
+        ("in.json", b'{"text": {"0": "a", "1": "b"}}', "records"),
         ("in.jsonl", b'{"a": 1}\n', "no value for inputs"),
         ("in.txt", "é".encode("cp1252"), "--encoding"),
         ("in.txt", b"\n", "no rows"),
@@ -195,11 +197,15 @@ def test_a_rows_own_columns_are_kept(batch, instant, tmp_path, monkeypatch):
     assert (first["day"], first["price"]) == ("2024-02-01", "1.10")
 
     monkeypatch.setattr("tiffin.jobs.sinks._GROUP_ROWS", 1)
-    rows = [{"inputs": "a", "id": 2**70, "n": 2**60 + 1, "o": {}}, {"inputs": ["b"], "id": "x", "n": 0.5, "late": 1}]
+    rows = [
+        {"inputs": "a", "b": True, "id": 2**70, "n": 2**60 + 1, "o": {}},
+        {"inputs": ["b"], "id": "x", "n": 0.5, "late": 1, "b": 1.5},
+    ]
     (tmp_path / "in.jsonl").write_text(jsonl(rows))
     assert batch("in.jsonl", "mixed.parquet")[0] == batch("in.jsonl", "mixed.jsonl")[0] == 0
     mixed = pq.read_table(tmp_path / "mixed.parquet").to_pydict()
     assert (mixed["id"], mixed["n"], mixed["late"]) == ([str(2**70), "x"], [str(2**60 + 1), "0.5"], [None, 1])
+    assert mixed["b"] == ["true", "1.5"]
     assert read_jsonl((tmp_path / "mixed.jsonl").read_text())[0].items() >= rows[0].items()
 
 
@@ -218,18 +224,44 @@ def test_a_row_that_kills_the_model_fails_alone(batch, tmp_path):
 def test_it_notices_changes_and_overwrites_only_its_own(batch, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text('"a"\n')
-    assert "not this job's output" in batch("in.jsonl", "in.jsonl", "--restart")[1]
+    assert "not this job's output" in batch("in.jsonl", "in.jsonl", "--replace")[1]
     assert batch("in.jsonl", "out.jsonl")[0] == batch("in.jsonl", "out.jsonl")[0] == 0
     assert "the options changed" in batch("in.jsonl", "out.jsonl", "--chat")[1]
-    with (tmp_path / "model" / "handler.py").open("a") as file:
-        file.write("# edited")
+    (tmp_path / "model" / "model.pt").write_text("other weights")
     assert "the model changed" in batch("in.jsonl", "out.jsonl")[1]
+    assert batch("in.jsonl", "out.jsonl", "--replace")[0] == 0
     source.write_text('"b"\n')
     assert "the input changed" in batch("in.jsonl", "out.jsonl")[1]
-    assert batch("in.jsonl", "out.jsonl", "--restart")[0] == 0
+    assert batch("in.jsonl", "out.jsonl", "--replace", model=tmp_path / "typo")[0] == 2 and output.exists()
+    assert batch("in.jsonl", "out.jsonl", "--replace")[0] == 0
     assert read_jsonl(output.read_text())[0]["output"] == {"echo": "b"}
     output.write_text("mine")
-    assert (batch("in.jsonl", "out.jsonl", "--restart")[0], output.read_text()) == (2, "mine")
+    assert (batch("in.jsonl", "out.jsonl", "--replace")[0], output.read_text()) == (2, "mine")
+
+
+def test_an_input_that_changes_under_the_job_spoils_no_answer(batch, tmp_path, monkeypatch):
+    def answer(rows, loaded, save):
+        loaded("echo")
+        changed.write_text("late")
+        save([(at, Answer(200, b'"%s"' % call.body)) for at, call in rows])
+
+    monkeypatch.setattr(cli, "Here", lambda _: answer)
+    (tmp_path / "in").mkdir()
+    for name in "01":
+        (tmp_path / "in" / f"{name}.wav").write_text(name)
+    changed = tmp_path / "in" / "0a.wav"
+    assert batch("in", "out.csv")[0] == 0
+    assert [(row["file"], row["output"]) for row in table(tmp_path / "out.csv")] == [("0.wav", "0"), ("1.wav", "1")]
+    (tmp_path / "in.txt").write_text("a")
+    for source, changed in (("in", tmp_path / "in" / "1.wav"), ("in.txt", tmp_path / "in.txt")):
+        assert f"{changed} changed while" in batch(source, "out.jsonl")[1] and not saved_rows(tmp_path / "out.jsonl")
+
+
+def test_cells_keep_their_indentation_and_messages_are_read(batch, instant, tmp_path):
+    (tmp_path / "in.csv").write_text('code,messages\n    pass,"[{""role"": ""user"", ""content"": ""Hi""}]"\n')
+    batch("in.csv", "out.jsonl")
+    (row,) = read_jsonl((tmp_path / "out.jsonl").read_text())
+    assert (row["code"], row["output"]["inputs"]) == ("    pass", user("Hi"))
 
 
 def test_format_1_resumes_and_a_later_one_is_left_alone(batch, instant, tmp_path):
@@ -321,5 +353,5 @@ def test_ray_with_an_actor_that_dies(tmp_path):
     assert (job.returncode, (tmp_path / "out.jsonl").read_text()) == (1, wanted), said
 
     (tmp_path / "model" / "handler.py").write_text("raise OSError('no weights')")
-    job = start(*arguments, "--ray", "local", "--restart")
+    job = start(*arguments, "--ray", "local", "--replace")
     assert ("no weights" in job.communicate()[1], job.returncode) == (True, 2)

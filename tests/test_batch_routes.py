@@ -80,6 +80,12 @@ def test_files_that_fail_validation_and_the_list(embedder):
     assert ended(client, create(client, jsonl([line]).encode("utf-16"))).status == "completed"
 
 
+def test_files_can_be_deleted_while_they_are_listed(embedder):
+    client = client_of(embedder)
+    made = {client.files.create(file=b"x", purpose="batch").id for _ in range(5)}
+    assert {client.files.delete(each.id).id for each in client.files.list(limit=2)} >= made
+
+
 def test_refusals(embedder):
     client = client_of(embedder)
     with pytest.raises(openai.BadRequestError, match="purpose"):

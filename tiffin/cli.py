@@ -3,6 +3,7 @@
 import argparse
 import sqlite3
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--chat", action="store_true", help="send each text as a user's message")
     add("--parameters", default="{}", metavar="JSON", help="the task's, for every row")
     add("--encoding", help="of the input (default: UTF-8, or what its byte order mark says)")
-    add("--restart", action="store_true", help="discard this output's earlier work")
+    add("--replace", action="store_true", help="discard earlier work, if the input, options or model have changed")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster; `local` starts one")
     add("--actors", type=int, metavar="N", help="copies of the model on Ray (default: one for each GPU, or node)")
     return parser
@@ -55,6 +56,9 @@ def main(given: list[str] | None = None) -> int:
         return _say(f"tiffin: {error}", _NOT_FINISHED)
     except (OSError, sqlite3.Error) as error:
         return _say(f"tiffin: {error}. Finished rows are kept, and the same command resumes.", _NOT_FINISHED)
+    except Exception:  # Python's own exit code would say that the job finished
+        traceback.print_exc()
+        return _NOT_FINISHED
     except KeyboardInterrupt:
         return _say("tiffin: stopped. Finished rows are kept, and the same command resumes.", _INTERRUPTED)
     done, failed, truncated = (summary[name] for name in ("done", "failed", "truncated"))
@@ -76,7 +80,7 @@ def _batch(arguments: argparse.Namespace) -> dict[str, Any]:
     chat = arguments.chat or bool(arguments.prompt)
     asking = Asking(tuple(arguments.column), _template(arguments, settings), chat, parameters)
     answer = OnRay(settings, arguments.ray, arguments.actors) if arguments.ray else Here(settings)
-    return Job(arguments.input, arguments.encoding, asking).run(arguments.output, answer, arguments.restart)
+    return Job(arguments.input, arguments.encoding, asking).run(arguments.output, answer, arguments.replace)
 
 
 def _template(arguments: argparse.Namespace, settings: Settings) -> Template | None:

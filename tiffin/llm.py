@@ -139,7 +139,7 @@ class LLM:
         groups = [order[at : at + _TEXTS_PER_REQUEST] for at in range(0, len(order), _TEXTS_PER_REQUEST)]
         requests = (([inputs[at] for at in group], len(group)) for group in groups)
         asked = ((Request(texts, task="sentence-embeddings"), count) for texts, count in requests)
-        replies = self._ask(asked, len(inputs), _EMBEDDING_WINDOW, use_tqdm, lambda _: "a prompt")
+        replies = self._ask(asked, len(inputs), _EMBEDDING_WINDOW, use_tqdm, lambda _: "embed")
         if cut := sum(reply.truncated for reply in replies):
             warnings.warn(f"{cut} of the texts were longer than the model reads, and were cut", stacklevel=2)
         vectors = dict(zip(order, (each for reply in replies for each in reply.result["embeddings"]), strict=True))

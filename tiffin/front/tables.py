@@ -42,8 +42,7 @@ class Table:
         found = [
             (skipped, -len(cells), delimiter, cells, wanted)
             for delimiter in _DELIMITERS
-            for skipped, cells in enumerate(_first_rows(start, delimiter))
-            if (wanted := next((each for each in column_sets if set(_names(each)) <= set(_names(cells))), None))
+            for skipped, cells, wanted in _headers(_first_rows(start, delimiter), column_sets)
         ]
         if not found:
             choices = (f"{'columns' if each[1:] else 'a column'} named {' and '.join(each)}" for each in column_sets)
@@ -57,6 +56,10 @@ class Table:
                 raise BadInput(f"the CSV header has two columns named {name}")
         # A lone column is saved with its commas unquoted wherever the list separator is a semicolon.
         self._delimiter = delimiter if len(cells) > 1 else _NO_DELIMITER
+        # Otherwise a cell's leading spaces are its own.
+        self._spaced = len(cells) > 1 and f"{delimiter} " in delimiter.join(
+            _first_rows(start, delimiter, False)[self._skipped]
+        )
         self._quote: str | None = '"'
         if self._delimiter == "\t":  # spreadsheets quote tab-separated cells, and most other tools do not
             try:
@@ -80,10 +83,9 @@ class Table:
             yield cells, fault
 
     def _lines(self) -> Iterator[tuple[int, list[str]]]:
-        spaced = len(self.header) > 1
         with self._open() as file:
             reader = csv.reader(
-                file, delimiter=self._delimiter, quotechar=self._quote, skipinitialspace=spaced, strict=True
+                file, delimiter=self._delimiter, quotechar=self._quote, skipinitialspace=self._spaced, strict=True
             )
             try:
                 yield from ((reader.line_num, cells) for cells in islice(reader, self._skipped + 1, None))
@@ -91,9 +93,22 @@ class Table:
                 raise BadInput(f"line {reader.line_num} of the CSV has a stray or unclosed quote") from None
 
 
-def _first_rows(text: str, delimiter: str) -> Iterator[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    return islice(reader, _HEADER_SEARCH_ROWS)
+def _first_rows(text: str, delimiter: str, spaced: bool = True) -> list[list[str]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced)
+    return list(islice(reader, _HEADER_SEARCH_ROWS))
+
+
+def _headers(
+    rows: list[list[str]], column_sets: Sequence[Sequence[str]]
+) -> Iterator[tuple[int, list[str], Sequence[str]]]:
+    widest = 0
+    for skipped, cells in enumerate(rows):
+        filled = sum(map(bool, _names(cells)))
+        wanted = next((each for each in column_sets if set(_names(each)) <= set(_names(cells))), None)
+        # A word such as "text" may well be a value. Then what stands above it is too wide to be a title.
+        if wanted and (wanted in INPUT_COLUMNS or widest < filled):
+            yield skipped, cells, wanted
+        widest = max(widest, filled)
 
 
 def _names(cells: Sequence[str]) -> list[str]:

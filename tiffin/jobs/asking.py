@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tiffin.errors import BadInput, TooLarge, quoted
-from tiffin.front.jsons import json_object
+from tiffin.front.jsons import json_object, json_value
 from tiffin.front.media import MAX_MEDIA_BODY_BYTES
 from tiffin.front.tables import INPUT_COLUMNS
 from tiffin.jobs import openai_lines
@@ -55,6 +55,8 @@ class Asking:
 
         def cell(name: str) -> Any:
             value = columns[name] if name in columns else loose.get(name.strip().lower())
+            if name == "messages" and isinstance(value, str) and value.lstrip().startswith("["):  # in a CSV
+                return json_value(value, "the column messages")
             # As Hugging Face's data sets keep an image or a recording.
             return value["bytes"] if isinstance(value, dict) and isinstance(value.get("bytes"), bytes) else value
 

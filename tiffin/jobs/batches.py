@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -46,6 +47,7 @@ class Batches:
         self._woken = asyncio.Event()
         self._working: dict[str, asyncio.Task[None]] = {}
         self._answering: str | None = None  # only one batch at a time asks the model
+        self._retry_at: dict[str, float] = {}
         self._keeper = asyncio.create_task(self._keep_working())
 
     def wake(self) -> None:
@@ -77,9 +79,10 @@ class Batches:
         """A batch that needs no model does not wait for its turn."""
         name, status = batch["id"], self._app.state.gateway.watch.status
         asks = batch["status"] == "in_progress" and now() < batch["expires_at"]
-        if name in self._working or len(self._working) > (self._answering is not None) + asks:
+        busy = self._answering if asks else self._working.keys() - {self._answering}
+        if busy or name in self._working or time.monotonic() < self._retry_at.get(name, 0):
             return
-        if asks and (self._answering or not status or status.model_id != batch["model"]):
+        if asks and (not status or status.model_id != batch["model"]):
             return
         (folder := self.store.path(name)).mkdir(exist_ok=True)
         lock = FileLock(folder / "lock")
@@ -91,7 +94,11 @@ class Batches:
     async def _work(self, name: str, lock: FileLock) -> None:
         try:
             batch = await asyncio.to_thread(self.store.get, "batch", name)
-            if batch["status"] == "validating":
+            self._retry_at.pop(name, None)
+            if batch["status"] in OPEN and not os.path.lexists(self.store.path(batch["input_file_id"])):
+                gone = {"object": "list", "data": [{"code": "invalid_file", "message": "the input file is gone"}]}
+                batch = await asyncio.to_thread(self.store.update, name, lambda _: {"status": "failed", "errors": gone})
+            elif batch["status"] == "validating":
                 batch = await asyncio.to_thread(self._validate, batch)
             elif batch["status"] in OPEN:
                 with closing(await asyncio.to_thread(Journal, self.store.path(name))) as journal:
@@ -101,10 +108,10 @@ class Batches:
             if batch["status"] not in OPEN:
                 await asyncio.to_thread(shutil.rmtree, self.store.path(name), True)
         except Unavailable:
-            await asyncio.sleep(_POLL_SECONDS)
+            self._retry_at[name] = time.monotonic() + _POLL_SECONDS
         except Exception:
             logger.exception("%s cannot go on; its finished requests are kept, and it is tried again soon", name)
-            await asyncio.sleep(_RETRY_SECONDS)
+            self._retry_at[name] = time.monotonic() + _RETRY_SECONDS
         finally:
             lock.release()
             self._answering = None if name == self._answering else self._answering
@@ -185,6 +192,8 @@ class Batches:
             return {"status": "finalizing"} if whole and latest["status"] == "in_progress" else {}
 
         batch = self.store.update(name, finalizing)
+        if batch["status"] == "in_progress" and now() < batch["expires_at"]:
+            return batch  # another server has just validated it
         status = {"finalizing": "completed", "cancelling": "cancelled", "in_progress": "expired"}[batch["status"]]
         total, keep_seconds = batch["request_counts"]["total"], self.store.private(name)["output_seconds"]
         ids = self._write_results(batch, journal, status) if total else {}

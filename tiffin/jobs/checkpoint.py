@@ -27,35 +27,40 @@ class Checkpoint:
         self._draft.unlink(missing_ok=True)
         self._facts = saved.facts()
         self.published = os.path.lexists(output)
-        if self.published and not (output.is_file() and file_digest(output) == self._facts.get("output")):
-            raise _not_ours(output)
+        if self.published:
+            self._require_own_output()
         self._has_work = self.published or saved.counts().done > 0
 
     @property
     def summary(self) -> dict[str, Any]:
         return self._facts["summary"]
 
-    def require_same(self, **facts: Any) -> None:
-        """As when the saved rows were answered."""
-        for name, value in facts.items():
-            if self._facts.get(name) == value:
-                continue
-            if self._has_work and name in self._facts:
-                raise StartupError(
-                    f"the {name} changed since {self._output} was begun; "
-                    "--restart discards that work, and another -o keeps it"
-                )
-            self.journal.note(**{name: value})
-            self._facts[name] = value
+    def finished(self, total: int) -> bytearray:
+        return bytearray(b"\1" * total) if self.published else self.journal.finished(total)
 
-    def save(self, answers: list[Any]) -> None:
-        self.journal.save(answers)
-        self._has_work |= bool(answers)
+    def is_outdated(self, facts: dict[str, Any], may_be: bool) -> bool:
+        """Whether there is work that was done under other facts. Raises if there is, and may not be."""
+        differing = [name for name, value in facts.items() if self._has_work and self._facts.get(name) != value]
+        if differing and not may_be:
+            raise StartupError(
+                f"the {differing[0]} changed since {self._output} was begun; "
+                "--replace discards that work, and another -o keeps it"
+            )
+        return bool(differing)
 
-    def restart(self) -> None:
-        self._output.unlink(missing_ok=True)
-        self.journal.forget(facts=True)
-        self._facts, self.published, self._has_work = {}, False, False
+    def adopt(self, facts: dict[str, Any]) -> None:
+        """Discards whatever was done under others."""
+        if any(self._facts.get(name) != value for name, value in facts.items()):
+            if self.published:
+                self._require_own_output()
+                self._output.unlink()
+            self.journal.forget(facts=True)
+            self.journal.note(**facts)
+            self._facts, self.published, self._has_work = dict(facts), False, False
+
+    def _require_own_output(self) -> None:
+        if not (self._output.is_file() and file_digest(self._output) == self._facts.get("output")):
+            raise _not_ours(self._output)
 
     def publish(self, write: Callable[[Path], None], counts: Counts, first_error: str | None) -> None:
         """The output appears whole or not at all."""

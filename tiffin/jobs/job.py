@@ -20,12 +20,16 @@ from tiffin.jobs.checkpoint import Checkpoint, checkpoint_of
 from tiffin.jobs.local import LocalModel
 from tiffin.jobs.pump import Answers, Numbered, Pump
 from tiffin.jobs.sinks import SINKS, Record
-from tiffin.jobs.sources import MEDIA_TYPES, Folder, Row, open_source
+from tiffin.jobs.sources import Folder, Row, open_source
 from tiffin.settings import Settings
 
 _ADDED_COLUMNS = ("output", "error", "truncated")
 _CUTS = {0: None, INPUT_CUT: "input", OUTPUT_CUT: "output", INPUT_CUT + OUTPUT_CUT: "both"}
 _MAX_COLUMNS = 10_000
+
+
+class _Discarded(Exception):
+    """Rows that were left out as finished are now to be answered too."""
 
 
 class Answerer(Protocol):
@@ -65,7 +69,7 @@ class Job:
         self._bar: Any = None
         try:
             self._source = open_source(input_path, encoding, asking.column_sets)
-            self._stamp, self._digest = self._source.stamp(), self._source.digest()
+            self._digest = self._source.digest()
             self._survey()
         except (BadInput, OSError, EOFError, UnicodeError, csv.Error, zlib.error) as error:
             raise StartupError(f"{input_path}: {error}") from None
@@ -92,27 +96,30 @@ class Job:
             raise BadInput("--column, --template, --prompt and --chat are for rows with columns")
         if self._openai and given.parameters:
             raise BadInput("its lines are whole requests, so --parameters cannot apply")
-        if isinstance(self._source, Folder) and (
-            others := sum(path.suffix.lower() not in MEDIA_TYPES for path in self._source.files())
-        ):
-            print(f"Leaving out {others} files that are not images or recordings.", file=sys.stderr)
+        if isinstance(self._source, Folder) and self._source.left_out:
+            print(f"Leaving out {self._source.left_out} files that are not images or recordings.", file=sys.stderr)
 
-    def run(self, output: Path, answer: Answerer, restart: bool) -> dict[str, Any]:
+    def run(self, output: Path, answer: Answerer, replace: bool) -> dict[str, Any]:
         """Returns the summary."""
-        given, template = self._asking, self._asking.template
-        options = [list(given.columns), template and template.model_dump(mode="json"), given.chat, given.parameters]
         with checkpoint_of(output) as checkpoint:
-            if restart:
-                checkpoint.restart()
-            checkpoint.require_same(input=self._digest, options=[*options, self._encoding])
-            self._answer_the_rest(checkpoint, answer)
+            try:
+                self._answer_the_rest(checkpoint, answer, replace)
+            except _Discarded:
+                self._answer_the_rest(checkpoint, answer, replace=False)
             if not checkpoint.published:
                 self._publish(checkpoint, output)
             return checkpoint.summary
 
-    def _answer_the_rest(self, checkpoint: Checkpoint, answer: Answerer) -> None:
-        finished = b"\1" * self._total if checkpoint.published else checkpoint.journal.finished(self._total)
-        done, failed = finished.count(1), checkpoint.journal.counts().failed
+    def _answer_the_rest(self, checkpoint: Checkpoint, answer: Answerer, replace: bool) -> None:
+        given, template = self._asking, self._asking.template
+        options = [list(given.columns), template and template.model_dump(mode="json"), given.chat, given.parameters]
+        facts = {"input": self._digest, "options": [*options, self._encoding]}
+        # Nothing is discarded before the model has loaded.
+        if outdated := checkpoint.is_outdated(facts, replace):
+            finished, failed = bytearray(self._total), 0
+        else:
+            finished, failed = checkpoint.finished(self._total), checkpoint.journal.counts().failed
+        done = finished.count(1)
 
         def left() -> Iterator[Numbered]:
             if done < self._total:
@@ -120,16 +127,20 @@ class Job:
                 yield from ((number, self._call(row)) for number, row in numbered if not finished[number])
 
         def loaded(fingerprint: str) -> None:
-            checkpoint.require_same(model=fingerprint)
+            if facts.setdefault("model", fingerprint) != fingerprint:
+                raise StartupError("the cluster's nodes have different versions of the model")
             if self._bar is None:
+                discards = checkpoint.is_outdated(facts, replace)
+                checkpoint.adopt(facts)
+                if discards and not outdated:
+                    raise _Discarded
                 pause = 0.2 if sys.stderr.isatty() else 10
                 self._bar = tqdm(total=self._total, initial=done, unit="row", smoothing=0.02, mininterval=pause)
 
         def save(answers: Answers) -> None:
             nonlocal failed
-            if self._source.stamp() != self._stamp:
-                raise self._changed()
-            checkpoint.save(answers)
+            self._source.require_unchanged()
+            checkpoint.journal.save(answers)
             failed += sum(each.error is not None for _, each in answers)
             self._bar.set_postfix_str(f"{failed} failed" if failed else "", refresh=False)
             self._bar.update(len(answers))
@@ -154,10 +165,8 @@ class Job:
                 yield self._record(number, row, answer, whole=output.suffix.lower() in (".csv", ".parquet"))
 
         def write(draft: Path) -> None:
-            self._require_unchanged()
             SINKS[output.suffix.lower()](draft, records, {} if self._openai else self._source.types)
-            if self._source.stamp() != self._stamp:
-                raise self._changed()
+            self._source.require_unchanged()
 
         first = saved.select("SELECT row, error FROM answers WHERE error IS NOT NULL ORDER BY row LIMIT 1")
         checkpoint.publish(write, saved.counts(), f"row {first[0][0] + 1}: {first[0][1]}" if first else None)
@@ -175,10 +184,3 @@ class Job:
             prefix += "tiffin_"
         values = (None if answer.error else orjson.Fragment(answer.body), answer.error, _CUTS[answer.cuts])
         return columns | {prefix + name: value for name, value in zip(_ADDED_COLUMNS, values, strict=True)}
-
-    def _require_unchanged(self) -> None:
-        if self._source.digest() != self._digest:
-            raise self._changed()
-
-    def _changed(self) -> StartupError:
-        return StartupError(f"{self._source.path} changed while the job ran; restore it to resume, or use --restart")

@@ -86,8 +86,10 @@ class LocalModel:
             digest.update(folder.name.encode())
             return digest.hexdigest()
         names = list(list_folder(folder))
-        for name in sorted({*needed_files(names, "pytorch"), *(each for each in names if each.endswith(".py"))}):
-            if ".tiffin/" not in name:  # a job's own progress
+        has_code = any(name.endswith(".py") for name in names)  # which may read any file
+        outputs = tuple(name.partition(".tiffin/")[0] for name in names if ".tiffin/" in name)
+        for name in sorted(names if has_code else needed_files(names, "pytorch")):
+            if not name.startswith((".", *outputs)) and not name.endswith((".pyc", ".log")):
                 with (folder / name).open("rb") as file:
                     digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()

@@ -16,7 +16,8 @@ ENDPOINTS = (
 
 
 def is_request(line: dict[str, Any]) -> bool:
-    return {"custom_id", "url", "body"} <= line.keys()
+    """Also one that lacks a part."""
+    return ("custom_id" in line) + str(line.get("url")).startswith("/") + isinstance(line.get("body"), dict) >= 2
 
 
 def call_of(line: dict[str, Any]) -> Call:

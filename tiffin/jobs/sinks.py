@@ -86,6 +86,8 @@ def write_parquet(path: Path, records: Records, known: dict[str, Any]) -> None:
         values = [_loaded(record.get(name)) for record in group]
         if name in as_text:
             return pa.array([x if x is None else _text(x).encode(errors="replace") for x in values], pa.string())
+        if {bool, float} <= set(map(type, values)) or (kind == pa.float64() and bool in map(type, values)):
+            raise pa.ArrowInvalid("true would become 1.0")
         return pa.array(values, kind)
 
     for group in _groups(records()):

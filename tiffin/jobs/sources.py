@@ -7,12 +7,13 @@ import io
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from tiffin.errors import BadInput, quoted
+from tiffin.errors import BadInput, StartupError, quoted
 from tiffin.front.jsons import require_within_limits
 from tiffin.front.media import MAX_BODY_BYTES, marked_charset
 from tiffin.front.tables import Table
@@ -37,6 +38,7 @@ class Row(NamedTuple):
 class Source:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._stamp = _stamp(path)
         self.types: dict[str, Any] = {}  # Arrow's, for the columns that have one
 
     def rows(self) -> Iterator[Row]:
@@ -45,10 +47,21 @@ class Source:
     def digest(self) -> str:
         return file_digest(self.path)
 
-    def stamp(self) -> object:
-        """Quick to take, and another once the input has been written to."""
-        status = self.path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
+    def require_unchanged(self) -> None:
+        if _stamp(self.path) != self._stamp:
+            raise changed(self.path)
+
+
+def changed(path: Path) -> StartupError:
+    return StartupError(f"{path} changed while the job ran; restore it to resume, or use --replace")
+
+
+def _stamp(path: Path) -> list[int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns]
 
 
 def open_source(path: Path, encoding: str | None, column_sets: Sequence[Sequence[str]]) -> Source:
@@ -147,6 +160,8 @@ class JsonLines(_Text):
             if "Extra data" in str(error):
                 return None
             raise BadInput(f"{error}. Past {MAX_BODY_BYTES >> 20} MiB, use JSON Lines") from None
+        if isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()) and "inputs" not in value:
+            raise BadInput('it is not a list of rows; from pandas, save it with orient="records"')
         return value if isinstance(value, list) else [value]
 
 
@@ -205,25 +220,30 @@ class Parquet(Source):
         try:
             with pyarrow.parquet.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
                 yield file
-        except pyarrow.ArrowException as error:
+        except (pyarrow.ArrowException, OverflowError, ValueError) as error:
             raise BadInput(f"it cannot be read as Parquet: {error}") from None
 
 
 class Folder(Source):
-    """Its images and recordings, and those of its folders, by name. Hidden files are left out."""
+    """Its images and recordings, and those of its folders, as they were at first. Hidden files are left out."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.left_out = 0
+        self._listing = tempfile.NamedTemporaryFile("w")  # noqa: SIM115 (it lives as long as this object)
+        for file in _visible_files(path):
+            if file.suffix.lower() in MEDIA_TYPES:
+                print(json.dumps([file.relative_to(path).as_posix(), _stamp(file)]), file=self._listing)
+            else:
+                self.left_out += 1
+        self._listing.flush()
 
     def rows(self) -> Iterator[Row]:
-        for path in self.files():
-            if path.suffix.lower() in MEDIA_TYPES:
-                yield Row({"file": path.relative_to(self.path).as_posix()}, file=path)
-
-    def files(self) -> Iterator[Path]:
-        def fail(error: OSError) -> None:
-            raise error
-
-        for parent, folders, names in os.walk(self.path, onerror=fail):
-            folders[:] = sorted(name for name in folders if not name.startswith(".") and not name.endswith(".tiffin"))
-            yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        with open(self._listing.name) as listing:
+            for name, stamp in map(json.loads, listing):
+                if _stamp(self.path / name) != stamp:
+                    raise changed(self.path / name)
+                yield Row({"file": name}, file=self.path / name)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -233,5 +253,14 @@ class Folder(Source):
                 digest.update(file_digest(row.file).encode() if row.file and row.file.is_file() else b"")
         return digest.hexdigest()
 
-    def stamp(self) -> object:
-        return None  # too slow for each save, so only the digest at the end tells
+    def require_unchanged(self) -> None:
+        """Each file is checked as it is read."""
+
+
+def _visible_files(root: Path) -> Iterator[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in os.walk(root, onerror=fail):
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and not name.endswith(".tiffin"))
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))

@@ -3,10 +3,10 @@
 import json
 import os
 import re
+import secrets
 import shutil
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -37,7 +37,8 @@ _OWN_NAME = re.compile(r"(file-|batch_)[0-9a-f]{32}")
 
 
 def new_id(kind: Kind) -> str:
-    return ("file-" if kind == "file" else "batch_") + uuid.uuid4().hex
+    """They sort by age, so a list can go on after one that has been deleted."""
+    return ("file-" if kind == "file" else "batch_") + f"{time.time_ns():016x}{secrets.token_hex(8)}"
 
 
 def now() -> int:
@@ -78,14 +79,9 @@ class Store:
         return json.loads(self._select("SELECT private FROM objects WHERE id = ?", batch_id)[0][0])
 
     def page(self, kind: Kind, after: str | None, limit: int, ascending: bool = False, purpose: str = "") -> Json:
-        start = (
-            self._select("SELECT number FROM objects WHERE id = ?", after) if after else [(0 if ascending else 1e18,)]
-        )
-        if not start:
-            raise NotFound(f"there is no {kind} {quoted(after, 60)} to list after")
-        query = "SELECT shown FROM objects WHERE kind = ? AND ? IN ('', json_extract(shown, '$.purpose')) AND number "
-        query += "> ? ORDER BY number LIMIT ?" if ascending else "< ? ORDER BY number DESC LIMIT ?"
-        found = self._select(query, kind, purpose, start[0][0], limit + 1)
+        query = "SELECT shown FROM objects WHERE kind = ? AND ? IN ('', json_extract(shown, '$.purpose')) AND id "
+        query += "> ? ORDER BY id LIMIT ?" if ascending else "< ? ORDER BY id DESC LIMIT ?"
+        found = self._select(query, kind, purpose, after or ("" if ascending else "~"), limit + 1)
         data = [json.loads(shown) for (shown,) in found[:limit]]
         ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
         return {"object": "list", "data": data, **ends, "has_more": len(found) > limit}
