@@ -1,6 +1,7 @@
 """Answers a job's rows on a Ray cluster. Only the driver reads and writes files, so no disk need be shared."""
 
 import logging
+import os
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -62,7 +63,8 @@ class OnRay:
         except ImportError:
             raise StartupError("--ray needs the extra: pip install 'tiffin[ray]', here and on every node") from None
         try:
-            ray.init(self.address, logging_level=logging.ERROR)
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # for a cluster that this starts
+            ray.init(self.address, logging_level=logging.ERROR, include_dashboard=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise StartupError(f"cannot join the Ray cluster at {self.address}: {one_line(error)}") from None
         try:
