@@ -53,6 +53,7 @@ def test_robertas_reserved_positions_are_left_out_of_the_limit(tmp_path):
     assert model.ask("a b " * 200) == close_to(wanted)
 
 
+@pytest.mark.slow
 def test_a_python_tokenizer_works_with_an_export(tmp_path):
     folder = tiny_models.save(tmp_path / "model", "DistilBertForSequenceClassification", transformers.ByT5Tokenizer())
     assert_classifies_as_the_pipeline(Loaded(folder, tiffin_engine="onnx", tiffin_cache_dir=tmp_path), folder)
@@ -91,6 +92,7 @@ def test_pooling_dense_normalize_and_prompts_are_honoured(tmp_path, pooling, eng
         model.ask(TEXTS, truncation=False)
 
 
+@pytest.mark.slow
 def test_static_embeddings_are_served_by_their_library(tmp_path):
     reference = SentenceTransformer(modules=[models.StaticEmbedding(tiny_models.tokenizer(), embedding_dim=8)])
     reference.save(str(tmp_path / "model"))

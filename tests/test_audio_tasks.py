@@ -51,6 +51,7 @@ def test_german_stays_german_unless_asked(loaded):
 
 
 @pytest.mark.parametrize("name", [WHISPER, WAV2VEC2])
+@pytest.mark.slow
 def test_a_long_recording_is_heard_to_its_last_words(loaded, name):
     pause = np.zeros(5 * 16000, np.float32)
     parts = [samples("long.mp3"), pause, samples("station.mp3"), pause, samples("meeting.flac")]

@@ -79,6 +79,7 @@ def test_a_spreadsheet_through_a_classifier(batch, tmp_path):
     assert code == 1 and "4 rows: 3 answered, 1 failed, 1 truncated" in said
 
 
+@pytest.mark.slow
 def test_a_folder_of_images(batch, tmp_path):
     (folder := tmp_path / "photos" / "old").mkdir(parents=True)
     photo = next((ROOT / "tests/recorded/media").glob("*.jpg"))
@@ -113,6 +114,7 @@ def test_openais_lines_and_a_template(batch, tmp_path, smol_reference):
     assert table(tmp_path / "out.csv")[0]["output.generated_text"] == wanted
 
 
+@pytest.mark.slow
 def test_vllms_score_and_rerank_lines(batch, tmp_path):
     texts = ["Tea is a drink.", "Owls fly."]
     lines = [

@@ -89,6 +89,7 @@ def test_the_cap_and_the_wait_steer_batches_and_the_numbers_show_it():
         assert [metric(server, f"tiffin_{name}") for name in names] == [48, 4, 13, 6]
 
 
+@pytest.mark.slow
 def test_a_batch_that_does_not_fill_runs_when_the_wait_is_over(tiny_classifier):
     with serving(tiny_classifier, TIFFIN_MAX_WAIT_MS="300") as server:
         timing = call(server, {"inputs": "ok"}).headers["Server-Timing"]

@@ -7,7 +7,8 @@ from huggingface_hub import InferenceClient
 
 from tests.files import MEDIA, drawing, samples, saved
 from tests.in_process import front
-from tests.support import DETR, MINILM, NER, SQUAD, SST2, T5, call, close_to
+from tests.language import Reference
+from tests.support import DETR, GPT2, MINILM, NER, SQUAD, SST2, T5, call, close_to
 
 PHOTO = saved(drawing(64, 48))
 
@@ -28,6 +29,7 @@ def test_classes_and_vectors(classifier, embedder):
     assert client.sentence_similarity("tea", ["tea", "rain"]) == close_to([1.0, cosine])
 
 
+@pytest.mark.slow
 def test_text(client, tiny):
     (entity,) = client(NER).token_classification("We saw New York.")
     assert (entity.entity_group, entity.word) == ("LOC", "New York")
@@ -44,7 +46,9 @@ def test_generated_text(client):
     assert translator.translation("Good morning.", src_lang="en", tgt_lang="de").translation_text == "Guten Morgen."
     options = {"generate_parameters": {"max_new_tokens": 3}, "truncation": "longest_first"}
     assert 0 < len(client(T5, "summarization").summarization("It rained all day.", **options).summary_text.split()) <= 3
-    assert client("distilbert/distilgpt2").text_generation("Los", max_new_tokens=1, do_sample=False) == " Angeles"
+    assert client(GPT2).text_generation("New York", max_new_tokens=2, do_sample=False) == Reference(GPT2).text(
+        "New York", 2
+    )
 
 
 def test_sound(client, tiny, transcriber):

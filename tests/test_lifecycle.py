@@ -76,6 +76,7 @@ def test_a_bad_start_ends_with_one_line(env, cause):
         assert_ends_with(server, cause)
 
 
+@pytest.mark.slow
 def test_broken_weights_end_the_server_and_are_not_blamed_on_the_export(tiny_classifier, tmp_path):
     folder = shutil.copytree(tiny_classifier, tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"half a file")
@@ -111,6 +112,7 @@ def test_a_dead_runner_fails_its_requests_clearly_and_is_replaced(tiny_classifie
 
 
 @pytest.mark.skipif(not shutil.which("taskset"), reason="needs taskset")
+@pytest.mark.slow
 def test_threads_follow_the_cpus_that_the_server_may_use(tiny_classifier):
     one_cpu = ("taskset", "-c", str(min(os.sched_getaffinity(0))))
     with Server({"HF_MODEL_DIR": str(tiny_classifier)}, (*one_cpu, *TIFFIN)) as server:

@@ -33,6 +33,7 @@ def test_transcripts_as_text(transcriber):
 
 
 @pytest.mark.parametrize(("kind", "point"), [("srt", ","), ("vtt", r"\.")])
+@pytest.mark.slow
 def test_subtitles_run_to_the_end(transcriber, kind, point):
     text = transcribe(transcriber, "long.mp3", response_format=kind)
     assert text.startswith("1\n00:00:00,000 --> " if kind == "srt" else "WEBVTT\n\n00:00:00.000 --> ")

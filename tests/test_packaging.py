@@ -35,6 +35,7 @@ def test_a_bento_serves_by_tag_with_the_checkout_gone(checkout, tmp_path):
         "tiffin",
         "handlers",
         "env",
+        "examples",
         "LICENSE",
         "bentofile.yaml",
     }

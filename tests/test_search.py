@@ -44,7 +44,13 @@ def written(output):
     return [[token for token in row if token > 1 and token != 5] for row in output.tolist()]
 
 
-@pytest.mark.parametrize(("kind", "packs"), [*((kind, True) for kind in search.MODEL_TYPES), ("t5", False)])
+@pytest.mark.parametrize(
+    ("kind", "packs"),
+    [
+        *(pytest.param(x, True, marks=[pytest.mark.slow] * (x not in ("t5", "bart"))) for x in search.MODEL_TYPES),
+        ("t5", False),
+    ],
+)
 def test_each_row_gets_what_the_library_finds_for_it_alone(monkeypatch, kind, packs):
     if not packs:
         monkeypatch.setattr(packing, "_works", lambda: False)

@@ -69,6 +69,7 @@ def test_windows_cover_every_token_with_the_overlap_asked_for(count, room, overl
     assert all(cut.tokens == list(range(count))[cut.first : cut.first + room] for cut in cuts)
 
 
+@pytest.mark.slow
 def test_questions(loaded):
     cases = [
         ({"question": "Who designed it?", "context": STORY}, {}),
@@ -154,6 +155,7 @@ GENERATING = {
 
 
 @pytest.mark.parametrize("task", GENERATING)
+@pytest.mark.slow
 def test_generated_text(loaded, task):
     assert_answers(loaded(T5, task), GENERATING[task], old_answers(task, T5, GENERATING[task]), sharing="any")
 

@@ -52,6 +52,7 @@ def test_zero_shot_classification(tiny):
     assert "the model's limit is 77" in refusal(model, sent(IMAGES[0]), candidate_labels=["long " * 30])
 
 
+@pytest.mark.slow
 def test_detection_shares_a_pass_only_between_equal_shapes():
     photos = [drawing(640, 480, 4), drawing(300, 900, 5), drawing(640, 480, 6)]
     reference, model = pipeline("object-detection", DETR, device="cpu"), Loaded(DETR)
@@ -86,6 +87,7 @@ def test_depth(tiny):
     assert_answers(Loaded(tiny("dpt")), [(sent(image), {}) for image in IMAGES], wanted, read=read)
 
 
+@pytest.mark.slow
 def test_captions(tiny):
     short = {"max_new_tokens": 6, "generate_kwargs": {"num_beams": 1}}
     cases = [(IMAGES[0], short), (IMAGES[1:], short), (IMAGES[1], {**short, "prompt": "a photo"})]
@@ -94,6 +96,7 @@ def test_captions(tiny):
 
 
 @pytest.mark.parametrize(("name", "parameters"), [("vilt", {"top_k": 3}), ("blip_answers", {"max_new_tokens": 5})])
+@pytest.mark.slow
 def test_visual_questions(tiny, name, parameters):
     questions = ["What is it?", "Why?", "Who is in it?", "What is it?"]
     cases = [({"image": x, "question": q}, parameters) for x, q in zip([*IMAGES, IMAGES[1]], questions, strict=True)]
@@ -158,6 +161,7 @@ def test_chat_about_images_with_a_trained_model():
     compare("HuggingFaceTB/SmolVLM-256M-Instruct", "image-text-to-text", cases, "any")
 
 
+@pytest.mark.slow
 def test_upscaling(tiny):
     results = old_answers("image-to-image", tiny("swin2sr"), [(image, {}) for image in IMAGES])
     wanted = [np.asarray(image, float) for image in results]
