@@ -106,29 +106,32 @@ def beside() -> None:
         server.wait_until_ready()
         client = OpenAI(base_url=server.url + "/v1", api_key="unused")
 
-        def median_latency() -> float:
-            latencies, end = [], time.perf_counter() + _PHASE_SECONDS
-            while (sent := time.perf_counter()) < end:
-                with urllib.request.urlopen(server.url, orjson.dumps({"inputs": next(texts)})) as response:
-                    response.read()
+        def phase(interactive: bool) -> tuple[float, float]:
+            """The client's median milliseconds, and the job's tokens a second: its rows are sorted by length."""
+            latencies, own, before, started = [], 0, computed(), time.perf_counter()
+            while (sent := time.perf_counter()) < started + _PHASE_SECONDS:
+                if interactive:
+                    body = orjson.dumps({"input": next(texts)})
+                    with urllib.request.urlopen(server.url + "/v1/embeddings", body) as response:
+                        own += orjson.loads(response.read())["usage"]["total_tokens"]
                 latencies.append(time.perf_counter() - sent)
                 time.sleep(0.1)
-            return statistics.median(latencies) * 1000
+            return statistics.median(latencies) * 1000, (computed() - before - own) / (time.perf_counter() - started)
 
-        def done() -> int:
-            counts = client.batches.retrieve(batch.id).request_counts
-            return counts.completed if counts else 0
+        def computed() -> float:
+            with urllib.request.urlopen(server.url + "/metrics") as response:
+                return sum(
+                    float(line.split()[-1]) for line in response if line.startswith(b"tiffin_input_tokens_total")
+                )
 
         file = client.files.create(file=b"\n".join(map(orjson.dumps, lines)), purpose="batch")
-        idle = statistics.median(median_latency() for _ in range(2))
-        batch = client.batches.create(input_file_id=file.id, endpoint="/v1/embeddings", completion_window="24h")
+        idle, _ = phase(interactive=True)
+        client.batches.create(input_file_id=file.id, endpoint="/v1/embeddings", completion_window="24h")
         time.sleep(5)
-        row("Idle p50, ms", "p50 beside a job", "The job's rows/s alone", "Beside the client", header=True)
+        row("Idle p50, ms", "p50 beside a job", "The job's tokens/s alone", "Beside the client", header=True)
         for _ in range(_ROUNDS):
-            first = done()
-            time.sleep(_PHASE_SECONDS)
-            second, busy, third = done(), median_latency(), done()
-            row(f"{idle:.1f}", f"{busy:.1f}", (second - first) / _PHASE_SECONDS, (third - second) / _PHASE_SECONDS)
+            (_, alone), (busy, shared) = phase(interactive=False), phase(interactive=True)
+            row(f"{idle:.1f}", f"{busy:.1f}", f"{alone:.0f}", f"{shared:.0f}")
 
 
 if __name__ == "__main__":

@@ -148,7 +148,7 @@ def test_a_batch_job_gives_way_in_small_passes_and_is_never_starved():
     bench.step(1)
     bench.submit(0, [50])
     bench.step(1)
-    assert 0 in bench.replies and bench.passes[0].tokens <= 12
+    assert 0 in bench.replies and bench.passes[0].tokens <= 25
     for number in range(1, 41):
         bench.submit(number, [50])
         bench.step(1)

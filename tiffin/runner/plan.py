@@ -17,8 +17,9 @@ class Costs:
     passes_per_round: int = 4
 
 
-# A CPU is saturated by a few hundred tokens, so padding is its main loss. A GPU is the other way round.
-CPU_COSTS = Costs(token_budget=1024, pass_overhead=24)
+# A CPU is saturated by a few hundred tokens, so padding is its main loss, and more would leave its caches.
+# A GPU is the other way round.
+CPU_COSTS = Costs(token_budget=512, pass_overhead=24, passes_per_round=8)
 GPU_COSTS = Costs(token_budget=16384, pass_overhead=1024)
 
 

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 MAX_RESULT_BYTES = 256 << 20
 
-_BACKGROUND_PASS_SHARE = 8  # its passes are this much smaller, because a newcomer must wait for the running one
+_BACKGROUND_PASS_SHARE = 4  # its passes are this much smaller, because a newcomer must wait for the running one
 _BACKGROUND_TIME_SHARE = 16  # others get this many tokens for each of its own
 
 
