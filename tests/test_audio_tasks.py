@@ -72,6 +72,7 @@ def test_a_long_recording_is_heard_to_its_last_words(loaded, name):
     assert text.endswith("good morning" if name == WHISPER else "morning")
 
 
+@pytest.mark.slow
 def test_wav2vec2_base_shares_a_pass_only_between_equal_lengths(loaded):
     cases = [(CLIPS[0], {}), (CLIPS[1][: len(CLIPS[0])], {"return_timestamps": "word"}), (CLIPS[1], {})]
     compare(loaded(WAV2VEC2), WAV2VEC2, cases, "equal")

@@ -93,6 +93,7 @@ def test_a_folder_of_images(batch, tmp_path):
     assert "image" in broken["error"]
 
 
+@pytest.mark.slow
 def test_openais_lines_and_a_template(batch, tmp_path, smol_reference):
     chat = {"messages": user("Name a river."), "temperature": 0, "max_tokens": 6}
     lines = [

@@ -100,6 +100,7 @@ def test_refusals(embedder):
     assert call(embedder, b"", "/v1/files", headers).status == 413
 
 
+@pytest.mark.slow
 def test_a_chat_batch(chat_server, smol_reference):
     client, chats = client_of(chat_server), [user("Name a river."), user("Name a bird.")]
     lines = [

@@ -59,6 +59,7 @@ def test_sound(client, tiny, transcriber):
     assert len(samples(client(tiny("vits")).text_to_speech("hello", do_sample=False))) > 100
 
 
+@pytest.mark.slow
 def test_images(client, tiny, image_classifier):
     assert len(InferenceClient(image_classifier.url).image_classification(PHOTO)) == 5
     assert len(client(DETR).object_detection(PHOTO, threshold=0)) == 100

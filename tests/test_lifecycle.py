@@ -120,6 +120,7 @@ def test_threads_follow_the_cpus_that_the_server_may_use(tiny_classifier):
         assert get(server, "/info").json["threads"] == 1
 
 
+@pytest.mark.slow
 def test_development_mode_serves_too(tiny_classifier):
     with Server({"HF_MODEL_DIR": str(tiny_classifier)}, (*TIFFIN, "--development")) as server:
         server.wait_until_ready()

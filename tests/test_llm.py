@@ -118,6 +118,7 @@ def test_embeddings_and_the_end_of_the_runner():
     assert not runner.is_running()
 
 
+@pytest.mark.slow
 def test_a_script_among_modules_of_the_same_names(tmp_path):
     for name in ("handlers", "env", "service"):
         (tmp_path / f"{name}.py").write_text("MINE = True")

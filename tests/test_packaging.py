@@ -64,6 +64,7 @@ def start_service(name, *more):
     return (*start, ".", "--service-name", name, *LOOPBACK, *more)
 
 
+@pytest.mark.slow
 def test_the_services_run_as_separate_servers():
     with (
         Server({"HF_MODEL_ID": SST2}, start_service("Model")) as model,

@@ -9,7 +9,19 @@ from tests.files import MEDIA
 from tests.in_process import front
 from tests.support import Loaded, call, close_to
 
-LARGE = ("e5", "bart-large", "trocr", "flan", "summarization", "wav2vec2")
+LARGE = (
+    "e5",
+    "bart-large",
+    "trocr",
+    "flan",
+    "summarization",
+    "wav2vec2",
+    "vit-",
+    "dinov2",
+    "squad",
+    "fill-mask",
+    "SmolLM2",
+)
 
 
 def recordings():

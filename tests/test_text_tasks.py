@@ -94,11 +94,13 @@ def test_questions(loaded):
         ({"question": "why " * 500, "context": "a"}, "no room for its context"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_question_is_refused_with_its_cause(loaded, inputs, cause):
     assert cause in refusal(loaded(SQUAD), inputs)
 
 
 @pytest.mark.parametrize("engine", ["onnx", "torch"])
+@pytest.mark.slow
 def test_masks(engine):
     cases = [
         ("The sky is [MASK].", {}),

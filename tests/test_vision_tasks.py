@@ -38,6 +38,7 @@ def test_classification(name, engine):
     compare(name, "image-classification", cases, "equal", tiffin_engine=engine)
 
 
+@pytest.mark.slow
 def test_features():
     compare("facebook/dinov2-small", "image-feature-extraction", [(IMAGES[0], {}), (IMAGES, {"pool": True})], "equal")
 
