@@ -51,7 +51,8 @@ def test_a_bento_serves_by_tag_with_the_checkout_gone(checkout, tmp_path):
 def test_a_wheel_claims_one_name_and_serves(checkout, tmp_path):
     target, empty = tmp_path / "site", tmp_path / "empty"
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", target, checkout], check=True)
-    assert {path.name.split("-")[0] for path in target.iterdir()} == {"tiffin"}
+    assert {path.name.split("-")[0] for path in target.iterdir()} == {"bin", "tiffin"}
+    assert [path.name for path in (target / "bin").iterdir()] == ["tiffin"]
     empty.mkdir()
     command = (*BENTOML, "serve", "tiffin.service:Front", *LOOPBACK)
     with Server({"HF_MODEL_ID": SST2, "PYTHONPATH": str(target)}, command, cwd=empty) as server:
