@@ -1,25 +1,26 @@
 """The two BentoML services. This file only wires them up; docs/architecture.md traces a request."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import bentoml
 
-from tiffin import glue, metrics, supervisor
-from tiffin.front import calls
+from tiffin import glue, metrics, shutdown, supervisor, watchdog
+from tiffin.front import calls, monitoring
 from tiffin.front.app import build_app
 from tiffin.front.gateway import Gateway
-from tiffin.host.host import Host
+from tiffin.host.pool import Pool
 from tiffin.jobs.batches import Batches
 from tiffin.jobs.routes import ROUTES
 from tiffin.jobs.store import Store
+from tiffin.messages import Parcel
 from tiffin.prompts import read_templates
 from tiffin.settings import read_settings, settings_or_defaults
 
-GATEWAY_TIMEOUT_SECONDS = 3600  # for BentoCloud's gateway; the services set no deadline themselves
+GATEWAY_TIMEOUT_SECONDS = 3600  # for BentoCloud's gateway; TIFFIN_REQUEST_TIMEOUT is our own deadline
 
 settings = settings_or_defaults()
 app = build_app(settings, ROUTES)
@@ -41,50 +42,56 @@ class Model:
     def __init__(self) -> None:
         own = read_settings()
         give_up = partial(supervisor.end_server, own)
-        self.host = Host(own, glue.worker_number(), metrics.RunnerMetrics().record, give_up)
+        self.pool = Pool(own, glue.worker_number(), metrics.RunnerMetrics().record, give_up)
+        self.beat = asyncio.create_task(watchdog.keep_beating(own))
+        shutdown.outlast_front(own)
 
     @bentoml.api(batchable=True, max_batch_size=max(256, settings.tiffin_max_batch_size))
-    async def predict(self, requests: list[tuple[int, bytes]]) -> list[bytes]:
-        """Light requests, each with its count of inputs. The dispatcher merges concurrent calls."""
-        return await self.host.run([request for _, request in requests])
+    async def predict(self, requests: list[Parcel]) -> list[bytes]:
+        """The default model's light requests. The dispatcher merges concurrent calls."""
+        return await self.pool.predict(requests)
 
     @bentoml.api
-    async def predict_heavy(self, requests: list[bytes]) -> list[bytes]:
+    async def predict_heavy(self, requests: list[Parcel], model: str = "", task: str = "") -> list[bytes]:
         """Past the dispatcher, which would hold everyone's results until the longest was done."""
-        return await self.host.run(requests)
+        return await self.pool.predict(requests, model, task)
 
     @bentoml.api
-    async def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
+    async def stream(self, request: Parcel, model: str = "", task: str = "") -> AsyncGenerator[bytes, None]:
         """A language model's replies, as it writes them."""
-        async with aclosing(self.host.stream(request)) as replies:
+        async with aclosing(self.pool.stream(request, model, task)) as replies:
             async for some in replies:
                 yield some
 
     @bentoml.api
-    async def status(self) -> dict[str, Any]:
-        return asdict(self.host.status())
+    async def withdraw(self, numbers: list[int]) -> int:
+        return await self.pool.withdraw(numbers)
 
     @bentoml.api
-    async def describe(self) -> dict[str, Any]:
-        """What the model takes and gives. It waits for a model that is loading."""
-        return await self.host.describe()
+    async def status(self) -> dict[str, Any]:
+        return await self.pool.status()
+
+    @bentoml.api
+    async def describe(self, model: str = "", task: str = "") -> dict[str, Any]:
+        return await self.pool.describe(model, task)
 
     @bentoml.api
     async def totals(self) -> dict[str, float]:
         return metrics.totals()
 
     async def __is_ready__(self) -> bool:
-        return self.host.status().loaded is not None
+        return (await self.pool.status())["state"] == "ready"
 
     @bentoml.on_shutdown
     async def close(self) -> None:
-        await self.host.close()
+        await self.pool.close()
 
 
 @bentoml.service(
     service_class=glue.TunedService,
     http={"port": settings.port},
     traffic={"timeout": GATEWAY_TIMEOUT_SECONDS},
+    logging={"access": {"enabled": False}},  # ours has request ids
     runner_probe={"enabled": False},  # __is_ready__ answers from the gateway's cached status
 )
 @bentoml.asgi_app(app)
@@ -100,11 +107,17 @@ class Front:
     @bentoml.on_startup
     async def connect(self) -> None:
         app.state.templates = read_templates(settings.tiffin_prompts)
-        self.gateway = app.state.gateway = Gateway(calls.connect(self.model), Front.url)  # type: ignore[attr-defined]
+        model = calls.connect(self.model, settings)
+        self.gateway = app.state.gateway = Gateway(model, settings, Front.url)  # type: ignore[attr-defined]
         self.batches = app.state.batches = Batches(app, Store(settings.data_dir))
+        self.beat = asyncio.create_task(watchdog.keep_beating(settings))
+        shutdown.drain_first(settings, self.gateway.admission.drain)
 
     async def __is_ready__(self) -> bool:
-        return self.gateway.watch.state == "ready"
+        return self.gateway.state == "ready"
+
+    async def __metrics__(self, others: str) -> str:
+        return others + monitoring.toolkit_gauges(self.gateway)
 
     @bentoml.on_shutdown
     async def close(self) -> None:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from tiffin.engines.model import ModelSource
 from tiffin.errors import BadInput, InternalError, TiffinError, UnwritableType, one_line
+from tiffin.logs import log_fault
 from tiffin.media.images import image_bytes, is_image, read_image
 from tiffin.media.results import plain
 from tiffin.media.sound_files import audio_bytes
@@ -42,7 +43,7 @@ def their_code() -> Iterator[None]:
     except TiffinError:
         raise
     except BaseException as error:  # sys.exit() and a Rust panic too, which would end the runner
-        logger.warning("The custom code raised an error", exc_info=True)
+        log_fault(logger, "The custom code raised an error", error, logging.WARNING)
         raise BadInput(one_line(error)) from None
 
 

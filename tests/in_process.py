@@ -18,7 +18,7 @@ class _ModelService:
     def __init__(self, model):
         self._model = model
 
-    async def call(self, api, requests=()):
+    async def call(self, api, requests=(), **_):
         if api == "describe":
             return self._model.info
         if api == "status":
@@ -27,13 +27,13 @@ class _ModelService:
                 "workers": 1,
                 "max_batch_size": 64,
                 "max_wait_ms": 0,
+                "state": "ready",
                 "loaded": self._model.info,
             }
-        payloads = [each[1] if api == "predict" else each for each in requests]
-        return list(map(pickle.dumps, self._model.replies(list(map(pickle.loads, payloads)))))
+        return list(map(pickle.dumps, self._model.replies([pickle.loads(each[2]) for each in requests])))
 
     async def stream(self, request):
-        for reply in map(pickle.dumps, self._model.all_replies([pickle.loads(request)])[0]):
+        for reply in map(pickle.dumps, self._model.all_replies([pickle.loads(request[2])])[0]):
             framed = LENGTH.pack(len(reply)) + reply
             yield framed[:5]  # as a network may cut it
             yield framed[5:]
@@ -49,7 +49,7 @@ def front(model):
 
     @asynccontextmanager
     async def lifespan(_):
-        app.state.gateway = Gateway(_ModelService(model), "http://front")
+        app.state.gateway = Gateway(_ModelService(model), model.settings, "http://front")
         yield
         await app.state.gateway.close()
 

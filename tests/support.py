@@ -10,6 +10,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import orjson
+import psutil
 import pytest
 
 from benchmarks.servers import Server
@@ -56,8 +57,9 @@ def send(server, body=None, path="/", headers=None):
     """Sends a request and returns its open connection. A body that is not bytes goes as JSON."""
     if body is not None and not isinstance(body, bytes):
         body, headers = json.dumps(body).encode(), {"Content-Type": "application/json", **(headers or {})}
+    headers = {**getattr(server, "headers", {}), **(headers or {})}
     connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=600)
-    connection.request("GET" if body is None else "POST", path, body, headers or {})
+    connection.request("GET" if body is None else "POST", path, body, headers)
     return connection
 
 
@@ -107,6 +109,13 @@ def in_progress(server):
 
 def processes(server, role):
     return [process for name, process in server.processes() if name == role]
+
+
+def running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @contextmanager

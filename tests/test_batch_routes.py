@@ -1,5 +1,6 @@
 """/v1/files and /v1/batches, with the real client."""
 
+import asyncio
 import sqlite3
 from contextlib import closing
 
@@ -13,6 +14,10 @@ from tests.support import MINILM, call, close_to, eventually, processes, serving
 from tests.test_openai import client_of
 from tiffin.errors import NotFound
 from tiffin.jobs import store as storing
+from tiffin.jobs.batches import Batches
+from tiffin.jobs.journal import Journal
+from tiffin.jobs.local import LocalModel
+from tiffin.settings import Settings
 
 EMBEDDINGS = "/v1/embeddings"
 
@@ -169,3 +174,42 @@ def test_format_1_opens_and_old_files_are_swept(tmp_path, monkeypatch):
     assert {path.name for path in (tmp_path / "content").iterdir()} == {read, "notes.txt"}
     with pytest.raises(NotFound):
         store.get("file", kept)
+
+
+def test_a_batch_is_not_expired_by_a_server_that_saw_it_before_another_validated_it(tmp_path):
+    async def finish():
+        batches = Batches(None, storing.Store(tmp_path))
+        await batches.close()
+        name = stored_batch(batches.store)
+        with closing(Journal(tmp_path)) as journal:
+            return batches._finish(name, journal)["status"]
+
+    assert asyncio.run(finish()) == "in_progress"
+
+
+def test_a_batch_whose_journal_is_broken_holds_up_no_other(tmp_path):
+    store = storing.Store(tmp_path / "data")
+
+    async def serve():
+        model = LocalModel(Settings(hf_model_dir=echo_model(tmp_path / "model")))
+        broken, sound = stored_batch(store), stored_batch(store)
+        store.path(broken).mkdir()
+        (store.path(broken) / "job.sqlite").write_bytes(b"not a database" * 100)
+        batches = Batches(model._app, store)
+        while store.get("batch", sound)["status"] != "completed":
+            await asyncio.sleep(0.05)
+        await batches.close()
+        await model.close()
+        return store.get("batch", broken)["status"]
+
+    assert asyncio.run(asyncio.wait_for(serve(), 60)) == "in_progress"
+
+
+def stored_batch(store):
+    store.room()
+    (path := store.path(storing.new_id("file"))).write_text(jsonl(slow_lines(1)))
+    store.add_file(store.file_object(path.name, "in.jsonl", "batch", 3600))
+    batch = {"id": storing.new_id("batch"), "status": "in_progress", "model": "model", "input_file_id": path.name}
+    batch |= {"expires_at": storing.now() + 3600, "request_counts": {"total": 1, "completed": 0, "failed": 0}}
+    store.add_batch(batch, {"output_seconds": 3600})
+    return batch["id"]

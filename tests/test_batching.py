@@ -66,12 +66,12 @@ def test_a_lone_call_is_released_at_once_whatever_was_learned():
         async def echo(calls):
             return calls
 
-        answer = asyncio.create_task(dispatcher(echo)([(1, b"")]))
+        answer = asyncio.create_task(dispatcher(echo)([(0, 1, b"")]))
         for _ in range(10):
             await asyncio.sleep(0)
         return answer.result()
 
-    assert asyncio.run(ticks_until_answered()) == [(1, b"")]
+    assert asyncio.run(ticks_until_answered()) == [(0, 1, b"")]
 
 
 def test_the_cap_and_the_wait_steer_batches_and_the_numbers_show_it():

@@ -244,3 +244,17 @@ def test_ranking_honours_top_k():
     inputs = {"query": "what do pandas eat", "texts": ["It opened in 1932.", "Pandas eat bamboo.", "Blue."]}
     with serving(MARCO) as server:
         assert [each["index"] for each in call(server, {"inputs": inputs}, "/?top_k=1").json] == [1]
+
+
+def test_callers_who_leave_a_batch_that_others_still_wait_for_cost_nothing(classifier):
+    before = computed(classifier)
+    with frozen(classifier):
+        connections = [send(classifier, {"inputs": "great film " * 150}) for _ in range(40)]
+        eventually(lambda: in_progress(classifier) == 40)
+        calls = metric(classifier, "bentoml_service_request_total", "/withdraw")
+        for connection in connections[:-1]:
+            connection.close()
+        eventually(lambda: in_progress(classifier) == 1)
+        eventually(lambda: metric(classifier, "bentoml_service_request_total", "/withdraw") > calls)
+    assert receive(connections[-1]).status == 200
+    assert computed(classifier) - before <= 2

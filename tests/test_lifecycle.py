@@ -1,24 +1,34 @@
 """Starting, failing to start, and stopping."""
 
+import asyncio
 import os
 import shlex
 import shutil
 import sys
 
-import psutil
 import pytest
 
+from benchmarks import trials
 from benchmarks.servers import BENTOML, TIFFIN, Server
-from tests.support import SST2, call, eventually, frozen, get, in_progress, metric, processes, receive, send, serving
+from tests.puppet import calls, puppet
+from tests.support import (
+    GPT2,
+    SST2,
+    call,
+    eventually,
+    frozen,
+    get,
+    in_progress,
+    metric,
+    processes,
+    receive,
+    running,
+    send,
+    serving,
+)
+from tests.test_openai import client_of
 
 FINE = {"inputs": "fine"}
-
-
-def running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_cold_server_says_loading_and_keeps_the_requests_that_come_meanwhile(tiny_classifier):
@@ -93,22 +103,71 @@ def assert_ends_with(server, cause):
     assert "Traceback" not in server.log
 
 
-def test_a_dead_runner_fails_its_requests_clearly_and_is_replaced(tiny_classifier):
-    with serving(tiny_classifier, LOG_LEVEL="error") as server:
-        wanted = call(server, FINE).json
-        [runner] = processes(server, "runner")
-        runner.suspend()
-        connection = send(server, FINE)
-        eventually(lambda: metric(server, "bentoml_service_adaptive_batch_size_count") == 2)
-        runner.kill()
-        lost = receive(connection)
-        assert (lost.status, lost.headers["Retry-After"]) == (503, "1")
-        assert call(server, FINE).json == wanted
+def test_sigterm_refuses_new_work_and_finishes_all_that_was_accepted(tmp_path):
+    model = puppet(tmp_path / "model")
+    with serving(model, LOG_LEVEL="error") as server:
+        started = [process for _, process in server.processes()]
+        accepted = [send(server, {"inputs": str(at), "until": "go"}) for at in range(20)]
+        accepted.append(unfinished := send(server, b'{"inputs"', headers={"Content-Length": "16"}))
+        eventually(lambda: in_progress(server) == 21)
+        server.process.terminate()
+        eventually(lambda: get(server, "/health")[::2] == (503, b"stopping"))
+        refused = call(server, FINE)
+        assert (refused.status, refused.headers["Retry-After"], refused.headers["Connection"]) == (503, "1", "close")
+        assert (get(server, "/readyz").status, metric(server, "inf_accepting")) == (503, 0)
+        processes(server, "runner")[0].kill()
+        unfinished.send(b': "20"}')
+        (model / "go").touch()
+        assert [receive(each).json["echo"] for each in accepted] == list(map(str, range(21)))
+        assert server.process.wait(60) == 0
+        assert not any(map(running, started))
         assert "status=200" not in server.log
 
-        [runner] = processes(server, "runner")
-        processes(server, "model")[0].kill()
-        eventually(lambda: not running(runner))
+
+@pytest.mark.slow
+def test_sigterm_waits_no_longer_than_it_is_told(tmp_path):
+    model = puppet(tmp_path / "model")
+    with serving(model, GRACEFUL_TIMEOUT="1") as server:
+        started = [process for _, process in server.processes()]
+        endless = send(server, {"inputs": "endless", "until": "never"})
+        eventually(lambda: "endless" in calls(model))
+        server.process.terminate()
+        answer = receive(endless)
+        assert (answer.status, "GRACEFUL_TIMEOUT" in answer.json["error"]) == (503, True)
+        assert server.process.wait(60) == 0
+        eventually(lambda: not any(map(running, started)))
+
+
+@pytest.mark.slow
+def test_sigterm_lets_a_stream_end():
+    with serving(GPT2) as server:
+        options = {"model": "any", "prompt": "Once", "max_tokens": 200, "temperature": 0}
+        wanted = client_of(server).completions.create(**options).choices[0].text
+        pieces = client_of(server).completions.create(**options, stream=True)
+        first = next(pieces)
+        server.process.terminate()
+        assert "".join(piece.choices[0].text for piece in (first, *pieces)) == wanted
+        assert server.process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_a_worker_that_stops_responding_is_replaced(tmp_path):
+    with serving(puppet(tmp_path / "model"), TIMEOUT="2") as server:
+        [worker], [runner] = processes(server, "model"), processes(server, "runner")
+        worker.suspend()
+        assert call(server, FINE).status in (200, 503)
+        eventually(lambda: not running(worker) and not running(runner))
+        assert call(server, FINE).json["echo"] == "fine"
+
+
+@pytest.mark.slow
+def test_a_short_soak_then_kills_then_sigterm_under_load(tmp_path):
+    subject = trials.Subject(list(map(str, range(100))), lambda text, answer: answer["echo"] == text)
+    with serving(puppet(tmp_path / "model", batched=True), DISCARD_LEFT="1") as server:
+        assert {*asyncio.run(trials.soak(server, subject, 64, 5)).outcomes} - {"abandoned"} == {"right", "bad: 400"}
+        assert {*asyncio.run(trials.kill_runners(server, subject, 64, 3))} == {"right"}
+        ended = asyncio.run(trials.terminate(server, subject, 64, 0.2))
+        assert {*ended} - {"refused", "unaccepted"} == {"right", "exit code 0"}
 
 
 @pytest.mark.skipif(not shutil.which("taskset"), reason="needs taskset")

@@ -155,3 +155,27 @@ def test_a_batch_job_gives_way_in_small_passes_and_is_never_starved():
     assert 4 < sum(number < 0 for number in bench.replies) < 30
     bench.step()
     assert len(bench.replies) == 241
+
+
+def test_a_pass_that_runs_out_of_memory_is_split_even_within_one_request():
+    bench, whole = Bench(), Doubler().compute
+
+    def compute(items):
+        if sum(item.size for item in items) > 25:
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return whole(items)
+
+    bench.handler.compute = compute
+    bench.submit("list", [10, 11, 10, 11, 10, 11])
+    bench.submit("too long", [26])
+    bench.step()
+    assert bench.replies["list"][0].result == [20, 22] * 3
+    assert isinstance(bench.replies["too long"][0].error, TooLarge)
+
+
+def test_a_request_that_a_runner_died_over_is_computed_an_item_at_a_time():
+    bench = Bench()
+    bench.scheduler.submit("suspect", Request([5, 5], suspect=True))
+    bench.submit("other", [5, 5])
+    bench.step()
+    assert sorted(forward.items for forward in bench.passes) == [1, 1, 2]

@@ -15,7 +15,7 @@ from tiffin.jobs.cluster import OnRay
 from tiffin.jobs.job import Here, Job
 from tiffin.jobs.sinks import SINKS
 from tiffin.prompts import Template, read_templates, text_template
-from tiffin.settings import Settings, read_settings
+from tiffin.settings import Settings, offline_settings
 
 _SOME_ROWS_FAILED, _NOT_FINISHED, _INTERRUPTED = 1, 2, 130
 
@@ -69,7 +69,7 @@ def main(given: list[str] | None = None) -> int:
 
 def _batch(arguments: argparse.Namespace) -> dict[str, Any]:
     chosen = {"hf_model_id": arguments.model, "hf_model_dir": None} if arguments.model else {}
-    settings = read_settings(**chosen, **({"hf_task": arguments.task} if arguments.task else {}))
+    settings = offline_settings(**chosen, **({"hf_task": arguments.task} if arguments.task else {}))
     if not settings.hf_model_id and not settings.hf_model_dir:
         raise StartupError("name a model with --model")
     if arguments.output.suffix.lower() not in SINKS:

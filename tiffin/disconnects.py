@@ -5,6 +5,8 @@ import asyncio
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+KEEPS_WORKING = "tiffin.keeps_working"  # a route sets this in its scope if its work must not be dropped
+
 
 class CancelOnDisconnect:
     """Cancels the route if the connection closes between the request's last byte and the response's last."""
@@ -22,8 +24,9 @@ class CancelOnDisconnect:
         async def watch() -> None:
             nonlocal left
             await receive()  # after the body, only a disconnect can come
-            left = True
-            route.cancel()
+            if not scope.get(KEEPS_WORKING):
+                left = True
+                route.cancel()
 
         async def receive_then_watch() -> Message:
             nonlocal watcher

@@ -32,9 +32,17 @@ class NotFound(BadInput):
 class Unavailable(TiffinError):
     """The same request may succeed later."""
 
+    def __init__(self, message: str, retry_after: float = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
 
 class Crashed(Unavailable):
-    """The model's process died with this request in it."""
+    """The model's process died over this request, which cannot be tried again."""
+
+
+class TooLate(TiffinError):
+    """The request's deadline has passed."""
 
 
 class InternalError(TiffinError):

@@ -1,9 +1,11 @@
 """Where we lean on BentoML's internals. tests/test_batching.py pins each behaviour against a real server."""
 
 import asyncio
+import importlib
 import logging
 import os
 import pickle
+import re
 import time
 from collections import deque
 from contextlib import suppress
@@ -13,15 +15,23 @@ import bentoml
 from _bentoml_impl.server.app import ServiceAppFactory
 from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml._internal.marshal.dispatcher import CorkDispatcher
+from bentoml._internal.server.http.instruments import RunnerTrafficMetricsMiddleware
+from opentelemetry import trace
 from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tiffin import logs
 from tiffin.disconnects import CancelOnDisconnect
+from tiffin.front import middleware
 from tiffin.messages import CALLS_PER_WORKER, PICKLE_TYPE
-from tiffin.settings import Settings, settings_or_defaults
+from tiffin.settings import Settings, read_settings
+
+logger = logging.getLogger(__name__)
+
+_UNTRACED = ("/metrics", "/status", "/withdraw")
 
 
 class PromptDispatcher(CorkDispatcher):
@@ -56,7 +66,7 @@ class PromptDispatcher(CorkDispatcher):
 
     async def _wait_to_fill(self) -> None:
         def full() -> bool:
-            return sum(items for job in self._queue for items, _ in job.data) >= self._full
+            return sum(items for job in self._queue for _, items, _ in job.data) >= self._full
 
         with suppress(TimeoutError):
             async with asyncio.timeout(self._queue[0].enqueue_time + self._max_wait - time.time()):
@@ -68,9 +78,9 @@ def _stay_cancelled() -> NoReturn:
 
 
 class BatchShortcut:
-    """Hands the front's calls straight to their dispatcher.
+    """Hands the front's calls straight to their dispatcher, or their method.
 
-    It skips routing and four passes of pydantic over bytes that the front has just made.
+    It skips routing and four passes of pydantic over bytes that the front has just made, and keeps no copy of them.
     """
 
     def __init__(self, app: ASGIApp, factory: ServiceAppFactory, workers: int) -> None:
@@ -81,9 +91,12 @@ class BatchShortcut:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         api = scope.get("path", "").removeprefix("/")
-        if api not in self._factory.dispatchers or (b"content-type", PICKLE_TYPE.encode()) not in scope["headers"]:
+        if api not in ("predict", "predict_heavy") or (b"content-type", PICKLE_TYPE.encode()) not in scope["headers"]:
             return await self._app(scope, receive, send)
         arguments = pickle.loads(await Request(scope, receive).body())
+        if api not in self._factory.dispatchers:
+            results = await getattr(self._factory._service_instance, api).local(**arguments)
+            return await Response(pickle.dumps(results), media_type=PICKLE_TYPE)(scope, receive, send)
         self._calls += 1
         # A connection stays with the worker that accepted it, so one with more than its share gives some back.
         headers = {"Connection": "close"} if self._has_siblings and self._calls > CALLS_PER_WORKER else None
@@ -96,14 +109,14 @@ class BatchShortcut:
 
 class TunedService(bentoml.Service):
     def to_asgi(self, is_main: bool = True) -> Any:
-        settings = settings_or_defaults()
-        for name in ("tiffin", "bentoml"):
-            logging.getLogger(name).setLevel(settings.log_level)
+        settings = read_settings()  # the defaults would have no API key
+        _set_up_logs(settings)
         if settings.tiffin_run_dir:
             # BentoML's folder is shared by all of a user's servers, and each wipes it when it starts.
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(settings.tiffin_run_dir / "metrics")
 
         self.inject_config()
+        _set_up_tracing(settings)
         factory = ServiceAppFactory(self, is_main=is_main)
         # Its timer is never cancelled, and holds 5 KB of every request until it fires.
         factory.timeout = None
@@ -112,12 +125,61 @@ class TunedService(bentoml.Service):
         app = factory()
         for mounted, *_ in self.mount_apps:  # or they would never see an unknown route
             app.exception_handlers.update(mounted.exception_handlers)
-        if not BentoMLContainer.tracing.exporter_type.get():  # spans that nobody reads
-            app.user_middleware = [each for each in app.user_middleware if each.cls is not OpenTelemetryMiddleware]
-        app.user_middleware.append(Middleware(CancelOnDisconnect))
+        app.user_middleware = self._middleware(app.user_middleware, settings, is_main)
         if not is_main:  # a public service must never read a pickle
             app.user_middleware.append(Middleware(BatchShortcut, factory, settings.workers))
         return app
+
+    def _middleware(self, stock: list[Any], settings: Settings, is_main: bool) -> list[Middleware]:
+        """The outermost first."""
+        mounted = [app for app, *_ in self.mount_apps]
+        routes = [*middleware.PROBES, "/metrics", *(route.path for app in mounted for route in app.routes)]
+        ours, others = [], []
+        for each in stock:
+            if each.cls is RunnerTrafficMetricsMiddleware:
+                ours.append(Middleware(middleware.FewPaths, each, routes))
+            elif each.cls is not OpenTelemetryMiddleware:
+                others.append(each)
+            elif BentoMLContainer.tracing.exporter_type.get():  # otherwise nobody reads the spans
+                ours.append(Middleware(each.cls, **each.kwargs, exclude_spans=["receive", "send"]))
+        if mounted:
+            ours.append(Middleware(middleware.AccessLog, lambda: mounted[0].state.gateway.admission.stopping))
+        if settings.tiffin_cors_origins and is_main:  # a browser's preflight carries no key
+            ours.append(middleware.cors(settings))
+        if settings.api_key:
+            ours.append(Middleware(middleware.RequireKey, settings.api_key))
+        return [*ours, *others, Middleware(CancelOnDisconnect)]
+
+
+def _set_up_logs(settings: Settings) -> None:
+    def context() -> dict[str, str]:
+        trace_id = trace.get_current_span().get_span_context().trace_id
+        return {"request_id": logs.request_id.get(), "trace_id": f"{trace_id:032x}" if trace_id else ""}
+
+    for name in ("tiffin", "bentoml"):
+        logging.getLogger(name).setLevel(settings.log_level)
+    if settings.tiffin_run_dir:  # otherwise the log is that of someone else's server
+        own = bentoml.server_context
+        logs.use(logs.Formatter(settings, f"{own.service_type}:{own.service_name}:{own.worker_index}", context))
+        logging.captureWarnings(settings.tiffin_log_format == "json")
+
+
+def _set_up_tracing(settings: Settings) -> None:
+    """From OpenTelemetry's own variables. As a decorator's value, it would be frozen into the bento."""
+    tracing = BentoMLContainer.tracing
+    endpoint = settings.otel_exporter_otlp_traces_endpoint or settings.otel_exporter_otlp_endpoint
+    if not endpoint or settings.otel_sdk_disabled.lower() == "true" or tracing.exporter_type.get():
+        return None
+    protocol = "grpc" if settings.otel_exporter_otlp_protocol == "grpc" else "http"
+    try:
+        importlib.import_module(f"opentelemetry.exporter.otlp.proto.{protocol}")
+    except ImportError:
+        return logger.warning("No traces are sent: install opentelemetry-exporter-otlp-proto-%s", protocol)
+    rate = settings.otel_traces_sampler_arg
+    tracing.exporter_type.set("otlp")
+    tracing.otlp.set({"protocol": protocol, protocol: {}})  # the exporter reads the endpoint itself
+    tracing.sample_rate.set(min(1, float(rate)) if re.fullmatch(r"\d+\.?\d*|\.\d+", rate) else 1)
+    return tracing.excluded_urls.set([f"{path}$" for path in (*middleware.PROBES, *_UNTRACED)])
 
 
 def worker_number() -> int:

@@ -27,7 +27,7 @@ from tiffin.llm_types import (
 )
 from tiffin.messages import Reply, Request, TokenIds
 from tiffin.runner.wire import Progress
-from tiffin.settings import read_settings
+from tiffin.settings import offline_settings
 
 Prompt = str | dict[str, Any] | list[int]
 Conversation = list[dict[str, Any]]
@@ -86,7 +86,7 @@ class LLM:
         }
         chosen = {name: value for name, value in given.items() if value is not None}
         try:
-            settings = read_settings(hf_model_id=str(model), hf_model_dir=None, hf_task=_TASKS.get(kind), **chosen)
+            settings = offline_settings(hf_model_id=str(model), hf_model_dir=None, hf_task=_TASKS.get(kind), **chosen)
         except StartupError as error:
             raise ValueError(str(error)) from None
         self._meter = _Meter()
@@ -193,7 +193,7 @@ class LLM:
 
         async def keep_asking() -> None:
             for at, (request, count) in numbered:
-                reply = replies[at] = await model.gateway.ask(request)
+                reply = replies[at] = await model.gateway.default.ask(request)
                 if isinstance(reply.error, BadInput):
                     raise ValueError(f"{name(at)}: {reply.error}")
                 if reply.error:

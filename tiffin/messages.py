@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from tiffin.errors import TiffinError
 
@@ -23,6 +23,16 @@ PICKLE_TYPE = "application/vnd.bentoml+pickle"
 # saves a call's overhead for each of them. Several are needed, or the dispatcher would have nothing to merge.
 CALLS_PER_WORKER = 12
 MAX_INPUTS = 100_000
+
+Parcel = tuple[int, int, bytes]  # a request as it travels: a number of its own, its count of inputs, and its pickle
+Readiness = Literal["loading", "ready", "unavailable"]
+
+
+class Target(NamedTuple):
+    """Which runner a request is for. Empty stands for the default model, and for a model's own task."""
+
+    model: str = ""
+    task: str = ""
 
 
 @dataclass(slots=True)
@@ -45,6 +55,8 @@ class Request:
     model_defaults: bool = True  # whether the model's generation config fills in what the parameters leave open
     max_context: int | None = None  # in tokens, if less than the model's
     reads_tool_calls: bool = True  # otherwise they stay in the text
+    id: str = ""  # for the log
+    suspect: bool = False  # a runner has died over it, so each of its items gets a pass of its own
 
 
 @dataclass(slots=True)
@@ -57,6 +69,12 @@ class Blob:
     @property
     def nbytes(self) -> int:
         return len(self.data)
+
+
+class FetchedUrl(str):
+    """To a task that wants a file, what the URL held. To one that wants text, still the URL."""
+
+    data: bytes
 
 
 @dataclass(slots=True)
@@ -79,6 +97,17 @@ class Reply:
     batch_size: int = 0  # the largest forward pass that held one of its items
     compute_seconds: float = 0.0  # all the passes that held one
     more: bool = False  # in a stream, this is not the last
+    # What those passes had to do, for the latency guard.
+    passes: int = 0
+    pass_tokens: int = 0
+    pass_output_bytes: int = 0  # the largest output, because a pass that writes lasts as long as its longest text
+
+    def count(self, forward: "ForwardPass", output_bytes: int = 0) -> None:
+        self.batch_size = max(self.batch_size, forward.items)
+        self.compute_seconds += forward.seconds
+        self.passes += 1
+        self.pass_tokens += forward.tokens + forward.padding
+        self.pass_output_bytes = max(self.pass_output_bytes, output_bytes)
 
 
 @dataclass(slots=True)
@@ -112,4 +141,7 @@ class Status:
     workers: int
     max_batch_size: int
     max_wait_ms: float
-    loaded: dict[str, Any] | None = None  # the runner's description; None while it loads
+    state: Readiness = "loading"
+    loaded: dict[str, Any] | None = None  # the default model's description, once it has been loaded
+    listed: dict[str, str] = field(default_factory=dict)  # with TIFFIN_MODELS, each model's state
+    computing: int = 0  # the requests in the running passes

@@ -20,10 +20,10 @@ class RunnerMetrics:
         self._passes = _PassMetrics()
         self._generation: _GenerationMetrics | None = None  # only a language model shows these
 
-    def record(self, progress: Progress) -> None:
+    def record(self, progress: Progress, model: str) -> None:
         if progress.generation:
             self._generation = self._generation or _GenerationMetrics()
-            self._generation.record(progress.generation)
+            self._generation.record(progress.generation, model)
         for forward in progress.passes:
             self._passes.record(forward)
 
@@ -55,8 +55,9 @@ class _GenerationMetrics:
         self._running = Gauge("tiffin_running_sequences", "Texts being written", multiprocess_mode="livesum")
         self._waiting = Gauge("tiffin_waiting_sequences", "Texts waiting for a place", multiprocess_mode="livesum")
         self._cache = Gauge("tiffin_kv_cache_used_ratio", "Of the fullest worker's cache", multiprocess_mode="livemax")
+        self._latest: dict[str, GenerationReport] = {}
 
-    def record(self, report: GenerationReport) -> None:
+    def record(self, report: GenerationReport, model: str) -> None:
         for seconds in report.first_token_times:
             self._first.observe(seconds)
         for seconds in report.token_gaps:
@@ -65,9 +66,10 @@ class _GenerationMetrics:
         self._cached.inc(report.cached_tokens)
         self._output.inc(report.output_tokens)
         self._preemptions.inc(report.preemptions)
-        self._running.set(report.running)
-        self._waiting.set(report.waiting)
-        self._cache.set(report.cache_used)
+        self._latest[model] = report
+        self._running.set(sum(each.running for each in self._latest.values()))
+        self._waiting.set(sum(each.waiting for each in self._latest.values()))
+        self._cache.set(max(each.cache_used for each in self._latest.values()))
 
 
 @functools.cache  # a metric can be registered only once

@@ -6,10 +6,10 @@ from pathlib import Path
 from string import Formatter
 from typing import Any, Self
 
-import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from tiffin.errors import BadInput, StartupError, TooLarge, one_line, quoted
+from tiffin.config_file import read_config_file
+from tiffin.errors import BadInput, StartupError, TooLarge, quoted
 
 MAX_FILLED_CHARACTERS = 16 << 20
 
@@ -32,6 +32,7 @@ class Template(_Strict):
     prompt_template: list[_Message] = Field(default=[])
     prompt_legend: dict[str, _Meaning | None] = Field(default={})
     default_config: dict[str, Any] = Field(default={})
+    model: str | None = Field(default=None, exclude=True)  # one of TIFFIN_MODELS; no part of a job's stored options
 
     @model_validator(mode="after")
     def _plain_places(self) -> Self:
@@ -88,10 +89,7 @@ def read_templates(path: Path | None) -> dict[str, Template]:
     """Raises StartupError, in one line."""
     if path is None:
         return {}
-    try:
-        found = _parse(path.read_bytes())
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise StartupError(f"TIFFIN_PROMPTS={path} cannot be read: {one_line(error)}") from None
+    found = read_config_file("TIFFIN_PROMPTS", path)
     if not isinstance(found, dict) or not found:
         raise StartupError(f"TIFFIN_PROMPTS={path} must map each prompt's name to its prompt_template")
     templates = {}
@@ -106,26 +104,3 @@ def read_templates(path: Path | None) -> dict[str, Template]:
                 f"TIFFIN_PROMPTS={path}: {place}: {first['msg'].removeprefix('Value error, ')}"
             ) from None
     return templates
-
-
-def _parse(data: bytes) -> Any:
-    text = data.decode(json.detect_encoding(data))
-    try:
-        return json.loads(text, object_pairs_hook=_without_repeats)  # YAML would refuse its tabs, and misread 1e-3
-    except json.JSONDecodeError:
-        return yaml.load(text, _Loader)
-
-
-def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    found = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"{quoted(key)} is given twice")
-        found[key] = value
-    return found
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
-        return super().construct_mapping(node, deep)

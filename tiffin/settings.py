@@ -5,7 +5,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -26,10 +26,61 @@ Framework = Literal[
 ]  # fmt: skip
 
 
-class Settings(BaseSettings):
-    """Each field is read from the variable of the same name, in capitals."""
+_Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Weight = Annotated[float, Field(gt=0, le=1)]
+
+
+class _ServerSettings(BaseSettings):
+    """Those that offline work does not read."""
 
     model_config = SettingsConfigDict(frozen=True, env_ignore_empty=True, enable_decoding=False)
+
+    latency_guard_enabled: bool = False
+    latency_warmup_requests: int = Field(default=10, ge=0)
+    latency_fast_alpha: _Weight = 0.3
+    latency_slow_alpha: _Weight = 0.05
+    latency_overload_factor: _Positive = 3.0
+    latency_recovery_factor: _Positive = 1.5
+    latency_freeze_seconds: _Seconds = 10
+    unload_idle: bool = False
+    idle_timeout: _Seconds = 15
+    discard_left: bool = False
+    graceful_timeout: _Seconds = 300
+    timeout: _Seconds = 30
+    enable_task_route: bool = False
+    otel_exporter_otlp_endpoint: str | None = None
+    otel_exporter_otlp_traces_endpoint: str | None = None
+    otel_exporter_otlp_protocol: str = "http/protobuf"
+    otel_traces_sampler_arg: str = ""  # its form depends on the sampler
+    otel_sdk_disabled: str = ""
+
+    tiffin_models: str | None = None
+    tiffin_memory_mb: _Positive | None = None
+    tiffin_max_queue: int = Field(default=4096, ge=1)
+    tiffin_max_queue_mb: _Positive = 1024
+    tiffin_request_timeout: _Seconds = 0
+    tiffin_api_key: SecretStr | None = None
+    tiffin_cors_origins: tuple[str, ...] = ()
+
+    @field_validator("tiffin_api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+            raise ValueError("use ASCII letters, digits and punctuation")
+        return key
+
+    @field_validator("tiffin_cors_origins", mode="before")
+    @classmethod
+    def _origins(cls, value: Any) -> Any:
+        origins = [each.rstrip("/") for each in _listed(value)]
+        if not all(re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/*\s]+", each) for each in origins):
+            raise ValueError("list origins such as https://app.example.com, or use *")
+        return origins
+
+
+class Settings(_ServerSettings):
+    """Each field is read from the variable of the same name, in capitals."""
 
     hf_model_id: str | None = None
     hf_model_dir: Path | None = None
@@ -67,6 +118,8 @@ class Settings(BaseSettings):
     tiffin_predict_route: str | None = None
     tiffin_cache_dir: Path | None = None
     tiffin_data_dir: Path | None = None
+    tiffin_media_hosts: tuple[str, ...] = ()
+    tiffin_log_format: Literal["text", "json"] = "text"
     tiffin_run_dir: Path | None = None  # set by the supervisor for its workers, not by users
 
     @field_validator("*", mode="before")
@@ -75,7 +128,9 @@ class Settings(BaseSettings):
         # Env files saved on Windows leave a carriage return behind.
         return value.strip() if isinstance(value, str) else value
 
-    @field_validator("hf_framework", "default_aggregation_strategy", "tiffin_engine", mode="before")
+    @field_validator(
+        "hf_framework", "default_aggregation_strategy", "tiffin_engine", "tiffin_log_format", mode="before"
+    )
     @classmethod
     def _lower(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
@@ -93,6 +148,14 @@ class Settings(BaseSettings):
         if value and not re.fullmatch(r"/[\w./:~@-]*", value):
             raise ValueError("use a path, such as /predictions/model")
         return value
+
+    @field_validator("tiffin_media_hosts", mode="before")
+    @classmethod
+    def _hosts(cls, value: Any) -> Any:
+        hosts = _listed(value)
+        if not all(re.fullmatch(r"((\*\.)?[\w-]+(\.[\w-]+)*|\[[0-9a-f:]+\])(:\d{1,5})?", each) for each in hosts):
+            raise ValueError("list hosts such as images.example.com, *.example.com or files:8080")
+        return hosts
 
     @field_validator("log_level", mode="before")
     @classmethod
@@ -135,6 +198,15 @@ class Settings(BaseSettings):
         return secret.get_secret_value() if secret else None
 
     @property
+    def api_key(self) -> str | None:
+        return self.tiffin_api_key.get_secret_value() if self.tiffin_api_key else None
+
+    @property
+    def secrets(self) -> list[str]:
+        given = (self.hf_hub_token, self.hf_token, self.tiffin_api_key)
+        return [each.get_secret_value() for each in given if each]
+
+    @property
     def model_name(self) -> str:
         return self.hf_model_id or (self.hf_model_dir or DEFAULT_MODEL_DIR).name
 
@@ -158,8 +230,16 @@ def read_settings(**chosen: Any) -> Settings:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
         if first["loc"]:
-            reason = f"{str(first['loc'][0]).upper()}={quoted(first['input'])} is not valid: {reason}"
+            name = str(first["loc"][0]).upper()
+            value = "" if name.endswith(("_KEY", "_TOKEN")) else f"={quoted(first['input'])}"
+            reason = f"{name}{value} is not valid: {reason}"
         raise StartupError(reason) from None
+
+
+def offline_settings(**chosen: Any) -> Settings:
+    """Outside a server, a variable such as TIMEOUT belongs to someone else's program."""
+    unread = {name: field.default for name, field in _ServerSettings.model_fields.items()}
+    return read_settings(**{**unread, "timeout": 0, "discard_left": True, **chosen})
 
 
 def settings_or_defaults() -> Settings:
@@ -168,6 +248,10 @@ def settings_or_defaults() -> Settings:
         return read_settings()
     except StartupError:
         return Settings.model_construct()
+
+
+def _listed(value: Any) -> list[str]:
+    return value.lower().replace(",", " ").split() if isinstance(value, str) else list(value)
 
 
 def _refuse_misspelt_names() -> None:

@@ -10,18 +10,24 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
+from tiffin import logs
+from tiffin.catalog import read_catalog
 from tiffin.errors import StartupError
 from tiffin.prompts import read_templates
 from tiffin.settings import RUN_DIR_VARIABLE, Settings, read_settings
+from tiffin.watchdog import watch_workers
 
 
 @functools.cache  # both services call it, and they may share a supervisor
 def prepare() -> None:
     """Runs in the supervisor before any worker: checks the settings and makes the run directory."""
     try:
-        read_templates(read_settings().tiffin_prompts)
+        settings = read_settings()
+        read_templates(settings.tiffin_prompts)
+        read_catalog(settings)
     except StartupError as error:
         raise SystemExit(_last_words(str(error))) from None
     run_dir = Path(tempfile.mkdtemp(prefix="tiffin-"))
@@ -29,6 +35,9 @@ def prepare() -> None:
     (run_dir / "metrics").mkdir()
     os.environ[RUN_DIR_VARIABLE] = str(run_dir)
     atexit.register(_finish, run_dir)
+    logs.use(logs.Formatter(settings, "cli"), "bentoml", "circus")
+    if settings.timeout:
+        threading.Thread(target=watch_workers, args=(run_dir, settings.timeout), daemon=True).start()
 
 
 def end_server(settings: Settings, reason: str) -> None:

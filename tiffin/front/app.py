@@ -1,6 +1,6 @@
 """The front's routes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tiffin.errors import quoted
-from tiffin.front import monitoring, openai, openai_audio, openai_text, prompt_route, tei, toolkit
+from tiffin.front import monitoring, openai, openai_audio, openai_text, openapi, prompt_route, tei, toolkit
 from tiffin.front.exchange import plain_envelope
 from tiffin.settings import Settings
 
@@ -33,11 +33,14 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
         "/v1/audio/translations": openai_audio.translations,
         "/v1/audio/speech": openai_audio.speech,
     }
+    if settings.enable_task_route:
+        posted |= dict.fromkeys(("/pipeline/{task}", "/models/{id:path}/pipeline/{task}"), toolkit.predict)
     if settings.tiffin_predict_route:
         posted[settings.tiffin_predict_route] = toolkit.predict
     app = Starlette(
         routes=[
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posted.items()),
+            Route("/models/{id:path}", toolkit.predict, methods=["POST"]),
             *more_routes,
             Route("/v1/models", openai.models),
             Route("/v1/models/{id:path}", openai.model),
@@ -45,6 +48,7 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
             Route("/health", monitoring.health),
             Route("/info", monitoring.info),
             Route("/stats", monitoring.stats),
+            Route("/docs.json", openapi.document),
         ],
         exception_handlers={404: _no_such_route, 405: _no_such_route},
     )
@@ -54,6 +58,11 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
 
 async def _no_such_route(http: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    envelope = openai.envelope if http.url.path.startswith("/v1/") else plain_envelope
-    message = f"there is no route for {http.method} {quoted(http.url.path, 100)}"
-    return JSONResponse(envelope(message, error.status_code), error.status_code, error.headers)
+    message = f"there is no route for {http.method} {quoted(http.scope['path'], 100)}"
+    return error_response(http.scope["path"], message, error.status_code, error.headers)
+
+
+def error_response(path: str, message: str, status: int, headers: Mapping[str, str] | None) -> Response:
+    """For a request that reaches no route."""
+    envelope = openai.envelope if path.startswith("/v1/") else plain_envelope
+    return JSONResponse(envelope(message, status), status, headers)

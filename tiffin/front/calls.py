@@ -1,8 +1,11 @@
 """Calls to the model service."""
 
+import os
 import pickle
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -12,38 +15,41 @@ from opentelemetry import propagate
 
 from tiffin.errors import InternalError, Unavailable
 from tiffin.messages import PICKLE_TYPE
+from tiffin.settings import Settings
 
 # Below the five seconds after which the model service closes an idle connection.
 _KEEP_ALIVE_SECONDS = 4
+_SLICE_BYTES = 1 << 20
 
 
 class ModelService(Protocol):
     async def call(self, api: str, **arguments: Any) -> Any:
         """Calls one of the APIs of service.py's Model."""
 
-    def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
+    def stream(self, **arguments: Any) -> AsyncGenerator[bytes, None]:
         """In pieces of any size. Closing it ends the request's work."""
 
     async def close(self) -> None: ...
 
 
-def connect(dependency: Any) -> ModelService:
+def connect(dependency: Any, settings: Settings) -> ModelService:
     """Takes what `bentoml.depends` resolved to."""
     client = dependency.to_async
-    return _Remote(client.url, client.default_headers) if hasattr(client, "url") else _InProcess(client)
+    if not hasattr(client, "url"):  # `bentoml serve --development` has one process, and no dispatcher
+        return InProcess(client)
+    key = {"X-API-Key": settings.api_key} if settings.api_key else {}
+    return _Remote(client.url, {**client.default_headers, **key}, settings.tiffin_run_dir)
 
 
-class _InProcess:
-    """`bentoml serve --development` runs both services in one process, with no dispatcher."""
-
+class InProcess:
     def __init__(self, model: Any) -> None:
         self._model = model
 
     async def call(self, api: str, **arguments: Any) -> Any:
         return await getattr(self._model, api)(**arguments)
 
-    def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
-        return self._model.stream(request=request)
+    def stream(self, **arguments: Any) -> AsyncGenerator[bytes, None]:
+        return self._model.stream(**arguments)
 
     async def close(self) -> None:
         pass
@@ -52,11 +58,11 @@ class _InProcess:
 class _Remote:
     """Speaks BentoML's protocol without its proxy, which allows 100 connections and cuts live calls to renew them."""
 
-    def __init__(self, url: str, headers: dict[str, str]) -> None:
+    def __init__(self, url: str, headers: dict[str, str], run_dir: Path | None) -> None:
         address = urlsplit(url)
         connector: aiohttp.BaseConnector
         if address.scheme == "file":
-            path = url2pathname(address.path)
+            path = _lasting(url2pathname(address.path), run_dir)
             connector = aiohttp.UnixConnector(path, limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
             self._url = "http://localhost"
         else:
@@ -73,20 +79,27 @@ class _Remote:
         async with self._post(api, arguments) as response:
             return pickle.loads(await response.read())
 
-    async def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
-        async with self._post("stream", {"request": request}) as response:
+    async def stream(self, **arguments: Any) -> AsyncGenerator[bytes, None]:
+        async with self._post("stream", arguments) as response:
             async for piece in response.content.iter_any():
                 yield piece
 
     @asynccontextmanager
     async def _post(self, api: str, arguments: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
-        trace: dict[str, str] = {}
-        propagate.inject(trace)
-        body = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
+        # The pickler hands a large request over as it is, so a long recording is not held twice.
+        pieces: list[bytes] = []
+        pickle.dump(arguments, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
+        body, headers = (
+            pieces[0] if len(pieces) == 1 else _sliced(pieces),
+            {"Content-Length": str(sum(map(len, pieces)))},
+        )
+        propagate.inject(headers)
         try:
-            async with self._session.post(f"{self._url}/{api}", data=body, headers=trace) as response:
+            async with self._session.post(f"{self._url}/{api}", data=body, headers=headers) as response:
                 if response.status in (502, 503, 504):  # from a load balancer between the services
                     raise Unavailable("the model service is not available")
+                if response.status == 401:
+                    raise InternalError("the front and the model service need the same TIFFIN_API_KEY")
                 if response.status != 200:
                     raise InternalError(f"the model service answered {response.status}")
                 yield response
@@ -95,3 +108,18 @@ class _Remote:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+async def _sliced(pieces: list[bytes]) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        for start in range(0, len(piece), _SLICE_BYTES):
+            yield piece[start : start + _SLICE_BYTES]
+
+
+def _lasting(socket_path: str, run_dir: Path | None) -> str:
+    """At SIGTERM the supervisor deletes the socket's file, while accepted requests still need it."""
+    if run_dir:
+        with suppress(OSError):
+            os.link(socket_path, link := run_dir / f"{os.getpid()}.sock")
+            return str(link)
+    return socket_path

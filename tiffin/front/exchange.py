@@ -2,8 +2,8 @@
 
 import functools
 import logging
+import math
 import time
-import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -12,11 +12,15 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Message
 
-from tiffin import errors
+from tiffin import errors, logs
+from tiffin.disconnects import KEEPS_WORKING
+from tiffin.front.admission import Ticket
 from tiffin.front.events import EventStream, event
 from tiffin.front.gateway import Gateway
 from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
+from tiffin.front.urls import fetch_media
 from tiffin.messages import Blob, Reply, Request
 
 logger = logging.getLogger(__name__)
@@ -32,7 +36,9 @@ _STATUSES = {
     errors.UnwritableType: 406,
     errors.NotFound: 404,
     errors.BadInput: 400,
+    errors.Crashed: 500,  # a 503 would invite the caller to crash it again
     errors.Unavailable: 503,
+    errors.TooLate: 504,
 }
 
 
@@ -40,23 +46,66 @@ _STATUSES = {
 class JobRow:
     background: bool
     error: Exception | None = None
+    is_blob: bool = False
 
 
 class Exchange:
     def __init__(self, http: HttpRequest) -> None:
         self.http = http
         self.gateway: Gateway = http.app.state.gateway
+        self.line = self.gateway.default
         self.reply = Reply()
-        self._row: JobRow | None = http.scope.get("state", {}).get(
-            "row"
-        )  # set when a batch job calls, in place of a client
+        self._row: JobRow | None = http.scope.get("state", {}).get("row")  # if the caller is a batch job
+        self._ticket: Ticket | None = None
         self._started = time.perf_counter()
         self._queue_seconds = 0.0
+
+    async def admit(self, answer: Callable[["Exchange"], Awaitable[Any]]) -> Any:
+        """Runs a route under the queue's limits. A batch job keeps its own window, and has no deadline."""
+        if self._row:
+            return await answer(self)
+        status = self.gateway.watch.status
+        if status and not status.listed and not self.http.path_params:  # otherwise the model is not known yet
+            self.line.guard.check()
+        ticket = self._ticket = self.gateway.admission.enter()
+        receive, length, value = self.http.receive, int(self.http.headers.get("content-length", 0)), None
+
+        async def receive_and_count() -> Message:
+            message = await receive()
+            ticket.hold(len(message.get("body", b"")), length)
+            return message
+
+        self.http = HttpRequest(self.http.scope, receive_and_count)
+        try:
+            async with ticket.in_time():
+                value = await answer(self)
+            return value
+        finally:
+            if not isinstance(value, EventStream):
+                ticket.close()
+
+    async def choose_model(self, name: str | None) -> None:
+        """By a body's `model`. A lone model answers to any, because clients insist on naming one of their vendor's."""
+        if name and (await self.gateway.watch.known_status()).listed:
+            self.line = await self.gateway.line_to(name)
+
+    async def model_name(self) -> str:
+        return self.line.target.model or (await self.gateway.watch.known_status()).model_id
+
+    async def description(self) -> dict[str, Any]:
+        if self._ticket:
+            self.line.guard.check()
+            if not self.line.described:  # it is about to wait for a load
+                self._ticket.queue()
+        described = await self.line.description()
+        self.http.scope[KEEPS_WORKING] = not described["discard_left"]
+        return described
 
     async def ask(self, request: Request) -> Any:
         """The model's result, or its error raised."""
         asked, request.background = time.perf_counter(), bool(self._row and self._row.background)
-        self.reply = await self.gateway.ask(request)
+        await self._join_queue(request)
+        self.reply = await self.line.ask(request)
         if self.reply.error:
             raise self.reply.error
         self._count_queue_time(self.reply, asked)
@@ -70,32 +119,47 @@ class Exchange:
         closing: Callable[[], Iterable[Any]] = tuple,
     ) -> EventStream:
         """Raises if the request is refused. A later failure becomes the stream's last event."""
+        if not (ticket := self._ticket):
+            raise errors.BadInput("a batch cannot stream")
+
+        async def next_of(arrivals: AsyncGenerator[list[Reply], None]) -> list[Reply] | None:
+            async with ticket.in_time():
+                return await anext(arrivals, None)
 
         async def written() -> AsyncGenerator[bytes, None]:
-            accepted = False
+            accepted, last = False, self.reply
             try:
-                async with aclosing(self.gateway.stream(request)) as arrivals:
-                    async for replies in arrivals:
+                async with aclosing(self.line.stream(request)) as arrivals:
+                    while replies := await next_of(arrivals):
                         if not accepted and not replies[0].error:
                             self.reply, accepted = replies[0], True
                             yield b""
                         results = (reply.result for reply in replies if reply.result is not None)
                         if data := b"".join(event(each) for result in results for each in events(result)):
                             yield data
-                        if replies[-1].error:
-                            raise replies[-1].error
-                self._count_queue_time(replies[-1], self._started)
+                        if failure := (last := replies[-1]).error:
+                            raise failure
+                self._count_queue_time(last, self._started)
                 yield b"".join(map(event, closing()))
             except Exception as error:
                 if not accepted:
                     raise
                 yield event(self._failure(error, envelope)[0])
+            finally:
+                ticket.close()
 
-        if self._row:
-            raise errors.BadInput("a batch cannot stream")
+        await self._join_queue(request)
         request.stream, pieces = True, written()
         await anext(pieces)
         return EventStream(pieces, {"X-Truncated": str(self.reply.truncated)} if self.reply.truncated else {})
+
+    async def _join_queue(self, request: Request) -> None:
+        described, ticket, request.id = await self.description(), self._ticket, logs.request_id.get()
+        if ticket:
+            ticket.queue()
+        hosts = self.gateway.settings.tiffin_media_hosts
+        if hosts and described["takes_media"] and described["reads"] == "inputs":
+            await fetch_media(request, hosts, ticket.hold if ticket else lambda _: None)
 
     def _count_queue_time(self, reply: Reply, asked: float) -> None:
         self._queue_seconds = max(0.0, time.perf_counter() - asked - reply.compute_seconds)
@@ -121,6 +185,8 @@ class Exchange:
         if value is None:  # from custom code
             return Response(None, 204, headers)
         if isinstance(value, Blob):
+            if self._row:
+                self._row.is_blob = True
             return Response(value.data, status, {**headers, **NEVER_A_PAGE}, value.media_type)
         if self.reply.output_bytes > PIECE_BYTES:
             return StreamingResponse(json_pieces(value, self.reply.output_bytes), status, headers, "application/json")
@@ -133,13 +199,18 @@ class Exchange:
 
     def _failure(self, error: Exception, envelope: Envelope) -> tuple[Any, int, dict[str, str]]:
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+        if status == 503:
+            assert isinstance(error, errors.Unavailable)
+            return envelope(str(error), status), status, {"Retry-After": str(max(1, math.ceil(error.retry_after)))}
         if status != 500:
-            return envelope(str(error), status), status, {"Retry-After": "1"} if status == 503 else {}
-        request_id = uuid.uuid4().hex
-        ours = isinstance(error, errors.InternalError)  # the runner has logged its traceback
-        logger.error("Request %s failed: %s", request_id, error, exc_info=None if ours else error)
-        message = f"{error if ours else 'internal error'} (request id {request_id})"
-        return envelope(message, status), status, {"X-Request-Id": request_id}
+            return envelope(str(error), status), status, {}
+        if isinstance(error, errors.TiffinError):  # its cause has been logged where it arose
+            logger.error("The request failed: %s", error)
+        else:
+            logs.log_fault(logger, "The request failed", error)
+            error = errors.InternalError("internal error")
+        request_id = logs.request_id.get()
+        return envelope(f"{error} (request id {request_id})" if request_id else str(error), status), status, {}
 
 
 def plain_envelope(message: str, _status: int) -> dict[str, str]:
@@ -163,5 +234,14 @@ def json_route(
                 return exchange.refuse(error, envelope)
 
         return endpoint
+
+    return decorate
+
+
+def model_route(envelope: Envelope = plain_envelope) -> Callable[[Callable[[Exchange], Awaitable[Any]]], Endpoint]:
+    """A json_route that gives a model work, and so goes through the queue."""
+
+    def decorate(answer: Callable[[Exchange], Awaitable[Any]]) -> Endpoint:
+        return json_route(envelope)(functools.wraps(answer)(lambda exchange: exchange.admit(answer)))
 
     return decorate

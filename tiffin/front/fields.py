@@ -7,13 +7,14 @@ from starlette.requests import Request as HttpRequest
 
 from tiffin.errors import invalid_field
 from tiffin.front.bodies import read_text
+from tiffin.front.exchange import Exchange
 from tiffin.front.jsons import json_object
 
 
 class Fields(BaseModel):
     model_config = ConfigDict(extra="allow")  # the handler takes or refuses the rest, such as prompt_name
 
-    model: str | None = None  # there is one model, and clients insist on naming one of their vendor's
+    model: str | None = None
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:
@@ -25,6 +26,13 @@ class Fields(BaseModel):
     @classmethod
     async def read(cls, http: HttpRequest) -> Self:
         return cls.parse(json_object(await read_text(http)))
+
+    @classmethod
+    async def read_for(cls, exchange: Exchange) -> Self:
+        """Also turns the exchange to the model that the body names."""
+        body = await cls.read(exchange.http)
+        await exchange.choose_model(body.model)
+        return body
 
     @property
     def rest(self) -> dict[str, Any]:

@@ -1,53 +1,78 @@
 """Keeps few calls to the model service in flight. Later requests wait, and travel together."""
 
 import asyncio
+import contextvars
 import functools
-from collections import deque
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
+
+from opentelemetry import trace
 
 from tiffin.errors import Unavailable
 from tiffin.front.calls import ModelService
+from tiffin.messages import Parcel
 
 
 class _Waiting(NamedTuple):
-    request: Any
+    parcel: Parcel
     reply: asyncio.Future[bytes]
 
 
 class MergedCalls:
-    def __init__(self, model: ModelService, api: str, max_calls: Callable[[], int], max_per_call: int) -> None:
+    def __init__(
+        self, model: ModelService, api: str, address: dict[str, str], max_calls: Callable[[], float], max_per_call: int
+    ) -> None:
         self._model = model
-        self._api = api
+        self._call = functools.partial(model.call, api, **address)
         self._max_calls = max_calls
         self._max_per_call = max_per_call
         self._calls = 0
-        self._waiting: deque[_Waiting] = deque()
-        self._merged: set[asyncio.Task[list[bytes]]] = set()
+        self._waiting: OrderedDict[int, _Waiting] = OrderedDict()
+        self._left: list[int] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
 
-    async def send(self, request: Any) -> bytes:
-        if self._calls >= self._max_calls():
-            waiting = _Waiting(request, asyncio.get_running_loop().create_future())
-            self._waiting.append(waiting)
+    async def send(self, parcel: Parcel) -> bytes:
+        try:
+            if trace.get_current_span().is_recording():  # a call can belong to only one trace
+                return (await self._call(requests=[parcel]))[0]
+            if self._calls < self._max_calls():
+                return await self._send_alone(parcel)
+            waiting = self._waiting[parcel[0]] = _Waiting(parcel, asyncio.get_running_loop().create_future())
             return await waiting.reply
+        except asyncio.CancelledError:
+            if not self._waiting.pop(parcel[0], None):  # it is in a call or a batch that others may still wait for
+                self._left.append(parcel[0])
+                if len(self._left) == 1:
+                    self._start(self._withdraw())
+            raise
+
+    async def _send_alone(self, parcel: Parcel) -> bytes:
         self._calls += 1
         try:
-            return (await self._model.call(self._api, requests=[request]))[0]
+            return (await self._call(requests=[parcel]))[0]
         finally:
             self._hand_on_call()
 
+    async def _withdraw(self) -> None:
+        numbers, self._left = self._left, []
+        await self._model.call("withdraw", numbers=numbers)
+
+    def _start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Outside the trace and the log context of the request that happens to start it."""
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
     def _hand_on_call(self) -> None:
         """A call has ended: its place goes to the requests that wait, or is given back."""
-        group: list[_Waiting] = []
-        while self._waiting and len(group) < self._max_per_call:
-            waiting = self._waiting.popleft()
-            if not waiting.reply.cancelled():
-                group.append(waiting)
+        group = [self._waiting.popitem(last=False)[1] for _ in range(min(len(self._waiting), self._max_per_call))]
         if not group:
             self._calls -= 1
             return
-        call = asyncio.create_task(self._model.call(self._api, requests=[waiting.request for waiting in group]))
-        self._merged.add(call)
+        call = self._start(self._call(requests=[waiting.parcel for waiting in group]))
         call.add_done_callback(functools.partial(self._end_merged_call, group))
 
         def drop_if_all_left(reply: asyncio.Future[bytes]) -> None:
@@ -58,7 +83,6 @@ class MergedCalls:
             waiting.reply.add_done_callback(drop_if_all_left)
 
     def _end_merged_call(self, group: list[_Waiting], call: asyncio.Task[list[bytes]]) -> None:
-        self._merged.discard(call)
         self._hand_on_call()
         error = Unavailable("the server is stopping") if call.cancelled() else call.exception()
         for position, (_, reply) in enumerate(group):

@@ -8,11 +8,12 @@ from starlette.responses import PlainTextResponse, Response
 
 from tiffin import __version__, metrics
 from tiffin.front.exchange import Exchange, json_route
+from tiffin.front.gateway import Gateway
 from tiffin.messages import Status
 
 
 async def health(http: HttpRequest) -> Response:
-    state = http.app.state.gateway.watch.state
+    state = http.app.state.gateway.state
     return PlainTextResponse("Ok") if state == "ready" else PlainTextResponse(state, 503, {"Retry-After": "1"})
 
 
@@ -21,14 +22,29 @@ async def info(exchange: Exchange) -> dict[str, Any]:
     watch = exchange.gateway.watch
     status = await watch.known_status()
     return {
-        "status": watch.state,
+        "status": exchange.gateway.state,
         "version": __version__,
         "model_id": status.model_id,
         **(status.loaded or {}),
         "workers": status.workers,
         "max_batch_size": status.max_batch_size,
         "max_wait_ms": status.max_wait_ms,
+        **({"models": status.listed} if status.listed else {}),
     }
+
+
+def toolkit_gauges(gateway: Gateway) -> str:
+    """Read at each scrape, because a freeze ends by the clock."""
+    admission, status, guards = gateway.admission, gateway.watch.status, [line.guard for line in gateway.lines]
+    computing = min(admission.queued, status.computing if status else 0)
+    accepting = admission.accepting and all(guard.accepting for guard in guards)
+    gauges = (
+        ("inf_accepting", "Whether new requests are taken", accepting),
+        ("inf_auto_frozen", "Whether the latency guard sees an overload", any(guard.frozen for guard in guards)),
+        ("inf_queue_size", "Accepted requests that are not in a running pass", admission.queued - computing),
+        ("inf_batch_current_size", "Requests in the running passes", computing),
+    )
+    return "".join(f"# HELP {name} {text}\n# TYPE {name} gauge\n{name} {value:d}\n" for name, text, value in gauges)
 
 
 @json_route()

@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tiffin.errors import BadInput, NotFound, quoted
-from tiffin.front.exchange import Exchange, json_route
+from tiffin.errors import BadInput
+from tiffin.front.exchange import Exchange, json_route, model_route
 from tiffin.front.fields import Fields
+from tiffin.front.openapi import takes
 from tiffin.messages import Request, TokenIds
 
 _STARTED = int(time.time())
@@ -39,9 +40,10 @@ def envelope(message: str, status: int) -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
-@json_route(envelope)
+@takes(_EmbeddingsBody)
+@model_route(envelope)
 async def embeddings(exchange: Exchange) -> dict[str, Any]:
-    body = await _EmbeddingsBody.read(exchange.http)
+    body = await _EmbeddingsBody.read_for(exchange)
     parameters = body.rest
     if body.dimensions:  # OpenAI's shortened vectors have unit length
         parameters = {"truncate_dim": body.dimensions, "normalize": True, **parameters}
@@ -53,7 +55,7 @@ async def embeddings(exchange: Exchange) -> dict[str, Any]:
     tokens = exchange.reply.tokens
     return {
         "object": "list",
-        "model": (await exchange.gateway.watch.known_status()).model_id,
+        "model": await exchange.model_name(),
         "data": [{"object": "embedding", "index": at, "embedding": vector} for at, vector in enumerate(vectors)],
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
@@ -70,9 +72,10 @@ def _is_token_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
 
 
-@json_route(envelope)
+@takes(_ImagesBody)
+@model_route(envelope)
 async def images(exchange: Exchange) -> dict[str, Any]:
-    body = await _ImagesBody.read(exchange.http)
+    body = await _ImagesBody.read_for(exchange)
     parameters = body.rest
     if body.size != "auto":
         parameters["width"], parameters["height"] = map(int, body.size.split("x"))
@@ -86,17 +89,14 @@ async def images(exchange: Exchange) -> dict[str, Any]:
 
 @json_route(envelope)
 async def models(exchange: Exchange) -> dict[str, Any]:
-    return {"object": "list", "data": [await _served_model(exchange)]}
+    status = await exchange.gateway.watch.known_status()
+    return {"object": "list", "data": list(map(_model_object, status.listed or [status.model_id]))}
 
 
 @json_route(envelope)
 async def model(exchange: Exchange) -> dict[str, Any]:
-    served, asked = await _served_model(exchange), exchange.http.path_params["id"]
-    if asked != served["id"]:
-        raise NotFound(f"there is no model {quoted(asked, 100)} here; this server has {served['id']}")
-    return served
+    return _model_object(await exchange.gateway.find_model(exchange.http.path_params["id"]))
 
 
-async def _served_model(exchange: Exchange) -> dict[str, Any]:
-    status = await exchange.gateway.watch.known_status()
-    return {"id": status.model_id, "object": "model", "created": _STARTED, "owned_by": "tiffin"}
+def _model_object(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "tiffin"}

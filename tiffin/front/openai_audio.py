@@ -7,12 +7,13 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tiffin.errors import BadInput
-from tiffin.front.exchange import Exchange, json_route
+from tiffin.front.exchange import Exchange, model_route
 from tiffin.front.fields import Fields
-from tiffin.front.forms import read_form
+from tiffin.front.forms import FORM_TYPE, read_form
 from tiffin.front.jsons import scalar
 from tiffin.front.media import MAX_MEDIA_BODY_BYTES
 from tiffin.front.openai import envelope
+from tiffin.front.openapi import takes
 from tiffin.messages import AUDIO_TYPES, Blob, Request
 
 
@@ -21,7 +22,7 @@ class _TranscriptBody(Fields):
     prompt: str = ""
     temperature: float = Field(0, ge=0, le=2)
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
-    timestamp_granularities: list[Literal["word", "segment"]]
+    timestamp_granularities: list[Literal["word", "segment"]] = Field([])
     stream: bool = False
 
 
@@ -33,12 +34,14 @@ class _SpeechBody(Fields):
     stream_format: Literal["audio"] = "audio"
 
 
-@json_route(envelope)
+@takes(_TranscriptBody, FORM_TYPE)
+@model_route(envelope)
 async def transcriptions(exchange: Exchange) -> Any:
     return await _transcript(exchange, {})
 
 
-@json_route(envelope)
+@takes(_TranscriptBody, FORM_TYPE)
+@model_route(envelope)
 async def translations(exchange: Exchange) -> Any:
     return await _transcript(exchange, {"task": "translate"})
 
@@ -53,6 +56,7 @@ async def _transcript(exchange: Exchange, options: dict[str, Any]) -> Any:
     if body.stream:
         raise BadInput("a transcript cannot be streamed; leave out the field 'stream'")
 
+    await exchange.choose_model(body.model)
     timed = body.response_format not in ("json", "text")
     parameters = {
         **{name: scalar(value) for name, value in body.rest.items()},
@@ -91,9 +95,10 @@ def _clock(seconds: float, point: str) -> str:
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{milliseconds:03}"
 
 
-@json_route(envelope)
+@takes(_SpeechBody)
+@model_route(envelope)
 async def speech(exchange: Exchange) -> Blob:
-    body = await _SpeechBody.read(exchange.http)
+    body = await _SpeechBody.read_for(exchange)
     parameters = body.rest
     if str(body.voice).isdecimal():  # OpenAI's names, which clients must send, mean the model's usual voice
         parameters["speaker_id"] = body.voice

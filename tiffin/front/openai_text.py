@@ -8,17 +8,19 @@ from typing import Any
 
 from tiffin.choices import Choice, Token
 from tiffin.front.bodies import read_text
-from tiffin.front.exchange import Exchange, json_route
+from tiffin.front.exchange import Exchange, model_route
 from tiffin.front.jsons import json_object
 from tiffin.front.openai import envelope
 from tiffin.front.openai_bodies import ChatBody, CompletionBody
+from tiffin.front.openapi import takes
 
 Json = dict[str, Any]
 
 
-@json_route(envelope)
+@takes(CompletionBody)
+@model_route(envelope)
 async def completions(exchange: Exchange) -> Any:
-    body = await CompletionBody.read(exchange.http)
+    body = await CompletionBody.read_for(exchange)
     offsets: Counter[int] = Counter()
 
     def shaped(choice: Choice) -> Json:
@@ -28,10 +30,13 @@ async def completions(exchange: Exchange) -> Any:
     return await _answer(exchange, body, "cmpl", "text_completion", shaped, lambda piece: iter([shaped(piece)]))
 
 
-@json_route(envelope)
+@takes(ChatBody)
+@model_route(envelope)
 async def chat(exchange: Exchange) -> Any:
-    takes_media = (await exchange.gateway.watch.description())["takes_media"]
-    body = ChatBody.parse(json_object(await read_text(exchange.http, takes_media)))
+    # Among several models, the body must be read to know whose it is.
+    takes_media = (await exchange.gateway.watch.known_status()).listed or (await exchange.description())["takes_media"]
+    body = ChatBody.parse(json_object(await read_text(exchange.http, bool(takes_media))))
+    await exchange.choose_model(body.model)
     begun: set[int] = set()
 
     def common(choice: Choice) -> Json:
@@ -65,7 +70,7 @@ async def _answer(
     pieces: Callable[[Choice], Iterator[Json]],
 ) -> Any:
     request, usage = body.request(), Usage(body.n)
-    model = (await exchange.gateway.watch.known_status()).model_id
+    model = await exchange.model_name()
     head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
     if not body.stream:
         choices = [whole(usage.count(choice)) for choice in await exchange.ask(request)]

@@ -2,16 +2,20 @@
 
 from typing import Any
 
+from pydantic import RootModel
+
 from tiffin.errors import BadInput, NotFound, quoted
 from tiffin.front.bodies import read_text
-from tiffin.front.exchange import Exchange, json_route
+from tiffin.front.exchange import Exchange, model_route
 from tiffin.front.jsons import json_object
 from tiffin.front.openai_text import Usage
+from tiffin.front.openapi import takes
 from tiffin.messages import Request
 from tiffin.prompts import Template
 
 
-@json_route()
+@takes(RootModel[dict[str, Any]])
+@model_route()
 async def infer(exchange: Exchange) -> dict[str, Any]:
     templates: dict[str, Template] = exchange.http.app.state.templates
     name = exchange.http.path_params["name"]
@@ -21,6 +25,7 @@ async def infer(exchange: Exchange) -> dict[str, Any]:
     template, variables = templates[name], json_object(await read_text(exchange.http))
     if "output" in variables:
         raise BadInput('the body cannot have the key "output", which the answer takes')
+    await exchange.choose_model(template.model)
     request = Request(template.messages(variables), dict(template.default_config), "text-generation", detailed=True)
     usage = Usage()
     choice = usage.count((await exchange.ask(request))[0])

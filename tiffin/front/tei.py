@@ -9,8 +9,9 @@ from pydantic import Field
 
 from tiffin.errors import BadInput
 from tiffin.front import openai
-from tiffin.front.exchange import Exchange, json_route
+from tiffin.front.exchange import Exchange, model_route
 from tiffin.front.fields import Fields
+from tiffin.front.openapi import takes
 from tiffin.messages import Request
 
 _ERROR_TYPES = {400: "Validation", 413: "Validation", 415: "Validation", 503: "Overloaded"}
@@ -50,30 +51,34 @@ def _envelope(message: str, status: int) -> dict[str, str]:
     return {"error": message, "error_type": _ERROR_TYPES.get(status, "Backend")}
 
 
-@json_route(_envelope)
+@takes(_EmbedBody)
+@model_route(_envelope)
 async def embed(exchange: Exchange) -> Any:
-    body = await _EmbedBody.read(exchange.http)
+    body = await _EmbedBody.read_for(exchange)
     inputs = openai.embedding_inputs(body.inputs, "inputs")
     request = Request(inputs, {**body.rest, "normalize": body.normalize}, task="sentence-embeddings")
     return (await exchange.ask(request))["embeddings"]
 
 
-@json_route(_envelope)
+@takes(_RerankBody)
+@model_route(_envelope)
 async def rerank(exchange: Exchange) -> Any:
-    body = await _RerankBody.read(exchange.http)
+    body = await _RerankBody.read_for(exchange)
     return await exchange.ask(_ranking(body.query, body.texts, body.rest))
 
 
-@json_route(_envelope)
+@takes(_TokenizeBody)
+@model_route(_envelope)
 async def tokenize(exchange: Exchange) -> Any:
-    body = await _TokenizeBody.read(exchange.http)
+    body = await _TokenizeBody.read_for(exchange)
     texts = [body.inputs] if isinstance(body.inputs, str) else body.inputs
     return await exchange.ask(Request(texts, {**body.rest, "add_special_tokens": body.add_special_tokens}, "tokenize"))
 
 
-@json_route(openai.envelope)
+@takes(_CohereBody)
+@model_route(openai.envelope)
 async def cohere_rerank(exchange: Exchange) -> dict[str, Any]:
-    body = await _CohereBody.read(exchange.http)
+    body = await _CohereBody.read_for(exchange)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     parameters = body.rest
     if parameters.get("top_n") == 0:  # vLLM's way to say all
@@ -85,15 +90,16 @@ async def cohere_rerank(exchange: Exchange) -> dict[str, Any]:
     ]
     return {
         "id": f"rerank-{uuid.uuid4().hex}",
-        "model": (await exchange.gateway.watch.known_status()).model_id,
+        "model": await exchange.model_name(),
         "usage": {"total_tokens": exchange.reply.tokens},
         "results": results,
     }
 
 
-@json_route(openai.envelope)
+@takes(_ScoreBody)
+@model_route(openai.envelope)
 async def score(exchange: Exchange) -> dict[str, Any]:
-    body = await _ScoreBody.read(exchange.http)
+    body = await _ScoreBody.read_for(exchange)
     firsts, seconds = ([each] if isinstance(each, str) else each for each in (body.text_1, body.text_2))
     if len(firsts) not in (1, len(seconds)):
         raise BadInput("text_1 must be one text, or as many as text_2")
@@ -103,7 +109,7 @@ async def score(exchange: Exchange) -> dict[str, Any]:
         "id": f"score-{uuid.uuid4().hex}",
         "object": "list",
         "created": int(time.time()),
-        "model": (await exchange.gateway.watch.known_status()).model_id,
+        "model": await exchange.model_name(),
         "data": [{"index": at, "object": "score", "score": each} for at, each in enumerate(result["scores"])],
         "usage": {"prompt_tokens": exchange.reply.tokens, "total_tokens": exchange.reply.tokens},
     }

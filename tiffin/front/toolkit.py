@@ -2,22 +2,50 @@
 
 from typing import Any
 
+from pydantic import BaseModel
 from starlette.requests import Request as HttpRequest
 
 from tiffin.errors import BadInput
 from tiffin.front.bodies import Body, Rows, body_limit, parameters_of, read_request
 from tiffin.front.events import EVENT_STREAM
-from tiffin.front.exchange import Exchange, json_route
+from tiffin.front.exchange import Exchange, model_route
 from tiffin.front.jsons import scalar
 from tiffin.front.media import answer_type, read_body
+from tiffin.front.openapi import takes
 from tiffin.messages import JSON, Blob, Request
 from tiffin.settings import Settings
 
 
-@json_route()
+class _Body(BaseModel):
+    """CSV, plain text, JSON Lines, forms and files are read too."""
+
+    inputs: str | list[Any] | dict[str, Any]
+    parameters: dict[str, Any] | None = None
+
+
+@takes(_Body)
+@model_route()
 async def predict(exchange: Exchange) -> Any:
-    request = await _read(exchange.http, await exchange.gateway.watch.description())
+    """The model's task, in the Inference Toolkit's shapes."""
+    path = exchange.http.path_params
+    if "id" in path:
+        exchange.line = await exchange.gateway.line_to(path["id"])
+    task = await _turn_to_task(exchange, path["task"]) if "task" in path else None
+    request = await _read(exchange.http, await exchange.description())
+    request.task = task
     return await (exchange.stream(request, _tgi_envelope) if request.stream else exchange.ask(request))
+
+
+async def _turn_to_task(exchange: Exchange, task: str) -> str | None:
+    """Another copy of the model is loaded only for a task that the first cannot answer. Returns what to ask for."""
+    own = await exchange.description()
+    if own["task"].startswith("sentence-") and task == "feature-extraction":  # the toolkit's rule
+        task = "sentence-embeddings"
+    if task in own["other_tasks"]:
+        return task
+    if task != own["task"] and not own["custom_code"]:
+        exchange.line = exchange.gateway.line_for_task(exchange.line, task)
+    return None
 
 
 def _tgi_envelope(message: str, status: int) -> dict[str, str]:

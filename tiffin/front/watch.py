@@ -4,12 +4,11 @@ import asyncio
 import json
 import logging
 import shlex
-from typing import Any, Literal
 from urllib.parse import urlencode
 
 from tiffin.errors import Unavailable
 from tiffin.front.calls import ModelService
-from tiffin.messages import Status
+from tiffin.messages import Readiness, Status
 
 logger = logging.getLogger(__name__)
 
@@ -21,19 +20,11 @@ class Watch:
         self._model = model
         self._own_url = own_url
         self.status: Status | None = None
-        self.state: Literal["loading", "ready", "unavailable"] = "loading"
-        self.described: dict[str, Any] = {}
+        self.state: Readiness = "loading"
         self._poller = asyncio.create_task(self._poll())
 
     async def known_status(self) -> Status:
         return self.status or await self._ask()
-
-    async def description(self) -> dict[str, Any]:
-        """The loaded model's, which says how to read a body. It waits for a model that is loading."""
-        self.described = self.described or await self._model.call("describe")
-        if not self.described:
-            raise Unavailable("the model could not be loaded")
-        return self.described
 
     def stop(self) -> None:
         self._poller.cancel()
@@ -45,7 +36,6 @@ class Watch:
         except TimeoutError:
             raise Unavailable("the model service does not answer") from None
         self.status = status
-        self.described = status.loaded or self.described
         return status
 
     async def _poll(self) -> None:
@@ -56,13 +46,15 @@ class Watch:
                 logger.debug("No status from the model service: %r", error)
                 self.state = "unavailable" if self.status else "loading"
             else:
-                if status.loaded and self.state != "ready" and self._own_url:
+                if status.state == "ready" and self.state != "ready" and self._own_url:
                     self._announce(status)
-                self.state = "ready" if status.loaded else "loading"
-            await asyncio.sleep(1 if self.state == "ready" else 0.1)
+                self.state = status.state
+            await asyncio.sleep(0.25 if self.state == "ready" else 0.1)
 
     def _announce(self, status: Status) -> None:
-        loaded = status.loaded or {}
+        if not (loaded := status.loaded):
+            logger.info("Ready: %s, loaded by the first request", ", ".join(status.listed or [status.model_id]))
+            return
         example, url = loaded["example"], self._own_url
         body = f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(example))}"
         if isinstance(example["inputs"], str) and example["inputs"].startswith("@"):  # stands for a file

@@ -1,173 +1,274 @@
-"""Starts a runner, passes requests to it, and replaces it if it dies."""
+"""One model: starts its runner when there is work, passes requests to it, and replaces it if it dies."""
 
 import asyncio
-import itertools
 import logging
-import os
 import pickle
-import socket
-import subprocess
-from collections.abc import AsyncGenerator, Callable
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol
 
-from tiffin import child
-from tiffin.cpus import compute_threads
-from tiffin.errors import Crashed, StartupError, TiffinError, Unavailable
-from tiffin.messages import LENGTH, GenerationReport, Reply, Status
-from tiffin.runner.wire import Cancel, Load, Loaded, LoadFailed, Progress, Submit, frame
+from tiffin.errors import Crashed, StartupError, TiffinError, Unavailable, one_line
+from tiffin.host.process import Runner, started
+from tiffin.messages import GenerationReport, Reply
+from tiffin.runner.wire import Cancel, Fetched, Loaded, LoadFailed, Proceed, Progress, Submit
 from tiffin.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_MAX_PAUSE_SECONDS = 30
+_STEADY_SECONDS = 60  # a runner that has lived this long is not in a loop of crashes
+_MAX_UNEXPLAINED_DEATHS = 5
+
+
+class Keeper(Protocol):
+    """What a host needs of its pool."""
+
+    async def make_place(self, host: "Host") -> None: ...
+
+    async def make_room(self, host: "Host") -> None: ...
+
+    def observe(self, host: "Host", progress: Progress) -> None: ...
+
+    def load_failed(self, host: "Host", reason: str) -> None: ...
+
+
+@dataclass(slots=True)
+class Call:
+    """A request that awaits its answer."""
+
+    payload: bytes
+    deliver: Callable[[bytes, bool], None]  # takes a pickled Reply, and whether more will follow
+    submitted: bool = False
+    replies: int = 0  # a stream's first says only that it is accepted
+    suspect: bool = False
+    unexplained_deaths: int = 0
+
 
 class Host:
-    """One for each model worker. Workers count from 0."""
-
-    def __init__(
-        self, settings: Settings, worker: int, observe: Callable[[Progress], None], give_up: Callable[[str], None]
-    ) -> None:
-        """`give_up` is told why the model cannot be loaded."""
+    def __init__(self, name: str, settings: Settings, worker: int, keeper: Keeper, stays_loaded: bool) -> None:
+        """Workers count from 0."""
+        self.name = name
+        self.state: Literal["unloaded", "loading", "loaded", "restarting", "failed"] = "unloaded"
+        self.description: dict[str, Any] | None = None  # outlives an unload
+        self.needs: Fetched | None = None
+        self.has_place = False  # the pool has let it start a process
+        self.has_room = False  # and take the memory
+        self.last_used = time.monotonic()
         self._settings = settings
         self._worker = worker
-        self._observe = observe
-        self._give_up = give_up
-        self._description: dict[str, Any] | None = None
-        self._settled = asyncio.Event()  # loaded, or never will be
-        self._runner: asyncio.StreamWriter | None = None
-        self._ids = itertools.count()
-        self._awaited: dict[int, asyncio.Future[bytes]] = {}
-        self._streams: dict[int, asyncio.Queue[tuple[bytes, bool]]] = {}
-        self._keeper = asyncio.create_task(self._keep_runner())
+        self._keeper = keeper
+        self._stays_loaded = stays_loaded
+        self._calls: dict[int, Call] = {}
+        self._describers: list[asyncio.Future[dict[str, Any]]] = []
+        self._runner: Runner | None = None
+        self._gpu_bytes = 0
+        self._leaving = False  # it takes no more requests, and ends when it has answered those that it has
+        self._left = asyncio.Event()
+        self._faults = 0  # in a row
+        self._failure = ""
+        self._retry_at = 0.0
+        self._life: asyncio.Task[None] | None = None
+        if stays_loaded:
+            self._wake()
 
-    def status(self) -> Status:
-        settings = self._settings
-        return Status(
-            settings.model_name,
-            settings.workers,
-            settings.tiffin_max_batch_size,
-            settings.tiffin_max_wait_ms,
-            self._description,
-        )
+    @property
+    def idle(self) -> bool:
+        return not self._calls and not self._describers
+
+    @property
+    def asleep(self) -> bool:
+        return self._life is None
+
+    @property
+    def computing(self) -> int:
+        return len(self._runner.pulse.numbers) if self._runner else 0
+
+    def memory(self) -> int:
+        """What it takes of its device, or is expected to."""
+        if self.needs and self._runner:
+            self.needs.expected_bytes = self._gpu_bytes or self._runner.resident_bytes()
+        return self.needs.expected_bytes if self.needs else 0
 
     async def describe(self) -> dict[str, Any]:
-        """Empty if the model could not be loaded."""
-        await self._settled.wait()
-        return self._description or {}
-
-    async def run(self, requests: list[bytes]) -> list[bytes]:
-        """A pickled Reply for each pickled Request. It waits for a model that is loading."""
-        await self._settled.wait()
-        runner = self._runner
-        if runner is None:
-            return [_failure(Unavailable("the model could not be loaded"))] * len(requests)
-        numbered = {next(self._ids): request for request in requests}
-        futures = {request_id: asyncio.get_running_loop().create_future() for request_id in numbered}
-        self._awaited.update(futures)
-        runner.write(frame(Submit(numbered)))
+        """It loads a model that has never been loaded. Raises Unavailable."""
+        if self.description:
+            return self.description
+        if self.state == "failed":
+            raise self._refusal()
+        self._describers.append(described := asyncio.get_running_loop().create_future())
+        self._wake()
         try:
-            return [await future for future in futures.values()]
+            return await described
         finally:
-            abandoned = [request_id for request_id in futures if self._awaited.pop(request_id, None)]
-            if abandoned and not runner.is_closing():
-                runner.write(frame(Cancel(abandoned)))
+            self._describers.remove(described)
 
-    async def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
-        """Pickled Replies, each after its length. They queue here, so a slow reader never holds up the runner."""
-        await self._settled.wait()
-        runner = self._runner
-        if runner is None:
-            yield _sized(_failure(Unavailable("the model could not be loaded")))
-            return
-        request_id, more = next(self._ids), True
-        replies = self._streams[request_id] = asyncio.Queue()
-        runner.write(frame(Submit({request_id: request})))
-        try:
-            while more:
-                arrived = [await replies.get(), *(replies.get_nowait() for _ in range(replies.qsize()))]
-                more = arrived[-1][1]
-                yield b"".join(_sized(reply) for reply, _ in arrived)
-        finally:
-            if self._streams.pop(request_id, None) and not runner.is_closing():
-                runner.write(frame(Cancel([request_id])))
+    def submit(self, calls: dict[int, Call]) -> None:
+        """Each is answered in the end, unless it is withdrawn."""
+        self._calls.update(calls)
+        if self.state == "failed":
+            self._refuse(calls, self._refusal())
+        elif calls:
+            self._pass_on(calls)
+            self._wake()
+
+    def withdraw(self, numbers: Iterable[int]) -> None:
+        if found := [number for number in numbers if number in self._calls]:
+            if self._runner:
+                self._runner.send(Cancel(found))
+            self._refuse(found, Unavailable("the caller has left"))
+
+    async def unload(self) -> None:
+        """Returns when the memory is free. Requests that come meanwhile wait for the next load."""
+        if self.has_place:
+            self._leaving, self._stays_loaded = True, False
+            self._end_if_done()
+            await self._left.wait()
 
     async def close(self) -> None:
-        self._keeper.cancel()
-        await asyncio.wait([self._keeper])
+        if self._life:
+            self._life.cancel()
+            await asyncio.wait([self._life])
+        self._refuse(self._calls, Unavailable("the server is stopping"))
 
-    async def _keep_runner(self) -> None:
+    def _wake(self) -> None:
+        if not self._life:
+            self.state, self._life = "loading", asyncio.create_task(self._live())
+
+    async def _live(self) -> None:
         try:
-            while True:
-                await self._run_runner()
-                logger.error("The runner died; starting another")
-        except (StartupError, OSError) as error:
-            self._settled.set()
-            self._give_up(str(error))
+            while self._stays_loaded or not self.idle or self.state == "restarting":
+                try:
+                    await self._run_runner()
+                except (StartupError, OSError) as error:
+                    self._fail_to_load(one_line(error))
+                await asyncio.sleep(self._retry_at - time.monotonic())
+                if self.state == "failed" and self._stays_loaded:
+                    self.state = "restarting"
+        finally:
+            self.state, self._life = "unloaded", None
 
     async def _run_runner(self) -> None:
-        """Returns if the runner dies after loading. If it does not get that far, the next would not either."""
-        ours, theirs = socket.socketpair()
-        threads = str(compute_threads(self._settings, self._worker))
-        with theirs:
-            process = subprocess.Popen(
-                child.command("tiffin.runner.main", str(theirs.fileno())),
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "OMP_NUM_THREADS": threads, "TOKENIZERS_PARALLELISM": "false"},
-            )
-        with process:
-            reader, writer = await asyncio.open_unix_connection(sock=ours)
-            try:
-                writer.write(frame(Load(self._settings, self._worker)))
-                while True:
-                    (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-                    self._handle(pickle.loads(await reader.readexactly(length)), writer)
-            except (asyncio.IncompleteReadError, ConnectionError):
-                if self._runner is None:
-                    raise StartupError(_death_while_loading(process.wait())) from None
-            finally:
-                process.kill()
-                writer.close()
-                self._forget_runner()
+        """Raises StartupError if it does not get as far as serving."""
+        try:
+            await self._keeper.make_place(self)
+            async with started(self._settings, self._worker) as runner:
+                loaded = await self._load(runner)
+                if loaded:
+                    await self._serve(runner)
+                ended_by_us = self._is_done()
+        finally:
+            self.has_place = self.has_room = self._leaving = False
+            self._left.set()
+            self._left = asyncio.Event()
+        if not loaded:
+            if not runner.was_terminated:
+                raise StartupError(f"while it was loading, the model's process {runner.fate}")
+        elif ended_by_us:
+            logger.info("Unloaded %s", self.name)
+            self.state = "loading"  # for those who have come meanwhile
+        else:
+            self._recover(runner)
 
-    def _handle(self, message: Loaded | LoadFailed | Progress, writer: asyncio.StreamWriter) -> None:
-        match message:
-            case Progress(replies):
-                self._observe(message)
-                for request_id, reply, more in replies:
-                    self._answer(request_id, reply, more)
-            case Loaded(description):
-                self._description, self._runner = description, writer
-                # A replacement must load these very weights, whatever the Hub has by then.
-                self._settings = self._settings.model_copy(update={"hf_model_dir": Path(description["model_dir"])})
-                self._settled.set()
-            case LoadFailed(reason):
-                raise StartupError(reason)
+    async def _load(self, runner: Runner) -> bool:
+        while True:
+            match await runner.receive():
+                case Fetched() as needs:
+                    if not self.description:  # otherwise it has been measured
+                        self.needs = needs
+                    await self._keeper.make_room(self)
+                    runner.send(Proceed())
+                case Loaded(description, gpu_bytes):
+                    self.description, self._gpu_bytes = description, gpu_bytes
+                    # A replacement must load these very weights, whatever the Hub has by then.
+                    self._settings = self._settings.model_copy(update={"hf_model_dir": Path(description["model_dir"])})
+                    return True
+                case LoadFailed(reason):
+                    raise StartupError(reason)
+                case _:
+                    return False
 
-    def _forget_runner(self) -> None:
-        if self._description and self._description["streams"]:
-            self._observe(Progress(generation=GenerationReport()))
-        self._description = self._runner = None
-        self._settled.clear()
-        for request_id in [*self._awaited, *self._streams]:
-            self._answer(request_id, _failure(Crashed("the model's process died and is being restarted")))
+    async def _serve(self, runner: Runner) -> None:
+        assert self.description
+        self.state, self._runner, self.last_used = "loaded", runner, (since := time.monotonic())
+        watchdog = asyncio.create_task(runner.watch(self._settings.timeout, self._calls.__contains__))
+        try:
+            for described in self._describers:
+                if not described.done():
+                    described.set_result(self.description)
+            leaving, self._leaving = self._leaving, False
+            self._pass_on(self._calls)  # even if it is to leave, or two models could push each other out for ever
+            self._leaving = leaving
+            self._end_if_done()
+            while isinstance(progress := await runner.receive(), Progress):
+                self._keeper.observe(self, progress)
+                for number, reply, more in progress.replies:
+                    self._faults = 0
+                    self._answer(number, reply, more)
+        finally:
+            watchdog.cancel()
+            self._runner = None
+            self.state = "loading" if self._is_done() else "restarting"
+            self._faults *= time.monotonic() < since + _STEADY_SECONDS
+            if self.description["streams"]:
+                self._keeper.observe(self, Progress(generation=GenerationReport()))
 
-    def _answer(self, request_id: int, reply: bytes, more: bool = False) -> None:
-        if stream := self._streams.get(request_id) if more else self._streams.pop(request_id, None):
-            stream.put_nowait((reply, more))
-        future = self._awaited.pop(request_id, None)
-        if future and not future.done():
-            future.set_result(reply)
+    def _pass_on(self, calls: dict[int, Call]) -> None:
+        if calls and self._runner and not self._leaving:
+            for call in calls.values():
+                call.submitted, call.replies = True, 0
+            suspects = frozenset(number for number, call in calls.items() if call.suspect)
+            self._runner.send(Submit({number: call.payload for number, call in calls.items()}, suspects))
 
+    def _answer(self, number: int, reply: bytes, more: bool = False) -> None:
+        if call := self._calls.get(number) if more else self._calls.pop(number, None):
+            call.replies += 1
+            call.deliver(reply, more)
+            self.last_used = time.monotonic()
+            self._end_if_done()
 
-def _sized(reply: bytes) -> bytes:
-    return LENGTH.pack(len(reply)) + reply
+    def _refuse(self, numbers: Iterable[int], error: TiffinError) -> None:
+        reply = pickle.dumps(Reply(error=error))
+        for number in list(numbers):
+            self._answer(number, reply)
 
+    def _is_done(self) -> bool:
+        return self._leaving and not any(call.submitted for call in self._calls.values())
 
-def _failure(error: TiffinError) -> bytes:
-    return pickle.dumps(Reply(error=error))
+    def _end_if_done(self) -> None:
+        if self._runner and self._is_done():
+            self._runner.kill()
 
+    def _recover(self, runner: Runner) -> None:
+        """Those that it was working on get one more try, each alone. The others have not been harmed."""
+        pause = self._back_off(first=0)
+        logger.error("The runner of %s %s; starting another in %g s", self.name, runner.fate, pause)
+        blamed = set(runner.pulse.numbers)
+        for number, call in list(self._calls.items()):
+            if not call.submitted:
+                continue
+            call.unexplained_deaths += not blamed
+            if call.replies > 1:
+                self._refuse([number], Unavailable("the model's process died while it was writing this stream"))
+            elif (call.suspect and number in blamed) or call.unexplained_deaths >= _MAX_UNEXPLAINED_DEATHS:
+                self._refuse([number], Crashed(f"the model's process {runner.fate}, each time that this was tried"))
+            call.submitted, call.suspect = False, call.suspect or number in blamed
 
-def _death_while_loading(code: int) -> str:
-    cause = "was killed, probably for lack of memory," if code == -9 else f"ended with code {code}"
-    return f"the model's process {cause} while it was loading"
+    def _fail_to_load(self, reason: str) -> None:
+        self.state, self._failure = "failed", reason
+        self._back_off(first=2)
+        self._keeper.load_failed(self, reason)
+        self._refuse(self._calls, self._refusal())
+        for described in self._describers:
+            if not described.done():
+                described.set_exception(self._refusal())
+
+    def _back_off(self, first: float) -> float:
+        pause = min(max(first, 0.25 * 2 ** min(self._faults, 10)), _MAX_PAUSE_SECONDS) if self._faults else first
+        self._faults += 1
+        self._retry_at = time.monotonic() + pause
+        return pause
+
+    def _refusal(self) -> Unavailable:
+        return Unavailable(f"the model could not be loaded: {self._failure}", self._retry_at - time.monotonic())

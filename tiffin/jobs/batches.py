@@ -162,7 +162,8 @@ class Batches:
 
     async def _answer(self, batch: Json, journal: Journal) -> None:
         gateway: Gateway = self._app.state.gateway
-        slow, status = (await gateway.watch.description())["slow"], await gateway.watch.known_status()
+        status = await gateway.watch.known_status()
+        slow = status.listed or (await gateway.default.description())["slow"]  # each line may name another model
         # Half of a language model's places stay free for interactive requests.
         window = min(1024, status.workers * (max(1, status.max_batch_size // 2) if slow else _LIGHT_WINDOW))
         total = batch["request_counts"]["total"]

@@ -62,7 +62,7 @@ async def answer(app: Starlette, call: Call, background: bool = False) -> Answer
             raise error
         reason = error if isinstance(error, TiffinError) else InternalError("internal error")
         return refusal(reason, status)._replace(body=body)
-    if b"content-security-policy" in given:  # bytes that a handler made
+    if row.is_blob:
         body = _as_json(body, given.get(b"content-type", b""))
     return Answer(
         status, body, None, INPUT_CUT * (b"x-truncated" in given) + OUTPUT_CUT * (b"x-output-truncated" in given)

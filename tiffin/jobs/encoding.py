@@ -14,9 +14,14 @@ def encode(value: Any) -> bytes:
         return json.dumps(value, default=_plain, separators=(",", ":")).encode()
 
 
+def loaded(value: Any) -> Any:
+    """An answer, which is kept as JSON text, as Python's values."""
+    return json.loads(orjson.dumps(value)) if isinstance(value, orjson.Fragment) else value
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, orjson.Fragment):
-        return json.loads(orjson.dumps(value))
+        return loaded(value)
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return value.isoformat() if hasattr(value, "isoformat") else str(value)

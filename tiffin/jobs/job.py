@@ -6,6 +6,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -158,11 +159,11 @@ class Job:
             return refusal(error, 413 if isinstance(error, TooLarge) else 400)
 
     def _publish(self, checkpoint: Checkpoint, output: Path) -> None:
-        saved = checkpoint.journal
+        saved, whole = checkpoint.journal, output.suffix.lower() in (".csv", ".parquet")
 
         def records() -> Iterator[Record]:
             for row, (number, answer) in zip(self._source.rows(), saved.answers(), strict=True):
-                yield self._record(number, row, answer, whole=output.suffix.lower() in (".csv", ".parquet"))
+                yield self._record(number, row, answer, whole)
 
         def write(draft: Path) -> None:
             SINKS[output.suffix.lower()](draft, records, {} if self._openai else self._source.types)
@@ -179,8 +180,12 @@ class Job:
             line = openai_lines.result(self._digest, number, columns.get("custom_id"), bare) | {"error": answer.error}
             line["response"] = orjson.Fragment(orjson.dumps(line["response"]))
             return line | {k: v for k, v in columns.items() if k not in ("method", "url", "body", *line)}
+        values = (None if answer.error else orjson.Fragment(answer.body), answer.error, _CUTS[answer.cuts])
+        return columns | dict(zip(self._added_columns, values, strict=True))
+
+    @cached_property
+    def _added_columns(self) -> list[str]:
         prefix = ""
         while any(prefix + name in self._columns for name in _ADDED_COLUMNS):
             prefix += "tiffin_"
-        values = (None if answer.error else orjson.Fragment(answer.body), answer.error, _CUTS[answer.cuts])
-        return columns | {prefix + name: value for name, value in zip(_ADDED_COLUMNS, values, strict=True)}
+        return [prefix + name for name in _ADDED_COLUMNS]

@@ -3,15 +3,15 @@
 import asyncio
 import hashlib
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from dataclasses import asdict
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tiffin.errors import StartupError, Unavailable
 from tiffin.front.app import build_app
+from tiffin.front.calls import InProcess
 from tiffin.front.gateway import Gateway
-from tiffin.host.host import Host
+from tiffin.host.pool import Pool
 from tiffin.hub.files import list_folder, needed_files
 from tiffin.jobs.calls import Answer, Call, answer
 from tiffin.runner.wire import Progress
@@ -20,26 +20,6 @@ from tiffin.settings import Settings
 T = TypeVar("T")
 
 _LIGHT_WINDOW = 1024
-
-
-class _OwnHost:
-    """Stands in for the model service."""
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
-
-    async def call(self, api: str, **arguments: Any) -> Any:
-        if api == "status":
-            return asdict(self._host.status())
-        if api == "describe":
-            return await self._host.describe()
-        return await self._host.run([each[1] if api == "predict" else each for each in arguments["requests"]])
-
-    def stream(self, request: bytes) -> AsyncGenerator[bytes, None]:
-        return self._host.stream(request)
-
-    async def close(self) -> None:
-        await self._host.close()
 
 
 class LocalModel:
@@ -51,13 +31,13 @@ class LocalModel:
         self.description: dict[str, Any] = {}
         self._failures: list[str] = []
         self._app = build_app(self.settings)
-        host = Host(self.settings, 0, observe, self._failures.append)
-        self.gateway = self._app.state.gateway = Gateway(_OwnHost(host), None)
+        self._pool = Pool(self.settings, 0, lambda progress, _: observe(progress), self._failures.append, False)
+        self.gateway = self._app.state.gateway = Gateway(InProcess(self._pool), self.settings)
 
     async def load(self) -> None:
         """Raises StartupError."""
         try:
-            self.description = await self.gateway.watch.description()
+            self.description = await self.gateway.default.description()
         except Unavailable:
             self.require_alive()
             raise
@@ -96,6 +76,7 @@ class LocalModel:
 
     async def close(self) -> None:
         await self.gateway.close()
+        await self._pool.close()
 
 
 class ModelThread:

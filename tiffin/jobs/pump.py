@@ -15,7 +15,6 @@ SAVE_SECONDS = 0.25
 RETRY_SECONDS = 1
 _SORTED_ROWS = 4096
 _MAX_BYTES = 32 << 20  # read ahead, and as much again in flight
-_LONE_CRASHES = 2
 
 
 def take(rows: Iterator[Numbered], most: int) -> list[Numbered]:
@@ -122,9 +121,7 @@ class Pump:
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def _ask_alone(self, call: Call) -> Answer:
-        for _ in range(_LONE_CRASHES):
-            try:
-                return await self._ask_patiently(call)
-            except Crashed:
-                continue
-        return refusal("the model's process died on this row each time that it was tried", 500)
+        try:
+            return await self._ask_patiently(call)
+        except Crashed:  # twice, because the host has tried again
+            return refusal("the model's process died on this row each time that it was tried", 500)

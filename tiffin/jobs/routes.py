@@ -15,8 +15,9 @@ from starlette.routing import Route
 from tiffin.errors import BadInput, NotFound, TooLarge, Unavailable
 from tiffin.front.exchange import NEVER_A_PAGE, Exchange, json_route
 from tiffin.front.fields import Fields
-from tiffin.front.forms import spooled_form
+from tiffin.front.forms import FORM_TYPE, spooled_form
 from tiffin.front.openai import envelope
+from tiffin.front.openapi import takes
 from tiffin.jobs.openai_lines import ENDPOINTS
 from tiffin.jobs.store import DAY, MAX_STORED_BYTES, RETENTION_SECONDS, Json, Store, new_id, now
 
@@ -54,7 +55,7 @@ class _Batch(Fields):
     output_expires_after: _Expiry = _Expiry()
 
 
-def _route(path: str, method: str, answer: Callable[[Exchange, Store], Awaitable[Any]]) -> Route:
+def _route(path: str, method: str, answer: Callable[[Exchange, Store], Awaitable[Any]], *body: Any) -> Route:
     @json_route(envelope)
     @functools.wraps(answer)
     async def endpoint(exchange: Exchange) -> Any:
@@ -67,7 +68,7 @@ def _route(path: str, method: str, answer: Callable[[Exchange, Store], Awaitable
         except sqlite3.OperationalError as error:
             raise Unavailable(f"TIFFIN_DATA_DIR cannot be used: {error}") from None
 
-    return Route(path, endpoint, methods=[method])
+    return Route(path, takes(*body)(endpoint) if body else endpoint, methods=[method])
 
 
 async def _upload(exchange: Exchange, store: Store) -> Json:
@@ -162,12 +163,12 @@ async def _cancel(exchange: Exchange, store: Store) -> Json:
 
 
 ROUTES = [
-    _route("/v1/files", "POST", _upload),
+    _route("/v1/files", "POST", _upload, _Upload, FORM_TYPE),
     _route("/v1/files", "GET", _files),
     _route("/v1/files/{id}", "GET", _file),
     _route("/v1/files/{id}", "DELETE", _delete),
     _route("/v1/files/{id}/content", "GET", _content),
-    _route("/v1/batches", "POST", _create),
+    _route("/v1/batches", "POST", _create, _Batch),
     _route("/v1/batches", "GET", _batches),
     _route("/v1/batches/{id}", "GET", _batch),
     _route("/v1/batches/{id}/cancel", "POST", _cancel),

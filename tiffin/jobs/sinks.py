@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from tiffin.jobs.encoding import encode
+from tiffin.jobs.encoding import encode, loaded
 
 Record = dict[str, Any]  # an answer in it is an orjson.Fragment
 Records = Callable[[], Iterator[Record]]  # from the start, at each call
@@ -35,12 +35,12 @@ def write_csv(path: Path, records: Records, _types: dict[str, Any]) -> None:
         for name, value in record.items():
             seen = shapes.setdefault(name, set())
             if isinstance(value, orjson.Fragment) and len(seen) < 2:
-                seen.add(tuple(_lone_object(_loaded(value))))
+                seen.add(tuple(_lone_object(loaded(value))))
     fields = {name: seen.pop() if len(seen) == 1 else () for name, seen in shapes.items()}
 
     def cells(record: Record) -> Iterator[Any]:
         for name, keys in fields.items():
-            value = _loaded(record.get(name))
+            value = loaded(record.get(name))
             yield from map(_lone_object(value).get, keys) if keys else [value]
 
     with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
@@ -50,10 +50,6 @@ def write_csv(path: Path, records: Records, _types: dict[str, Any]) -> None:
             _cell(f"{name}.{key}" if keys else name) for name, keys in fields.items() for key in keys or [""]
         )
         writer.writerows(map(_cell, cells(record)) for record in records())
-
-
-def _loaded(value: Any) -> Any:
-    return json.loads(orjson.dumps(value)) if isinstance(value, orjson.Fragment) else value
 
 
 def _lone_object(value: Any) -> dict[str, Any]:
@@ -83,7 +79,7 @@ def write_parquet(path: Path, records: Records, known: dict[str, Any]) -> None:
     as_text: set[str] = set()
 
     def column(group: list[Record], name: str, kind: Any = None) -> Any:
-        values = [_loaded(record.get(name)) for record in group]
+        values = [loaded(record.get(name)) for record in group]
         if name in as_text:
             return pa.array([x if x is None else _text(x).encode(errors="replace") for x in values], pa.string())
         if {bool, float} <= set(map(type, values)) or (kind == pa.float64() and bool in map(type, values)):

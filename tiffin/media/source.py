@@ -1,19 +1,19 @@
-"""Where a file's bytes come from: a body or base64, and never a path or a URL."""
+"""Where a file's bytes come from: a body, base64 or what the front has fetched. Nothing is opened here."""
 
 import binascii
 import re
 from typing import Any
 
 from tiffin.errors import BadInput
-from tiffin.messages import Blob
+from tiffin.messages import Blob, FetchedUrl
 
 _DATA_URI = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")  # from the alphabet for URLs
 
 
 def file_bytes(value: Any, where: str) -> bytes:
-    if isinstance(value, Blob | bytes):
-        return value.data if isinstance(value, Blob) else value
+    if isinstance(value, Blob | FetchedUrl | bytes):
+        return value if isinstance(value, bytes) else value.data
     if not isinstance(value, str):
         raise BadInput(f"{where} must be a file: send its bytes as the body, or a base64 string")
     prefix = _DATA_URI.match(value)
@@ -21,4 +21,7 @@ def file_bytes(value: Any, where: str) -> bytes:
         text = value[prefix.end() if prefix else 0 :].encode("ascii").translate(_TO_STANDARD, b" \t\r\n").rstrip(b"=")
         return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
     except ValueError:
-        raise BadInput(f"{where} is not base64. Paths and URLs are never opened: send the file itself") from None
+        raise BadInput(
+            f"{where} is not base64. Paths and URLs are never opened, unless TIFFIN_MEDIA_HOSTS lists the host: "
+            "send the file itself"
+        ) from None

@@ -1,6 +1,7 @@
 """From settings to a handler that is ready for requests."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,9 @@ from tiffin.settings import Settings
 logger = logging.getLogger(__name__)
 
 
-def load_handler(settings: Settings, worker: int = 0) -> tuple[Handler[Any], dict[str, Any]]:
+def load_handler(
+    settings: Settings, worker: int = 0, before_loading: Callable[[ModelSource], None] = lambda _: None
+) -> tuple[Handler[Any], dict[str, Any]]:
     """The handler, and its description for /info."""
     folder = model_folder(settings)
     code = find_custom_code(folder, settings)
@@ -27,6 +30,7 @@ def load_handler(settings: Settings, worker: int = 0) -> tuple[Handler[Any], dic
         install_requirements(folder, code.file.parent if code else folder, settings)
     # Only now may torch and numpy be imported, because the requirements may bring their own.
     source = ModelSource(folder, pick_device(settings, worker), compute_threads(settings, worker), settings)
+    before_loading(source)
     if code:
         logger.info("Running the custom code in %s; IGNORE_CUSTOM_HANDLER=1 would not", code.file)
         handler = registry.custom_handlers().open_custom(code, source, _task_of, _open_own)
@@ -37,6 +41,9 @@ def load_handler(settings: Settings, worker: int = 0) -> tuple[Handler[Any], dic
     return handler, {
         "model_dir": str(folder),
         "task": task,
+        "other_tasks": [each for each in handler.tasks if each != task and handler.answers(each)],
+        "custom_code": bool(code),
+        "discard_left": settings.discard_left or not code,  # custom code may have side effects
         "device": source.device,
         "threads": source.threads,
         **handler.describe(),

@@ -2,60 +2,109 @@
 
 import gc
 import logging
+import os
 import pickle
 import select
 import socket
+import threading
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from tiffin import logs
+from tiffin.engines.model import ModelSource
 from tiffin.errors import load_failure
-from tiffin.messages import LENGTH, ForwardPass, Reply
+from tiffin.messages import LENGTH, ForwardPass, Reply, Request
+from tiffin.runner import footprint
 from tiffin.runner.handler import Handler
 from tiffin.runner.load import load_handler
+from tiffin.runner.pulse import Pulse
 from tiffin.runner.wire import Cancel, Load, Loaded, LoadFailed, Progress, Submit, frame
 from tiffin.runner.work import Work
 
 logger = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 0.1
+_MAX_LOGGED_IDS = 8
 
 
-def main(descriptor: str) -> None:
-    worker = socket.socket(fileno=int(descriptor))
+def main(socket_descriptor: str, pulse_descriptor: str) -> None:
+    worker = socket.socket(fileno=int(socket_descriptor))
     worker.set_inheritable(False)
+    pulse = Pulse(int(pulse_descriptor))
+    os.close(int(pulse_descriptor))
     try:
-        _load_and_serve(worker)
+        _load_and_serve(worker, pulse)
     except (EOFError, ConnectionError):
         logger.debug("The worker has gone")
 
 
-def _load_and_serve(worker: socket.socket) -> None:
+def _load_and_serve(worker: socket.socket, pulse: Pulse) -> None:
     load: Load = _receive(worker)
-    logging.basicConfig(
-        format=f"%(asctime)s [%(levelname)s] [runner:{load.worker + 1}] %(message)s",
-        datefmt="%Y-%m-%dT%H:%M:%S%z",
-    )
-    logging.getLogger("tiffin").setLevel(load.settings.log_level)
+    settings, focus = load.settings, _Focus(pulse)
+    logging.basicConfig()
+    logs.use(logs.Formatter(settings, f"runner:{load.worker + 1}", focus.log_context))
+    logging.getLogger("tiffin").setLevel(settings.log_level)
+    logging.captureWarnings(settings.tiffin_log_format == "json")
+
+    def wait_for_room(source: ModelSource) -> None:
+        worker.sendall(frame(footprint.expected(source)))
+        _receive(worker)
+
     try:
-        handler, description = load_handler(load.settings, load.worker)
+        handler, description = load_handler(settings, load.worker, wait_for_room)
     except Exception as error:
         logger.debug("The load failed", exc_info=True)
-        worker.sendall(frame(LoadFailed(load_failure(load.settings.model_name, error))))
+        worker.sendall(frame(LoadFailed(logs.redacted(load_failure(settings.model_name, error), settings.secrets))))
         return
     gc.freeze()  # or each full collection walks the libraries' objects again
-    worker.sendall(frame(Loaded(description)))
-    _Conversation(worker, handler, description["task"], load.settings.tiffin_max_batch_size).serve()
+    if settings.timeout:
+        threading.Thread(target=_keep_beating, args=(pulse, settings.timeout / 4), daemon=True).start()
+    worker.sendall(frame(Loaded(description, footprint.gpu_bytes(description["device"]))))
+    _Conversation(worker, focus, handler, description["task"], settings.tiffin_max_batch_size).serve()
+
+
+def _keep_beating(pulse: Pulse, seconds: float) -> None:
+    while True:
+        pulse.beat()
+        time.sleep(seconds)
+
+
+class _Focus:
+    """The requests that are being worked on: the log names them, and a crash is laid at their door."""
+
+    def __init__(self, pulse: Pulse) -> None:
+        self.ids: dict[int, str] = {}
+        self._pulse = pulse
+        self._numbers: Sequence[int] = ()
+
+    @contextmanager
+    def on(self, numbers: Sequence[int]) -> Iterator[None]:
+        outer, self._numbers = self._numbers, numbers
+        self._pulse.show(numbers)
+        try:
+            yield
+        finally:
+            self._numbers = outer
+            self._pulse.show(outer)
+
+    def log_context(self) -> dict[str, str]:
+        return {"request_id": " ".join(filter(None, map(self.ids.get, self._numbers[:_MAX_LOGGED_IDS])))}
 
 
 class _Conversation:
     """With the worker."""
 
-    def __init__(self, worker: socket.socket, handler: Handler[Any], task: str, max_items: int) -> None:
+    def __init__(self, worker: socket.socket, focus: _Focus, handler: Handler[Any], task: str, max_items: int) -> None:
         self._worker = worker
+        self._focus = focus
         self._engine = handler.engine
         self._progress = Progress()
         self._sent = 0.0
-        self._work = Work(handler, task, max_items, self._on_reply, self._on_pass, lambda: self._exchange(False))
+        self._work = Work(
+            handler, task, max_items, self._on_reply, self._on_pass, lambda: self._exchange(False), focus.on
+        )
 
     def serve(self) -> None:
         while True:
@@ -64,6 +113,8 @@ class _Conversation:
 
     def _on_reply(self, request_id: int, reply: Reply) -> None:
         self._progress.replies.append((request_id, pickle.dumps(reply, pickle.HIGHEST_PROTOCOL), reply.more))
+        if not reply.more:
+            self._focus.ids.pop(request_id, None)
 
     def _on_pass(self, forward: ForwardPass) -> None:
         self._progress.passes.append(forward)
@@ -81,10 +132,16 @@ class _Conversation:
             if isinstance(message, Cancel):
                 for request_id in message.request_ids:
                     self._work.cancel(request_id)
+                    self._focus.ids.pop(request_id, None)
             else:
-                while message.requests:  # one by one, so that a long recording is not held twice
-                    request_id = next(iter(message.requests))
-                    self._work.submit(request_id, pickle.loads(message.requests.pop(request_id)))
+                for request_id in list(message.requests):
+                    self._take_in(request_id, message)
+
+    def _take_in(self, request_id: int, message: Submit) -> None:
+        with self._focus.on([request_id]):
+            request: Request = pickle.loads(message.requests.pop(request_id))  # or a long recording is held twice
+            request.suspect, self._focus.ids[request_id] = request_id in message.suspects, request.id
+            self._work.submit(request_id, request)
 
     def _send(self) -> None:
         progress, self._progress = self._progress, Progress()

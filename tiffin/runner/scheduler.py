@@ -3,17 +3,21 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tiffin.errors import InternalError, TiffinError, TooLarge
+from tiffin.logs import log_fault
+from tiffin.memory import is_out_of_memory
 from tiffin.messages import ForwardPass, Reply, Request
 from tiffin.runner.handler import Item, Steps
 from tiffin.runner.plan import plan_batches
 
 logger = logging.getLogger(__name__)
+
+Focus = Callable[[Sequence[int]], AbstractContextManager[Any]]  # is told which requests are being worked on
 
 MAX_RESULT_BYTES = 256 << 20
 
@@ -25,6 +29,7 @@ _BACKGROUND_TIME_SHARE = 16  # others get this many tokens for each of its own
 class _Job:
     id: int
     lane: "_Lane"
+    suspect: bool
     state: Any = None
     undrawn: Iterator[Item] | None = None
     drawn: list["_Slot"] = field(default_factory=list)  # for its next round
@@ -64,11 +69,13 @@ class Scheduler:
         max_items: int,
         on_reply: Callable[[int, Reply], None],
         on_pass: Callable[[ForwardPass], None],
+        focus: Focus = nullcontext,
     ) -> None:
         self._handler = handler
         self._max_items = max_items
         self._on_reply = on_reply
         self._on_pass = on_pass
+        self._focus = focus
         self._turn_tokens = max(1, handler.costs.token_budget // 2)
         self._jobs: dict[int, _Job] = {}
         self._light, self._heavy, self._background = _Lane(), _Lane(), _Lane()
@@ -87,7 +94,7 @@ class Scheduler:
 
     def submit(self, request_id: int, request: Request) -> None:
         lane = self._background if request.background else self._heavy if request.heavy else self._light
-        job = self._jobs[request_id] = _Job(request_id, lane)
+        job = self._jobs[request_id] = _Job(request_id, lane, request.suspect)
         with self._failing_alone(job):
             items, job.state = self._handler.prepare(request)
             job.undrawn = iter(items)
@@ -158,7 +165,7 @@ class Scheduler:
                 slots += turn
                 room -= sum(max(1, slot.item.size) for slot in turn)
                 self._enqueue(job)
-        sizes, keys = [slot.item.size for slot in slots], [slot.item.key for slot in slots]
+        sizes, keys = [slot.item.size for slot in slots], [object() if x.job.suspect else x.item.key for x in slots]
         for batch in plan_batches(sizes, keys, costs, self._max_items):
             lane.passes.append([slots[index] for index in batch])
 
@@ -167,33 +174,34 @@ class Scheduler:
         jobs = self._computing = list(dict.fromkeys(slot.job for slot in slots))
         if not jobs:
             return
-        started = time.perf_counter()
+        started, halves = time.perf_counter(), []
         try:
-            outputs = list(zip(slots, self._handler.compute([slot.item for slot in slots]), strict=True))
+            with self._focus([job.id for job in jobs]):
+                outputs = list(zip(slots, self._handler.compute([slot.item for slot in slots]), strict=True))
         except Exception as error:
-            if len(jobs) == 1:
+            if not (halves := _halves(slots, jobs, error)):
                 self._fail(jobs[0], error)
-            else:  # halve until the guilty request stands alone
-                for half in (jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]):
-                    self._compute([slot for slot in slots if slot.job in half])
+                return
+        if halves:  # only now has the error let go of the pass's tensors
+            for half in halves:
+                self._compute(half)
             return
         seconds = time.perf_counter() - started
 
         sizes = [slot.item.size for slot in slots]
-        padding = max(sizes) * len(sizes) - sum(sizes)
-        self._on_pass(ForwardPass(len(slots), len(jobs), sum(sizes), padding, seconds))
-        for slot, output in outputs:
-            if not slot.job.over:
-                self._take(slot, output)
+        forward = ForwardPass(len(slots), len(jobs), sum(sizes), max(sizes) * len(sizes) - sum(sizes), seconds)
+        self._on_pass(forward)
+        largest = max((self._take(slot, output) for slot, output in outputs if not slot.job.over), default=0)
         for job in jobs:
-            job.reply.batch_size = max(job.reply.batch_size, len(slots))
-            job.reply.compute_seconds += seconds
+            job.reply.count(forward, largest)
             if not job.over:
                 with self._failing_alone(job):
                     self._finish_if_whole(job)
 
-    def _take(self, slot: _Slot, output: Any) -> None:
+    def _take(self, slot: _Slot, output: Any) -> int:
+        """Returns the output's size."""
         job, position, item = slot
+        size = 0
         if isinstance(output, Exception):
             self._fail(job, output)
         elif isinstance(output, Item):
@@ -204,7 +212,8 @@ class Scheduler:
             job.uncomputed -= 1
             job.reply.truncated += item.truncated
             job.reply.unfinished += item.unfinished
-            job.reply.output_bytes += _size(output)
+            job.reply.output_bytes += (size := _size(output))
+        return size
 
     def _finish_if_whole(self, job: _Job) -> None:
         if job.reply.output_bytes > MAX_RESULT_BYTES:
@@ -216,21 +225,32 @@ class Scheduler:
 
     @contextmanager
     def _failing_alone(self, job: _Job) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._fail(job, error)
+        with self._focus([job.id]):
+            try:
+                yield
+            except Exception as error:
+                self._fail(job, error)
 
     def _fail(self, job: _Job, error: Exception) -> None:
         self.cancel(job.id)
-        self._on_reply(job.id, Reply(error=presentable(error)))
+        with self._focus([job.id]):
+            self._on_reply(job.id, Reply(error=presentable(error)))
+
+
+def _halves(slots: list[_Slot], jobs: list[_Job], error: Exception) -> list[list[_Slot]]:
+    """A failed pass is halved until the guilty request stands alone, or until it fits the memory."""
+    if len(jobs) > 1:
+        return [[x for x in slots if x.job in half] for half in (jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :])]
+    return [slots[: len(slots) // 2], slots[len(slots) // 2 :]] if len(slots) > 1 and is_out_of_memory(error) else []
 
 
 def presentable(error: Exception) -> TiffinError:
     """Our own faults go to the log, and only their kind to the caller."""
     if isinstance(error, TiffinError):
         return error
-    logger.error("A request failed in the model", exc_info=error)
+    log_fault(logger, "A request failed in the model", error)
+    if is_out_of_memory(error):
+        return TooLarge("the model has not enough memory for one of the inputs, even alone")
     return InternalError(f"the model failed with {type(error).__name__}")
 
 

@@ -21,6 +21,7 @@ class Load:
 @dataclass
 class Submit:
     requests: dict[int, bytes]
+    suspects: frozenset[int] = frozenset()
 
 
 @dataclass
@@ -29,8 +30,23 @@ class Cancel:
 
 
 @dataclass
+class Fetched:
+    """The model's files are here. The runner waits for a Proceed before it takes the memory."""
+
+    device: str
+    device_bytes: int
+    expected_bytes: int
+
+
+@dataclass
+class Proceed:
+    pass
+
+
+@dataclass
 class Loaded:
     description: dict[str, Any]
+    gpu_bytes: int = 0
 
 
 @dataclass
@@ -45,7 +61,11 @@ class Progress:
     generation: GenerationReport | None = None
 
 
-def frame(message: Load | Submit | Cancel | Loaded | LoadFailed | Progress) -> bytes:
+ToRunner = Load | Proceed | Submit | Cancel
+FromRunner = Fetched | Loaded | LoadFailed | Progress
+
+
+def frame(message: ToRunner | FromRunner) -> bytes:
     framed = io.BytesIO()  # so that a large request is copied once
     framed.seek(LENGTH.size)
     pickle.dump(message, framed, pickle.HIGHEST_PROTOCOL)

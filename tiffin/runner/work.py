@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from tiffin.errors import Unavailable
 from tiffin.messages import ForwardPass, Reply, Request
 from tiffin.runner.handler import Handler
-from tiffin.runner.scheduler import Scheduler, presentable
+from tiffin.runner.scheduler import Focus, Scheduler, presentable
 from tiffin.runner.served import Served
 from tiffin.runner.writing import Writing
 
@@ -24,14 +25,15 @@ class Work:
         on_reply: Callable[[int, Reply], None],
         on_pass: Callable[[ForwardPass], None],
         exchange_messages: Callable[[], None] = lambda: None,
+        focus: Focus = nullcontext,
     ) -> None:
         """`exchange_messages` is called between the tokens of a long pass, and may submit or cancel."""
         self._handler = handler
         self._served = Served(handler, task)
         self._on_reply = on_reply
         self._exchange_messages = exchange_messages
-        self._scheduler = Scheduler(self._served, max_items, self._answered, on_pass)
-        self._writing = Writing(handler.engine, on_reply, on_pass) if handler.engine else None
+        self._scheduler = Scheduler(self._served, max_items, self._answered, on_pass, focus)
+        self._writing = Writing(handler.engine, on_reply, on_pass, focus) if handler.engine else None
         self._expected = 0  # callers who have just been answered, and may be back in a moment
         self._linger_until = 0.0
         handler.between_tokens = self._between_tokens

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tiffin.choices import Choice
 from tiffin.errors import TooLarge
 from tiffin.messages import ForwardPass, Reply
-from tiffin.runner.scheduler import MAX_RESULT_BYTES, presentable
+from tiffin.runner.scheduler import MAX_RESULT_BYTES, Focus, presentable
 
 if TYPE_CHECKING:
     from tiffin.engines.generation.engine import Engine
@@ -40,11 +40,17 @@ class Writing:
     """A stream gets a reply at once, one for each piece, and a last one. All but the last say `more`."""
 
     def __init__(
-        self, engine: "Engine", on_reply: Callable[[int, Reply], None], on_pass: Callable[[ForwardPass], None]
+        self,
+        engine: "Engine",
+        on_reply: Callable[[int, Reply], None],
+        on_pass: Callable[[ForwardPass], None],
+        focus: Focus,
     ) -> None:
         self.engine = engine
         self._on_reply = on_reply
         self._on_pass = on_pass
+        self._focus = focus
+        self._running: list[int] = []  # the requests of the last step, and so most likely of the next
         self._jobs: dict[int, _Job] = {}
         self._unopened: OrderedDict[int, Assignment] = OrderedDict()
         self._media_bytes: dict[int, int] = {}
@@ -56,7 +62,9 @@ class Writing:
     def open_waiting(self) -> None:
         """While there is room. An image's tensors are far larger than its file."""
         while self._unopened and sum(self._media_bytes.values()) < _MAX_MEDIA_BYTES:
-            self._open(*self._unopened.popitem(last=False))
+            request_id, assignment = self._unopened.popitem(last=False)
+            with self._focus([request_id]):
+                self._open(request_id, assignment)
 
     def _open(self, request_id: int, assignment: Assignment) -> None:
         job = self._jobs[request_id] = _Job(assignment)
@@ -76,7 +84,8 @@ class Writing:
                 self.engine.remove(writer)
 
     def step(self) -> None:
-        written, forward = self.engine.step()
+        with self._focus(self._running):
+            written, forward = self.engine.step()
         self._on_pass(forward)
         served: dict[int, _Job] = {}
         for owner, piece in written:
@@ -86,13 +95,13 @@ class Writing:
                 try:
                     self._take(owner, job, piece)
                 except Exception as error:
-                    self._fail(owner, error)
+                    with self._focus([owner]):
+                        self._fail(owner, error)
         for request_id, job in served.items():
-            reply = job.assignment.reply
-            reply.batch_size = max(reply.batch_size, forward.items)
-            reply.compute_seconds += forward.seconds
+            job.assignment.reply.count(forward)
             if request_id in self._jobs:
                 self._finish_if_whole(request_id, job)
+        self._running = [request_id for request_id in served if request_id in self._jobs]
         self.open_waiting()
 
     def _draw(self, request_id: int, job: _Job) -> None:

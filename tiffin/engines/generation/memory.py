@@ -1,17 +1,15 @@
 """How many tokens the key-value cache may hold."""
 
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from tiffin.engines.generation.blocks import BLOCK_TOKENS, blocks_for
 from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError
+from tiffin.memory import usable_bytes
 
 _MAX_DEFAULT_CPU_BYTES = 4 << 30
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def cache_blocks(source: ModelSource, model: Any, positions: int) -> int:
@@ -32,8 +30,4 @@ def _default_bytes(source: ModelSource) -> float:
     if source.device.startswith("cuda"):
         sharers = -(-source.settings.workers // (1 if ":" in source.settings.hf_device else torch.cuda.device_count()))
         return 0.7 * torch.cuda.mem_get_info(source.device)[0] / sharers
-    limits = [psutil.virtual_memory().total]
-    for path in map(Path, _CGROUP_LIMITS):
-        if path.is_file() and (text := path.read_text().strip()).isdigit():
-            limits.append(int(text))
-    return min(min(limits) / 4 / source.settings.workers, _MAX_DEFAULT_CPU_BYTES)
+    return min(usable_bytes() / 4 / source.settings.workers, _MAX_DEFAULT_CPU_BYTES)

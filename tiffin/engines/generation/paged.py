@@ -48,12 +48,14 @@ class PagedBatcher:
         return Stepped(self._compute(chunks), len(chunks), sum(chunk.end - chunk.start for chunk in chunks))
 
     def _compute(self, chunks: list[Chunk]) -> list[Logits]:
+        rows: Floats | None
         try:
             rows = self._network.forward(_pack(chunks))
         except Exception as error:
             if len(chunks) == 1:
                 return [Logits(chunks[0].sequence, chunks[0].start, error)]
-            # Halve until the guilty one stands alone.
+            rows = None
+        if rows is None:  # halve until the guilty one stands alone, once the error has let go of the pass's tensors
             return self._compute(chunks[: len(chunks) // 2]) + self._compute(chunks[len(chunks) // 2 :])
         self._scheduler.advance(chunks)
         found, at = [], 0

@@ -11,6 +11,7 @@ import torch
 from tiffin.engines.library.tap import Call, tap
 from tiffin.engines.torch.network import is_half_precision
 from tiffin.errors import BadInput
+from tiffin.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +99,9 @@ class Sharing:
     def _checked(self, calls: Sequence[Call], kind: tuple[str, bool]) -> list[Any]:
         try:
             outputs = self._together(calls)
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):  # the scheduler will halve it
+                raise
             logger.debug("A shared pass failed", exc_info=True)
             outputs = [self._together([call])[0] for call in calls]  # raises if a call, not the sharing, is to blame
             self._share_less(kind)

@@ -1,0 +1,60 @@
+"""Whatever is sent, no route answers 500 or hangs."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import GPT2, MARCO, MINILM, RESNET, call, get, serving
+
+FORM = b'--x\r\nContent-Disposition: form-data; name="inputs"; filename="a.csv"\r\n\r\ninputs\r\nhi\r\n--x--\r\n'
+SEEDS = [
+    ("application/json", b'{"inputs": ["a", "\\ud83d\\ude00"], "parameters": {"top_k": 1, "truncation": true}}'),
+    ("application/jsonl", b'{"inputs": "a"}\n"b"\n'),
+    ("text/csv; charset=utf-8", b'id;inputs\r\n1;"a ""b"""\r\n'),
+    ("text/plain", "a\nb".encode("utf-16")),
+    ("multipart/form-data; boundary=x", FORM),
+]
+HEADER = st.text(st.characters(min_codepoint=33, max_codepoint=255, exclude_characters="\x7f"), max_size=12)
+
+
+@st.composite
+def mutated(draw, original, pieces):
+    for _ in range(draw(st.integers(0, 3))):
+        start = draw(st.integers(0, len(original)))
+        original = original[:start] + draw(pieces) + original[start + draw(st.integers(0, 4)) :]
+    return original
+
+
+@settings(max_examples=300)
+@given(st.data(), st.sampled_from(SEEDS))
+def test_damaged_bodies_and_headers(classifier, data, seed):
+    headers = {"Content-Type": seed[0], "Accept": "application/json;q=0.5, */*"}
+    name = data.draw(st.sampled_from(list(headers)))
+    headers[name] = data.draw(mutated(headers[name], HEADER))
+    answer = call(classifier, data.draw(mutated(seed[1], st.binary(max_size=4))), headers=headers)
+    assert answer.status in (200, 400, 406, 413, 415), answer.body
+
+
+def test_the_document_has_each_route_with_its_body(classifier):
+    paths = get(classifier, "/docs.json").json["paths"]
+    assert {"/", "/v1/batches/{id}", "/models/{id}", "/livez"} <= paths.keys()
+    assert [path for path, each in paths.items() if "requestBody" not in each.get("post", {"requestBody": 1})] == [
+        "/v1/batches/{id}/cancel"
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [MINILM, MARCO, GPT2, RESNET])
+def test_schemathesis_finds_no_server_error(model, tmp_path):
+    with serving(model, TIFFIN_PROMPTS="examples/prompts/prompts.yaml", ENABLE_TASK_ROUTE="1") as server:
+        command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/docs.json", "--seed", "0"]
+        options = ["--checks", "not_a_server_error", "--max-examples", "25", "--request-timeout", "120"]
+        # Each new task name starts a process, and /pipeline reads its body as POST / does.
+        options += ["--phases", "coverage,fuzzing", "--exclude-path-regex", "pipeline"]
+        done = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True, timeout=900)
+        assert done.returncode == 0, done.stdout[-6000:]
+        assert "status=500" not in server.log and "status=200" in server.log

@@ -1,0 +1,165 @@
+"""Real runners that crash, hang, idle and compete for memory, without HTTP."""
+
+import asyncio
+import functools
+import itertools
+import pickle
+import random
+from contextlib import asynccontextmanager
+
+import psutil
+import pytest
+
+from tests.puppet import calls, puppet
+from tests.support import as_json, running
+from tiffin.errors import Crashed, Unavailable
+from tiffin.host.pool import Pool
+from tiffin.messages import Request
+from tiffin.settings import Settings
+
+NUMBERS = itertools.count()
+
+
+def asynchronous(test):
+    return functools.wraps(test)(lambda **fixtures: asyncio.run(asyncio.wait_for(test(**fixtures), 120)))
+
+
+@asynccontextmanager
+async def pool_of(**settings):
+    given_up = []
+    pool = Pool(Settings(**settings), 0, lambda *_: None, given_up.append)
+    try:
+        yield pool
+    finally:
+        await pool.close()
+    assert not given_up
+
+
+def ask(pool, inputs, model="", **more):
+    async def asked():
+        parcel = next(NUMBERS), 1, pickle.dumps(Request({"inputs": inputs, **more}))
+        return as_json(pickle.loads((await pool.predict([parcel], str(model)))[0]))
+
+    return asyncio.create_task(asked())
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.01)
+
+
+async def state_becomes(pool, state):
+    while (await pool.status())["state"] != state:
+        await asyncio.sleep(0.01)
+
+
+@asynchronous
+async def test_a_request_that_crashes_the_runner_is_tried_twice_and_harms_no_other(tmp_path):
+    model = puppet(tmp_path / "model", batched=True)
+    async with pool_of(hf_model_dir=model) as pool:
+        asked = [ask(pool, str(at), crash=at == 3) for at in range(8)]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+    guilty = answers.pop(3)
+    assert isinstance(guilty, Crashed) and "ended with code 3" in str(guilty)
+    assert [answer["echo"] for answer in answers] == list("0124567")
+    assert [calls(model).count(each) for each in ("load", "0", "3", "7")] == [3, 2, 2, 1]
+
+
+@asynchronous
+async def test_a_killed_runner_takes_its_children_along_and_its_work_is_done_again(tmp_path):
+    model = puppet(tmp_path / "model")
+    async with pool_of(hf_model_dir=model) as pool:
+        runner, child = [psutil.Process((await ask(pool, "a", child=has))["pid"]) for has in (False, True)]
+        busy, waiting = ask(pool, "busy", until="go"), ask(pool, "waiting")
+        await until(lambda: "busy" in calls(model))
+        assert (await pool.status())["computing"] == 1
+        runner.kill()
+        await state_becomes(pool, "loading")
+        (model / "go").touch()
+        assert [(await each)["echo"] for each in (busy, waiting)] == ["busy", "waiting"]
+        assert (await pool.status())["state"] == "ready"
+        await until(lambda: not running(child))
+
+
+@asynchronous
+async def test_a_model_that_will_not_load_again_is_tried_ever_more_slowly(tmp_path):
+    model = puppet(tmp_path / "model")
+    async with pool_of(hf_model_dir=model) as pool:
+        runner = psutil.Process((await ask(pool, "a"))["pid"])
+        (model / "broken").touch()
+        runner.kill()
+        await state_becomes(pool, "unavailable")
+        with pytest.raises(Unavailable, match="the weights are broken") as refused:
+            await ask(pool, "b")
+        assert 0 < refused.value.retry_after <= 2
+        (model / "broken").unlink()
+        await state_becomes(pool, "ready")
+        assert (await ask(pool, "c"))["echo"] == "c"
+        host = pool._main
+        assert [host._back_off(first=0) for _ in range(9)] == [0, 0.5, 1, 2, 4, 8, 16, 30, 30]
+
+
+@asynchronous
+async def test_the_watchdog_ends_a_hang_and_spares_a_slow_request(tmp_path):
+    model = puppet(tmp_path / "model")
+    async with pool_of(hf_model_dir=model, timeout=1) as pool:
+        first = (await ask(pool, "slow", sleep=2.5))["pid"]
+        assert calls(model) == ["load", "slow"]
+
+        psutil.Process(first).suspend()
+        second = (await ask(pool, "after a stop"))["pid"]
+
+        stuck = ask(pool, "stuck", until="never")
+        await until(lambda: "stuck" in calls(model))
+        stuck.cancel()
+        assert len({first, second, (await ask(pool, "after it"))["pid"]}) == 3
+
+        with pytest.raises(Crashed, match="no sign of life"):
+            await ask(pool, "frozen", freeze=True)
+
+
+@asynchronous
+async def test_an_idle_model_is_unloaded_and_no_request_that_races_with_it_is_lost(tmp_path):
+    model, chance = puppet(tmp_path / "model"), random.Random(0)
+    async with pool_of(hf_model_dir=model, unload_idle=True, idle_timeout=0.05) as pool:
+        await asyncio.sleep(0.3)
+        assert ((await pool.status())["state"], calls(model)) == ("ready", [])
+        runner = psutil.Process((await ask(pool, "long", sleep=0.5))["pid"])
+        await until(lambda: not running(runner))
+        for at in range(8):
+            assert (await ask(pool, str(at)))["echo"] == str(at)
+            await asyncio.sleep(chance.uniform(0.04, 0.11))
+            assert (await pool.status())["state"] == "ready"
+    assert [each for each in calls(model) if each != "load"] == ["long", *"01234567"]
+
+
+@asynchronous
+async def test_the_least_recently_used_model_makes_room(tmp_path):
+    a, b, c = models = [str(puppet(tmp_path / name, megabytes=200)) for name in "abc"]
+    async with pool_of(tiffin_models=",".join(models), tiffin_memory_mb=640) as pool:
+        for model in (a, b, a, c):
+            assert (await ask(pool, "x", model))["model"] == model[-1]
+        assert (await pool.status())["listed"] == {a: "loaded", b: "unloaded", c: "loaded"}
+
+
+@asynchronous
+async def test_busy_models_take_turns_in_too_little_memory(tmp_path):
+    models, chance = [str(puppet(tmp_path / name)) for name in "abc"], random.Random(1)
+    async with pool_of(tiffin_models=",".join(models), tiffin_memory_mb=1) as pool:
+        others_done = False
+
+        async def keep_busy():
+            while not others_done:
+                await ask(pool, "busy", models[0], sleep=0.02)
+
+        busy, asked = [asyncio.create_task(keep_busy()) for _ in range(3)], {}
+        for at in range(30):
+            model = chance.choice(models)
+            asked[str(at), model[-1]] = ask(pool, str(at), model)
+            await asyncio.sleep(chance.random() / 10)
+            assert list((await pool.status())["listed"].values()).count("loaded") <= 1
+        answers = await asyncio.gather(*asked.values())
+        others_done = True
+        await asyncio.gather(*busy)
+    assert [(answer["echo"], answer["model"]) for answer in answers] == list(asked)
+    assert sorted(int(each) for model in models for each in calls(model) if each.isdigit()) == list(range(30))

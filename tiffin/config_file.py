@@ -1,0 +1,43 @@
+"""Reads a file of YAML or JSON that a variable names."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tiffin.errors import StartupError, one_line, quoted
+
+
+def read_config_file(variable: str, path: Path) -> Any:
+    """Raises StartupError, in one line."""
+    try:
+        return _parse(path.read_bytes())
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a token
+        place = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise StartupError(f"{variable}={path} cannot be read: {place}{error.problem}") from None
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise StartupError(f"{variable}={path} cannot be read: {one_line(error)}") from None
+
+
+def _parse(data: bytes) -> Any:
+    text = data.decode(json.detect_encoding(data))
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)  # YAML would refuse its tabs, and misread 1e-3
+    except json.JSONDecodeError:
+        return yaml.load(text, _Loader)
+
+
+def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"{quoted(key)} is given twice")
+        found[key] = value
+    return found
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,110 @@
+"""The bounded queue: which requests are accepted, and how long each may take."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from tiffin.errors import TiffinError, TooLarge, TooLate, Unavailable
+from tiffin.settings import Settings
+
+_SMALL_BYTES = 64 << 10
+_LARGE_SHARE = 0.9  # of the bytes, so that a few huge requests cannot shut out the small ones
+
+
+class Admission:
+    def __init__(self, settings: Settings) -> None:
+        self.queued = 0
+        self.stopping = False
+        self._settings = settings
+        self._max_bytes = settings.tiffin_max_queue_mb * 2**20
+        self._bytes = 0
+        self._tickets: set[Ticket] = set()
+
+    @property
+    def accepting(self) -> bool:
+        return not self.stopping and self.queued < self._settings.tiffin_max_queue
+
+    def enter(self) -> "Ticket":
+        """Raises Unavailable, before any of the body is read. The ticket must be closed."""
+        if self.stopping:
+            raise Unavailable("the server is stopping")
+        self._require_place()
+        ticket = Ticket(self, self._settings.tiffin_request_timeout)
+        self._tickets.add(ticket)
+        return ticket
+
+    async def drain(self) -> None:
+        """Accepts no more, and returns when all that was accepted has an answer."""
+        self.stopping = True
+        grace = self._settings.graceful_timeout
+        for ticket in self._tickets:
+            ticket.limit(grace, Unavailable(f"the server is stopping, and has waited {grace:g} s (GRACEFUL_TIMEOUT)"))
+        while self._tickets:
+            await asyncio.sleep(0.02)
+
+    def _require_place(self) -> None:
+        if self.queued >= self._settings.tiffin_max_queue:
+            raise Unavailable("too many requests are waiting")
+
+    def _require_room(self, held: int, wanted: int) -> None:
+        limit = self._max_bytes * (1 if wanted <= _SMALL_BYTES else _LARGE_SHARE)
+        if wanted > limit:
+            raise TooLarge(f"the request is larger than the {limit / 2**20:g} MiB that TIFFIN_MAX_QUEUE_MB allows one")
+        if self._bytes - held + wanted > limit:
+            raise Unavailable("too many bytes of requests are waiting")
+
+
+class Ticket:
+    """One request's share. Its bytes count as they arrive, but a slow upload takes no place in the queue."""
+
+    def __init__(self, admission: Admission, seconds: float) -> None:
+        self.bytes = 0
+        self._admission = admission
+        self._queued = False
+        self._deadline = math.inf
+        self._lateness: TiffinError | None = None
+        self._timer: asyncio.Timeout | None = None
+        if seconds:
+            self.limit(seconds, TooLate(f"the request was not answered within {seconds:g} s (TIFFIN_REQUEST_TIMEOUT)"))
+
+    def hold(self, more: int, expected: int = 0) -> None:
+        """Refuses early if all that is `expected` would not fit."""
+        self._admission._require_room(self.bytes, max(self.bytes + more, expected))
+        self._admission._bytes += more
+        self.bytes += more
+
+    def queue(self) -> None:
+        if not self._queued:
+            self._admission._require_place()
+            self._admission.queued += 1
+            self._queued = True
+
+    def close(self) -> None:
+        self._admission._tickets.discard(self)
+        self._admission._bytes -= self.bytes
+        self._admission.queued -= self._queued
+        self.bytes, self._queued = 0, False
+
+    def limit(self, seconds: float, lateness: TiffinError) -> None:
+        if (deadline := asyncio.get_running_loop().time() + seconds) < self._deadline:
+            self._deadline, self._lateness = deadline, lateness
+            if self._timer and not self._timer.expired():
+                self._timer.reschedule(deadline)
+
+    @asynccontextmanager
+    async def in_time(self) -> AsyncIterator[None]:
+        """Cancels what runs inside at the deadline. It may be nested."""
+        if self._timer:
+            yield
+            return
+        self._timer = timer = asyncio.timeout_at(self._deadline if self._lateness else None)
+        try:
+            async with timer:
+                yield
+        except TimeoutError:
+            if self._lateness and timer.expired():
+                raise self._lateness from None
+            raise
+        finally:
+            self._timer = None

@@ -1,0 +1,115 @@
+"""What stands before all of a service's routes, BentoML's own included."""
+
+import hmac
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterable
+
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tiffin import logs
+from tiffin.front.app import error_response
+from tiffin.settings import Settings
+
+access_log = logging.getLogger("bentoml.access")  # where BentoML's users look for it
+
+PROBES = ("/health", "/healthz", "/livez", "/readyz")
+
+_REQUEST_ID = re.compile(rb"[\w.:/=+-]{1,128}")
+_UNLOGGED = {*PROBES, "/metrics"}
+_MAX_LABELLED_PATHS = 200
+_OWN_HEADERS = ("X-Request-Id", "X-Batch-Size", "X-Truncated", "X-Output-Truncated", "Server-Timing", "Retry-After")
+
+
+class AccessLog:
+    """Gives each request its id, and logs it when it ends. A query string may hold inputs, so it is left out."""
+
+    def __init__(self, app: ASGIApp, is_stopping: Callable[[], bool]) -> None:
+        self._app = app
+        self._is_stopping = is_stopping
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        asked = dict(scope["headers"])
+        given = asked.get(b"x-request-id", b"")
+        request_id = given.decode() if _REQUEST_ID.fullmatch(given) else os.urandom(16).hex()
+        started, response = time.perf_counter(), {"status": 500, "headers": ()}
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal response
+            if message["type"] == "http.response.start":
+                closing = [(b"connection", b"close")] if self._is_stopping() else []
+                headers = [*message.get("headers", ()), (b"x-request-id", request_id.encode()), *closing]
+                message = response = {**message, "headers": headers}
+            await send(message)
+
+        token = logs.request_id.set(request_id)
+        try:
+            return await self._app(scope, receive, send_with_id)
+        finally:
+            if scope["path"] not in _UNLOGGED and access_log.isEnabledFor(logging.INFO):
+                _log(scope, asked, response, (time.perf_counter() - started) * 1000)
+            logs.request_id.reset(token)
+
+
+def _log(scope: Scope, asked: dict[bytes, bytes], response: Message, milliseconds: float) -> None:
+    def content(headers: dict[bytes, bytes]) -> str:
+        kind, length = (headers.get(name, b"").decode("latin-1") for name in (b"content-type", b"content-length"))
+        return logs.printable(f"type={kind},length={length}")
+
+    client, path = ":".join(map(str, scope.get("client") or "_")), logs.printable(scope["path"])
+    fields = {"client": client, "method": scope["method"], "path": path, "status": response["status"]}
+    access_log.info(
+        "%s (scheme=%s,method=%s,path=%s,%s) (status=%d,%s) %.3fms",
+        *(client, scope["scheme"], scope["method"], path, content(asked)),
+        *(response["status"], content(dict(response["headers"])), milliseconds),
+        extra={"fields": fields | {"duration_ms": round(milliseconds, 3)}},
+    )
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._key = key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_probe = scope.get("method") in ("GET", "HEAD") and scope["path"] in ("/", *PROBES)
+        if scope["type"] == "lifespan" or is_probe or any(map(self._opens, scope["headers"])):
+            return await self._app(scope, receive, send)
+        message = "this server needs its API key, as in the header Authorization: Bearer KEY"
+        return await error_response(scope["path"], message, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+
+    def _opens(self, header: tuple[bytes, bytes]) -> bool:
+        name, value = header
+        if name == b"authorization" and value[:7].lower() == b"bearer ":
+            name, value = b"x-api-key", value[7:]
+        return name == b"x-api-key" and hmac.compare_digest(value.strip(), self._key)
+
+
+def cors(settings: Settings) -> Middleware:
+    origins, every = settings.tiffin_cors_origins, ["*"]
+    return Middleware(CORSMiddleware, origins, every, allow_headers=every, expose_headers=_OWN_HEADERS)
+
+
+class FewPaths:
+    """Shows BentoML's metrics a bounded set of paths. They keep a series for each, and callers choose them."""
+
+    def __init__(self, app: ASGIApp, metrics: Middleware, routes: Iterable[str]) -> None:
+        self._app = app
+        self._counted = metrics.cls(self._with_own_path, *metrics.args, **metrics.kwargs)
+        self._paths = set(routes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "/")
+        if len(self._paths) < _MAX_LABELLED_PATHS and len(path) <= 128 and path.isprintable():
+            self._paths.add(path)
+        shown = scope if path in self._paths else {**scope, "path": "other", "tiffin.scope": scope}
+        await self._counted(shown, receive, send)
+
+    async def _with_own_path(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope.get("tiffin.scope", scope), receive, send)

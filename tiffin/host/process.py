@@ -1,0 +1,120 @@
+"""One runner's process, from its start to its end."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+import psutil
+
+from tiffin import child
+from tiffin.cpus import compute_threads
+from tiffin.messages import LENGTH
+from tiffin.runner.pulse import Pulse
+from tiffin.runner.wire import FromRunner, Load, ToRunner, frame
+from tiffin.settings import Settings
+
+
+class Runner:
+    def __init__(
+        self, process: subprocess.Popen[bytes], pulse: Pulse, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self.pulse = pulse
+        self._process = process
+        self._usage = psutil.Process(process.pid)
+        self._reader = reader
+        self._writer = writer
+        self._hang: str | None = None
+
+    def send(self, message: ToRunner) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(frame(message))
+
+    async def receive(self) -> FromRunner | None:
+        """None once the process has ended."""
+        try:
+            (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
+            return pickle.loads(await self._reader.readexactly(length))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            for _ in range(100):  # so that its fate is its own
+                if self._process.poll() is None:
+                    await asyncio.sleep(0.01)
+            return None
+
+    def resident_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return self._usage.memory_info().rss
+        return 0
+
+    def kill(self) -> None:
+        """With whatever it has started."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    @property
+    def fate(self) -> str:
+        code = self._process.returncode
+        return self._hang or ("was killed, probably for lack of memory" if code == -9 else f"ended with code {code}")
+
+    @property
+    def was_terminated(self) -> bool:
+        """By the server's own SIGTERM, in the moment before it could ignore that."""
+        return self._process.returncode == -signal.SIGTERM
+
+    async def watch(self, timeout: float, is_wanted: Callable[[int], bool]) -> None:
+        """Kills a runner that hangs. Ticks are counted, not time, so that a paused machine is no hang."""
+        tick = min(1, timeout / 4 or 1)
+        silent = stuck = 0.0
+        life = turn = None
+        while self._process.poll() is None:
+            await asyncio.sleep(tick)
+            # Compiled code can keep the interpreter from beating, but then it uses the CPU.
+            last_life, life = life, (self.pulse.beats, self._cpu_seconds())
+            last_turn, turn, numbers = turn, self.pulse.turn, self.pulse.numbers
+            silent = silent + tick if life == last_life else 0
+            stuck = stuck + tick if turn == last_turn and numbers and not any(map(is_wanted, numbers)) else 0
+            if timeout and max(silent, stuck) >= timeout:
+                fault = "showed no sign of life" if silent >= timeout else "stayed in work that nobody waited for"
+                self._hang = f"{fault} for {timeout:g} s (TIMEOUT)"
+                break
+        self.kill()  # a child of its own may hold the socket open
+
+    def _cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            return sum(self._usage.cpu_times()[:2])
+        return 0
+
+
+@asynccontextmanager
+async def started(settings: Settings, worker: int) -> AsyncIterator[Runner]:
+    """On the way out, its memory has been given back."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        page = Pulse.new_file()
+        threads = str(compute_threads(settings, worker))
+        try:
+            pulse = Pulse(page)
+            process = subprocess.Popen(
+                child.command("tiffin.runner.main", str(theirs.fileno()), str(page)),
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno(), page],
+                env={**os.environ, "OMP_NUM_THREADS": threads, "TOKENIZERS_PARALLELISM": "false"},
+                process_group=0,
+            )
+        finally:
+            os.close(page)
+    runner = Runner(process, pulse, reader, writer)
+    with process:
+        try:
+            runner.send(Load(settings, worker))
+            yield runner
+        finally:
+            writer.transport.abort()
+            runner.kill()
+            while process.poll() is None:
+                await asyncio.sleep(0.005)

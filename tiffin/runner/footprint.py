@@ -1,0 +1,27 @@
+"""How much of its device's memory a model takes."""
+
+from tiffin.engines.model import ModelSource
+from tiffin.hub.files import list_folder, needed_files
+from tiffin.memory import usable_bytes
+from tiffin.runner.wire import Fetched
+
+_LIBRARY_BYTES = 100 << 20  # the least that a runner takes
+
+
+def expected(source: ModelSource) -> Fetched:
+    """A guess, until there is a loaded model to measure."""
+    names = needed_files(list_folder(source.folder), "pytorch")
+    weights = sum((source.folder / name).stat().st_size for name in names)
+    if not source.device.startswith("cuda"):
+        return Fetched("cpu", usable_bytes(), weights + _LIBRARY_BYTES)
+    import torch
+
+    return Fetched(source.device, torch.cuda.get_device_properties(source.device).total_memory, weights)
+
+
+def gpu_bytes(device: str) -> int:
+    if not device.startswith("cuda"):
+        return 0
+    import torch
+
+    return torch.cuda.memory_reserved(device)
