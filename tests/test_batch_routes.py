@@ -210,6 +210,10 @@ def stored_batch(store):
     (path := store.path(storing.new_id("file"))).write_text(jsonl(slow_lines(1)))
     store.add_file(store.file_object(path.name, "in.jsonl", "batch", 3600))
     batch = {"id": storing.new_id("batch"), "status": "in_progress", "model": "model", "input_file_id": path.name}
-    batch |= {"expires_at": storing.now() + 3600, "request_counts": {"total": 1, "completed": 0, "failed": 0}}
+    batch |= {
+        "object": "batch",
+        "expires_at": storing.now() + 3600,
+        "request_counts": {"total": 1, "completed": 0, "failed": 0},
+    }
     store.add_batch(batch, {"output_seconds": 3600})
     return batch["id"]
