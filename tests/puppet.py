@@ -11,6 +11,10 @@ class EndpointHandler:
         self.note("load")
         if (self.folder / "broken").exists():
             raise RuntimeError("the weights are broken")
+        while (self.folder / "slow").exists():
+            time.sleep(0.01)
+        if (self.folder / "frozen").exists():
+            ctypes.PyDLL(None).sleep(600)
         self.ballast = b"x" * (MEGABYTES << 20)
 
     def note(self, line):

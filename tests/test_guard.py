@@ -1,5 +1,6 @@
 """The latency guard, against the toolkit's rules, and the queue's limits."""
 
+import asyncio
 import random
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from tiffin.errors import TooLarge, Unavailable
 from tiffin.front.admission import Admission
+from tiffin.front.events import EventStream
 from tiffin.front.guard import LatencyGuard
 from tiffin.messages import ForwardPass, Reply
 from tiffin.settings import Settings
@@ -101,3 +103,24 @@ def test_huge_requests_leave_room_for_small_ones():
     with pytest.raises(TooLarge, match="TIFFIN_MAX_QUEUE_MB"):
         admission.enter().hold(1, expected=2**20)
     admission.enter().hold(60_000)
+
+
+def test_a_stream_that_nobody_reads_ends_at_its_deadline():
+    closed = []
+
+    async def pieces():
+        try:
+            yield b"data: 1"
+        finally:
+            closed.append(True)
+
+    async def stalled(message):
+        if message.get("more_body"):
+            await asyncio.Event().wait()
+
+    async def run():
+        ticket = Admission(Settings(tiffin_request_timeout=0.01)).enter()
+        await asyncio.wait_for(EventStream(pieces(), {}, ticket)({}, None, stalled), 60)
+
+    asyncio.run(run())
+    assert closed == [True]

@@ -4,6 +4,8 @@ import base64
 import io
 import random
 import sys
+from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,6 +18,8 @@ from tests.test_generation_text import llama_tokenizer
 from tiffin.engines.generation import load, torch_network
 from tiffin.errors import BadInput, StartupError
 from tiffin.messages import Request
+from tiffin.runner.load import load_handler
+from tiffin.settings import Settings
 
 NO_GROUPS = {"num_key_value_heads": "unset", "head_dim": "unset"}
 WINDOW = {"sliding_window": 19}
@@ -242,6 +246,23 @@ def test_a_beam_search_stalls_nobody_and_ends_when_its_caller_leaves(loaded, gpt
     work.step()
     assert replies[1][0].result[0].text == gpt2_reference.text("I like", 3)
     assert exchanges == [0, 0, 0, 0, 1] and work.delay() is None
+
+
+def test_suspects_of_a_crash_are_written_one_after_another(loaded):
+    model, shown = loaded(GPT2), []
+    work, replies = model.work()
+    work._writing._focus = lambda numbers: nullcontext(shown.append(set(numbers)))
+    for number in range(4):
+        work.submit(number, replace(completion("Once upon a", 3), suspect=number < 3))
+    while work.delay() is not None:
+        work.step()
+    assert {0, 3} in shown and all(len(each - {3}) == 1 for each in shown if each != {3})
+    assert len({replies[number][-1].result[0].text for number in range(4)}) == 1
+
+
+def test_a_misspelt_task_is_refused_before_room_is_made():
+    with pytest.raises(StartupError, match="is not supported"):
+        load_handler(Settings(hf_model_id=GPT2, hf_task="juggling"), before_loading=pytest.fail)
 
 
 def test_a_caller_who_leaves_frees_everything_at_once(loaded):

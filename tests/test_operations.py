@@ -96,6 +96,18 @@ def test_models_load_on_demand_and_an_unlisted_one_never(server, embedder):
     assert len(processes(server, "runner")) == 3
 
 
+def test_callers_who_leave_during_a_first_load_give_up_their_places(server, folder):
+    (slow := folder / "slows" / "slow").touch()
+    leavers = [send(server, {"inputs": "leaver"}, "/models/slows") for _ in range(4)]
+    eventually(lambda: metric(server, "inf_accepting") == 0)
+    for leaver in leavers:
+        leaver.close()
+    eventually(lambda: metric(server, "inf_queue_size") == 0, timeout=20)
+    stayer = send(server, {"inputs": "stayer"}, "/models/slows")
+    slow.unlink()
+    assert (receive(stayer).json["echo"], "leaver" in calls(folder / "slows")) == ("stayer", False)
+
+
 def test_a_task_that_the_loaded_model_can_answer_takes_no_copy(server, embedder):
     for task, inputs in (
         ("feature-extraction", "a"),
@@ -222,6 +234,7 @@ def test_callers_cannot_make_metrics_without_end(server):
     assert metric(server, "bentoml_service_request_total", 'endpoint="/predict"') == 1
 
 
+@pytest.mark.slow
 def test_a_deadline_the_guard_and_idle_unload(tmp_path):
     model = puppet(tmp_path / "model")
     env = {"LATENCY_GUARD_ENABLED": "true", "LATENCY_FREEZE_SECONDS": "600", "LATENCY_WARMUP_REQUESTS": "3"}

@@ -5,7 +5,9 @@ import functools
 import itertools
 import pickle
 import random
-from contextlib import asynccontextmanager
+import resource
+import socket
+from contextlib import ExitStack, asynccontextmanager
 
 import psutil
 import pytest
@@ -163,3 +165,37 @@ async def test_busy_models_take_turns_in_too_little_memory(tmp_path):
         await asyncio.gather(*busy)
     assert [(answer["echo"], answer["model"]) for answer in answers] == list(asked)
     assert sorted(int(each) for model in models for each in calls(model) if each.isdigit()) == list(range(30))
+
+
+@asynchronous
+async def test_the_watchdog_ends_a_load_that_hangs_and_spares_a_slow_one(tmp_path):
+    slow, frozen = (puppet(tmp_path / name) for name in ("slow", "frozen"))
+    for model in (slow, frozen):
+        (model / model.name).touch()
+    async with pool_of(tiffin_models=f"{slow},{frozen}", timeout=1) as pool:
+        patient = ask(pool, "a", slow)
+        with pytest.raises(Unavailable, match=r"while it was loading.*no sign of life"):
+            await ask(pool, "b", frozen)
+        (slow / "slow").unlink()
+        assert ((await patient)["echo"], calls(slow)) == ("a", ["load", "a"])
+
+
+@asynchronous
+async def test_a_runner_starts_while_a_thousand_connections_are_open(tmp_path):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
+    with ExitStack() as held:
+        for _ in range(1100):
+            held.enter_context(socket.socket())
+        async with pool_of(hf_model_dir=puppet(tmp_path / "model")) as pool:
+            assert (await ask(pool, "a"))["echo"] == "a"
+
+
+@asynchronous
+async def test_a_runner_whose_worker_has_gone_takes_its_children_along(tmp_path):
+    async with pool_of(hf_model_dir=puppet(tmp_path / "model")) as pool:
+        child = psutil.Process((await ask(pool, "a", child=True))["pid"])
+        runner = pool._main._runner
+        runner.kill = lambda: None  # as a worker that has been killed does nothing
+        runner._process.stdin.close()
+        await until(lambda: not running(child))

@@ -17,6 +17,8 @@ def command(module: str, *arguments: str) -> list[str]:
 def _exit_with_parent() -> None:
     while os.read(0, 4096):
         pass
+    if os.getpgrp() == os.getpid():  # with whatever it has started
+        os.killpg(0, signal.SIGKILL)
     os._exit(0)
 
 

@@ -41,6 +41,10 @@ class Crashed(Unavailable):
     """The model's process died over this request, which cannot be tried again."""
 
 
+class Unloadable(Unavailable):
+    """The model has never been loaded, and the last try failed."""
+
+
 class TooLate(TiffinError):
     """The request's deadline has passed."""
 

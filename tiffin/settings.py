@@ -153,7 +153,8 @@ class Settings(_ServerSettings):
     @classmethod
     def _hosts(cls, value: Any) -> Any:
         hosts = _listed(value)
-        if not all(re.fullmatch(r"((\*\.)?[\w-]+(\.[\w-]+)*|\[[0-9a-f:]+\])(:\d{1,5})?", each) for each in hosts):
+        found = [re.fullmatch(r"(?:(?:\*\.)?[\w-]+(?:\.[\w-]+)*|\[[0-9a-f:]+\])(?::(\d{1,5}))?", x) for x in hosts]
+        if not all(each and int(each[1] or 0) < 2**16 for each in found):
             raise ValueError("list hosts such as images.example.com, *.example.com or files:8080")
         return hosts
 

@@ -2,13 +2,18 @@
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message
 
 from tiffin.errors import TiffinError, TooLarge, TooLate, Unavailable
 from tiffin.settings import Settings
 
 _SMALL_BYTES = 64 << 10
+_READ_AHEAD_BYTES = 1 << 20
 _LARGE_SHARE = 0.9  # of the bytes, so that a few huge requests cannot shut out the small ones
 
 
@@ -108,3 +113,30 @@ class Ticket:
             raise
         finally:
             self._timer = None
+
+
+class Upload:
+    """A request's body, counted as it arrives."""
+
+    def __init__(self, http: Request, ticket: Ticket) -> None:
+        self._receive = http.receive
+        self._length = int(http.headers.get("content-length", 0))
+        self._ticket = ticket
+        self._ahead: deque[Message] = deque()
+        self._ended = False
+
+    async def receive(self) -> Message:
+        return self._ahead.popleft() if self._ahead else await self._next()
+
+    async def read_ahead(self) -> None:
+        """Before a long wait: only after the body's end can it be seen that the caller has left."""
+        while not self._ended and self._ticket.bytes < _READ_AHEAD_BYTES:
+            self._ahead.append(message := await self._next())
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+
+    async def _next(self) -> Message:
+        message = await self._receive()
+        self._ticket.hold(len(message.get("body", b"")), self._length)
+        self._ended = not message.get("more_body")
+        return message

@@ -1,12 +1,14 @@
 """Server-sent events."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tiffin.errors import TooLate, Unavailable
+from tiffin.front.admission import Ticket
 from tiffin.front.results import to_json
 
 EVENT_STREAM = "text/event-stream"
@@ -29,14 +31,17 @@ class EventStream(Response):
 
     media_type = EVENT_STREAM
 
-    def __init__(self, pieces: AsyncGenerator[bytes, None], headers: dict[str, str]) -> None:
+    def __init__(self, pieces: AsyncGenerator[bytes, None], headers: dict[str, str], ticket: Ticket) -> None:
         self._pieces = pieces
+        self._ticket = ticket
         self.status_code = 200
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **headers})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._pieces) as pieces:
-            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-            async for piece in pieces:
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-        await send({"type": "http.response.body"})
+        with suppress(TooLate, Unavailable):  # the caller does not read, so it cannot be told
+            async with aclosing(self._pieces) as pieces:
+                await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+                async for piece in pieces:
+                    async with self._ticket.in_time():
+                        await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await send({"type": "http.response.body"})

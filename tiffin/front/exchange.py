@@ -12,11 +12,10 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Message
 
 from tiffin import errors, logs
 from tiffin.disconnects import KEEPS_WORKING
-from tiffin.front.admission import Ticket
+from tiffin.front.admission import Ticket, Upload
 from tiffin.front.events import EventStream, event
 from tiffin.front.gateway import Gateway
 from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
@@ -57,6 +56,7 @@ class Exchange:
         self.reply = Reply()
         self._row: JobRow | None = http.scope.get("state", {}).get("row")  # if the caller is a batch job
         self._ticket: Ticket | None = None
+        self._upload: Upload | None = None
         self._started = time.perf_counter()
         self._queue_seconds = 0.0
 
@@ -68,14 +68,8 @@ class Exchange:
         if status and not status.listed and not self.http.path_params:  # otherwise the model is not known yet
             self.line.guard.check()
         ticket = self._ticket = self.gateway.admission.enter()
-        receive, length, value = self.http.receive, int(self.http.headers.get("content-length", 0)), None
-
-        async def receive_and_count() -> Message:
-            message = await receive()
-            ticket.hold(len(message.get("body", b"")), length)
-            return message
-
-        self.http = HttpRequest(self.http.scope, receive_and_count)
+        self._upload, value = Upload(self.http, ticket), None
+        self.http = HttpRequest(self.http.scope, self._upload.receive)
         try:
             async with ticket.in_time():
                 value = await answer(self)
@@ -93,10 +87,11 @@ class Exchange:
         return self.line.target.model or (await self.gateway.watch.known_status()).model_id
 
     async def description(self) -> dict[str, Any]:
-        if self._ticket:
+        if self._ticket and self._upload:
             self.line.guard.check()
             if not self.line.described:  # it is about to wait for a load
                 self._ticket.queue()
+                await self._upload.read_ahead()
         described = await self.line.description()
         self.http.scope[KEEPS_WORKING] = not described["discard_left"]
         return described
@@ -151,7 +146,7 @@ class Exchange:
         await self._join_queue(request)
         request.stream, pieces = True, written()
         await anext(pieces)
-        return EventStream(pieces, {"X-Truncated": str(self.reply.truncated)} if self.reply.truncated else {})
+        return EventStream(pieces, {"X-Truncated": str(self.reply.truncated)} if self.reply.truncated else {}, ticket)
 
     async def _join_queue(self, request: Request) -> None:
         described, ticket, request.id = await self.description(), self._ticket, logs.request_id.get()

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from tiffin.errors import BadInput, TooLarge, Unavailable
+from tiffin.errors import BadInput, TooLarge, Unavailable, Unloadable
 from tiffin.front.calls import ModelService
 from tiffin.front.guard import LatencyGuard
 from tiffin.front.merging import MergedCalls
@@ -53,7 +53,7 @@ class Line:
         if failure := described.get("failure"):
             if self.target.task:
                 raise BadInput(f"the task {self.target.task} cannot be run: {failure[0]}")
-            raise Unavailable(*failure)
+            raise Unloadable(*failure)
         self._described = described
         return described
 

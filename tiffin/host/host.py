@@ -88,7 +88,7 @@ class Host:
     def memory(self) -> int:
         """What it takes of its device, or is expected to."""
         if self.needs and self._runner:
-            self.needs.expected_bytes = self._gpu_bytes or self._runner.resident_bytes()
+            self.needs.expected_bytes = self._gpu_bytes or self._runner.resident_bytes() or self.needs.expected_bytes
         return self.needs.expected_bytes if self.needs else 0
 
     async def describe(self) -> dict[str, Any]:
@@ -154,9 +154,12 @@ class Host:
         try:
             await self._keeper.make_place(self)
             async with started(self._settings, self._worker) as runner:
-                loaded = await self._load(runner)
-                if loaded:
-                    await self._serve(runner)
+                watchdog = asyncio.create_task(runner.watch(self._settings.timeout, self._calls.__contains__))
+                try:
+                    if loaded := await self._load(runner):
+                        await self._serve(runner)
+                finally:
+                    watchdog.cancel()
                 ended_by_us = self._is_done()
         finally:
             self.has_place = self.has_room = self._leaving = False
@@ -192,7 +195,6 @@ class Host:
     async def _serve(self, runner: Runner) -> None:
         assert self.description
         self.state, self._runner, self.last_used = "loaded", runner, (since := time.monotonic())
-        watchdog = asyncio.create_task(runner.watch(self._settings.timeout, self._calls.__contains__))
         try:
             for described in self._describers:
                 if not described.done():
@@ -207,7 +209,6 @@ class Host:
                     self._faults = 0
                     self._answer(number, reply, more)
         finally:
-            watchdog.cancel()
             self._runner = None
             self.state = "loading" if self._is_done() else "restarting"
             self._faults *= time.monotonic() < since + _STEADY_SECONDS
@@ -238,6 +239,7 @@ class Host:
 
     def _end_if_done(self) -> None:
         if self._runner and self._is_done():
+            self.memory()  # for its next load
             self._runner.kill()
 
     def _recover(self, runner: Runner) -> None:

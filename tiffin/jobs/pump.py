@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 
-from tiffin.errors import Crashed, Unavailable
+from tiffin.errors import Crashed, Unavailable, Unloadable
 from tiffin.jobs.calls import Answer, Call, refusal
 
 Numbered = tuple[int, Call | Answer]  # an Answer is the refusal of a row that cannot be asked
@@ -13,6 +13,7 @@ Answers = list[tuple[int, Answer]]
 
 SAVE_SECONDS = 0.25
 RETRY_SECONDS = 1
+LOAD_PATIENCE_SECONDS = 60
 _SORTED_ROWS = 4096
 _MAX_BYTES = 32 << 20  # read ahead, and as much again in flight
 
@@ -40,6 +41,7 @@ class Pump:
         self._woken = asyncio.Event()
         self._suspects: deque[tuple[int, Call]] = deque()  # they were in flight when the model crashed
         self._unsaved: Answers = []
+        self._unloadable_since = 0.0
 
     async def run(self, rows: Iterator[Numbered]) -> None:
         ahead: deque[Numbered] = deque()
@@ -117,8 +119,13 @@ class Pump:
                 return await self._ask(call)
             except Crashed:
                 raise
+            except Unloadable as error:
+                self._unloadable_since = self._unloadable_since or time.monotonic()
+                if time.monotonic() >= self._unloadable_since + LOAD_PATIENCE_SECONDS:
+                    return refusal(error, 503)
             except Unavailable:
-                await asyncio.sleep(RETRY_SECONDS)
+                pass
+            await asyncio.sleep(RETRY_SECONDS)
 
     async def _ask_alone(self, call: Call) -> Answer:
         try:

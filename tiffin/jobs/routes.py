@@ -59,6 +59,8 @@ def _route(path: str, method: str, answer: Callable[[Exchange, Store], Awaitable
     @json_route(envelope)
     @functools.wraps(answer)
     async def endpoint(exchange: Exchange) -> Any:
+        if method == "POST" and exchange.gateway.admission.stopping:
+            raise Unavailable("the server is stopping")
         try:
             return await answer(exchange, exchange.http.app.state.batches.store)
         except OSError as error:

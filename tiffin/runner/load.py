@@ -30,13 +30,13 @@ def load_handler(
         install_requirements(folder, code.file.parent if code else folder, settings)
     # Only now may torch and numpy be imported, because the requirements may bring their own.
     source = ModelSource(folder, pick_device(settings, worker), compute_threads(settings, worker), settings)
-    before_loading(source)
     if code:
+        before_loading(source)
         logger.info("Running the custom code in %s; IGNORE_CUSTOM_HANDLER=1 would not", code.file)
         handler = registry.custom_handlers().open_custom(code, source, _task_of, _open_own)
         task, example = settings.hf_task or "custom", {"inputs": "a text"}
     else:
-        handler, task = _open_own(source)
+        handler, task = _open_own(source, before_loading)
         example = {"inputs": handler.example(task)}
     return handler, {
         "model_dir": str(folder),
@@ -60,8 +60,11 @@ def _task_of(source: ModelSource) -> str:
     return source.settings.hf_task or infer_task(source.folder, source.settings.model_name, source.base)
 
 
-def _open_own(source: ModelSource) -> tuple[Handler[Any], str]:
+def _open_own(
+    source: ModelSource, before_loading: Callable[[ModelSource], None] = lambda _: None
+) -> tuple[Handler[Any], str]:
     source = replace(source, base=base_model_folder(source.folder, source.settings))
     origin = "from HF_TASK" if source.settings.hf_task else "inferred from the model"
     task, handler_class = registry.find_handler(_task_of(source), origin, source.weights)
+    before_loading(source)  # only now, or a misspelt task would push other models out
     return handler_class(replace(source, task=task)), task

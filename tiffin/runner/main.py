@@ -30,8 +30,8 @@ _MAX_LOGGED_IDS = 8
 
 
 def main(socket_descriptor: str, pulse_descriptor: str) -> None:
-    worker = socket.socket(fileno=int(socket_descriptor))
-    worker.set_inheritable(False)
+    worker = socket.socket(fileno=os.dup(int(socket_descriptor)))  # select() cannot watch a number past 1023
+    os.close(int(socket_descriptor))
     pulse = Pulse(int(pulse_descriptor))
     os.close(int(pulse_descriptor))
     try:
@@ -47,6 +47,8 @@ def _load_and_serve(worker: socket.socket, pulse: Pulse) -> None:
     logs.use(logs.Formatter(settings, f"runner:{load.worker + 1}", focus.log_context))
     logging.getLogger("tiffin").setLevel(settings.log_level)
     logging.captureWarnings(settings.tiffin_log_format == "json")
+    if settings.timeout:
+        threading.Thread(target=_keep_beating, args=(pulse, settings.timeout / 4), daemon=True).start()
 
     def wait_for_room(source: ModelSource) -> None:
         worker.sendall(frame(footprint.expected(source)))
@@ -59,8 +61,6 @@ def _load_and_serve(worker: socket.socket, pulse: Pulse) -> None:
         worker.sendall(frame(LoadFailed(logs.redacted(load_failure(settings.model_name, error), settings.secrets))))
         return
     gc.freeze()  # or each full collection walks the libraries' objects again
-    if settings.timeout:
-        threading.Thread(target=_keep_beating, args=(pulse, settings.timeout / 4), daemon=True).start()
     worker.sendall(frame(Loaded(description, footprint.gpu_bytes(description["device"]))))
     _Conversation(worker, focus, handler, description["task"], settings.tiffin_max_batch_size).serve()
 

@@ -44,7 +44,7 @@ class Work:
         except Exception as error:
             return self._on_reply(request_id, Reply(error=presentable(error)))
         if assignment and self._writing:
-            return self._writing.submit(request_id, assignment)
+            return self._writing.submit(request_id, assignment, request.suspect)
         self._expected -= 1
         return self._scheduler.submit(request_id, request)
 

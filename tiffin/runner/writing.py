@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from tiffin.choices import Choice
@@ -50,13 +51,18 @@ class Writing:
         self._on_reply = on_reply
         self._on_pass = on_pass
         self._focus = focus
-        self._running: list[int] = []  # the requests of the last step, and so most likely of the next
+        self._running: set[int] = set()  # the requests of the last step and the new ones: most likely of the next
+        self._suspects: OrderedDict[int, Assignment] = OrderedDict()  # only the first is open
         self._jobs: dict[int, _Job] = {}
         self._unopened: OrderedDict[int, Assignment] = OrderedDict()
         self._media_bytes: dict[int, int] = {}
 
-    def submit(self, request_id: int, assignment: Assignment) -> None:
-        self._unopened[request_id] = assignment
+    def submit(self, request_id: int, assignment: Assignment, suspect: bool = False) -> None:
+        """Suspects run one after another, so that a second crash tells which of them is guilty."""
+        if suspect:
+            self._suspects[request_id] = assignment
+        if not suspect or len(self._suspects) == 1:
+            self._unopened[request_id] = assignment
         self.open_waiting()
 
     def open_waiting(self) -> None:
@@ -68,6 +74,7 @@ class Writing:
 
     def _open(self, request_id: int, assignment: Assignment) -> None:
         job = self._jobs[request_id] = _Job(assignment)
+        self._running.add(request_id)
         try:
             self._draw(request_id, job)
         except Exception as error:
@@ -79,12 +86,15 @@ class Writing:
     def cancel(self, request_id: int) -> None:
         self._unopened.pop(request_id, None)
         self._media_bytes.pop(request_id, None)
+        self._running.discard(request_id)
+        if self._suspects.pop(request_id, None):
+            self._unopened |= {each: self._suspects[each] for each in islice(self._suspects, 1) if each not in self._jobs}
         if job := self._jobs.pop(request_id, None):
             for writer in job.writers.values():
                 self.engine.remove(writer)
 
     def step(self) -> None:
-        with self._focus(self._running):
+        with self._focus([*self._running.union(islice(self._suspects, 1))]):
             written, forward = self.engine.step()
         self._on_pass(forward)
         served: dict[int, _Job] = {}
@@ -101,7 +111,7 @@ class Writing:
             job.assignment.reply.count(forward)
             if request_id in self._jobs:
                 self._finish_if_whole(request_id, job)
-        self._running = [request_id for request_id in served if request_id in self._jobs]
+        self._running = served.keys() & self._jobs.keys()
         self.open_waiting()
 
     def _draw(self, request_id: int, job: _Job) -> None:
