@@ -31,7 +31,6 @@ python:
     - "onnx>=1.18"
     - "onnxruntime>=1.23"
     - "onnxscript>=0.5"
-    - "opentelemetry-exporter-otlp-proto-http>=1.20"
     - "orjson>=3.10"
     - "pandas>=2.2"
     - "peft>=0.17"
