@@ -88,7 +88,9 @@ class Writing:
         self._media_bytes.pop(request_id, None)
         self._running.discard(request_id)
         if self._suspects.pop(request_id, None):
-            self._unopened |= {each: self._suspects[each] for each in islice(self._suspects, 1) if each not in self._jobs}
+            self._unopened |= {
+                each: self._suspects[each] for each in islice(self._suspects, 1) if each not in self._jobs
+            }
         if job := self._jobs.pop(request_id, None):
             for writer in job.writers.values():
                 self.engine.remove(writer)
