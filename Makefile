@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 NEURON_VENV = $(VENV)-neuron
 DEFAULT_MODEL = distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
-.PHONY: serve test test-all test-neuron lint bench bento
+.PHONY: serve test test-all test-neuron lint bench gpu-check bento
 
 serve: $(VENV)/installed
 	@[ -n "$$HF_MODEL_ID$$HF_MODEL_DIR" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); exec $(BIN)/bentoml serve $(ARGS)
@@ -19,7 +19,7 @@ test-all: $(VENV)/installed test-neuron
 test-neuron: $(NEURON_VENV)/installed
 	$(NEURON_VENV)/bin/python -c "import transformers; assert transformers.__version__.startswith('4.57.')"
 	$(NEURON_VENV)/bin/python -m pytest tests/test_tasks.py tests/test_architectures.py tests/test_fetch.py tests/test_openai.py \
-		tests/test_search.py tests/test_recorded.py tests/test_language_models.py
+		tests/test_search.py tests/test_recorded.py tests/test_language_models.py tests/test_neuron.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -31,6 +31,16 @@ bench: $(VENV)/installed
 
 bento: $(VENV)/installed
 	$(BIN)/bentoml build $(ARGS)
+
+# bento-cpu, bento-cuda and bento-neuron. MODEL and TASK put a model in it.
+bento-%: $(VENV)/installed
+	$(BIN)/python -m deploy.build $* --model "$$MODEL" --task "$$TASK" --base-image "$$BASE_IMAGE" --index "$$INDEX"
+
+container-%: bento-%
+	$(BIN)/bentoml containerize tiffin-server-$*:latest --opt platform=linux/amd64 -t tiffin:$* $(ARGS)
+
+gpu-check: $(VENV)/installed
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Tiffin needs Python 3.11 or later: set PYTHON')"

@@ -41,6 +41,7 @@ python:
     - "pyarrow>=17"
     - "pydantic>=2.9"
     - "pydantic-settings>=2.6"
+    - "python-dotenv>=1"
     - "python-multipart>=0.0.18"
     - "pyyaml>=6"
     - "scipy>=1.12"

@@ -89,7 +89,7 @@ class Model:
 
 @bentoml.service(
     service_class=glue.TunedService,
-    http={"port": settings.port},
+    http={"port": settings.listen_port},
     traffic={"timeout": GATEWAY_TIMEOUT_SECONDS},
     logging={"access": {"enabled": False}},  # ours has request ids
     runner_probe={"enabled": False},  # __is_ready__ answers from the gateway's cached status

@@ -15,6 +15,7 @@ from tiffin.errors import StartupError, TiffinError, one_line
 from tiffin.hub.custom import CustomCode
 from tiffin.runner.handler import Handler
 
+from ._azure import ScoringScript
 from ._endpoint import Endpoint
 from ._hooks import open_hooks
 
@@ -32,6 +33,8 @@ def open_custom(
         module = _imported(code, source)
         if code.kind == "hooks":
             handler = open_hooks(module, source, task_of, open_own)
+        elif code.kind == "script":
+            handler = ScoringScript(source, module)
         elif hasattr(module, code.kind):
             handler = Endpoint(source, getattr(module, code.kind)(str(source.folder)))
         else:

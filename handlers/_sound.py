@@ -17,7 +17,8 @@ def sound_sharing(model: Any, per_frame: bool) -> Any:
     from tiffin.engines.library.sharing import Padding, Sharing
 
     # wav2vec2-base and its kin normalize over time with no mask, so padding changes their answers.
-    if getattr(model.config, "feat_extract_norm", None) != "layer":
+    # A compiled model pads a lone recording just as much.
+    if getattr(model.config, "feat_extract_norm", None) != "layer" and not hasattr(model, "static_length"):
         return Sharing(model)
     fillers = {"input_values": 0, "attention_mask": 0}
     return Sharing(model, Padding(fillers, False, ("logits",) * per_frame, model._get_feat_extract_output_lengths))

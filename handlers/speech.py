@@ -1,5 +1,6 @@
 """automatic-speech-recognition with CTC models, and with generating ones other than Whisper."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -57,14 +58,16 @@ class SpeechRecognition(Recognizer, TappedHandler[Asked]):
             return windows(
                 pieces, round(seconds * self.rate), find_end=partial(find_pause, rate=self.rate, or_quietest=True)
             )
+        compiled = getattr(self._pipeline.model, "static_length", None)
+        longest = compiled // self._unit * self._unit / self.rate if compiled else math.inf
         if parameters.chunk_length_s:
-            return self.overlapping(pieces, parameters.chunk_length_s, parameters, self._unit)
+            return self.overlapping(pieces, min(parameters.chunk_length_s, longest), parameters, self._unit)
         held, count = [], 0
         for piece in pieces:
             held.append(piece)
             count += len(piece)
-            if count > _WHOLE_SECONDS * self.rate:
-                return self.overlapping(chain(held, pieces), _WINDOW_SECONDS, parameters, self._unit)
+            if count > min(_WHOLE_SECONDS * self.rate, compiled or math.inf):
+                return self.overlapping(chain(held, pieces), min(_WINDOW_SECONDS, longest), parameters, self._unit)
         return windows(held, count)
 
     def window_item(self, window: Window, clip: Clip) -> Item:

@@ -1,10 +1,14 @@
 import functools
 import os
+import shutil
+import subprocess
 
 import pytest
 from hypothesis import settings
 
+from benchmarks.servers import BENTOML, ROOT
 from tests import tiny_media_models, tiny_models
+from tests.containers import only_bento
 from tests.language import Reference
 from tests.support import MINILM, RESNET, SMOL, SST2, WHISPER, Loaded, serving
 from tiffin.settings import Settings
@@ -73,3 +77,15 @@ def tiny_classifier(tmp_path_factory):
 def tiny(tmp_path_factory):
     """The folder of a model of tiny_media_models, by its name."""
     return functools.cache(lambda name: tiny_media_models.build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def bento(tmp_path_factory):
+    """Built from a checkout that holds a secret, and is then deleted."""
+    folder = tmp_path_factory.mktemp("bento")
+    checkout = shutil.copytree(ROOT, folder / "checkout", ignore=shutil.ignore_patterns(".*"))
+    (checkout / ".env").write_text("HF_TOKEN=secret")
+    env = {**os.environ, "BENTOML_HOME": str(folder), "BENTOML_DO_NOT_TRACK": "true", "WORKERS": "bad"}
+    subprocess.run([*BENTOML, "build"], cwd=checkout, env=env, check=True)
+    shutil.rmtree(checkout)
+    return only_bento(folder, "tiffin-server")

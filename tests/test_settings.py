@@ -1,9 +1,10 @@
 import pytest
 
-from benchmarks.servers import ROOT
 from tiffin import cpus
+from tiffin.catalog import read_catalog
 from tiffin.engines import devices
 from tiffin.errors import StartupError
+from tiffin.launch import presets, read_env_file
 from tiffin.settings import Settings, read_settings, settings_or_defaults
 
 
@@ -74,10 +75,53 @@ def test_the_toolkits_token_wins_and_neither_is_shown(read):
     assert "secret-" not in repr(settings)
 
 
-@pytest.mark.parametrize("preset", sorted((ROOT / "env").glob("*.env")), ids=lambda path: path.name)
+@pytest.mark.parametrize("preset", presets())
 def test_a_preset_holds_only_valid_settings(read, preset):
-    env = dict(line.split("=", 1) for line in preset.read_text().splitlines() if line and not line.startswith("#"))
-    assert read(**env).model_fields_set >= {name.lower() for name in env}
+    env = read_env_file(preset)
+    assert env and read(**env).model_fields_set >= {name.lower() for name in env}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_env_file_is_read_as_people_save_it(tmp_path, encoding):
+    text = '# a note\r\n\r\nexport A=1\r\nB = "two words"  # why\r\nC=a$b${A}é\r\nD=\r\n'
+    (tmp_path / "x").write_bytes(text.encode(encoding))
+    assert read_env_file(str(tmp_path / "x")) == {"A": "1", "B": "two words", "C": "a$b${A}é", "D": ""}
+    (tmp_path / "x").write_bytes((text + "\r\nHF_TOKEN: secret").encode(encoding))
+    with pytest.raises(StartupError, match=r"^line 8 of \S+ is not NAME=value$"):
+        read_env_file(str(tmp_path / "x"))
+
+
+VERTEX = {"AIP_MODE": "PREDICTION", "AIP_HEALTH_ROUTE": "/h", "AIP_PREDICT_ROUTE": "/p"}
+
+
+@pytest.mark.parametrize(
+    ("env", "port"),
+    [
+        (VERTEX, 8080),
+        ({**VERTEX, "AIP_PORT": "7"}, 7),
+        ({**VERTEX, "AIP_PORT": "7", "AIP_HTTP_PORT": "8"}, 8),
+        ({"SAGEMAKER_BIND_TO_PORT": "9"}, 9),
+        ({"SAGEMAKER_BIND_TO_PORT": "9", "PORT": "10"}, 10),
+        ({"BENTOML_CONTAINERIZED": "true", "SAGEMAKER_BASE_DIR": "{folder}"}, 8080),
+        ({"BENTOML_CONTAINERIZED": "true", "SAGEMAKER_BASE_DIR": "{folder}/none"}, 3000),
+        ({"SAGEMAKER_REGION": "eu-west-1", "SAGEMAKER_BASE_DIR": "{folder}"}, 3000),  # a notebook
+    ],
+)
+def test_the_port_is_the_platforms(read, tmp_path, env, port):
+    (tmp_path / "model").mkdir()
+    assert read(**{name: value.format(folder=tmp_path) for name, value in env.items()}).listen_port == port
+
+
+def test_vertex_ai_needs_both_routes(read):
+    with pytest.raises(StartupError, match="needs AIP_HEALTH_ROUTE and AIP_PREDICT_ROUTE"):
+        read(AIP_MODE="PREDICTION", AIP_HEALTH_ROUTE="/h")
+
+
+def test_sagemakers_spellings_are_read_and_yield_to_the_usual_ones(read):
+    settings = read(HF_API_TOKEN="secret-1", HF_MODEL_REVISION="v1", HF_MODEL_ID="a/b", TIFFIN_MODELS="c/d")
+    assert (settings.token, settings.hf_revision, settings.secrets) == ("secret-1", "v1", ["secret-1"])
+    assert [each.hf_revision for each in read_catalog(settings).values()] == ["v1", None]
+    assert read(HF_MODEL_REVISION="v1", HF_REVISION="v2").hf_revision == "v2"
 
 
 V1 = {"proc/self/cgroup": "5:memory:/x\n4:cpu,cpuacct:/docker/abc", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}

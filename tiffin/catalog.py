@@ -1,11 +1,10 @@
 """The models that a server may load, each with its settings."""
 
-from pathlib import Path
 from typing import Any
 
 from tiffin.config_file import read_config_file
 from tiffin.errors import StartupError, quoted
-from tiffin.settings import Settings, read_settings
+from tiffin.settings import Settings, read_settings, users_path
 
 _FILE_ENDINGS = (".yaml", ".yml", ".json")
 _PER_MODEL = {
@@ -18,13 +17,14 @@ _PER_MODEL = {
 
 def has_main_model(settings: Settings) -> bool:
     """Whether there is a model beside those of TIFFIN_MODELS."""
-    return bool(not settings.tiffin_models or settings.hf_model_id or settings.hf_model_dir)
+    named = (settings.hf_model_id, settings.hf_model_dir, settings.aip_storage_uri, settings.azureml_model_dir)
+    return not settings.tiffin_models or any(named)
 
 
 def read_catalog(settings: Settings) -> dict[str, Settings]:
     """By the names that requests use. The first is the default. Raises StartupError, in one line."""
     catalog = {settings.model_name: settings} if has_main_model(settings) else {}
-    shared = dict(settings)
+    shared = dict(settings) | {"aip_storage_uri": None, "azureml_model_dir": None, "azureml_entry_script": None}
     if catalog:
         shared |= {"hf_model_id": None, "hf_model_dir": None, "hf_task": None, "hf_revision": None}
     for name, own in _entries(settings.tiffin_models).items() if settings.tiffin_models else ():
@@ -36,7 +36,7 @@ def read_catalog(settings: Settings) -> dict[str, Settings]:
 
 
 def _entries(given: str) -> dict[str, Any]:
-    path = Path(given).expanduser()
+    path = users_path(given)
     found: Any = [name for name in given.split(",") if name.strip()]
     if path.suffix.lower() in _FILE_ENDINGS and "," not in given:
         found = read_config_file("TIFFIN_MODELS", path)

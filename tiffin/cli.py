@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from tiffin import __version__
+from tiffin import __version__, launch
 from tiffin.errors import StartupError, TiffinError, quoted
 from tiffin.front.jsons import json_object
 from tiffin.jobs.asking import Asking
@@ -21,9 +21,23 @@ _SOME_ROWS_FAILED, _NOT_FINISHED, _INTERRUPTED = 1, 2, 130
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="tiffin", allow_abbrev=False)
+    about = "Serves Hugging Face models over HTTP, or runs them over a file. `tiffin COMMAND --help` says more."
+    parser = argparse.ArgumentParser(prog="tiffin", description=about, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
-    batch = parser.add_subparsers(required=True, dest="command").add_parser(
+    commands = parser.add_subparsers(required=True, dest="command")
+    add = commands.add_parser(
+        "serve",
+        allow_abbrev=False,
+        help="serve a model over HTTP",
+        description="Serves a model. Arguments outrank environment variables, and those outrank the file.",
+        epilog="Example: tiffin serve sentence-transformers/all-MiniLM-L6-v2 --port 8080",
+    ).add_argument
+    add("model", nargs="?", metavar="MODEL", help="a model on the Hub, or a folder (default: HF_MODEL_ID)")
+    add("--task", help="as HF_TASK (default: inferred)")
+    add("--port", type=int, help="(default: PORT, or 3000)")
+    add("--host", help="the address to listen on (default: all)")
+    add("--env-file", metavar="FILE", help=f"NAME=value lines, or one of the presets: {', '.join(launch.presets())}")
+    batch = commands.add_parser(
         "batch",
         allow_abbrev=False,
         help="answer every row of a file, with no server",
@@ -50,6 +64,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(given: list[str] | None = None) -> int:
     arguments = _parser().parse_args(given)
+    if arguments.command == "serve":
+        try:
+            launch.serve(arguments.model, arguments.task, arguments.port, arguments.host, arguments.env_file)
+        except StartupError as error:
+            return _say(f"Tiffin cannot start: {error}", 1)
     try:
         summary = _batch(arguments)
     except TiffinError as error:

@@ -133,7 +133,7 @@ class TunedService(bentoml.Service):
     def _middleware(self, stock: list[Any], settings: Settings, is_main: bool) -> list[Middleware]:
         """The outermost first."""
         mounted = [app for app, *_ in self.mount_apps]
-        routes = [*middleware.PROBES, "/metrics", *(route.path for app in mounted for route in app.routes)]
+        routes = [*middleware.probes(settings), "/metrics", *(route.path for app in mounted for route in app.routes)]
         ours, others = [], []
         for each in stock:
             if each.cls is RunnerTrafficMetricsMiddleware:
@@ -143,11 +143,11 @@ class TunedService(bentoml.Service):
             elif BentoMLContainer.tracing.exporter_type.get():  # otherwise nobody reads the spans
                 ours.append(Middleware(each.cls, **each.kwargs, exclude_spans=["receive", "send"]))
         if mounted:
-            ours.append(Middleware(middleware.AccessLog, lambda: mounted[0].state.gateway.admission.stopping))
+            ours.append(Middleware(middleware.AccessLog, settings, lambda: mounted[0].state.gateway.admission.stopping))
         if settings.tiffin_cors_origins and is_main:  # a browser's preflight carries no key
             ours.append(middleware.cors(settings))
         if settings.api_key:
-            ours.append(Middleware(middleware.RequireKey, settings.api_key))
+            ours.append(Middleware(middleware.RequireKey, settings))
         return [*ours, *others, Middleware(CancelOnDisconnect)]
 
 
@@ -179,7 +179,7 @@ def _set_up_tracing(settings: Settings) -> None:
     tracing.exporter_type.set("otlp")
     tracing.otlp.set({"protocol": protocol, protocol: {}})  # the exporter reads the endpoint itself
     tracing.sample_rate.set(min(1, float(rate)) if re.fullmatch(r"\d+\.?\d*|\.\d+", rate) else 1)
-    return tracing.excluded_urls.set([f"{path}$" for path in (*middleware.PROBES, *_UNTRACED)])
+    return tracing.excluded_urls.set([f"{path}$" for path in (*middleware.probes(settings), *_UNTRACED)])
 
 
 def worker_number() -> int:

@@ -7,13 +7,14 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tiffin.errors import StartupError, quoted
 
 DEFAULT_MODEL_DIR = Path("/opt/huggingface/model")
 RUN_DIR_VARIABLE = "TIFFIN_RUN_DIR"
+START_DIR_VARIABLE = "TIFFIN_STARTED_IN"
 
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
 _DEVICE_MAP_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -29,6 +30,7 @@ Framework = Literal[
 _Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Weight = Annotated[float, Field(gt=0, le=1)]
+_Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 class _ServerSettings(BaseSettings):
@@ -55,11 +57,31 @@ class _ServerSettings(BaseSettings):
     otel_traces_sampler_arg: str = ""  # its form depends on the sampler
     otel_sdk_disabled: str = ""
 
+    # What the clouds set.
+    aip_mode: str = ""
+    aip_http_port: _Port | None = None
+    aip_port: _Port | None = None
+    aip_health_route: str | None = None
+    aip_predict_route: str | None = None
+    aip_storage_uri: str | None = None
+    sagemaker_base_dir: Path = Path("/opt/ml")
+    sagemaker_bind_to_port: _Port | None = None
+    sagemaker_region: str = ""
+    sagemaker_batch: bool = False
+    sagemaker_batch_strategy: str | None = None
+    sagemaker_max_payload_in_mb: int | None = Field(default=None, ge=0)
+    sagemaker_max_concurrent_transforms: int | None = Field(default=None, ge=0)
+    azureml_model_dir: Path | None = None
+    azureml_entry_script: str | None = None
+    aml_app_root: Path = Path("/var/azureml-app")
+    bentoml_containerized: str = ""
+
     tiffin_models: str | None = None
     tiffin_memory_mb: _Positive | None = None
     tiffin_max_queue: int = Field(default=4096, ge=1)
     tiffin_max_queue_mb: _Positive = 1024
     tiffin_request_timeout: _Seconds = 0
+    tiffin_merge_calls: bool = True
     tiffin_api_key: SecretStr | None = None
     tiffin_cors_origins: tuple[str, ...] = ()
 
@@ -85,13 +107,15 @@ class Settings(_ServerSettings):
     hf_model_id: str | None = None
     hf_model_dir: Path | None = None
     hf_task: str | None = None
-    hf_revision: str | None = None
+    hf_revision: str | None = Field(default=None, validation_alias=AliasChoices("hf_revision", "hf_model_revision"))
     hf_hub_token: SecretStr | None = None
-    hf_token: SecretStr | None = None
+    hf_token: SecretStr | None = Field(default=None, validation_alias=AliasChoices("hf_token", "hf_api_token"))
     hf_trust_remote_code: bool = False
     hf_framework: Framework = "pytorch"
     hf_device: str = "auto"
     hf_device_map: str | dict[str, int | str] | None = None
+    hf_optimum_batch_size: int | None = Field(default=None, ge=1)
+    hf_optimum_sequence_length: int | None = Field(default=None, ge=1)
     hf_default_pipeline_name: str = "handler.py"
     hf_module_name: str | None = None
     ignore_custom_handler: bool = False
@@ -107,8 +131,9 @@ class Settings(_ServerSettings):
     xdg_data_home: Path | None = None
     workers: int = Field(default=1, ge=1)
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] = "INFO"
-    port: int = Field(default=3000, ge=1, le=65535)
+    port: _Port | None = None
     omp_num_threads: int | None = Field(default=None, ge=1)
+    neuron_rt_visible_cores: str = Field(default="", pattern=r"^(\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*)?$")
 
     tiffin_engine: Literal["auto", "onnx", "torch"] = "auto"
     tiffin_max_batch_size: int = Field(default=64, ge=1)
@@ -121,6 +146,7 @@ class Settings(_ServerSettings):
     tiffin_media_hosts: tuple[str, ...] = ()
     tiffin_log_format: Literal["text", "json"] = "text"
     tiffin_run_dir: Path | None = None  # set by the supervisor for its workers, not by users
+    tiffin_started_in: Path | None = None  # set by `tiffin serve`, whose workers run in another folder
 
     @field_validator("*", mode="before")
     @classmethod
@@ -142,7 +168,7 @@ class Settings(_ServerSettings):
         name, mark, languages = (value or "").strip().partition("_")
         return name.lower() + mark + languages or None
 
-    @field_validator("tiffin_predict_route")
+    @field_validator("tiffin_predict_route", "aip_health_route", "aip_predict_route")
     @classmethod
     def _route(cls, value: str | None) -> str | None:
         if value and not re.fullmatch(r"/[\w./:~@-]*", value):
@@ -164,10 +190,12 @@ class Settings(_ServerSettings):
         name = value.strip().upper()
         return {"WARN": "WARNING", "TRACE": "DEBUG"}.get(name, name)
 
-    @field_validator("hf_model_dir", "hf_home", "tiffin_cache_dir", "tiffin_data_dir", "tiffin_prompts")
+    @field_validator(
+        "hf_model_dir", "hf_home", "tiffin_cache_dir", "tiffin_data_dir", "tiffin_prompts", "azureml_model_dir"
+    )
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
-        return path and path.expanduser().absolute()
+        return path and users_path(path)
 
     @field_validator("hf_device")
     @classmethod
@@ -192,6 +220,23 @@ class Settings(_ServerSettings):
         if self.hf_device_map and self.hf_device != "auto":
             raise ValueError("set HF_DEVICE or HF_DEVICE_MAP, not both")
         return self
+
+    @model_validator(mode="after")
+    def _both_vertex_routes(self) -> Self:
+        if self.on_vertex and not (self.aip_health_route and self.aip_predict_route):
+            raise ValueError("AIP_MODE=PREDICTION needs AIP_HEALTH_ROUTE and AIP_PREDICT_ROUTE")
+        return self
+
+    @property
+    def on_vertex(self) -> bool:
+        return self.aip_mode.upper() == "PREDICTION"
+
+    @property
+    def listen_port(self) -> int:
+        # SageMaker names no port and sets no variable of its own on an endpoint. Its notebooks are not our container.
+        on_sagemaker = self.sagemaker_batch or self.sagemaker_region or os.path.isdir(self.sagemaker_base_dir / "model")
+        usual = 8080 if self.on_vertex or (self.bentoml_containerized and on_sagemaker) else 3000
+        return self.port or self.aip_http_port or self.aip_port or self.sagemaker_bind_to_port or usual
 
     @property
     def token(self) -> str | None:
@@ -235,6 +280,11 @@ def read_settings(**chosen: Any) -> Settings:
             value = "" if name.endswith(("_KEY", "_TOKEN")) else f"={quoted(first['input'])}"
             reason = f"{name}{value} is not valid: {reason}"
         raise StartupError(reason) from None
+
+
+def users_path(path: Path | str) -> Path:
+    """Absolute, as seen from where the server was started."""
+    return Path(os.environ.get(START_DIR_VARIABLE, ""), Path(path).expanduser()).absolute()
 
 
 def offline_settings(**chosen: Any) -> Settings:

@@ -32,6 +32,8 @@ def open_onnx(
     source: ModelSource, recipe: Recipe, opener: Callable[[Path, ModelSource], Opened]
 ) -> tuple[Opened | None, str | None]:
     """The opened export, or the reason why torch must serve."""
+    if source.static_shape:
+        return None, None
     reason = _reason_for_torch(source)
     if reason is None:
         try:

@@ -20,6 +20,8 @@ def require_vocabulary(tokenizer: Any, folder: Path) -> None:
 
 def max_tokens(model: Any, tokenizer: Any) -> int:
     """The longest input that the model has positions for."""
+    if hasattr(model, "static_length"):
+        return model.static_length
     positions = getattr(model.config, "max_position_embeddings", None)
     if not positions or positions < 0:
         # A tokenizer with no limit states a huge one.

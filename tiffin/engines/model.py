@@ -3,9 +3,14 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tiffin.settings import Settings
+
+
+class StaticShape(NamedTuple):
+    rows: int
+    length: int  # in tokens or samples; 0 for images
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,7 @@ class ModelSource:
     settings: Settings
     task: str = ""
     base: Path | None = None  # if the folder holds a PEFT adapter, the model that it adapts
+    static_shape: StaticShape | None = None  # if it runs on Inferentia
 
     @property
     def weights(self) -> Path:

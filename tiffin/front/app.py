@@ -9,7 +9,18 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tiffin.errors import quoted
-from tiffin.front import monitoring, openai, openai_audio, openai_text, openapi, prompt_route, tei, toolkit
+from tiffin.front import (
+    monitoring,
+    openai,
+    openai_audio,
+    openai_text,
+    openapi,
+    prompt_route,
+    sagemaker,
+    tei,
+    toolkit,
+    vertex,
+)
 from tiffin.front.exchange import plain_envelope
 from tiffin.settings import Settings
 
@@ -19,6 +30,8 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
     posted = {
         "/": toolkit.predict,
         "/predict": toolkit.predict,
+        "/score": toolkit.predict,
+        "/invocations": sagemaker.invocations,
         "/embed": tei.embed,
         "/rerank": tei.rerank,
         "/tokenize": tei.tokenize,
@@ -37,8 +50,13 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
         posted |= dict.fromkeys(("/pipeline/{task}", "/models/{id:path}/pipeline/{task}"), toolkit.predict)
     if settings.tiffin_predict_route:
         posted[settings.tiffin_predict_route] = toolkit.predict
+    fetched = {"/ping": sagemaker.ping, "/execution-parameters": sagemaker.execution_parameters}
+    if settings.on_vertex:
+        posted[str(settings.aip_predict_route)] = vertex.predict
+        fetched[str(settings.aip_health_route)] = monitoring.health
     app = Starlette(
         routes=[
+            *(Route(path, endpoint) for path, endpoint in fetched.items()),
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posted.items()),
             Route("/models/{id:path}", toolkit.predict, methods=["POST"]),
             *more_routes,

@@ -22,6 +22,8 @@ class Rows(list[Any]):
 
 
 MAX_LINES = 1_000_000
+JSON_LINES_TYPES = ("application/jsonl", "application/jsonlines", "application/x-jsonlines", "application/x-ndjson")
+CSV_TYPES = ("text/csv", "application/csv", "text/tab-separated-values")
 
 _LINE_END = re.compile(r"\r\n|\r|\n")  # not splitlines(), which also breaks at characters inside texts
 _JSON_REQUEST = re.compile(r'\s*\{.*"inputs"\s*:', re.DOTALL)
@@ -45,7 +47,7 @@ def _limit_lines(text: str) -> None:
         raise TooLarge(f"the body has more than {MAX_LINES} lines")
 
 
-def _numbered_lines(text: str) -> list[tuple[int, str]]:
+def numbered_lines(text: str) -> list[tuple[int, str]]:
     _limit_lines(text)
     lines = [(number, line) for number, line in enumerate(_LINE_END.split(text), 1) if line.strip()]
     if not lines:
@@ -56,14 +58,14 @@ def _numbered_lines(text: str) -> list[tuple[int, str]]:
 def _plain_text(text: str) -> Body:
     if _JSON_REQUEST.match(text):  # a browser's fetch() labels JSON as text
         return json_object(text)
-    return {"inputs": Rows(line for _, line in _numbered_lines(text))}
+    return {"inputs": Rows(line for _, line in numbered_lines(text))}
 
 
 def _json_lines(text: str) -> Body:
     require_within_limits(text, "the body")
     inputs = Rows()
     parameters = None
-    for number, line in _numbered_lines(text):
+    for number, line in numbered_lines(text):
         row = json_value(line.removeprefix("\ufeff"), f"line {number}")  # joined files keep their marks
         request = row if isinstance(row, dict) and "inputs" in row else {"inputs": row}
         own = request.get("parameters") or None
@@ -82,11 +84,8 @@ def _csv(text: str) -> Body:
 _READERS: dict[str, Callable[[str], Body]] = {
     **dict.fromkeys(("application/json", "text/json"), json_object),
     **dict.fromkeys(_UNTYPED, json_object),
-    **dict.fromkeys(
-        ("application/jsonl", "application/jsonlines", "application/x-jsonlines", "application/x-ndjson"),
-        _json_lines,
-    ),
-    **dict.fromkeys(("text/csv", "application/csv", "text/tab-separated-values"), _csv),
+    **dict.fromkeys(JSON_LINES_TYPES, _json_lines),
+    **dict.fromkeys(CSV_TYPES, _csv),
     "text/plain": _plain_text,
 }
 

@@ -20,7 +20,7 @@ from tiffin.front.events import EventStream, event
 from tiffin.front.gateway import Gateway
 from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
 from tiffin.front.urls import fetch_media
-from tiffin.messages import Blob, Reply, Request
+from tiffin.messages import MAX_RESULT_BYTES, Blob, Reply, Request
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ Endpoint = Callable[[HttpRequest], Awaitable[Response]]
 
 # Bytes may repeat a caller's text, under a type that the caller chose.
 NEVER_A_PAGE = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
+_REQUESTS_AT_ONCE = 256  # each takes turns as a caller does, so a long list must not join whole
 _STATUSES = {
     errors.TooLarge: 413,
     errors.UnreadableType: 415,
@@ -105,6 +106,38 @@ class Exchange:
             raise self.reply.error
         self._count_queue_time(self.reply, asked)
         return self.reply.result
+
+    async def ask_each(self, requests: list[Request]) -> list[Reply]:
+        """A result or a caller's mistake for each. Any other error is raised."""
+        asked, replies, whole = time.perf_counter(), [], self.reply
+        for start in range(0, len(requests), _REQUESTS_AT_ONCE):
+            group = requests[start : start + _REQUESTS_AT_ONCE]
+            refusals = [await self._refusal(request) for request in group]
+            fit = [request for request, refusal in zip(group, refusals, strict=True) if not refusal]
+            answers = await self.line.ask_together(fit) if fit else []
+            for reply in answers:
+                if reply.error and not isinstance(reply.error, errors.BadInput):
+                    raise reply.error
+                whole.batch_size = max(whole.batch_size, reply.batch_size)
+                whole.truncated += reply.truncated
+                whole.unfinished += reply.unfinished
+                whole.output_bytes += reply.output_bytes
+            if whole.output_bytes > MAX_RESULT_BYTES:
+                raise errors.TooLarge(
+                    f"the result would be larger than {MAX_RESULT_BYTES >> 20} MiB; send fewer inputs"
+                )
+            whole.compute_seconds += max((reply.compute_seconds for reply in answers), default=0)
+            in_order = iter(answers)
+            replies += [refusal or next(in_order) for refusal in refusals]
+        self._count_queue_time(whole, asked)
+        return replies
+
+    async def _refusal(self, request: Request) -> Reply | None:
+        try:
+            await self._join_queue(request)
+        except errors.BadInput as error:  # of a URL
+            return Reply(error=error)
+        return None
 
     async def stream(
         self,

@@ -30,6 +30,7 @@ class Line:
         self.guard = LatencyGuard(settings)
         self._model = model
         self._watch = watch
+        self._merges = settings.tiffin_merge_calls
         self._described: dict[str, Any] | None = None
         self._is_default = target == Target()
         # The dispatcher runs one batch at a time, so a second model in it would hold up the first.
@@ -69,6 +70,15 @@ class Line:
             self.guard.observe(reply, len(parcel[2]))
         return reply
 
+    async def ask_together(self, requests: list[Request]) -> list[Reply]:
+        """They reach the runner at the same moment, and so share its passes."""
+        described = await self.description()
+        parcels = [_packed(request, described, heavy=len(requests) > _LIGHT_INPUTS) for request in requests]
+        answers = await self._model.call("predict_heavy", requests=parcels, **self._address)
+        replies: list[Reply] = list(map(pickle.loads, answers))
+        self.guard.observe(replies[-1], len(parcels[-1][2]))
+        return replies
+
     async def stream(self, request: Request) -> AsyncGenerator[list[Reply], None]:
         """The replies that have arrived, each time. Closing this ends the request's work."""
         parcel, unread, last = _packed(request, await self.description()), bytearray(), Reply(more=True)
@@ -84,7 +94,8 @@ class Line:
 
     def _light_call_limit(self) -> float:
         status = self._watch.status
-        if status and status.max_wait_ms and self._is_default:  # a batch that waits to fill must be sent all there is
+        # A batch that waits to fill must be sent all there is.
+        if not self._merges or (status and status.max_wait_ms and self._is_default):
             return float("inf")
         return CALLS_PER_WORKER * (status.workers if status else 1)
 
@@ -92,13 +103,14 @@ class Line:
         return _BACKGROUND_CALLS_PER_WORKER * (self._watch.status.workers if self._watch.status else 1)
 
 
-def _packed(request: Request, described: dict[str, Any]) -> Parcel:
+def _packed(request: Request, described: dict[str, Any], heavy: bool = False) -> Parcel:
     # To custom code, a whole body is one item, whatever lists it holds.
     inputs = 1 if described["reads"] == "body" else _count_inputs(request.inputs)
     if inputs > MAX_INPUTS:
         raise TooLarge(f"a request may hold {MAX_INPUTS} inputs, and this has {inputs}")
     request.heavy = (
-        described["slow"]
+        heavy
+        or described["slow"]
         or isinstance(request.inputs, Blob)
         or inputs * _count_labels(request) > _LIGHT_INPUTS
         or _bytes_to_read(request, inputs) > _LIGHT_BYTES

@@ -17,18 +17,21 @@ from tiffin.settings import Settings
 
 access_log = logging.getLogger("bentoml.access")  # where BentoML's users look for it
 
-PROBES = ("/health", "/healthz", "/livez", "/readyz")
-
 _REQUEST_ID = re.compile(rb"[\w.:/=+-]{1,128}")
-_UNLOGGED = {*PROBES, "/metrics"}
 _MAX_LABELLED_PATHS = 200
 _OWN_HEADERS = ("X-Request-Id", "X-Batch-Size", "X-Truncated", "X-Output-Truncated", "Server-Timing", "Retry-After")
+
+
+def probes(settings: Settings) -> list[str]:
+    of_vertex = [str(settings.aip_health_route)] if settings.on_vertex else []
+    return ["/health", "/healthz", "/livez", "/readyz", "/ping", *of_vertex]
 
 
 class AccessLog:
     """Gives each request its id, and logs it when it ends. A query string may hold inputs, so it is left out."""
 
-    def __init__(self, app: ASGIApp, is_stopping: Callable[[], bool]) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, is_stopping: Callable[[], bool]) -> None:
+        self._unlogged = {*probes(settings), "/metrics"}
         self._app = app
         self._is_stopping = is_stopping
 
@@ -52,7 +55,9 @@ class AccessLog:
         try:
             return await self._app(scope, receive, send_with_id)
         finally:
-            if scope["path"] not in _UNLOGGED and access_log.isEnabledFor(logging.INFO):
+            if (scope["method"] == "POST" or scope["path"] not in self._unlogged) and access_log.isEnabledFor(
+                logging.INFO
+            ):
                 _log(scope, asked, response, (time.perf_counter() - started) * 1000)
             logs.request_id.reset(token)
 
@@ -73,12 +78,13 @@ def _log(scope: Scope, asked: dict[bytes, bytes], response: Message, millisecond
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        self._key = key.encode()
+        self._key = str(settings.api_key).encode()
+        self._probes = {"/", *probes(settings)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_probe = scope.get("method") in ("GET", "HEAD") and scope["path"] in ("/", *PROBES)
+        is_probe = scope.get("method") in ("GET", "HEAD") and scope["path"] in self._probes
         if scope["type"] == "lifespan" or is_probe or any(map(self._opens, scope["headers"])):
             return await self._app(scope, receive, send)
         message = "this server needs its API key, as in the header Authorization: Bearer KEY"

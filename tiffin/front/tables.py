@@ -30,6 +30,25 @@ def csv_inputs(text: str) -> list[Any]:
     return inputs
 
 
+def headless_csv_inputs(text: str, columns: Sequence[str]) -> list[Any]:
+    """For any piece of a file that was cut at line ends. Only the first has the header, so the columns are fixed."""
+    reader = csv.reader(io.StringIO(text, newline=""), strict=True)
+    inputs: list[Any] = []
+    try:
+        for cells in reader:
+            if not any(map(str.strip, cells)) or _names(cells) == list(columns):
+                continue
+            if len(cells) != len(columns) or sorted(_names(cells)) == sorted(columns):
+                raise BadInput(
+                    f"line {reader.line_num} of the CSV does not fit: in a batch transform, its columns must be "
+                    f"exactly {','.join(columns)}, and a text that holds a comma must be quoted"
+                )
+            inputs.append(dict(zip(columns, cells, strict=True)) if cells[1:] else cells[0])
+    except csv.Error:
+        raise BadInput(f"line {reader.line_num} of the CSV has a stray or unclosed quote") from None
+    return inputs
+
+
 class Table:
     """Its header is the first row that has one of the sets of columns, whatever their case."""
 

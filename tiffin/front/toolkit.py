@@ -31,8 +31,12 @@ async def predict(exchange: Exchange) -> Any:
     if "id" in path:
         exchange.line = await exchange.gateway.line_to(path["id"])
     task = await _turn_to_task(exchange, path["task"]) if "task" in path else None
-    request = await _read(exchange.http, await exchange.description())
+    request = await read(exchange.http, await exchange.description())
     request.task = task
+    return await answer(exchange, request)
+
+
+async def answer(exchange: Exchange, request: Request) -> Any:
     return await (exchange.stream(request, _tgi_envelope) if request.stream else exchange.ask(request))
 
 
@@ -52,24 +56,33 @@ def _tgi_envelope(message: str, status: int) -> dict[str, str]:
     return {"error": message, "error_type": "validation" if status < 500 else "generation"}
 
 
-async def _read(http: HttpRequest, model: dict[str, Any]) -> Request:
+async def read(http: HttpRequest, model: dict[str, Any], body: Body | None = None, accept: str = "") -> Request:
+    """`body` and `accept` are for a route that has already read or chosen them."""
     settings: Settings = http.app.state.settings
     from_client = "hf_hub/" in http.headers.get("user-agent", "")
     # InferenceClient wants sound as bytes, but does not say so.
     usual = "audio/wav" if from_client and model["task"].startswith("text-to-") else ""
     offered = [*model["answer_types"], *([EVENT_STREAM] if model["streams"] else [])]
-    accept = answer_type(http.headers.get("accept", ""), offered, settings.default_accept or usual)
+    accept = accept or answer_type(http.headers.get("accept", ""), offered, settings.default_accept or usual)
     content_type = http.headers.get("content-type") or settings.default_content_type
 
     if model["reads"] == "raw":
         request = Request(Blob(await read_body(http, body_limit(model["takes_media"])), content_type))
     else:
-        body = await read_request(http, content_type, model["takes_media"])
-        request = _request(body, _query(http), whole=model["reads"] == "body")
+        if body is None:
+            body = await read_request(http, content_type, model["takes_media"])
+        request = _request(body, query_parameters(http), whole=model["reads"] == "body")
     request.accept, request.compat = accept, from_client or settings.api_inference_compat
     if model["streams"]:
         request.stream = _wants_stream(request)
     return request
+
+
+def record_request(record: Any, shared: dict[str, Any], model: dict[str, Any]) -> Request:
+    """One of a body's many records: an input, or a request of its own, whose parameters outrank the shared ones."""
+    whole = model["reads"] == "body"
+    is_request = isinstance(record, dict) and (whole or "inputs" in record)
+    return _request(record if is_request else {"inputs": record}, shared, whole)
 
 
 def _wants_stream(request: Request) -> bool:
@@ -93,7 +106,7 @@ def _request(body: Body, query: dict[str, Any], whole: bool) -> Request:
     return Request(body["inputs"], {**query, **parameters_of(body)}, rows=rows, extras=extras)
 
 
-def _query(http: HttpRequest) -> dict[str, Any]:
+def query_parameters(http: HttpRequest) -> dict[str, Any]:
     """A name that is repeated makes a list."""
     values = {name: http.query_params.getlist(name) for name in http.query_params}
     return {name: given if len(set(given)) > 1 else scalar(given[0]) for name, given in values.items()}

@@ -13,6 +13,7 @@ import psutil
 
 from tiffin import child
 from tiffin.cpus import compute_threads
+from tiffin.engines.neuron.cores import own_cores
 from tiffin.messages import LENGTH
 from tiffin.runner.pulse import Pulse
 from tiffin.runner.wire import FromRunner, Load, ToRunner, frame
@@ -96,14 +97,17 @@ async def started(settings: Settings, worker: int) -> AsyncIterator[Runner]:
     with theirs:
         reader, writer = await asyncio.open_unix_connection(sock=ours)
         page = Pulse.new_file()
-        threads = str(compute_threads(settings, worker))
+        own = {"OMP_NUM_THREADS": str(compute_threads(settings, worker)), "TOKENIZERS_PARALLELISM": "false"}
+        if cores := own_cores(settings, worker):
+            own["NEURON_RT_VISIBLE_CORES"] = cores
         try:
             pulse = Pulse(page)
             process = subprocess.Popen(
                 child.command("tiffin.runner.main", str(theirs.fileno()), str(page)),
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno(), page],
-                env={**os.environ, "OMP_NUM_THREADS": threads, "TOKENIZERS_PARALLELISM": "false"},
+                env={**os.environ, **own},
+                cwd=settings.tiffin_started_in,
                 process_group=0,
             )
         finally:

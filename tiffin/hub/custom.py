@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from tiffin.errors import StartupError
 from tiffin.settings import Settings
 
-Kind = Literal["EndpointHandler", "PreTrainedPipeline", "hooks"]
+Kind = Literal["EndpointHandler", "PreTrainedPipeline", "hooks", "script"]
 
 HOOKS = frozenset({
     "model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn",
@@ -45,6 +45,16 @@ def find_custom_code(folder: Path, settings: Settings) -> CustomCode | None:
         elif kind == "EndpointHandler" and name != "handler.py":
             raise StartupError(f"HF_DEFAULT_PIPELINE_NAME names {name}, which is not in {folder}")
     return None
+
+
+def find_azure_script(settings: Settings) -> CustomCode | None:
+    """It lies apart from the model."""
+    if not settings.azureml_entry_script or settings.ignore_custom_handler:
+        return None
+    file = settings.aml_app_root / settings.azureml_entry_script
+    if not file.is_file():
+        raise StartupError(f"AZUREML_ENTRY_SCRIPT names {file}, which is not a file")
+    return CustomCode("script", file)
 
 
 def _names(file: Path) -> set[str]:

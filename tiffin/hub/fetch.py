@@ -13,8 +13,9 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tiffin.errors import StartupError, one_line, quoted
+from tiffin.hub.clouds import cloud_folder
 from tiffin.hub.custom import candidates, find_custom_code
-from tiffin.hub.files import has_weights, list_folder, needed_files, read_json
+from tiffin.hub.files import has_weights, is_empty, list_folder, needed_files, read_json
 from tiffin.hub.progress import logged_progress
 from tiffin.hub.receipt import Receipt
 from tiffin.settings import DEFAULT_MODEL_DIR, Settings
@@ -29,8 +30,9 @@ _HUB_TIMEOUT_SECONDS = 10
 def model_folder(settings: Settings) -> Path:
     model_id, folder = settings.hf_model_id, settings.hf_model_dir
     if not model_id:
-        return _given_folder(folder or DEFAULT_MODEL_DIR)
-    if folder and not _is_empty(folder) and not (folder / _RECEIPT).exists():
+        from_cloud = None if folder and not is_empty(folder) else cloud_folder(settings)
+        return _given_folder(from_cloud or folder or DEFAULT_MODEL_DIR)
+    if folder and not is_empty(folder) and not (folder / _RECEIPT).exists():
         logger.info("%s is not empty, so it is served and HF_MODEL_ID only names it", folder)
         return _given_folder(folder)
     if Path(model_id).is_dir():
@@ -65,18 +67,13 @@ def base_model_folder(folder: Path, settings: Settings) -> Path | None:
     )
 
 
-def _is_empty(folder: Path) -> bool:
-    # A fresh volume holds lost+found or dot files.
-    return not any(not path.name.startswith(".") and path.name != "lost+found" for path in folder.glob("*"))
-
-
 def _given_folder(folder: Path) -> Path:
     receipt = Receipt.read(folder / _RECEIPT)
     if receipt and receipt.missing(folder):
         raise StartupError(
             f"{folder} holds an unfinished download; set HF_MODEL_ID={receipt.model_id} too, to finish it"
         )
-    if _is_empty(folder):
+    if is_empty(folder):
         state = "is empty" if folder.is_dir() else "is not a folder"
         raise StartupError(f"set HF_MODEL_ID to a Hub model, or HF_MODEL_DIR to a model's folder ({folder} {state})")
     return folder

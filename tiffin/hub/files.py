@@ -9,6 +9,8 @@ from typing import Any
 
 from tiffin.errors import StartupError
 
+NEURON_CONFIG = "neuron_config.json"  # of a language model that is compiled for Inferentia
+
 _UNUSED_FOLDER = re.compile(
     r"\..*|__pycache__|(onnx|openvino|coreml|tflite|checkpoint).*|.*\.mlpackage|runs|logs|eval|original"
 )
@@ -27,6 +29,9 @@ _OTHER_WEIGHTS = re.compile(r".*\.(safetensors|bin|h5|msgpack)\.index(\.\w+)?\.j
 
 def needed_files(names: Iterable[str], framework: str) -> list[str]:
     """Configuration, tokenizer and code, and one copy of the weights in each folder."""
+    names = list(names)
+    if NEURON_CONFIG in names:  # its program is a .pt file, and its weights lie in checkpoint/
+        return sorted(name for name in names if not name.startswith("."))
     formats = {"pt": (_PICKLED, _SAFETENSORS), "safetensors": (_SAFETENSORS,)}.get(framework, (_SAFETENSORS, _PICKLED))
     folders: dict[PurePosixPath, list[PurePosixPath]] = defaultdict(list)
     for path in map(PurePosixPath, names):
@@ -44,7 +49,12 @@ def needed_files(names: Iterable[str], framework: str) -> list[str]:
 
 
 def has_weights(names: Iterable[str]) -> bool:
-    return any(name.endswith((".safetensors", ".bin")) for name in names)
+    return any(name.endswith((".safetensors", ".bin", ".neuron", NEURON_CONFIG)) for name in names)
+
+
+def is_empty(folder: Path) -> bool:
+    # A fresh volume holds lost+found or dot files.
+    return not any(not path.name.startswith(".") and path.name != "lost+found" for path in folder.glob("*"))
 
 
 def list_folder(folder: Path) -> list[str]:

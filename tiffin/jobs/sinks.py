@@ -47,9 +47,9 @@ def write_csv(path: Path, records: Records, _types: dict[str, Any]) -> None:
         # With every cell quoted, a spreadsheet that splits at semicolons cannot start a cell inside one.
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)
         writer.writerow(
-            _cell(f"{name}.{key}" if keys else name) for name, keys in fields.items() for key in keys or [""]
+            csv_cell(f"{name}.{key}" if keys else name) for name, keys in fields.items() for key in keys or [""]
         )
-        writer.writerows(map(_cell, cells(record)) for record in records())
+        writer.writerows(map(csv_cell, cells(record)) for record in records())
 
 
 def _lone_object(value: Any) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def _text(value: Any) -> str:
     return json.loads(written) if written.startswith(b'"') else written.decode()
 
 
-def _cell(value: Any) -> str:
+def csv_cell(value: Any) -> str:
     text = "" if value is None else _text(value)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 

@@ -8,11 +8,13 @@ from typing import Any
 from tiffin.cpus import compute_threads
 from tiffin.engines.devices import pick_device
 from tiffin.engines.model import ModelSource
-from tiffin.hub.custom import find_custom_code
+from tiffin.engines.neuron.choice import static_shape
+from tiffin.hub.custom import find_azure_script, find_custom_code
 from tiffin.hub.fetch import base_model_folder, model_folder
 from tiffin.hub.task import infer_task
 from tiffin.runner import registry
 from tiffin.runner.handler import Handler
+from tiffin.runner.plan import fixed_costs
 from tiffin.runner.requirements import install_requirements
 from tiffin.settings import Settings
 
@@ -23,8 +25,10 @@ def load_handler(
     settings: Settings, worker: int = 0, before_loading: Callable[[ModelSource], None] = lambda _: None
 ) -> tuple[Handler[Any], dict[str, Any]]:
     """The handler, and its description for /info."""
-    folder = model_folder(settings)
-    code = find_custom_code(folder, settings)
+    script = find_azure_script(settings)
+    names_model = settings.hf_model_id or settings.hf_model_dir or settings.azureml_model_dir
+    folder = script.file.parent if script and not names_model else model_folder(settings)
+    code = script or find_custom_code(folder, settings)
     # As in the toolkit, a Hub repository's requirements count only beside its code.
     if code or not settings.hf_model_id:
         install_requirements(folder, code.file.parent if code else folder, settings)
@@ -38,6 +42,7 @@ def load_handler(
     else:
         handler, task = _open_own(source, before_loading)
         example = {"inputs": handler.example(task)}
+    rows = handler.costs.fixed_rows
     return handler, {
         "model_dir": str(folder),
         "task": task,
@@ -47,6 +52,7 @@ def load_handler(
         "device": source.device,
         "threads": source.threads,
         **handler.describe(),
+        **({"engine": "neuron", "device": "neuron", "static_batch_size": rows} if rows else {}),
         "reads": handler.reads,
         "takes_media": handler.takes_media,
         "answer_types": list(handler.answer_types),
@@ -66,5 +72,10 @@ def _open_own(
     source = replace(source, base=base_model_folder(source.folder, source.settings))
     origin = "from HF_TASK" if source.settings.hf_task else "inferred from the model"
     task, handler_class = registry.find_handler(_task_of(source), origin, source.weights)
+    source = replace(source, task=task)
+    shape = static_shape(source)
     before_loading(source)  # only now, or a misspelt task would push other models out
-    return handler_class(replace(source, task=task)), task
+    handler = handler_class(replace(source, static_shape=shape))
+    if shape:
+        handler.costs = fixed_costs(shape.rows, handler.costs, shape.length)
+    return handler, task

@@ -15,6 +15,7 @@ class Costs:
     lingers: bool = False
     # Enough items for sorting to pay, and few enough that a newcomer soon has its turn.
     passes_per_round: int = 4
+    fixed_rows: int | None = None  # of a compiled model
 
 
 # A CPU is saturated by a few hundred tokens, so padding is its main loss, and more would leave its caches.
@@ -29,9 +30,15 @@ def slow_costs(device: str) -> Costs:
     return Costs(budget, pass_overhead=budget // 8, lingers=True, passes_per_round=1)
 
 
+def fixed_costs(rows: int, own: Costs, length: int) -> Costs:
+    """Every pass of a compiled model costs the same, so the fewest are best."""
+    budget = rows * (length or own.token_budget)
+    return Costs(budget, budget, own.lingers, own.passes_per_round, rows)
+
+
 def plan_batches(sizes: Sequence[int], keys: Sequence[Hashable], costs: Costs, max_items: int) -> list[list[int]]:
     """Groups item indices into passes, shortest first, at the least total of padded tokens and overhead."""
-    compatible = defaultdict(list)
+    compatible, max_items = defaultdict(list), min(max_items, costs.fixed_rows or max_items)
     for index in sorted(range(len(sizes)), key=sizes.__getitem__):
         compatible[keys[index]].append(index)
     batches = [

@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 from tiffin.errors import InternalError, TiffinError, TooLarge
 from tiffin.logs import log_fault
 from tiffin.memory import is_out_of_memory
-from tiffin.messages import ForwardPass, Reply, Request
+from tiffin.messages import MAX_RESULT_BYTES, ForwardPass, Reply, Request
 from tiffin.runner.handler import Item, Steps
 from tiffin.runner.plan import plan_batches
 
 logger = logging.getLogger(__name__)
 
 Focus = Callable[[Sequence[int]], AbstractContextManager[Any]]  # is told which requests are being worked on
-
-MAX_RESULT_BYTES = 256 << 20
 
 _BACKGROUND_PASS_SHARE = 4  # its passes are this much smaller, because a newcomer must wait for the running one
 _BACKGROUND_TIME_SHARE = 16  # others get this many tokens for each of its own

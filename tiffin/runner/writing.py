@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tiffin.choices import Choice
 from tiffin.errors import TooLarge
-from tiffin.messages import ForwardPass, Reply
-from tiffin.runner.scheduler import MAX_RESULT_BYTES, Focus, presentable
+from tiffin.messages import MAX_RESULT_BYTES, ForwardPass, Reply
+from tiffin.runner.scheduler import Focus, presentable
 
 if TYPE_CHECKING:
     from tiffin.engines.generation.engine import Engine

@@ -17,6 +17,7 @@ from tiffin.engines.generation.memory import cache_blocks
 from tiffin.engines.generation.native.support import keep_machine_code_in, native_obstacle
 from tiffin.engines.generation.paged import Network, PagedBatcher
 from tiffin.engines.generation.scheduler import Scheduler
+from tiffin.engines.generation.slots import SlotBatcher
 from tiffin.engines.model import ModelSource, from_pretrained_options
 from tiffin.engines.torch.pretrained import load_model, loading
 from tiffin.errors import StartupError, one_line
@@ -52,6 +53,8 @@ def load_causal_model(source: ModelSource) -> Path:
         config = transformers.AutoConfig.from_pretrained(
             source.folder_with("config.json"), **from_pretrained_options(source)
         )
+    if source.static_shape:
+        return _compiled_path(source, config)
     if obstacle := _paging_obstacle(source, config):
         return general_path(source, load_model(source, _CLASSES), obstacle)
     reason = None
@@ -88,6 +91,16 @@ def general_path(source: ModelSource, model: Any, reason: str) -> Path:
         except Exception:
             logger.debug("A shared pass failed its check", exc_info=True)
     return Path(model, batcher, context, capacity, "general", reason, batcher.sharing)
+
+
+def _compiled_path(source: ModelSource, config: Any) -> Path:
+    from tiffin.engines.neuron.language import open_language_model
+
+    compiled, model = open_language_model(source, config)
+    shape = compiled.neuron_config
+    rows, context = shape.batch_size, min(shape.sequence_length, shape.max_context_length)
+    batcher = SlotBatcher(compiled, rows, config.get_text_config(decoder=True).vocab_size)
+    return Path(model, batcher, context, rows * context, "compiled")
 
 
 def _paged_path(source: ModelSource, model: Any, name: str, reason: str | None) -> Path:

@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 EXPORT_TIMEOUT_SECONDS = 900
 VERDICT = "verdict.json"
-_LIBRARIES = (
+BAKED_CACHE = ".tiffin"  # in a model's folder, which may be read-only
+LIBRARIES = (
     "onnx",
     "onnxruntime",
     "onnxscript",
@@ -42,7 +43,9 @@ class NoExport(Exception):
 @contextmanager
 def exported(source: ModelSource, recipe: Recipe) -> Iterator[Path]:
     """The folder of a checked export, which may be gone after the block."""
-    folder = source.settings.cache_dir / "onnx" / _cache_key(source, recipe)
+    key = Path("onnx", _cache_key(source, recipe))
+    baked = source.folder / BAKED_CACHE / key
+    folder = baked if os.path.isfile(baked / VERDICT) else source.settings.cache_dir / key
     with ExitStack() as cleanup:
         if not os.path.isfile(folder / VERDICT):
             try:
@@ -59,13 +62,18 @@ def exported(source: ModelSource, recipe: Recipe) -> Iterator[Path]:
         yield folder
 
 
+def release(library: str) -> str:
+    """Without its build: torch for a CPU exports what torch for CUDA does."""
+    return version(library).partition("+")[0]
+
+
 def _cache_key(source: ModelSource, recipe: Recipe) -> str:
     """Covers all that shapes an export: the model's bytes, the libraries, and the engines' own code."""
     settings = source.settings
-    key = hashlib.sha256(repr((recipe, settings.hf_trust_remote_code, list(map(version, _LIBRARIES)))).encode())
+    key = hashlib.sha256(repr((recipe, settings.hf_trust_remote_code, list(map(release, LIBRARIES)))).encode())
     engines = Path(__file__).parent.parent
     paths = (path.relative_to(engines) for path in engines.rglob("*.py"))
-    code = sorted(path.as_posix() for path in paths if path.parts[0] not in ("library", "generation"))
+    code = sorted(path.as_posix() for path in paths if path.parts[0] not in ("library", "generation", "neuron"))
     # transformers prefers safetensors, whichever format was downloaded last.
     models = {folder: needed_files(list_folder(folder), "pytorch") for folder in (source.folder, source.weights)}
     for root, names in {engines: code, **models}.items():

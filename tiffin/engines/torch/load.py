@@ -23,6 +23,11 @@ def open_torch(source: ModelSource, recipe: Recipe, attention: str | None = None
         if has_remote_modules(source.folder) and not source.settings.hf_trust_remote_code:
             raise untrusted(source)
 
+        if source.static_shape:
+            from tiffin.engines.neuron.sentence import open_compiled_sentence_model
+
+            return open_compiled_sentence_model(source, recipe)
+
         from tiffin.engines.torch.sentence import open_sentence_model
 
         return open_sentence_model(source, recipe, attention)

@@ -10,6 +10,7 @@ import transformers
 
 from tiffin.engines.layouts import require_vocabulary
 from tiffin.engines.model import ModelSource, from_pretrained_options, weight_options
+from tiffin.engines.neuron.traced import traced_model
 from tiffin.engines.parts import load_part
 from tiffin.errors import StartupError
 
@@ -45,6 +46,8 @@ def load_model(
     options = from_pretrained_options(source)
     with loading(source):
         config = transformers.AutoConfig.from_pretrained(source.folder_with("config.json"), **options)
+        if source.static_shape:
+            return traced_model(source, _model_class(source, config, class_names), config)
         adapter = _adapter_weights(source)
         if heads := [each for name, each in adapter.items() if name.endswith(_HEAD_WEIGHTS)]:
             config.num_labels = len(heads[-1])  # the base may never have had labels
@@ -115,6 +118,8 @@ def load_pipeline(source: ModelSource, task: str) -> Any:
             except (OSError, ValueError, KeyError, TypeError, ImportError):
                 if needed:
                     raise
+        if source.static_shape and parts.get("feature_extractor"):  # so that unequal recordings share a pass
+            parts["feature_extractor"].return_attention_mask = True
         if kind._load_tokenizer:
             require_vocabulary(parts["tokenizer"], source.folder)
         device = {} if getattr(model, "hf_device_map", None) else {"device": model.device}

@@ -1,0 +1,2 @@
+name: tiffin
+auth_mode: key

@@ -1,0 +1,116 @@
+"""Builds a bento for one kind of machine, with a model in it if you name one: python -m deploy.build --help"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tiffin.engines.onnx.cache import BAKED_CACHE, LIBRARIES, release
+from tiffin.errors import StartupError, TiffinError
+from tiffin.hub.custom import find_custom_code
+from tiffin.hub.fetch import base_model_folder, model_folder
+from tiffin.hub.files import list_folder, needed_files, read_json
+from tiffin.runner.load import load_handler
+from tiffin.settings import Settings, offline_settings
+
+ROOT = Path(__file__).parent.parent
+BAKED = "baked-model"
+
+_VARIABLES = {
+    "cpu": {"UV_TORCH_BACKEND": "cpu"},  # uv installs the image's packages, and then takes torch without CUDA
+    # torch brings CUDA with it. Google's machines mount the driver at this path.
+    "cuda": {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"},
+    "neuron": {},
+}
+
+
+def bentofile(variant: str, base_image: str | None = None, index: str | None = None) -> dict[str, Any]:
+    """bentofile.yaml, with the extras of pyproject.toml that a container needs."""
+    file = yaml.safe_load((ROOT / "bentofile.yaml").read_text())
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    file["name"] += f"-{variant}"
+    file["envs"] = [{"name": name, "value": value} for name, value in _VARIABLES[variant].items()]
+    file["python"]["packages"] += [*extras["google"], *extras["tracing"]]
+    file["docker"] = {"base_image": base_image} if base_image else {}
+    if index:
+        file["python"]["extra_index_url"] = [index]
+    if variant == "neuron":
+        if not base_image or not index:
+            raise StartupError("a Neuron bento needs BASE_IMAGE, with AWS's runtime, and INDEX, AWS's pip index")
+        file["docker"]["python_version"] = "3.11"
+        file["python"]["packages"] += [*extras["neuron"], "optimum-neuron[neuronx]"]
+    return file
+
+
+def bake(model: str, task: str | None, folder: Path, exports: bool) -> dict[str, str]:
+    """Fills the folder, and returns the variables that serve it."""
+    settings = offline_settings(hf_model_id=model, hf_model_dir=None, hf_task=task, hf_device="cpu", hf_device_map=None)
+    original = model_folder(settings)
+    _copy_model(original, folder, settings)
+    if base := base_model_folder(original, settings):
+        place = (folder / read_json(folder / "adapter_config.json", {})["base_model_name_or_path"]).resolve()
+        if not place.is_relative_to(folder.resolve()):
+            raise StartupError(f"the adapter's base model lies outside it, in {base}; merge the two first")
+        _copy_model(base, place, settings)
+    if exports and not find_custom_code(folder, settings):
+        load_handler(settings.model_copy(update={"hf_model_dir": folder, "tiffin_cache_dir": folder / BAKED_CACHE}))
+        for path in (*(folder / BAKED_CACHE).glob("*"), *(folder / BAKED_CACHE).glob("onnx/*.lock")):
+            if path.name != "onnx":  # such as machine code for this CPU
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for path in folder.rglob("*"):  # the image's user is not the builder
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    variables = {"HF_MODEL_ID": original.name if Path(model).is_dir() else model, "HF_MODEL_DIR": BAKED}
+    variables |= {"HF_TASK": task} if task else {}
+    return variables | ({"HF_TRUST_REMOTE_CODE": "1"} if settings.hf_trust_remote_code else {})
+
+
+def _copy_model(original: Path, folder: Path, settings: Settings) -> None:
+    names = [name for name in list_folder(original) if not any(part.startswith(".") for part in name.split("/"))]
+    for name in names if find_custom_code(original, settings) else needed_files(names, settings.hf_framework):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original / name, folder / name)
+
+
+def build(file: dict[str, Any], model: str | None, task: str | None, exports: bool) -> None:
+    with tempfile.TemporaryDirectory(prefix="tiffin-") as scratch:
+        context = Path(scratch)
+        for name in ("/README.md", *file["include"]):
+            for path in ROOT.glob(name.strip("/")):
+                copy = context / path.relative_to(ROOT)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copytree(path, copy) if path.is_dir() else shutil.copy(path, copy)
+        if model:
+            variables = bake(model, task, context / BAKED, exports)
+            file["include"].append(f"/{BAKED}/")
+            file["envs"] += [{"name": name, "value": value} for name, value in variables.items()]
+            if (context / BAKED / BAKED_CACHE / "onnx").is_dir():  # an export is for these releases alone
+                file["python"]["packages"] += [f"{name}=={release(name)}" for name in LIBRARIES]
+        (context / "bentofile.yaml").write_text(yaml.safe_dump(file))
+        # The services' options are frozen into the bento, so none of the builder's settings may reach them.
+        clean = {name: value for name, value in os.environ.items() if name.lower() not in Settings.model_fields}
+        subprocess.run([sys.executable, "-m", "bentoml", "build"], cwd=context, env=clean, check=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m deploy.build", description="Builds tiffin-server-VARIANT.")
+    parser.add_argument("variant", choices=_VARIABLES)
+    parser.add_argument("--model", help="to put in the bento: a model on the Hub, or a folder")
+    parser.add_argument("--task", help="the model's (default: inferred)")
+    parser.add_argument("--base-image", help="(default: Python's, on Debian)")
+    parser.add_argument("--index", help="one more pip index; its address is stored in the bento")
+    given = parser.parse_args()
+    try:
+        build(bentofile(given.variant, given.base_image, given.index), given.model, given.task, given.variant == "cpu")
+    except (TiffinError, subprocess.CalledProcessError) as error:
+        raise SystemExit(f"The bento cannot be built: {error}") from None
+
+
+if __name__ == "__main__":
+    main()

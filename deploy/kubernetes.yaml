@@ -1,0 +1,44 @@
+# Both services in one pod. Set the image to where you pushed it.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: tiffin}
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: tiffin}
+  template:
+    metadata:
+      labels: {app: tiffin}
+    spec:
+      terminationGracePeriodSeconds: 75  # the sleep, GRACEFUL_TIMEOUT, and a little more
+      securityContext: {runAsNonRoot: true, runAsUser: 1034}
+      containers:
+        - name: tiffin
+          image: tiffin:cpu
+          ports: [{name: http, containerPort: 3000}]
+          env:
+            - {name: HF_MODEL_ID, value: sentence-transformers/all-MiniLM-L6-v2}
+            - {name: GRACEFUL_TIMEOUT, value: "60"}
+          resources:
+            limits: {cpu: 4, memory: 4Gi}
+          # Liveness is 200 while the model loads, so a long load needs no long startup probe.
+          startupProbe:
+            httpGet: {path: /livez, port: http}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /livez, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+          lifecycle:
+            preStop:  # requests still arrive for a moment after the pod leaves the Service
+              exec: {command: [sleep, "5"]}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: tiffin}
+spec:
+  selector: {app: tiffin}
+  ports: [{port: 80, targetPort: http}]

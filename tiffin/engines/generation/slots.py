@@ -1,0 +1,63 @@
+"""Continuous batching for a compiled language model, which keeps a cache for each of a fixed number of rows."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from tiffin.engines.generation.batcher import Floats, Load, Logits, Sequence, Stepped
+from tiffin.errors import BadInput
+
+_UNUSED_SAMPLING = (1.0, 1.0, 1.0)  # top-k, top-p and temperature: the graph takes them, and our sampler chooses
+
+
+class SlotBatcher:
+    def __init__(self, model: Any, rows: int, vocabulary_size: int) -> None:
+        self._model = model
+        self._vocabulary_size = vocabulary_size  # the compiled one may be padded
+        self._slots: list[Sequence | None] = [None] * rows
+        self._waiting: set[Sequence] = set()
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._waiting.discard(sequence)
+        self._slots = [None if each is sequence else each for each in self._slots]
+
+    def load(self) -> Load:
+        running = len(self._slots) - self._slots.count(None)
+        return Load(running, len(self._waiting), running / len(self._slots), 0)
+
+    def step(self) -> Stepped:
+        """One newcomer's prompt, and a token for all the others."""
+        logits, tokens = [], 0
+        if self._waiting and None in self._slots:
+            places = Counter(each.owner for each in self._slots if each)
+            newcomer = min(self._waiting, key=lambda each: (each.background, places[each.owner], each.number))
+            self._waiting.remove(newcomer)
+            slot, length = self._slots.index(None), len(newcomer.tokens)
+            if newcomer.scores_prompt:
+                return Stepped([Logits(newcomer, 0, BadInput("a compiled model cannot score a prompt"))], 0, 0)
+            self._slots[slot] = newcomer
+            if length > 1:  # the model takes a lone token for a later one, so it goes with the others
+                rows = self._forward([newcomer.tokens], [list(range(length))], [slot])
+                logits, tokens = [Logits(newcomer, length - 1, rows)], length
+        due = {slot: each for slot, each in enumerate(self._slots) if each and not (logits and each is logits[0][0])}
+        if due:
+            # All rows, in order. The newcomer writes its last token again, and an empty row a cache that nobody reads.
+            ids = [[each.tokens[-1] if each else 0] for each in self._slots]
+            positions = [[len(each.tokens) - 1 if each else 0] for each in self._slots]
+            rows = self._forward(ids, positions, list(range(len(ids))))
+            logits += [Logits(each, positions[slot][0], rows[slot : slot + 1]) for slot, each in due.items()]
+        return Stepped(logits, len(logits), tokens + len(due), len(self._slots) - len(due) if due else 0)
+
+    def _forward(self, ids: list[list[int]], positions: list[list[int]], slots: list[int]) -> Floats:
+        with torch.no_grad():
+            logits = self._model.forward(
+                input_ids=torch.tensor(ids),
+                position_ids=torch.tensor(positions),
+                seq_ids=torch.tensor(slots),
+                sampling_params=torch.tensor([_UNUSED_SAMPLING] * len(slots)),
+            )
+        return logits[:, -1, : self._vocabulary_size].float().numpy()

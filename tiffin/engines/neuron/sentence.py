@@ -1,0 +1,71 @@
+"""sentence-transformers' models. The library cannot load a compiled one, so their settings are read here."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tiffin.engines import probes
+from tiffin.engines.encoder import Encoder, run_apart
+from tiffin.engines.layouts import read_layout
+from tiffin.engines.model import Facts, ModelSource, Recipe, from_pretrained_options
+from tiffin.engines.neuron.choice import is_compiled
+from tiffin.engines.neuron.traced import Tensors, hollow_model, open_traced
+from tiffin.engines.parts import load_part
+from tiffin.engines.torch.network import Network, torch_encoder
+from tiffin.engines.torch.pretrained import load_model
+from tiffin.errors import StartupError
+from tiffin.hub.files import read_json
+
+
+def open_compiled_sentence_model(source: ModelSource, recipe: Recipe) -> Encoder:
+    assert source.static_shape
+    ranks, tokenizer = recipe.class_name == "CrossEncoder", load_part(source, "tokenizer")
+    network = _ranker(source) if ranks else _embedder(source)
+    own = read_json(source.folder / "config_sentence_transformers.json", {})
+    stated = read_json(source.folder / "sentence_bert_config.json", {}).get("max_seq_length")
+    limit = min(source.static_shape.length, stated or tokenizer.model_max_length)
+    prompts = {name: prompt or "" for name, prompt in (own.get("prompts") or {}).items()}
+    facts = Facts(limit, prompts=prompts, default_prompt=prompts.get(own.get("default_prompt_name", ""), ""))
+    layout = replace(read_layout(network.model, tokenizer, limit, strips=not ranks), usual_limit=limit)
+    encoder = torch_encoder(network, tokenizer, layout, facts)
+    width = run_apart(encoder, probes.TEXTS[:1])[0].shape[-1]
+    widths: dict[str, Any] = {"labels": list(map(str, range(width)))} if ranks else {"dimensions": width}
+    encoder.facts = replace(encoder.facts, **widths)
+    return encoder
+
+
+def _embedder(source: ModelSource) -> Network:
+    from transformers import AutoConfig, AutoModel
+
+    config = AutoConfig.from_pretrained(source.folder, **from_pretrained_options(source))
+    if not is_compiled(source.folder) or str(config.neuron.get("model_type")).endswith("transformer"):
+        run = open_traced(source, "NeuronSentenceTransformers", "feature-extraction", "sentence_transformers")
+        return Network(hollow_model(AutoModel, config), lambda _, inputs: run(inputs)["sentence_embedding"])
+    if (source.folder / "modules.json").is_file():
+        raise StartupError(
+            f"{source.settings.model_name} was compiled without its pooling; use --library sentence_transformers"
+        )
+    return Network(load_model(source, ["AutoModel"]), _mean_of_tokens)  # as the library does with a bare model
+
+
+def _mean_of_tokens(model: Any, inputs: Tensors) -> torch.Tensor:
+    mask = inputs["attention_mask"][..., None]
+    return (model(**inputs)[0] * mask).sum(1) / mask.sum(1)
+
+
+def _ranker(source: ModelSource) -> Network:
+    model = load_model(source, ["AutoModelForSequenceClassification"])
+    named = (
+        read_json(source.folder / "config_sentence_transformers.json", {}).get("activation_fn")
+        or getattr(model.config, "sentence_transformers", {}).get("activation_fn")
+        or getattr(model.config, "sbert_ce_default_activation_function", None)
+        or ("Sigmoid" if model.config.num_labels == 1 else "Identity")
+    )
+    activation = getattr(torch.nn, named.rpartition(".")[2])()
+
+    def rank(model: Any, inputs: Tensors) -> torch.Tensor:
+        logits = model(**inputs).logits.float()
+        return torch.stack([activation(logits), logits], dim=1)
+
+    return Network(model, rank)

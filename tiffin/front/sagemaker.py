@@ -1,0 +1,130 @@
+"""SageMaker's protocol: endpoints, and batch transform with many records a call."""
+
+import asyncio
+import csv
+import io
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import orjson
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from tiffin.errors import BadInput, TooLarge, UnwritableType
+from tiffin.front import toolkit
+from tiffin.front.bodies import CSV_TYPES, JSON_LINES_TYPES, numbered_lines
+from tiffin.front.exchange import Exchange, json_route, model_route
+from tiffin.front.jsons import json_value, require_within_limits
+from tiffin.front.media import answer_type, decode_text, media_type, read_body
+from tiffin.front.results import to_json
+from tiffin.front.tables import csv_inputs, headless_csv_inputs
+from tiffin.jobs.sinks import csv_cell
+from tiffin.messages import JSON, MAX_INPUTS, Blob, Reply, Request
+
+_CSV = "text/csv"
+_ANSWER_TYPES = (JSON, *JSON_LINES_TYPES, _CSV)
+
+
+async def ping(http: HttpRequest) -> Response:
+    return Response(status_code=200 if http.app.state.gateway.state == "ready" else 503)
+
+
+@json_route()
+async def execution_parameters(exchange: Exchange) -> dict[str, Any]:
+    """A call must end within ten minutes, so a slow model gets one record in each, and many calls at once."""
+    settings, slow = exchange.gateway.settings, (await exchange.description())["slow"]
+    return {
+        "MaxConcurrentTransforms": settings.sagemaker_max_concurrent_transforms or (16 if slow else 2),
+        "BatchStrategy": settings.sagemaker_batch_strategy or ("SINGLE_RECORD" if slow else "MULTI_RECORD"),
+        "MaxPayloadInMB": settings.sagemaker_max_payload_in_mb or (6 if slow else 1),
+    }
+
+
+@model_route()
+async def invocations(exchange: Exchange) -> Any:
+    http, settings, model = exchange.http, exchange.gateway.settings, await exchange.description()
+    accept = ""  # otherwise the model's own types decide
+    with suppress(UnwritableType):
+        offered = [*model["answer_types"], *_ANSWER_TYPES]
+        accept = answer_type(http.headers.get("accept", ""), offered, settings.default_accept)
+    if model["reads"] == "raw" or accept not in _ANSWER_TYPES:
+        return await toolkit.answer(exchange, await toolkit.read(http, model))
+
+    name, given = media_type(http.headers.get("content-type") or settings.default_content_type)
+    has_records = name in (*JSON_LINES_TYPES, *CSV_TYPES, "text/plain")
+    if (has_records or name == JSON) if settings.sagemaker_batch else (has_records and accept in JSON_LINES_TYPES):
+        text = decode_text(await read_body(http), given.get("charset"))
+        results = await _answer_each(exchange, _records(text, name, model, settings.sagemaker_batch), model)
+        if accept == _CSV:
+            return Blob(_csv([result.decode()] for result in results), _CSV)
+        return Blob(b"".join(result + b"\n" for result in results), accept)
+    if accept == JSON:
+        return await toolkit.answer(exchange, await toolkit.read(http, model))
+    result = _as_json(await exchange.ask(_unstreamed(await toolkit.read(http, model, accept=JSON))))
+    return Blob(_table(orjson.loads(result)) if accept == _CSV else result + b"\n", accept)
+
+
+def _records(text: str, name: str, model: dict[str, Any], in_batch: bool) -> list[Any]:
+    """An error stands for a line that cannot be read."""
+    if name in CSV_TYPES:
+        columns = ("question", "context") if model["task"] == "question-answering" else ("inputs",)
+        numbered_lines(text)  # for its limits
+        return headless_csv_inputs(text, columns) if in_batch else csv_inputs(text)
+    if name == "text/plain":
+        return [line for _, line in numbered_lines(text)]
+    require_within_limits(text, "the body")
+    with suppress(BadInput):  # a file that was not split may be one request on many lines
+        return [json_value(text, "the body")]
+    records = []
+    for _, line in numbered_lines(text):
+        try:
+            records.append(json_value(line.removeprefix("\ufeff"), "the record"))
+        except BadInput as error:
+            records.append(error)
+    return records
+
+
+async def _answer_each(exchange: Exchange, records: list[Any], model: dict[str, Any]) -> list[bytes]:
+    """A bad record gets its error in its place: refusing the call would fail the rest of its file."""
+    if len(records) > MAX_INPUTS:
+        raise TooLarge(f"a call may hold {MAX_INPUTS} records, and this has {len(records)}; lower MaxPayloadInMB")
+    shared, requests, refused = toolkit.query_parameters(exchange.http), [], {}
+    for index, record in enumerate(records):
+        try:
+            if isinstance(record, BadInput):
+                raise record
+            requests.append(toolkit.record_request(record, shared, model))
+        except BadInput as error:
+            refused[index] = Reply(error=error)
+    replies, results = iter(await exchange.ask_each(requests)), []
+    for index in range(len(records)):
+        reply = refused.get(index) or next(replies)
+        results.append(_as_json({"error": str(reply.error)} if reply.error else reply.result))
+        if index % 256 == 255:
+            await asyncio.sleep(0)
+    return results
+
+
+def _unstreamed(request: Request) -> Request:
+    if request.stream:
+        raise BadInput(f"a stream cannot be written as a table or as JSON Lines; accept {JSON}")
+    return request
+
+
+def _as_json(result: Any) -> bytes:
+    return result.data if isinstance(result, Blob) else to_json(result)  # custom code's is written already
+
+
+def _table(result: Any) -> bytes:
+    rows = result if isinstance(result, list) else [result]
+    if not all(isinstance(row, dict) for row in rows):
+        raise UnwritableType(f"this answer is not a list of objects, so it has no form as CSV; accept {JSON}")
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    return _csv([columns, *([row.get(name) for name in columns] for row in rows)])
+
+
+def _csv(rows: Iterable[list[Any]]) -> bytes:
+    file = io.StringIO()
+    csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n").writerows(map(csv_cell, row) for row in rows)
+    return file.getvalue().encode()

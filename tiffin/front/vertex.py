@@ -1,0 +1,45 @@
+"""Vertex AI's protocol: `instances` in, `predictions` out."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from tiffin.errors import BadInput, TooLarge
+from tiffin.front import toolkit
+from tiffin.front.bodies import parameters_of, read_request
+from tiffin.front.exchange import Exchange, model_route
+from tiffin.front.openapi import takes
+from tiffin.messages import MAX_INPUTS
+
+
+class _Instances(BaseModel):
+    instances: list[Any]
+    parameters: dict[str, Any] | None = None
+
+
+@takes(_Instances)
+@model_route()
+async def predict(exchange: Exchange) -> Any:
+    http, model = exchange.http, await exchange.description()
+    if model["reads"] != "inputs":  # custom code gets the body as it is, and wraps its own result
+        return await toolkit.answer(exchange, await toolkit.read(http, model))
+    content_type = http.headers.get("content-type") or exchange.gateway.settings.default_content_type
+    body = await read_request(http, content_type, model["takes_media"])
+    if "inputs" in body and "instances" not in body:  # from rawPredict
+        return await toolkit.answer(exchange, await toolkit.read(http, model, body))
+
+    instances, shared = body.get("instances"), parameters_of(body)
+    if not isinstance(instances, list):
+        raise BadInput('the body needs a list named "instances", as in {"instances": ["a text"]}')
+    if len(instances) > MAX_INPUTS:
+        raise TooLarge(f"a request may hold {MAX_INPUTS} instances, and this has {len(instances)}")
+    replies = await exchange.ask_each([toolkit.record_request(_unwrapped(each), shared, model) for each in instances])
+    for index, reply in enumerate(replies):
+        if reply.error:
+            raise type(reply.error)(f"instances[{index}]: {reply.error}")
+    return {"predictions": [reply.result for reply in replies]}
+
+
+def _unwrapped(instance: Any) -> Any:
+    """Vertex AI writes a file as {"b64": …}."""
+    return instance["b64"] if isinstance(instance, dict) and instance.keys() == {"b64"} else instance

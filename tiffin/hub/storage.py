@@ -1,0 +1,62 @@
+"""Copies a model from Google Cloud Storage."""
+
+import hashlib
+import logging
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from tiffin.errors import StartupError, one_line, quoted
+
+logger = logging.getLogger(__name__)
+
+_PARALLEL_FILES = 8
+_COPIED = ".tiffin-copied"
+
+
+def copied_from_storage(uri: str, cache_dir: Path) -> Path:
+    """A whole copy of what lies under gs://bucket/prefix now. It is made once for each state of the files."""
+    address = re.fullmatch(r"gs://([^/]+)/?(.*?)/*", uri)
+    if not address:
+        raise StartupError(f"AIP_STORAGE_URI={quoted(uri, 200)} is not of the form gs://bucket/folder")
+    try:
+        from google.cloud import storage
+    except ImportError:
+        raise StartupError("AIP_STORAGE_URI needs Google's client: install the extra `google`") from None
+    prefix = address[2] and f"{address[2]}/"  # or "model" would take "model-old" too
+    try:
+        listed = storage.Client().list_blobs(address[1], prefix=prefix)
+        files = {blob.name.removeprefix(prefix): blob for blob in listed if not blob.name.endswith("/")}
+        if not files:
+            raise StartupError(f"AIP_STORAGE_URI={uri} holds no files")
+        state = [(name, blob.generation, blob.crc32c) for name, blob in sorted(files.items())]
+        folder = cache_dir / "storage" / hashlib.sha256(repr((uri, state)).encode()).hexdigest()[:32]
+        if not (folder / _COPIED).exists():
+            logger.info("Copying %s to %s", uri, folder)
+            _copy(files, folder)
+    except StartupError:
+        raise
+    except Exception as error:  # its HTTP, authentication and API errors share no base
+        raise StartupError(f"cannot copy AIP_STORAGE_URI={uri}: {one_line(error, 300)}") from None
+    return folder
+
+
+def _copy(files: dict[str, Any], folder: Path) -> None:
+    def download(name: str) -> None:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        files[name].download_to_filename(str(folder / name))
+
+    for name in files:
+        if name.startswith("/") or ".." in name.split("/"):
+            raise StartupError(f"AIP_STORAGE_URI holds {quoted(name)}, which would lie outside the model's folder")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / _COPIED).exists():  # or another worker was first
+            shutil.rmtree(folder, ignore_errors=True)
+            with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+                list(pool.map(download, files))
+            (folder / _COPIED).touch()
