@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+EDITABLE ?= -e
+NEURON_TESTS = tests/test_neuron.py tests/test_tasks.py tests/test_openai.py
 NEURON_VENV = $(VENV)-neuron
+SITE = import sysconfig; print(sysconfig.get_path('purelib'))
 DEFAULT_MODEL = distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
 .PHONY: serve test test-all test-neuron lint bench gpu-check bento
@@ -10,16 +13,16 @@ serve: $(VENV)/installed
 	@[ -n "$$HF_MODEL_ID$$HF_MODEL_DIR" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); exec $(BIN)/bentoml serve $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
+test-all: NEURON_TESTS += $(patsubst %,tests/test_%.py,architectures fetch search recorded language_models)
 test-all: $(VENV)/installed test-neuron
 	$(BIN)/python -m pytest -m "" $(ARGS)
 
 # The neuron extra brings transformers 4.57 and sentence-transformers 5. This runs on a CPU.
 test-neuron: $(NEURON_VENV)/installed
 	$(NEURON_VENV)/bin/python -c "import transformers; assert transformers.__version__.startswith('4.57.')"
-	$(NEURON_VENV)/bin/python -m pytest tests/test_tasks.py tests/test_architectures.py tests/test_fetch.py tests/test_openai.py \
-		tests/test_search.py tests/test_recorded.py tests/test_language_models.py tests/test_neuron.py
+	$(NEURON_VENV)/bin/python -m pytest $(NEURON_TESTS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -45,11 +48,13 @@ gpu-check: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Tiffin needs Python 3.11 or later: set PYTHON')"
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install -c constraints.txt $(EDITABLE) ".[dev]"
 	touch $@
 
-$(NEURON_VENV)/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(NEURON_VENV)
+# Laid over the first, so that only what differs is installed.
+$(NEURON_VENV)/installed: $(VENV)/installed
+	$(PYTHON) -m venv --clear $(NEURON_VENV)
+	$(BIN)/python -c "$(SITE)" > "$$($(NEURON_VENV)/bin/python -c "$(SITE)")/under.pth"
 	grep -v transformers constraints.txt > $(NEURON_VENV)/constraints.txt
-	$(NEURON_VENV)/bin/python -m pip install -c $(NEURON_VENV)/constraints.txt -e ".[dev,neuron]"
+	$(NEURON_VENV)/bin/python -m pip install -c $(NEURON_VENV)/constraints.txt -e ".[neuron]"
 	touch $@

@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -115,15 +116,20 @@ def test_a_copy_from_storage_follows_the_bucket(bucket, tmp_path):
     assert (first / "pooling/config.json").read_text() == "2" and folder() == first
     bucket.blob("m/config.json").upload_from_string("3")
     assert (folder() / "config.json").read_text() == "3"
-    bucket.blob("bad/../../escape").upload_from_string("4")
     for uri, words in [
         ("gs://models/none", "holds no files"),
         ("gs://missing/m", "cannot copy"),
         ("s3://models/m", "gs://bucket"),
-        ("gs://models/bad", "outside the model's folder"),
     ]:
         with pytest.raises(StartupError, match=words):
             folder(uri)
+
+
+def test_a_name_in_a_bucket_cannot_leave_the_folder(monkeypatch, tmp_path):
+    listed = [SimpleNamespace(name="m/../../escape", generation=1, crc32c="")]  # the emulator cannot hold it
+    monkeypatch.setattr(storage, "Client", lambda: SimpleNamespace(list_blobs=lambda *_, **__: listed))
+    with pytest.raises(StartupError, match="outside the model's folder"):
+        model_folder(Settings(aip_storage_uri="gs://models/m", tiffin_cache_dir=tmp_path))
 
 
 def sagemaker(bento, **env):

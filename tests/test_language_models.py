@@ -253,7 +253,7 @@ def test_suspects_of_a_crash_are_written_one_after_another(loaded):
     work, replies = model.work()
     work._writing._focus = lambda numbers: nullcontext(shown.append(set(numbers)))
     for number in range(4):
-        work.submit(number, replace(completion("Once upon a", 3), suspect=number < 3))
+        work.submit(number, replace(completion("Once upon a", 3, do_sample=False), suspect=number < 3))
     while work.delay() is not None:
         work.step()
     assert {0, 3} in shown and all(len(each - {3}) == 1 for each in shown if each != {3})

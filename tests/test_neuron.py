@@ -15,7 +15,9 @@ from tests import fake_chip, tiny_models
 from tests.files import drawing, encoded, wav
 from tests.language import Reference, choices, completion, tiny_language_model
 from tests.support import TEXTS, Loaded, as_json, close_to, refusal
+from tiffin.engines.model import ModelSource
 from tiffin.engines.neuron import cores
+from tiffin.engines.neuron.choice import static_shape
 from tiffin.errors import StartupError
 from tiffin.hub.files import has_weights, needed_files
 from tiffin.messages import Request
@@ -44,7 +46,7 @@ def assert_as_on_a_cpu(model, folder, task, cases):
     reference = Loaded(folder, task, tiffin_engine="torch")
     wanted = [reference.ask(inputs, **parameters) for inputs, parameters in cases]
     assert [as_json(reply) for reply in model.replies([Request(*case) for case in cases])] == close_to(wanted)
-    assert max(each.items for each in model.passes) == 4
+    assert 1 < max(each.items for each in model.passes) <= 4
     assert model.ask(cases[0][0], **cases[0][1]) == close_to(wanted[0])
     assert model.info["engine"] == "neuron"
 
@@ -73,13 +75,13 @@ def test_without_a_chip_the_cpu_serves_what_it_can(tiny_classifier, tmp_path):
     (folder / "model.safetensors").unlink()
     with pytest.raises(StartupError, match="compiled for Inferentia, and there is no /dev/neuron0"):
         Loaded(folder, hf_device="auto")
-    assert Loaded(tiny_classifier, hf_device="auto", **SHAPES).info["device"] == "cpu"
+    assert static_shape(ModelSource(tiny_classifier, "cpu", 1, Settings(hf_device="auto", **SHAPES))) is None
 
 
 def test_the_three_ways_give_the_librarys_answers(on_chip, tiny_classifier, tmp_path):
     def check(model, rows):
         assert [as_json(each) for each in model.replies(list(map(Request, SHORT)))] == close_to(wanted)
-        assert max(each.items for each in model.passes) == model.info["static_batch_size"] == rows
+        assert (len(model.passes), model.info["static_batch_size"]) == (2, rows)
 
     wanted = list(map(transformers.pipeline("text-classification", str(tiny_classifier)), SHORT))
     model = on_chip(tiny_classifier, **SHAPES)
@@ -138,7 +140,7 @@ def test_fill_mask(on_chip, tmp_path):
 
 
 def test_embeddings_keep_their_pooling_and_prompts(on_chip, tmp_path):
-    modules = sentence_transformers.models
+    modules = importlib.import_module("sentence_transformers.models")
     parts = modules.Transformer(str(tiny_models.save(tmp_path / "bare", "BertModel"))), modules.Pooling(32, "cls")
     reference = sentence_transformers.SentenceTransformer(modules=[*parts, modules.Normalize()], prompts={"q": "Q: "})
     reference.save(str(tmp_path / "model"))

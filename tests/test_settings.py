@@ -57,7 +57,7 @@ def test_a_variable_is_read(read, name, value, expected):
 def test_a_bad_variable_is_named_in_one_line_but_does_not_break_an_import(read, name, value):
     with pytest.raises(StartupError, match=f"^{name}[= ][^\n]*$"):
         read(**{name: value})
-    assert settings_or_defaults().port == 3000
+    assert settings_or_defaults().listen_port == 3000
 
 
 def test_two_placements_are_refused(read):
@@ -66,7 +66,7 @@ def test_two_placements_are_refused(read):
 
 
 def test_the_variables_that_kubernetes_adds_are_no_mistake(read):
-    assert read(TIFFIN_PORT="tcp://127.0.0.1:80", TIFFIN_SERVICE_HOST="127.0.0.1").port == 3000
+    assert read(TIFFIN_PORT="tcp://127.0.0.1:80", TIFFIN_SERVICE_HOST="127.0.0.1").listen_port == 3000
 
 
 def test_the_toolkits_token_wins_and_neither_is_shown(read):
