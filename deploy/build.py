@@ -1,6 +1,7 @@
 """Builds a bento for one kind of machine, with a model in it if you name one: python -m deploy.build --help"""
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -18,10 +19,10 @@ from tiffin.hub.custom import find_custom_code
 from tiffin.hub.fetch import base_model_folder, model_folder
 from tiffin.hub.files import list_folder, needed_files, read_json
 from tiffin.runner.load import load_handler
-from tiffin.settings import Settings, offline_settings
+from tiffin.settings import BAKED_MODEL_DIR, BAKED_SETTINGS, Settings, offline_settings
 
 ROOT = Path(__file__).parent.parent
-BAKED = "baked-model"
+BAKED = BAKED_MODEL_DIR.name
 
 _VARIABLES = {
     "cpu": {"UV_TORCH_BACKEND": "cpu"},  # uv installs the image's packages, and then takes torch without CUDA
@@ -49,8 +50,7 @@ def bentofile(variant: str, base_image: str | None = None, index: str | None = N
     return file
 
 
-def bake(model: str, task: str | None, folder: Path, exports: bool) -> dict[str, str]:
-    """Fills the folder, and returns the variables that serve it."""
+def bake(model: str, task: str | None, folder: Path, exports: bool) -> None:
     settings = offline_settings(hf_model_id=model, hf_model_dir=None, hf_task=task, hf_device="cpu", hf_device_map=None)
     original = model_folder(settings)
     _copy_model(original, folder, settings)
@@ -64,11 +64,11 @@ def bake(model: str, task: str | None, folder: Path, exports: bool) -> dict[str,
         for path in (*(folder / BAKED_CACHE).glob("*"), *(folder / BAKED_CACHE).glob("onnx/*.lock")):
             if path.name != "onnx":  # such as machine code for this CPU
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
+    stated = settings.model_dump(include={"hf_model_id", "hf_task", "hf_revision", "hf_trust_remote_code"})
+    stated |= {"hf_model_id": original.name} if Path(model).is_dir() else {}
+    (folder / BAKED_SETTINGS).write_text(json.dumps(stated))
     for path in folder.rglob("*"):  # the image's user is not the builder
         path.chmod(0o755 if path.is_dir() else 0o644)
-    variables = {"HF_MODEL_ID": original.name if Path(model).is_dir() else model, "HF_MODEL_DIR": BAKED}
-    variables |= {"HF_TASK": task} if task else {}
-    return variables | ({"HF_TRUST_REMOTE_CODE": "1"} if settings.hf_trust_remote_code else {})
 
 
 def _copy_model(original: Path, folder: Path, settings: Settings) -> None:
@@ -87,9 +87,8 @@ def build(file: dict[str, Any], model: str | None, task: str | None, exports: bo
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copytree(path, copy) if path.is_dir() else shutil.copy(path, copy)
         if model:
-            variables = bake(model, task, context / BAKED, exports)
+            bake(model, task, context / BAKED, exports)
             file["include"].append(f"/{BAKED}/")
-            file["envs"] += [{"name": name, "value": value} for name, value in variables.items()]
             if (context / BAKED / BAKED_CACHE / "onnx").is_dir():  # an export is for these releases alone
                 file["python"]["packages"] += [f"{name}=={release(name)}" for name in LIBRARIES]
         (context / "bentofile.yaml").write_text(yaml.safe_dump(file))

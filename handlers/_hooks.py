@@ -11,7 +11,7 @@ import orjson
 
 from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError, TooLarge
-from tiffin.front.bodies import decode_body, is_untyped_json, parameters_of
+from tiffin.front.bodies import Rows, decode_body, is_untyped_json, parameters_of
 from tiffin.front.media import decode_text, media_type
 from tiffin.messages import ANY_TYPE, JSON, MAX_INPUTS, Blob, Request
 from tiffin.runner.handler import Handler, Item
@@ -170,6 +170,8 @@ class AroundOwn(Handler[tuple[Any, str]]):
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], tuple[Any, str]]:
         inputs, parameters = _inputs_and_parameters(self._hooks.read("input_fn", request.inputs))
+        if isinstance(inputs, Rows):
+            inputs, request.rows = list(inputs), True
         accept = (
             request.accept if request.accept in self._own.answer_types and not self._hooks.has("output_fn") else JSON
         )

@@ -15,10 +15,11 @@ from google.cloud import storage
 from benchmarks.servers import ROOT, free_port
 from tests.containers import container
 from tests.files import drawing, encoded
-from tests.support import RESNET, SMOL, SQUAD, TEXTS, call, close_to, get
-from tiffin.errors import BadInput, StartupError
-from tiffin.front.tables import headless_csv_inputs
+from tests.support import RESNET, SMOL, SQUAD, TEXTS, Loaded, as_json, call, close_to, get
+from tiffin.catalog import read_catalog
+from tiffin.errors import StartupError
 from tiffin.hub.fetch import model_folder
+from tiffin.messages import Blob, Request
 from tiffin.settings import Settings
 
 VERTEX_HEALTH = "/v1/endpoints/12/deployedModels/34"
@@ -82,6 +83,8 @@ def test_vertex_ai(bento, bucket, tiny_classifier, pipeline):
         assert predict(instances=list("abcdefgh")).headers["X-Batch-Size"] == "8"
         many = [str(number) for number in range(600)]
         assert predict(instances=many).json["predictions"] == close_to([[each] for each in pipeline(many)])
+        asked = call(server, {"instances": ["a"]}, VERTEX_PREDICT + "?top_k=2")
+        assert asked.json["predictions"] == close_to([pipeline("a", top_k=2)])
         assert predict(instances=[]).json == {"predictions": []}
         assert predict(inputs="raw").json == close_to(pipeline("raw"))
         for body, words in [
@@ -170,6 +173,16 @@ def test_a_sagemaker_batch_transform(bento, tiny_classifier, pipeline, tmp_path)
             table = invoke(server, text, "text/csv", "text/csv").body.decode()
             assert [json.loads(cell) for [cell] in csv.reader(io.StringIO(table))] == wanted
 
+        body = b'one\nInputs\n""\n"open\ntwo, three\nbad \xff\nshut"\n'
+        results = lines(call(server, body, "/invocations", {"Content-Type": "text/csv"}))
+        assert [*results[:3], results[6]] == close_to(list(map(pipeline, ["one", "Inputs", "", 'shut"'])))
+        assert all(x in each["error"] for x, each in zip(("quote", "2 cells", "utf-8"), results[3:6], strict=True))
+        assert lines(invoke(server, "a, b\n", "text/tab-separated-values")) == close_to([pipeline("a, b")])
+        assert len(lines(invoke(server, '{"inputs": ["cut\n' * 80, "application/json"))) == 80
+        assert invoke(server, "\n", "text/csv")[::2] == (200, b"")
+        for header in ("id,inputs", "id;inputs", "id\tinputs"):
+            assert "exactly inputs" in invoke(server, f"{header}\n1,a", "text/csv").json["error"]
+
 
 @pytest.mark.slow
 def test_a_batch_transform_of_questions_and_of_custom_code(bento, tmp_path):
@@ -183,12 +196,11 @@ def test_a_batch_transform_of_questions_and_of_custom_code(bento, tmp_path):
         assert lines(invoke(server, '{"n": 1}\n{"n": 5}\n', "application/jsonlines")) == [2, 6]
 
 
-@pytest.mark.parametrize("text", ["id,inputs\n1,a\n", "a, unquoted comma\n", '"open\n'])
-def test_a_piece_of_a_csv_that_could_be_misread_is_refused(text):
-    with pytest.raises(BadInput, match="line 1 of the CSV"):
-        headless_csv_inputs(text, ["inputs"])
-    with pytest.raises(BadInput, match="exactly question,context"):
-        headless_csv_inputs("context,question\na,b\n", ["question", "context"])
+def test_hooks_around_our_model_answer_every_row(tiny_classifier, pipeline, tmp_path):
+    folder = shutil.copytree(tiny_classifier, tmp_path / "model")
+    (folder / "inference.py").write_text("def output_fn(prediction, accept): return prediction")
+    [reply] = Loaded(folder, tiffin_engine="torch").replies([Request(Blob(b"inputs\na\nb\n", "text/csv"))])
+    assert as_json(reply) == close_to(pipeline(["a", "b"]))
 
 
 @pytest.fixture
@@ -220,3 +232,7 @@ def test_a_clouds_folder_must_hold_one_model_and_yields_to_a_named_one(tmp_path)
         model_folder(Settings(azureml_model_dir=tmp_path))
     assert model_folder(Settings(azureml_model_dir=tmp_path, hf_model_dir=tmp_path / "b")) == tmp_path / "b"
     assert model_folder(Settings(azureml_model_dir=tmp_path, hf_model_id=str(tmp_path / "a"))) == tmp_path / "a"
+    (tmp_path / "pipeline.py").touch()  # its weights are in those folders
+    assert model_folder(Settings(azureml_model_dir=tmp_path)) == tmp_path
+    (tmp_path / "a").rename(tmp_path / "model")
+    assert list(read_catalog(Settings(sagemaker_base_dir=tmp_path, tiffin_models="a/b"))) == ["model", "a/b"]

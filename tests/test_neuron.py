@@ -147,7 +147,11 @@ def test_embeddings_keep_their_pooling_and_prompts(on_chip, tmp_path):
     wanted = {"embeddings": reference.encode(SHORT, prompt_name="q")}
     assert on_chip(tmp_path / "model", **SHAPES).ask(SHORT, prompt_name="q") == close_to(wanted)
     [compiled] = (tmp_path / "cache/neuron").glob("*/model.neuron")
-    assert on_chip(compiled.parent, "sentence-embeddings").ask(SHORT, prompt="Q: ") == close_to(wanted)
+    assert on_chip(compiled.parent).ask(SHORT, prompt="Q: ") == close_to(wanted)
+    pooling = tmp_path / "model/1_Pooling/config.json"
+    pooling.write_text(json.dumps({**json.loads(pooling.read_text()), "include_prompt": False}))
+    with pytest.raises(StartupError, match="skips the prompt"):
+        on_chip(tmp_path / "model", **SHAPES)
 
 
 def test_images(on_chip, tmp_path):

@@ -75,6 +75,8 @@ def test_a_baked_bento_starts_with_no_network_and_no_export(tiny_classifier, tmp
         assert call(server, LOVE).json == close_to(wanted)
         assert get(server, "/info").json["engine"] == "onnx"
         assert "Exporting" not in server.log
+    with container(bento, {**env, "HF_MODEL_ID": "another/model"}) as server:
+        assert server.process.wait(120) == 1 and "keeps another/model from being downloaded" in server.log
 
 
 def assert_the_command_serves(command, folder, model, **env):
@@ -103,6 +105,7 @@ def test_the_installed_command_serves_from_any_folder(tiny_classifier, tmp_path)
 def test_a_wheel_claims_one_name(tmp_path):
     run(sys.executable, *PIP, "--no-deps", "-t", tmp_path, ROOT)
     assert {path.name.split("-")[0] for path in tmp_path.iterdir()} == {"bin", "tiffin"}
+    assert (tmp_path / "tiffin/examples/prompts/prompts.yaml").is_file()
     assert [path.name for path in (tmp_path / "bin").iterdir()] == ["tiffin"]
 
 

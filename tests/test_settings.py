@@ -5,6 +5,7 @@ from tiffin.catalog import read_catalog
 from tiffin.engines import devices
 from tiffin.errors import StartupError
 from tiffin.launch import presets, read_env_file
+from tiffin.prompts import read_templates
 from tiffin.settings import Settings, read_settings, settings_or_defaults
 
 
@@ -76,9 +77,11 @@ def test_the_toolkits_token_wins_and_neither_is_shown(read):
 
 
 @pytest.mark.parametrize("preset", presets())
-def test_a_preset_holds_only_valid_settings(read, preset):
+def test_a_preset_holds_only_valid_settings(read, preset, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     env = read_env_file(preset)
     assert env and read(**env).model_fields_set >= {name.lower() for name in env}
+    assert bool(read_templates(read(**env).tiffin_prompts)) == ("TIFFIN_PROMPTS" in env)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -17,8 +17,7 @@ _PER_MODEL = {
 
 def has_main_model(settings: Settings) -> bool:
     """Whether there is a model beside those of TIFFIN_MODELS."""
-    named = (settings.hf_model_id, settings.hf_model_dir, settings.aip_storage_uri, settings.azureml_model_dir)
-    return not settings.tiffin_models or any(named)
+    return bool(not settings.tiffin_models or settings.hf_model_id or settings.hf_model_dir or settings.has_cloud_model)
 
 
 def read_catalog(settings: Settings) -> dict[str, Settings]:

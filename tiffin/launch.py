@@ -53,4 +53,6 @@ def read_env_file(name: str) -> dict[str, str]:
             number = line.line + line.string[: len(line.string) - len(line.string.lstrip())].count("\n")
             raise StartupError(f"line {number} of {name} is not NAME=value")  # not quoted: it may hold a token
         variables[key] = value
+    if path.parent == _PRESETS and "TIFFIN_PROMPTS" in variables:  # it ships with the preset
+        variables["TIFFIN_PROMPTS"] = str(_PRESETS.parent / variables["TIFFIN_PROMPTS"])
     return variables

@@ -1,6 +1,7 @@
 """The one place that reads the environment."""
 
 import difflib
+import glob
 import json
 import os
 import re
@@ -13,6 +14,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from tiffin.errors import StartupError, quoted
 
 DEFAULT_MODEL_DIR = Path("/opt/huggingface/model")
+BAKED_MODEL_DIR = Path(__file__).parent.parent / "baked-model"  # in a bento
+BAKED_SETTINGS = ".tiffin-settings.json"
 RUN_DIR_VARIABLE = "TIFFIN_RUN_DIR"
 START_DIR_VARIABLE = "TIFFIN_STARTED_IN"
 
@@ -232,6 +235,14 @@ class Settings(_ServerSettings):
         return self.aip_mode.upper() == "PREDICTION"
 
     @property
+    def has_sagemaker_model(self) -> bool:
+        return bool(glob.glob("*", root_dir=self.sagemaker_base_dir / "model"))
+
+    @property
+    def has_cloud_model(self) -> bool:
+        return any((self.aip_storage_uri, self.azureml_model_dir, self.azureml_entry_script, self.has_sagemaker_model))
+
+    @property
     def listen_port(self) -> int:
         # SageMaker names no port and sets no variable of its own on an endpoint. Its notebooks are not our container.
         on_sagemaker = self.sagemaker_batch or self.sagemaker_region or os.path.isdir(self.sagemaker_base_dir / "model")
@@ -271,7 +282,7 @@ def read_settings(**chosen: Any) -> Settings:
     """Raises StartupError, in one line, for a wrong value or a misspelt name. `chosen` outranks the environment."""
     _refuse_misspelt_names()
     try:
-        return Settings(**chosen)
+        return _with_baked_model(Settings(**chosen))
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
@@ -280,6 +291,18 @@ def read_settings(**chosen: Any) -> Settings:
             value = "" if name.endswith(("_KEY", "_TOKEN")) else f"={quoted(first['input'])}"
             reason = f"{name}{value} is not valid: {reason}"
         raise StartupError(reason) from None
+
+
+def _with_baked_model(settings: Settings) -> Settings:
+    """It serves unless another is named."""
+    if settings.hf_model_dir or not (BAKED_MODEL_DIR / BAKED_SETTINGS).is_file():
+        return settings
+    baked = json.loads((BAKED_MODEL_DIR / BAKED_SETTINGS).read_text())
+    named = settings.hf_model_id == baked["hf_model_id"] if settings.hf_model_id else not settings.has_cloud_model
+    if not named or settings.hf_revision not in (None, baked["hf_revision"]):
+        return settings
+    unset = {name: value for name, value in baked.items() if not getattr(settings, name)}
+    return settings.model_copy(update={**unset, "hf_model_dir": BAKED_MODEL_DIR})
 
 
 def users_path(path: Path | str) -> Path:

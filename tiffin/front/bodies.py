@@ -47,7 +47,7 @@ def _limit_lines(text: str) -> None:
         raise TooLarge(f"the body has more than {MAX_LINES} lines")
 
 
-def numbered_lines(text: str) -> list[tuple[int, str]]:
+def _numbered_lines(text: str) -> list[tuple[int, str]]:
     _limit_lines(text)
     lines = [(number, line) for number, line in enumerate(_LINE_END.split(text), 1) if line.strip()]
     if not lines:
@@ -58,14 +58,14 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
 def _plain_text(text: str) -> Body:
     if _JSON_REQUEST.match(text):  # a browser's fetch() labels JSON as text
         return json_object(text)
-    return {"inputs": Rows(line for _, line in numbered_lines(text))}
+    return {"inputs": Rows(line for _, line in _numbered_lines(text))}
 
 
 def _json_lines(text: str) -> Body:
     require_within_limits(text, "the body")
     inputs = Rows()
     parameters = None
-    for number, line in numbered_lines(text):
+    for number, line in _numbered_lines(text):
         row = json_value(line.removeprefix("\ufeff"), f"line {number}")  # joined files keep their marks
         request = row if isinstance(row, dict) and "inputs" in row else {"inputs": row}
         own = request.get("parameters") or None

@@ -13,17 +13,22 @@ from starlette.responses import Response
 
 from tiffin.errors import BadInput, TooLarge, UnwritableType
 from tiffin.front import toolkit
-from tiffin.front.bodies import CSV_TYPES, JSON_LINES_TYPES, numbered_lines
+from tiffin.front.bodies import CSV_TYPES, JSON_LINES_TYPES, decode_body
 from tiffin.front.exchange import Exchange, json_route, model_route
-from tiffin.front.jsons import json_value, require_within_limits
-from tiffin.front.media import answer_type, decode_text, media_type, read_body
+from tiffin.front.jsons import json_value
+from tiffin.front.media import MediaType, answer_type, decode_text, media_type, read_body
 from tiffin.front.results import to_json
-from tiffin.front.tables import csv_inputs, headless_csv_inputs
+from tiffin.front.tables import csv_record, is_fixed_header
 from tiffin.jobs.sinks import csv_cell
 from tiffin.messages import JSON, MAX_INPUTS, Blob, Reply, Request
 
 _CSV = "text/csv"
 _ANSWER_TYPES = (JSON, *JSON_LINES_TYPES, _CSV)
+_MULTIPLYING_TASKS = (
+    "feature-extraction",
+    "zero-shot-classification",
+)  # a vector for each token; a pass for each label
+_MAX_MEGABYTES = 100  # SageMaker's limit for all calls in flight
 
 
 async def ping(http: HttpRequest) -> Response:
@@ -33,11 +38,14 @@ async def ping(http: HttpRequest) -> Response:
 @json_route()
 async def execution_parameters(exchange: Exchange) -> dict[str, Any]:
     """A call must end within ten minutes, so a slow model gets one record in each, and many calls at once."""
-    settings, slow = exchange.gateway.settings, (await exchange.description())["slow"]
+    settings, model = exchange.gateway.settings, await exchange.description()
+    slow = model["slow"] or model["task"] in _MULTIPLYING_TASKS
+    calls = settings.sagemaker_max_concurrent_transforms
+    megabytes = settings.sagemaker_max_payload_in_mb or max(1, min(6 if slow else 1, _MAX_MEGABYTES // (calls or 1)))
     return {
-        "MaxConcurrentTransforms": settings.sagemaker_max_concurrent_transforms or (16 if slow else 2),
+        "MaxConcurrentTransforms": calls or max(1, min(16 if slow else 2, _MAX_MEGABYTES // megabytes)),
         "BatchStrategy": settings.sagemaker_batch_strategy or ("SINGLE_RECORD" if slow else "MULTI_RECORD"),
-        "MaxPayloadInMB": settings.sagemaker_max_payload_in_mb or (6 if slow else 1),
+        "MaxPayloadInMB": megabytes,
     }
 
 
@@ -51,11 +59,12 @@ async def invocations(exchange: Exchange) -> Any:
     if model["reads"] == "raw" or accept not in _ANSWER_TYPES:
         return await toolkit.answer(exchange, await toolkit.read(http, model))
 
-    name, given = media_type(http.headers.get("content-type") or settings.default_content_type)
+    content_type = media_type(http.headers.get("content-type") or settings.default_content_type)
+    name = content_type.name
     has_records = name in (*JSON_LINES_TYPES, *CSV_TYPES, "text/plain")
     if (has_records or name == JSON) if settings.sagemaker_batch else (has_records and accept in JSON_LINES_TYPES):
-        text = decode_text(await read_body(http), given.get("charset"))
-        results = await _answer_each(exchange, _records(text, name, model, settings.sagemaker_batch), model)
+        records = _records(await read_body(http), content_type, model["task"], settings.sagemaker_batch)
+        results = await _answer_each(exchange, records, model)
         if accept == _CSV:
             return Blob(_csv([result.decode()] for result in results), _CSV)
         return Blob(b"".join(result + b"\n" for result in results), accept)
@@ -65,36 +74,43 @@ async def invocations(exchange: Exchange) -> Any:
     return Blob(_table(orjson.loads(result)) if accept == _CSV else result + b"\n", accept)
 
 
-def _records(text: str, name: str, model: dict[str, Any], in_batch: bool) -> list[Any]:
-    """An error stands for a line that cannot be read."""
-    if name in CSV_TYPES:
-        columns = ("question", "context") if model["task"] == "question-answering" else ("inputs",)
-        numbered_lines(text)  # for its limits
-        return headless_csv_inputs(text, columns) if in_batch else csv_inputs(text)
-    if name == "text/plain":
-        return [line for _, line in numbered_lines(text)]
-    require_within_limits(text, "the body")
-    with suppress(BadInput):  # a file that was not split may be one request on many lines
-        return [json_value(text, "the body")]
-    records = []
-    for _, line in numbered_lines(text):
+def _records(body: bytes, content_type: MediaType, task: str, in_batch: bool) -> list[Any]:
+    """Each line is read alone, so it does not matter where its file was cut. An error stands for a bad one."""
+    name, charset = content_type.name, content_type.parameters.get("charset")
+    with suppress(BadInput):
+        body, charset = decode_text(body, charset).encode(), None
+    if name in CSV_TYPES and not in_batch:
+        return decode_body(body, name, takes_media=False)["inputs"]
+    if name == JSON:
+        with suppress(BadInput):  # a file that was not split may be one request on many lines
+            return [json_value(decode_text(body, charset), "the body")]
+    if max(body.count(b"\n"), body.count(b"\r")) > MAX_INPUTS:
+        raise TooLarge(f"a call may hold {MAX_INPUTS} records; lower MaxPayloadInMB")
+    lines = [line for line in body.splitlines() if line.strip()]
+    columns = ("question", "context") if task == "question-answering" else ("inputs",)
+    if name in CSV_TYPES and lines and is_fixed_header(lines[0].decode(errors="replace"), columns):
+        del lines[0]
+
+    def record(line: bytes) -> Any:
         try:
-            records.append(json_value(line.removeprefix("\ufeff"), "the record"))
+            text = decode_text(line, charset)
+            if name in CSV_TYPES:
+                return csv_record(text, columns, "\t" if "tab" in name else ",")
+            return text if name == "text/plain" else json_value(text, "the record")
         except BadInput as error:
-            records.append(error)
-    return records
+            return error
+
+    return list(map(record, lines))
 
 
 async def _answer_each(exchange: Exchange, records: list[Any], model: dict[str, Any]) -> list[bytes]:
     """A bad record gets its error in its place: refusing the call would fail the rest of its file."""
-    if len(records) > MAX_INPUTS:
-        raise TooLarge(f"a call may hold {MAX_INPUTS} records, and this has {len(records)}; lower MaxPayloadInMB")
-    shared, requests, refused = toolkit.query_parameters(exchange.http), [], {}
+    read, requests, refused = toolkit.record_reader(exchange.http, model, {}), [], {}
     for index, record in enumerate(records):
         try:
             if isinstance(record, BadInput):
                 raise record
-            requests.append(toolkit.record_request(record, shared, model))
+            requests.append(read(record))
         except BadInput as error:
             refused[index] = Reply(error=error)
     replies, results = iter(await exchange.ask_each(requests)), []

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TextIO
@@ -30,23 +31,23 @@ def csv_inputs(text: str) -> list[Any]:
     return inputs
 
 
-def headless_csv_inputs(text: str, columns: Sequence[str]) -> list[Any]:
-    """For any piece of a file that was cut at line ends. Only the first has the header, so the columns are fixed."""
-    reader = csv.reader(io.StringIO(text, newline=""), strict=True)
-    inputs: list[Any] = []
+def is_fixed_header(line: str, columns: Sequence[str]) -> bool:
+    """For a file that was cut at line ends. Only its first piece has the header, so any other order is refused."""
+    names = [name.strip("\"' ") for name in _names(re.split(f"[{_DELIMITERS}]", line))]
+    if names != list(columns) and set(columns) <= set(names):
+        raise BadInput(f"in a batch transform, the CSV's columns must be exactly {','.join(columns)}")
+    return names == list(columns)
+
+
+def csv_record(line: str, columns: Sequence[str], delimiter: str) -> Any:
     try:
-        for cells in reader:
-            if not any(map(str.strip, cells)) or _names(cells) == list(columns):
-                continue
-            if len(cells) != len(columns) or sorted(_names(cells)) == sorted(columns):
-                raise BadInput(
-                    f"line {reader.line_num} of the CSV does not fit: in a batch transform, its columns must be "
-                    f"exactly {','.join(columns)}, and a text that holds a comma must be quoted"
-                )
-            inputs.append(dict(zip(columns, cells, strict=True)) if cells[1:] else cells[0])
+        cells = next(csv.reader([line], delimiter=delimiter, strict=True))
     except csv.Error:
-        raise BadInput(f"line {reader.line_num} of the CSV has a stray or unclosed quote") from None
-    return inputs
+        raise BadInput("the record has a stray or unclosed quote") from None
+    if len(cells) != len(columns):
+        wanted = f"exactly {','.join(columns)}; quote any text that holds {delimiter!r}"
+        raise BadInput(f"the record has {len(cells)} cells, and the columns must be {wanted}")
+    return dict(zip(columns, cells, strict=True)) if cells[1:] else cells[0]
 
 
 class Table:

@@ -1,5 +1,6 @@
 """The Hugging Face Inference Toolkit's protocol."""
 
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel
@@ -71,18 +72,26 @@ async def read(http: HttpRequest, model: dict[str, Any], body: Body | None = Non
     else:
         if body is None:
             body = await read_request(http, content_type, model["takes_media"])
-        request = _request(body, query_parameters(http), whole=model["reads"] == "body")
+        request = _request(body, _query(http), whole=model["reads"] == "body")
     request.accept, request.compat = accept, from_client or settings.api_inference_compat
     if model["streams"]:
         request.stream = _wants_stream(request)
     return request
 
 
-def record_request(record: Any, shared: dict[str, Any], model: dict[str, Any]) -> Request:
-    """One of a body's many records: an input, or a request of its own, whose parameters outrank the shared ones."""
-    whole = model["reads"] == "body"
-    is_request = isinstance(record, dict) and (whole or "inputs" in record)
-    return _request(record if is_request else {"inputs": record}, shared, whole)
+def record_reader(http: HttpRequest, model: dict[str, Any], parameters: dict[str, Any]) -> Callable[[Any], Request]:
+    """For a body's many records. Each is an input, or a request whose own parameters outrank the shared ones."""
+    whole, shared = model["reads"] == "body", {**_query(http), **parameters}
+
+    def read_record(record: Any) -> Request:
+        is_request = isinstance(record, dict) and (whole or "inputs" in record)
+        request = _request(record if is_request else {"inputs": record}, shared, whole)
+        request.compat = http.app.state.settings.api_inference_compat
+        if model["streams"] and _wants_stream(request):
+            raise BadInput("one of many records cannot be streamed")
+        return request
+
+    return read_record
 
 
 def _wants_stream(request: Request) -> bool:
@@ -106,7 +115,7 @@ def _request(body: Body, query: dict[str, Any], whole: bool) -> Request:
     return Request(body["inputs"], {**query, **parameters_of(body)}, rows=rows, extras=extras)
 
 
-def query_parameters(http: HttpRequest) -> dict[str, Any]:
+def _query(http: HttpRequest) -> dict[str, Any]:
     """A name that is repeated makes a list."""
     values = {name: http.query_params.getlist(name) for name in http.query_params}
     return {name: given if len(set(given)) > 1 else scalar(given[0]) for name, given in values.items()}

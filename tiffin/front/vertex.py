@@ -28,12 +28,12 @@ async def predict(exchange: Exchange) -> Any:
     if "inputs" in body and "instances" not in body:  # from rawPredict
         return await toolkit.answer(exchange, await toolkit.read(http, model, body))
 
-    instances, shared = body.get("instances"), parameters_of(body)
+    instances, read = body.get("instances"), toolkit.record_reader(http, model, parameters_of(body))
     if not isinstance(instances, list):
         raise BadInput('the body needs a list named "instances", as in {"instances": ["a text"]}')
     if len(instances) > MAX_INPUTS:
         raise TooLarge(f"a request may hold {MAX_INPUTS} instances, and this has {len(instances)}")
-    replies = await exchange.ask_each([toolkit.record_request(_unwrapped(each), shared, model) for each in instances])
+    replies = await exchange.ask_each([read(_unwrapped(each)) for each in instances])
     for index, reply in enumerate(replies):
         if reply.error:
             raise type(reply.error)(f"instances[{index}]: {reply.error}")

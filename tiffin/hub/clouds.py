@@ -1,31 +1,29 @@
 """Finds the model that a cloud has given its container."""
 
-import os
 from pathlib import Path
 
 from tiffin.errors import StartupError
-from tiffin.hub.files import is_empty
+from tiffin.hub.custom import candidates
 from tiffin.hub.storage import copied_from_storage
 from tiffin.settings import Settings
 
-_MARKS = {"config.json", "modules.json", "model_index.json", "adapter_config.json", "handler.py", "code"}
+_MARKS = {"config.json", "modules.json", "model_index.json", "adapter_config.json"}
 _MAX_DEPTH = 4
 
 
 def cloud_folder(settings: Settings) -> Path | None:
     if settings.aip_storage_uri:
-        return _model_within(copied_from_storage(settings.aip_storage_uri, settings.cache_dir))
-    if folder := settings.azureml_model_dir:
-        return folder if settings.azureml_entry_script else _model_within(folder)  # a script finds its own way
-    folder = settings.sagemaker_base_dir / "model"
-    return _model_within(folder) if os.path.isdir(folder) and not is_empty(folder) else None
+        return _model_within(copied_from_storage(settings.aip_storage_uri, settings.cache_dir), settings)
+    if folder := settings.azureml_model_dir:  # a script finds its own way
+        return folder if settings.azureml_entry_script else _model_within(folder, settings)
+    return _model_within(settings.sagemaker_base_dir / "model", settings) if settings.has_sagemaker_model else None
 
 
-def _model_within(root: Path) -> Path:
+def _model_within(root: Path, settings: Settings) -> Path:
     """Azure keeps the name of the folder that was registered, and people pack an archive with its folder."""
-    level = [root]
+    level, marks = [root], {*_MARKS, *candidates(settings)}
     for _ in range(_MAX_DEPTH):
-        found = [folder for folder in level if any((folder / name).exists() for name in _MARKS)]
+        found = [folder for folder in level if any((folder / name).exists() for name in marks)]
         if len(found) > 1:
             names = ", ".join(str(folder.relative_to(root)) for folder in found)
             raise StartupError(f"{root} holds several models ({names}); choose one with HF_MODEL_DIR")

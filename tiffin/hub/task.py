@@ -69,7 +69,8 @@ def infer_task(folder: Path, name: str, base: Path | None = None) -> str:
     reranker = _CROSS_ENCODER_KEYS & config.keys() or (one_score and "rerank" in name.lower())
     if sentence_model == "CrossEncoder" or (reranker and one_score):
         return "sentence-ranking"
-    if by_card == "sentence-similarity":
+    compiled_as = config["neuron"].get("model_type") if isinstance(config.get("neuron"), dict) else None
+    if by_card == "sentence-similarity" or str(compiled_as).endswith("transformer"):
         return "sentence-embeddings"
     if (folder / "modules.json").is_file() and by_card in (None, "feature-extraction"):
         return "sentence-embeddings"

@@ -49,6 +49,12 @@ def compiled_once(source: ModelSource, options: object, compile_into: Callable[[
             draft = folder.with_suffix(".draft")
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
-            compile_into(draft)
+            try:
+                compile_into(draft)
+            except (KeyError, ValueError) as error:  # its words for a model that it does not know
+                reason = one_line(error, 100)
+                raise StartupError(
+                    f"optimum-neuron cannot compile this model; HF_DEVICE=cpu may serve it: {reason}"
+                ) from None
             draft.rename(folder)
     return folder

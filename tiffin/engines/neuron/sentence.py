@@ -1,5 +1,6 @@
 """sentence-transformers' models. The library cannot load a compiled one, so their settings are read here."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from tiffin.engines.torch.pretrained import load_model
 from tiffin.errors import StartupError
 from tiffin.hub.files import read_json
 
+logger = logging.getLogger(__name__)
+
 
 def open_compiled_sentence_model(source: ModelSource, recipe: Recipe) -> Encoder:
     assert source.static_shape
@@ -26,7 +29,8 @@ def open_compiled_sentence_model(source: ModelSource, recipe: Recipe) -> Encoder
     stated = read_json(source.folder / "sentence_bert_config.json", {}).get("max_seq_length")
     limit = min(source.static_shape.length, stated or tokenizer.model_max_length)
     prompts = {name: prompt or "" for name, prompt in (own.get("prompts") or {}).items()}
-    facts = Facts(limit, prompts=prompts, default_prompt=prompts.get(own.get("default_prompt_name", ""), ""))
+    default_prompt = prompts.get(own.get("default_prompt_name", ""), "")
+    facts = Facts(limit, prompts=prompts, default_prompt=default_prompt, truncate_dim=own.get("truncate_dim"))
     layout = replace(read_layout(network.model, tokenizer, limit, strips=not ranks), usual_limit=limit)
     encoder = torch_encoder(network, tokenizer, layout, facts)
     width = run_apart(encoder, probes.TEXTS[:1])[0].shape[-1]
@@ -38,14 +42,17 @@ def open_compiled_sentence_model(source: ModelSource, recipe: Recipe) -> Encoder
 def _embedder(source: ModelSource) -> Network:
     from transformers import AutoConfig, AutoModel
 
+    name = source.settings.model_name
+    if any(read_json(path, {}).get("include_prompt") is False for path in source.folder.glob("*/config.json")):
+        raise StartupError(f"the pooling of {name} skips the prompt, which Inferentia cannot; HF_DEVICE=cpu can")
+    if is_compiled(source.folder) and not (source.folder / "config_sentence_transformers.json").is_file():
+        logger.warning("If %s had prompts, copy its config_sentence_transformers.json beside the compiled model", name)
     config = AutoConfig.from_pretrained(source.folder, **from_pretrained_options(source))
     if not is_compiled(source.folder) or str(config.neuron.get("model_type")).endswith("transformer"):
         run = open_traced(source, "NeuronSentenceTransformers", "feature-extraction", "sentence_transformers")
         return Network(hollow_model(AutoModel, config), lambda _, inputs: run(inputs)["sentence_embedding"])
     if (source.folder / "modules.json").is_file():
-        raise StartupError(
-            f"{source.settings.model_name} was compiled without its pooling; use --library sentence_transformers"
-        )
+        raise StartupError(f"{name} was compiled without its pooling; serve the original model")
     return Network(load_model(source, ["AutoModel"]), _mean_of_tokens)  # as the library does with a bare model
 
 
