@@ -13,7 +13,7 @@ serve: $(VENV)/installed
 	@[ -n "$$HF_MODEL_ID$$HF_MODEL_DIR" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); exec $(BIN)/bentoml serve $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest $(ARGS)
 
 test-all: NEURON_TESTS += $(patsubst %,tests/test_%.py,architectures fetch search recorded language_models)
 test-all: $(VENV)/installed test-neuron
