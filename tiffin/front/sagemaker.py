@@ -17,6 +17,7 @@ from tiffin.front.bodies import CSV_TYPES, JSON_LINES_TYPES, decode_body
 from tiffin.front.exchange import Exchange, json_route, model_route
 from tiffin.front.jsons import json_value
 from tiffin.front.media import MediaType, answer_type, decode_text, media_type, read_body
+from tiffin.front.openapi import takes
 from tiffin.front.results import to_json
 from tiffin.front.tables import csv_record, is_fixed_header
 from tiffin.jobs.sinks import csv_cell
@@ -49,6 +50,7 @@ async def execution_parameters(exchange: Exchange) -> dict[str, Any]:
     }
 
 
+@takes(toolkit.InputsBody)
 @model_route()
 async def invocations(exchange: Exchange) -> Any:
     http, settings, model = exchange.http, exchange.gateway.settings, await exchange.description()

@@ -17,14 +17,14 @@ from tiffin.messages import JSON, Blob, Request
 from tiffin.settings import Settings
 
 
-class _Body(BaseModel):
+class InputsBody(BaseModel):
     """CSV, plain text, JSON Lines, forms and files are read too."""
 
     inputs: str | list[Any] | dict[str, Any]
     parameters: dict[str, Any] | None = None
 
 
-@takes(_Body)
+@takes(InputsBody)
 @model_route()
 async def predict(exchange: Exchange) -> Any:
     """The model's task, in the Inference Toolkit's shapes."""
