@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 EDITABLE ?= -e
-NEURON_TESTS = tests/test_neuron.py tests/test_tasks.py tests/test_openai.py
+NEURON_TESTS = tests/test_neuron.py tests/test_tasks.py -k "not onnx"
 NEURON_VENV = $(VENV)-neuron
 SITE = import sysconfig; print(sysconfig.get_path('purelib'))
 DEFAULT_MODEL = distilbert/distilbert-base-uncased-finetuned-sst-2-english
@@ -15,7 +15,7 @@ serve: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/python -m pytest $(ARGS)
 
-test-all: NEURON_TESTS += $(patsubst %,tests/test_%.py,architectures fetch search recorded language_models)
+test-all: NEURON_TESTS = $(patsubst %,tests/test_%.py,neuron tasks openai architectures fetch search recorded language_models)
 test-all: $(VENV)/installed test-neuron
 	$(BIN)/python -m pytest -m "" $(ARGS)
 

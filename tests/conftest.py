@@ -10,7 +10,7 @@ from benchmarks.servers import BENTOML, ROOT
 from tests import tiny_media_models, tiny_models
 from tests.containers import only_bento
 from tests.language import Reference
-from tests.support import MINILM, RESNET, SMOL, SST2, WHISPER, Loaded, serving
+from tests.support import MINILM, RESNET, SMOL, SST2, WHISPER, Exports, Loaded, serving
 from tiffin.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -26,6 +26,10 @@ for name in Settings.model_fields.keys() - {
 }:
     os.environ.pop(name.upper(), None)
 os.environ["HF_DEVICE"] = "cpu"
+
+
+def pytest_configure(config):
+    Exports.every = config.option.markexpr != "not slow"
 
 
 @pytest.fixture(scope="session")

@@ -43,6 +43,17 @@ TEXTS = [
 ]
 
 
+class Exports:
+    """Each takes half a minute. So the quick run serves these with torch, and `make test-all` with ONNX."""
+
+    every = True
+
+    @classmethod
+    def engine(cls, model, task=None):
+        spared = model in (NER, RESNET) or task in ("feature-extraction", "zero-shot-classification")
+        return "torch" if spared and not cls.every else "auto"
+
+
 class Answer(NamedTuple):
     status: int
     headers: http.client.HTTPMessage
@@ -133,7 +144,7 @@ def frozen(server):
 
 @contextmanager
 def serving(model, **env):
-    with Server({"HF_MODEL_ID": str(model), **env}) as server:
+    with Server({"HF_MODEL_ID": str(model), "TIFFIN_ENGINE": Exports.engine(model), **env}) as server:
         server.wait_until_ready()
         yield server
 
@@ -153,6 +164,7 @@ class Loaded:
     """A model in this process, with no server."""
 
     def __init__(self, model, task=None, **settings):
+        settings.setdefault("tiffin_engine", Exports.engine(model, task))
         self.settings = Settings(hf_model_id=str(model), hf_task=task, **settings)
         self.handler, self.info = load_handler(self.settings)
 

@@ -121,6 +121,7 @@ def test_a_chat_batch(chat_server, smol_reference):
     assert said == [smol_reference.text(chat, 5) for chat in chats]
 
 
+@pytest.mark.slow
 def test_a_kill_a_cancel_and_an_expiry(tmp_path):
     model, env = echo_model(tmp_path / "model"), {"TIFFIN_DATA_DIR": str(tmp_path / "data")}
     with serving(model, **env) as server:

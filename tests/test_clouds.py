@@ -216,6 +216,7 @@ def test_azure_ml(bento, azure, pipeline):
         assert call(server, {"inputs": SHORT}, "/score").json == close_to(pipeline(SHORT))
 
 
+@pytest.mark.slow
 def test_azure_ml_with_a_scoring_script(bento, azure, pipeline):
     script = {"AML_APP_ROOT": str(ROOT / "examples"), "AZUREML_ENTRY_SCRIPT": "azure_script/score.py"}
     with ready(container(bento, azure | script), "/") as server:

@@ -211,10 +211,11 @@ def test_pinned_requirements_are_installed_once_and_for_the_runner_alone():
     ("name", "wanted"),
     [
         ("batched_handler", b'{"label":"POSITIVE"}'),
-        pytest.param("legacy_pipeline", b'{"happy":true}', marks=pytest.mark.slow),
-        pytest.param("sagemaker_hooks", b"POSITIVE", marks=pytest.mark.slow),
+        ("legacy_pipeline", b'{"happy":true}'),
+        ("sagemaker_hooks", b"POSITIVE"),
     ],
 )
+@pytest.mark.slow
 def test_an_example_runs_as_it_says(name, wanted):
     server, request = example_server(name)
     with server:

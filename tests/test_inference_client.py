@@ -41,6 +41,7 @@ def test_text(client, tiny):
     assert client(tiny("tapas")).table_question_answering({"A": ["x"]}, "What?").aggregator
 
 
+@pytest.mark.slow
 def test_generated_text(client):
     translator = client(T5, "translation_en_to_fr")
     assert translator.translation("Good morning.", src_lang="en", tgt_lang="de").translation_text == "Guten Morgen."
@@ -51,6 +52,7 @@ def test_generated_text(client):
     )
 
 
+@pytest.mark.slow
 def test_sound(client, tiny, transcriber):
     file = MEDIA / "welcome.wav"
     for audio in (file, file.read_bytes()):

@@ -77,7 +77,11 @@ def test_only_the_runner_holds_model_libraries(classifier):
         ({"WORKERS": "many"}, "WORKERS='many' is not valid"),
         ({"HF_MODEL_DIR": "/no/such/folder"}, "set HF_MODEL_ID"),
         ({"HF_MODEL_ID": "not an id"}, "not a Hub id"),
-        ({"HF_MODEL_ID": SST2, "HF_TASK": "classify", "WORKERS": "2"}, "set HF_TASK to one of"),
+        pytest.param(
+            {"HF_MODEL_ID": SST2, "HF_TASK": "classify", "WORKERS": "2"},
+            "set HF_TASK to one of",
+            marks=pytest.mark.slow,
+        ),
         ({"HF_MODEL_ID": "acme/absent", "HF_HUB_OFFLINE": "1", "BENTOML_CONTAINERIZED": "true"}, "no whole copy"),
     ],
 )

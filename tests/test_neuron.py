@@ -37,7 +37,12 @@ def chip(tmp_path_factory):
 @pytest.fixture
 def on_chip(chip, tmp_path):
     fake_chip.traced_shapes.clear()
-    own = {"hf_device": "auto", "neuron_rt_visible_cores": "0-1", "tiffin_cache_dir": tmp_path / "cache"}
+    own = {
+        "hf_device": "auto",
+        "tiffin_engine": "auto",
+        "neuron_rt_visible_cores": "0-1",
+        "tiffin_cache_dir": tmp_path / "cache",
+    }
     return lambda model, task=None, **settings: Loaded(model, task, **{**own, **settings})
 
 

@@ -55,6 +55,7 @@ def test_a_bento_serves_by_tag_with_the_checkout_gone(bento, tmp_path):
         assert {runner.environ()["NEURON_RT_VISIBLE_CORES"] for runner in runners} == {"0-1", "2-3"}
 
 
+@pytest.mark.slow
 def test_a_baked_bento_starts_with_no_network_and_no_export(tiny_classifier, tmp_path):
     folder = shutil.copytree(tiny_classifier, tmp_path / "model")
     (folder / ".env").write_text("HF_TOKEN=hf_secret")
@@ -102,6 +103,7 @@ def test_the_installed_command_serves_from_any_folder(tiny_classifier, tmp_path)
     assert_the_command_serves(Path(sys.executable).with_name("tiffin"), tmp_path / "work", tiny_classifier)
 
 
+@pytest.mark.slow
 def test_a_wheel_claims_one_name(tmp_path):
     run(sys.executable, *PIP, "--no-deps", "-t", tmp_path, ROOT)
     assert {path.name.split("-")[0] for path in tmp_path.iterdir()} == {"bin", "tiffin"}

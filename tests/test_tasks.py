@@ -53,7 +53,7 @@ def test_classification(loaded, classify, engine, inputs, parameters):
     assert loaded(SST2, tiffin_engine=engine).ask(inputs, **parameters) == close_to(wanted)
 
 
-@engines
+@pytest.mark.parametrize("engine", [pytest.param("onnx", marks=pytest.mark.slow), "torch"])
 @pytest.mark.parametrize("inputs", ["Green tea", TEXTS[:4]])
 @pytest.mark.parametrize(
     "tokenize_kwargs",

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, pipeline
 
 from tests import tiny_models
 from tests.old_answers import old_answers
-from tests.support import NER, SQUAD, T5, Loaded, as_json, assert_answers, close_to, refusal
+from tests.support import NER, SQUAD, T5, Exports, Loaded, as_json, assert_answers, close_to, refusal
 from tiffin.messages import Request
 
 MLM = "distilbert/distilbert-base-uncased"
@@ -29,7 +29,7 @@ def test_entities(loaded):
     ]
     reference = pipeline("ner", NER, device="cpu")
     assert_answers(loaded(NER), cases, [reference(x, **own) for x, own in cases], sharing="any")
-    assert loaded(NER).info["engine"] == "onnx"
+    assert loaded(NER).info["engine"] == ("onnx" if Exports.every else "torch")
 
 
 @pytest.mark.parametrize("strategy", ["none", "simple", "first"])
@@ -120,7 +120,7 @@ def test_zero_shot(tiny):
         (STORY, {"candidate_labels": ["books"], "hypothesis_template": "{{It}} is {}."}),
     ]
     reference = pipeline("zero-shot-classification", tiny("bart_nli"), device="cpu")
-    model = Loaded(tiny("bart_nli"), "zero-shot-classification", tiffin_engine="onnx")
+    model = Loaded(tiny("bart_nli"), "zero-shot-classification", tiffin_engine="onnx" if Exports.every else "torch")
     assert_answers(model, cases, [reference(x, **own) for x, own in cases], sharing="any")
     assert "'candidate_labels' is required" in refusal(model, "a")
     for template in ("none", "{:>999999999}", "{0.__class__}", "{} {}", "{", "{label}"):

@@ -32,7 +32,9 @@ def compare(name, task, cases, sharing, **options):
     return model
 
 
-@pytest.mark.parametrize(("name", "engine"), [(RESNET, "onnx"), ("timm/resnet18.a1_in1k", "torch")])
+@pytest.mark.parametrize(
+    ("name", "engine"), [pytest.param(RESNET, "onnx", marks=pytest.mark.slow), ("timm/resnet18.a1_in1k", "torch")]
+)
 def test_classification(name, engine):
     cases = [(IMAGES[0], {}), (IMAGES[1:], {"top_k": 2}), (IMAGES[1], {"function_to_apply": "none"})]
     compare(name, "image-classification", cases, "equal", tiffin_engine=engine)
