@@ -1,6 +1,7 @@
 """The two BentoML services. This file only wires them up; docs/architecture.md traces a request."""
 
 import asyncio
+import gc
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
@@ -112,6 +113,7 @@ class Front:
         self.batches = app.state.batches = Batches(app, Store(settings.data_dir))
         self.beat = asyncio.create_task(watchdog.keep_beating(settings))
         shutdown.drain_first(settings, self.gateway.admission.drain)
+        gc.freeze()  # or each full collection holds every caller while it walks the libraries' objects
 
     async def __is_ready__(self) -> bool:
         return self.gateway.state == "ready"

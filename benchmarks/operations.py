@@ -3,6 +3,7 @@
 Usage: python -m benchmarks.operations [soak|overload|kills|sigterms|idle]...
 """
 
+import gc
 import json
 import statistics
 import sys
@@ -49,6 +50,7 @@ def _listed(outcomes: Counter[str]) -> str:
 
 def soak() -> None:
     subject = _embeddings()
+    gc.freeze()
     with Server(_MINILM) as server:
         server.wait_until_ready()
         tally = uvloop.run(trials.soak(server, subject, clients=256, seconds=600))
@@ -59,6 +61,7 @@ def soak() -> None:
 
 def overload() -> None:
     subject, seconds = _labels(), 30
+    gc.freeze()  # a collection of the reference library's objects would count as the server's delay
     row("Peak/s", "Offered/s", "Goodput/s", "Share", "Refusals p50 / p99 / max, ms", "Outcomes", header=True)
     with Server({**_SST2, "TIFFIN_MAX_QUEUE": "64"}) as server:
         server.wait_until_ready()
