@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+import urllib.request
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -72,16 +73,17 @@ async def soak(server: Server, subject: Subject, clients: int, seconds: float) -
             outcome = await one(client)
             tally.outcomes[outcome] += 1
 
-    async def keep_probing(client: aiohttp.ClientSession) -> None:
+    def keep_probing() -> None:
+        """On a thread, as a kubelet is apart from the callers: in their loop it would wait for their checks too."""
         while (sent := time.monotonic()) < end:
-            async with client.get(server.url + "/health", raise_for_status=True):
-                tally.probe_seconds.append(time.monotonic() - sent)
+            urllib.request.urlopen(server.url + "/health", timeout=_PATIENCE_SECONDS).close()
+            tally.probe_seconds.append(time.monotonic() - sent)
             if len(tally.probe_seconds) % 10 == 1:
                 tally.resident_bytes.append(resident_bytes(server))
-            await asyncio.sleep(0.1)
+            time.sleep(0.1)
 
-    async with session() as client, session() as prober:
-        await asyncio.gather(keep_probing(prober), *(keep_asking(client) for _ in range(clients)))
+    async with session() as client:
+        await asyncio.gather(asyncio.to_thread(keep_probing), *(keep_asking(client) for _ in range(clients)))
     return tally
 
 
