@@ -4,7 +4,6 @@ BIN = $(VENV)/bin
 EDITABLE ?= -e
 NEURON_TESTS = tests/test_neuron.py tests/test_tasks.py -k "not onnx"
 NEURON_VENV = $(VENV)-neuron
-SITE = import sysconfig; print(sysconfig.get_path('purelib'))
 DEFAULT_MODEL = distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
 .PHONY: serve test test-all test-neuron lint bench gpu-check bento
@@ -51,10 +50,11 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install -c constraints.txt $(EDITABLE) ".[dev]"
 	touch $@
 
-# Laid over the first, so that only what differs is installed.
+# It starts as links to the first's files, so that only what differs is installed.
 $(NEURON_VENV)/installed: $(VENV)/installed
 	$(PYTHON) -m venv --clear $(NEURON_VENV)
-	$(BIN)/python -c "$(SITE)" > "$$($(NEURON_VENV)/bin/python -c "$(SITE)")/under.pth"
+	rm -r $(NEURON_VENV)/lib && cp -Rl $(VENV)/lib $(NEURON_VENV)/lib
+	$(NEURON_VENV)/bin/python -m pip uninstall -y kernels  # transformers would import it, and it needs a newer Hub
 	grep -v transformers constraints.txt > $(NEURON_VENV)/constraints.txt
 	$(NEURON_VENV)/bin/python -m pip install -c $(NEURON_VENV)/constraints.txt -e ".[neuron]"
 	touch $@
