@@ -179,6 +179,7 @@ def test_a_sagemaker_batch_transform(bento, tiny_classifier, pipeline, tmp_path)
         assert all(x in each["error"] for x, each in zip(("quote", "2 cells", "utf-8"), results[3:6], strict=True))
         assert lines(invoke(server, "a, b\n", "text/tab-separated-values")) == close_to([pipeline("a, b")])
         assert len(lines(invoke(server, '{"inputs": ["cut\n' * 80, "application/json"))) == 80
+        assert "first line" in lines(invoke(server, "A title\ninputs\na", "text/csv"))[1]["error"]
         assert invoke(server, "\n", "text/csv")[::2] == (200, b"")
         for header in ("id,inputs", "id;inputs", "id\tinputs"):
             assert "exactly inputs" in invoke(server, f"{header}\n1,a", "text/csv").json["error"]

@@ -44,6 +44,8 @@ def csv_record(line: str, columns: Sequence[str], delimiter: str) -> Any:
         cells = next(csv.reader([line], delimiter=delimiter, strict=True))
     except csv.Error:
         raise BadInput("the record has a stray or unclosed quote") from None
+    if cells == list(columns):
+        raise BadInput("this is the header, which must be the first line; those above it were taken as records")
     if len(cells) != len(columns):
         wanted = f"exactly {','.join(columns)}; quote any text that holds {delimiter!r}"
         raise BadInput(f"the record has {len(cells)} cells, and the columns must be {wanted}")
