@@ -261,7 +261,7 @@ def test_task_copies_are_bounded_and_the_least_recently_used_goes():
             return call(server, {"inputs": "Thank you."}, f"/pipeline/{task}")
 
         own = processes(server, "runner")
-        assert ask("translation_en_to_de").json == [{"translation_text": "Danke."}]
+        assert ask("translation_en_to_de").json == [{"translation_text": "Vielen Dank."}]  # as transformers 4.57
         for task in ("translation_en_to_fr", "translation_en_to_ro", "translation_en_to_de", "text2text-generation"):
             assert ask(task).status == 200
         assert len(processes(server, "runner")) == 4 and own[0] in processes(server, "runner")
