@@ -171,8 +171,9 @@ class WhisperRecognition(Recognizer):
     def _decoded(self, outputs: list[Any], timestamps: bool | str, with_language: bool) -> dict[str, Any]:
         import torch
 
+        zero = self._model.generation_config.no_timestamps_token_id + 1
+        outputs = [output | _on_one_clock(output, zero) for output in outputs]
         if with_language:  # the tokenizer reads it from the tokens
-            outputs = [dict(output) for output in outputs]
             for output in outputs:
                 language = self._tokenizer.convert_tokens_to_ids(output["language"])
                 for name, first in (("tokens", language), ("token_timestamps", 0)):
@@ -185,9 +186,36 @@ class WhisperRecognition(Recognizer):
             own, more = self._tokenizer._decode_asr(joined, **options)
             text += own
             # Only the recording's last words may lack an end.
-            end = None if joined[-1] is outputs[-1] else joined[-1]["stride"][0]
+            length = joined[-1]["start"] + joined[-1]["stride"][0] - joined[0]["start"]
+            end = None if joined[-1] is outputs[-1] else length
             chunks += [_shifted(chunk, joined[0]["start"], end) for chunk in more.get("chunks", ())]
+        if timestamps and len(outputs) > 1:
+            _put_in_order(chunks, outputs[-1]["start"] + outputs[-1]["stride"][0])
         return {"text": text, "chunks": chunks} if timestamps or with_language else {"text": text}
+
+
+def _on_one_clock(output: dict[str, Any], zero: int) -> dict[str, Any]:
+    """Where `generate` went back for a window's last words, their times start again, which the joining misreads."""
+    given: list[int] = output["tokens"][0].tolist()
+    tokens, offset = output["tokens"].clone(), 0
+    kept = [True] * len(given)
+    for at, token in enumerate(given):
+        if at >= 2 and min(given[at - 2 : at + 1]) >= zero:  # an end, the place to go back to, and the new start
+            offset += given[at - 1] - zero
+            kept[at - 1] = False
+        if token >= zero:
+            tokens[0, at] += offset
+    moved = output | {"tokens": tokens}
+    return {name: moved[name][:, kept] for name in ("tokens", "token_timestamps") if name in moved}
+
+
+def _put_in_order(chunks: list[dict[str, Any]], seconds: float) -> None:
+    """Two windows may disagree on when the same words were said."""
+    reached = 0.0
+    for chunk in chunks:
+        for at, time in enumerate(chunk["timestamp"]):
+            if time is not None:
+                chunk["timestamp"][at] = reached = round(min(max(time, reached), seconds), 2)
 
 
 def _overlapping_runs(outputs: list[Any], timed: bool) -> list[list[Any]]:

@@ -50,13 +50,40 @@ def test_german_stays_german_unless_asked(loaded):
     assert "does not know the language" in refusal(loaded(WHISPER), sent(CLIPS[2]), language="elvish")
 
 
-@pytest.mark.parametrize("name", [WHISPER, WAV2VEC2])
-@pytest.mark.slow
-def test_a_long_recording_is_heard_to_its_last_words(loaded, name):
+def long_recording():
     pause = np.zeros(5 * 16000, np.float32)
     parts = [samples("long.mp3"), pause, samples("station.mp3"), pause, samples("meeting.flac")]
     parts.append(np.zeros(max(16000, 69 * 16000 - sum(map(len, parts))), np.float32))
-    text = loaded(name).ask(sent(np.concatenate([*parts, CLIPS[0][:12800]])))["text"].lower().strip(" .!")
+    return np.concatenate([*parts, CLIPS[0][:12800]])
+
+
+@pytest.mark.parametrize("unit", [True, "word"])
+@pytest.mark.slow
+def test_a_long_recordings_times_run_in_order_near_those_of_the_librarys_sequential_mode(loaded, unit):
+    sound = as_pcm(long_recording())
+    chunks = loaded(WHISPER).ask(sent(sound), return_timestamps=unit)["chunks"]
+    times = [time for chunk in chunks for time in chunk["timestamp"] if time is not None]
+    assert times == sorted(times) and times[-1] <= len(sound) / 16000
+    reference = pipeline("automatic-speech-recognition", WHISPER, device="cpu")
+    wanted = reference(sound, return_timestamps=unit, num_beams=1)["chunks"]
+
+    def span(heard, mark):
+        return next(chunk["timestamp"] for chunk in heard if mark in chunk["text"].lower())
+
+    # The two break sentences in different places, so ours need only cover the middle of the library's.
+    middles = {mark: np.mean(span(wanted, mark)) for mark in ("weekly", "manager", "august", "message", "station")}
+    # The library misplaces the sentence after the second pause, but we know where it was put.
+    before, own = len(samples("long.mp3")) + len(samples("station.mp3")) + 10 * 16000, len(samples("meeting.flac"))
+    middles["report"] = (before + own / 2) / 16000
+    for mark, middle in middles.items():
+        start, end = span(chunks, mark)
+        assert start - 1 <= middle <= end + 1 and end - start < 10, mark
+
+
+@pytest.mark.parametrize("name", [WHISPER, WAV2VEC2])
+@pytest.mark.slow
+def test_a_long_recording_is_heard_to_its_last_words(loaded, name):
+    text = loaded(name).ask(sent(long_recording()))["text"].lower().strip(" .!")
     marks = [
         "weekly",
         "next month",
