@@ -2,13 +2,14 @@
 
 import asyncio
 import re
-from itertools import islice
+from itertools import islice, pairwise
 
 import pytest
 from bentoml._internal.marshal.dispatcher import CorkDispatcher
 
 from benchmarks.texts import distinct_texts
 from tests.support import MINILM, call, call_all, close_to, eventually, get, metric, processes, receive, send, serving
+from tiffin.front.merging import MergedCalls
 from tiffin.glue import PromptDispatcher
 from tiffin.settings import Settings
 
@@ -72,6 +73,28 @@ def test_a_lone_call_is_released_at_once_whatever_was_learned():
         return answer.result()
 
     assert asyncio.run(ticks_until_answered()) == [(0, 1, b"")]
+
+
+def test_a_merged_calls_replies_leave_room_for_other_work():
+    class Echo:
+        async def call(self, api, requests=(), numbers=()):
+            await asyncio.sleep(0)
+            return [body for _, _, body in requests]
+
+    async def run():
+        calls = MergedCalls(Echo(), "predict", {}, lambda: 1, 256)
+        sent = [asyncio.create_task(calls.send((number, 1, b"%d" % number))) for number in range(200)]
+        answered = [0]
+        while answered[-1] < len(sent):
+            await asyncio.sleep(0)
+            answered.append(sum(each.done() for each in sent))
+            if answered[-1] > 50:
+                sent[150].cancel()  # it leaves while its reply waits for a turn
+        assert max(after - before for before, after in pairwise(answered)) <= 4
+        assert sent.pop(150).cancelled()
+        assert [each.result() for each in sent] == [b"%d" % number for number in range(200) if number != 150]
+
+    asyncio.run(asyncio.wait_for(run(), 60))
 
 
 def test_the_cap_and_the_wait_steer_batches_and_the_numbers_show_it():

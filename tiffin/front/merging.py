@@ -13,6 +13,8 @@ from tiffin.errors import Unavailable
 from tiffin.front.calls import ModelService
 from tiffin.messages import Parcel
 
+_REPLIES_PER_TURN = 2
+
 
 class _Waiting(NamedTuple):
     parcel: Parcel
@@ -84,11 +86,18 @@ class MergedCalls:
 
     def _end_merged_call(self, group: list[_Waiting], call: asyncio.Task[list[bytes]]) -> None:
         self._hand_on_call()
+        self._deliver(group, call, 0)
+
+    def _deliver(self, group: list[_Waiting], call: asyncio.Task[list[bytes]], start: int) -> None:
+        """A few in each turn of the loop. Writing hundreds of responses in one would hold up probes and refusals."""
         error = Unavailable("the server is stopping") if call.cancelled() else call.exception()
-        for position, (_, reply) in enumerate(group):
+        end = start + _REPLIES_PER_TURN
+        for position, (_, reply) in enumerate(group[start:end], start):
             if reply.cancelled():
                 continue
             if error:
                 reply.set_exception(error)
             else:
                 reply.set_result(call.result()[position])
+        if end < len(group):
+            call.get_loop().call_soon(self._deliver, group, call, end)
