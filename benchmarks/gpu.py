@@ -16,36 +16,15 @@ import tokenizers
 import torch
 import transformers
 
+from benchmarks.in_process import Engine
 from benchmarks.tables import row, spread
-from tiffin.messages import Reply, Request, TokenIds
-from tiffin.runner.load import load_handler
-from tiffin.runner.work import Work
-from tiffin.settings import offline_settings
+from tiffin.messages import Request, TokenIds
 
 _WORDS = 8000
 _ROUNDS = 3
 _BERT = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12}
 _DECODER = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_hidden_layers": 16}
 _TINY = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
-
-
-class Engine:
-    """As in a runner, without its process."""
-
-    def __init__(self, folder: Path, placement: dict[str, Any]) -> None:
-        chosen = {"hf_model_id": str(folder), "hf_model_dir": None, "hf_task": None, "tiffin_engine": "torch"}
-        self._handler, self.info = load_handler(offline_settings(**chosen, **placement))
-
-    def answer(self, requests: list[Request]) -> list[Any]:
-        replies: dict[int, Reply] = {}
-        work = Work(self._handler, self.info["task"], 64, replies.__setitem__, lambda _: None)
-        for number, request in enumerate(requests):
-            work.submit(number, request)
-        while work.delay() is not None:
-            work.step()
-        if error := next((reply.error for reply in replies.values() if reply.error), None):
-            raise error
-        return [replies[number].result for number in range(len(requests))]
 
 
 class Trial:
@@ -106,7 +85,7 @@ class Trial:
         model_class(config).to(self._dtype).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         model = model_class.from_pretrained(folder, dtype=self._dtype).to(self._device)
-        return model, tokenizer, Engine(folder, placement)
+        return model, tokenizer, Engine(str(folder), placement | {"tiffin_engine": "torch"})
 
     def _ids(self, least: int, most: int) -> list[int]:
         return self._chance.integers(3, _WORDS, self._chance.integers(least, most)).tolist()

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from tiffin.engines.onnx.cache import BAKED_CACHE, LIBRARIES, release
+from tiffin.engines.exports.cache import BAKED_CACHE, LIBRARIES, NAMES, release
 from tiffin.errors import StartupError, TiffinError
 from tiffin.hub.custom import find_custom_code
 from tiffin.hub.fetch import base_model_folder, model_folder
@@ -61,8 +61,8 @@ def bake(model: str, task: str | None, folder: Path, exports: bool) -> None:
         _copy_model(base, place, settings)
     if exports and not find_custom_code(folder, settings):
         load_handler(settings.model_copy(update={"hf_model_dir": folder, "tiffin_cache_dir": folder / BAKED_CACHE}))
-        for path in (*(folder / BAKED_CACHE).glob("*"), *(folder / BAKED_CACHE).glob("onnx/*.lock")):
-            if path.name != "onnx":  # such as machine code for this CPU
+        for path in (*(folder / BAKED_CACHE).glob("*/*.lock"), *(folder / BAKED_CACHE).glob("*")):
+            if path.name not in NAMES:  # such as machine code for this CPU
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
     stated = settings.model_dump(include={"hf_model_id", "hf_task", "hf_revision", "hf_trust_remote_code"})
     stated |= {"hf_model_id": original.name} if Path(model).is_dir() else {}
@@ -89,7 +89,7 @@ def build(file: dict[str, Any], model: str | None, task: str | None, exports: bo
         if model:
             bake(model, task, context / BAKED, exports)
             file["include"].append(f"/{BAKED}/")
-            if (context / BAKED / BAKED_CACHE / "onnx").is_dir():  # an export is for these releases alone
+            if any((context / BAKED / BAKED_CACHE).glob("*")):  # an export is for these releases alone
                 file["python"]["packages"] += [f"{name}=={release(name)}" for name in LIBRARIES]
         (context / "bentofile.yaml").write_text(yaml.safe_dump(file))
         # The services' options are frozen into the bento, so none of the builder's settings may reach them.

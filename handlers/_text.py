@@ -13,7 +13,7 @@ from tiffin.engines.parts import load_part
 from tiffin.engines.tokens import Text, TokenOptions
 from tiffin.errors import BadInput
 from tiffin.runner.handler import Handler, Item, State
-from tiffin.runner.plan import CPU_COSTS, GPU_COSTS
+from tiffin.runner.plan import CPU_COSTS, GPU_COSTS, PACKED_COSTS
 
 from ._parameters import PromptParameters
 
@@ -37,6 +37,8 @@ class EncoderHandler(Handler[State]):
         self.facts = self.encoder.facts
         self.source = source
         self.costs = CPU_COSTS if source.device == "cpu" else GPU_COSTS
+        if self.encoder.engine == "numba":
+            self.costs = PACKED_COSTS
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -54,7 +54,8 @@ class Seq2Seq(TappedHandler[Asked]):
         self._model = load_model(source, ["AutoModelForSeq2SeqLM"])
         self._tokenizer = load_part(source, "tokenizer")
         require_vocabulary(self._tokenizer, source.folder)
-        self.sharing = GenerationSharing(self._model, self._tokenizer)
+        self.sharing = sharing = GenerationSharing(self._model, self._tokenizer, source=source)
+        self._tuned = sharing.tuned
         config = self._model.config
         own = getattr(config, "max_encoder_position_embeddings", None) or self.sharing.positions
         self._limit = own or (_LONG_T5_LIMIT if config.model_type == "longt5" else _LIMIT_WITHOUT_POSITIONS)
@@ -75,7 +76,7 @@ class Seq2Seq(TappedHandler[Asked]):
         return task == self.source.task
 
     def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "max_input_length": self._limit}
+        return {**super().describe(), **self._tuned.describe(), "max_input_length": self._limit}
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
         given, single = each_input(request, ["text"], Seq2SeqParameters)

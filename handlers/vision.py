@@ -8,8 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from tiffin.engines.choice import open_onnx
-from tiffin.engines.model import ModelSource, Recipe
-from tiffin.engines.onnx.session import IMAGE_CLASSIFIER, open_graph
+from tiffin.engines.model import IMAGE_CLASSIFIER, ModelSource, Recipe
 from tiffin.errors import BadInput
 from tiffin.media.images import image_base64, read_detailed_image, read_image
 
@@ -67,6 +66,8 @@ class ImageClassification(ImagePipeline):
     parameters = RankedParameters
 
     def load(self, source: ModelSource) -> None:
+        from tiffin.engines.onnx.session import open_graph
+
         self._export, self._engine_reason = open_onnx(source, Recipe("transformers", IMAGE_CLASSIFIER), open_graph)
         super().load(source)
         if self._export:

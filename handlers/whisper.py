@@ -67,13 +67,13 @@ class WhisperRecognition(Recognizer):
 
         self._model = load_model(source, ["AutoModelForSpeechSeq2Seq"])
         self._tokenizer, self._extractor = load_part(source, "tokenizer"), load_part(source, "feature_extractor")
-        self._whisper = Whisper(self._model, self._tokenizer)
+        self._whisper = Whisper(self._model, self._tokenizer, source)
         self._names, self._codes = LANGUAGES, TO_LANGUAGE_CODE
         self.rate = self._extractor.sampling_rate
         self.costs = slow_costs(source.device)
 
     def describe(self) -> dict[str, Any]:
-        return {"engine": "torch", "batch_sharing": "any"}
+        return {**self._whisper.tuned.describe(), "batch_sharing": "any"}
 
     def check(self, parameters: WhisperParameters) -> None:
         if parameters.return_timestamps == "char":

@@ -50,7 +50,7 @@ class Exports:
 
     @classmethod
     def engine(cls, model, task=None):
-        spared = model in (NER, RESNET) or task in ("feature-extraction", "zero-shot-classification")
+        spared = model == RESNET or task == "zero-shot-classification"
         return "torch" if spared and not cls.every else "auto"
 
 

@@ -167,6 +167,7 @@ def test_a_remote_sentence_module_is_not_imported_unless_trusted(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["all-mpnet-base-v2", "paraphrase-multilingual-MiniLM-L12-v2"])
 def test_larger_models_take_the_tuned_path(name):
-    model = Loaded(f"sentence-transformers/{name}", tiffin_engine="onnx")
+    model = Loaded(f"sentence-transformers/{name}")
+    assert model.info["engine"] == "numba"
     reference = SentenceTransformer(f"sentence-transformers/{name}", device="cpu")
     assert model.ask(TEXTS) == close_to({"embeddings": reference.encode(TEXTS)})

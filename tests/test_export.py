@@ -11,8 +11,9 @@ import torch
 from benchmarks.servers import ROOT
 from tests import tiny_models
 from tests.support import Loaded, close_to
+from tiffin.engines.exports import cache
+from tiffin.engines.exports import main as export
 from tiffin.engines.model import ModelSource, Recipe
-from tiffin.engines.onnx import cache, export
 from tiffin.errors import StartupError
 from tiffin.settings import Settings
 
@@ -22,7 +23,7 @@ RECIPE = Recipe("transformers", "AutoModelForSequenceClassification")
 @pytest.fixture(scope="module")
 def finished_export(tiny_classifier, tmp_path_factory):
     settings = Settings(tiffin_cache_dir=tmp_path_factory.mktemp("cache"))
-    with cache.exported(ModelSource(tiny_classifier, "cpu", 1, settings), RECIPE) as folder:
+    with cache.exported(ModelSource(tiny_classifier, "cpu", 1, settings), RECIPE, "onnx") as folder:
         return folder
 
 
@@ -31,7 +32,7 @@ def exports(monkeypatch, finished_export):
     """The folders that were exported to. Each gets a copy of one real export, which saves its seconds."""
     folders = []
 
-    def copy_export(_source, _recipe, folder):
+    def copy_export(_source, _recipe, _kind, folder):
         folders.append(folder)
         shutil.copytree(finished_export, folder, dirs_exist_ok=True)
         return {}
@@ -98,7 +99,7 @@ def test_a_graph_that_is_wrong_only_at_the_longest_length_is_rejected(tiny_class
 
     monkeypatch.setattr(export, "open_torch", open_with_hidden_branch)
     folder = tiny_models.save(tmp_path / "model", "BertForSequenceClassification", max_position_embeddings=512)
-    verdict = export._verdict(ModelSource(folder, "cpu", 1, Settings()), RECIPE, tmp_path)
+    verdict = export._verdict(ModelSource(folder, "cpu", 1, Settings()), RECIPE, "onnx", tmp_path)
     assert verdict == {"failure": "the ONNX export's answers differ from torch's"}
 
 

@@ -132,24 +132,9 @@ def test_the_general_path_keeps_to_its_budget_and_merges_cohorts(tmp_path):
 def test_a_path_that_fails_its_check_gives_way(tmp_path, monkeypatch):
     forward = torch_network.TorchNetwork.forward
     monkeypatch.setattr(torch_network.TorchNetwork, "forward", lambda *given: -forward(*given))
-    monkeypatch.setattr(load, "native_obstacle", lambda _: "no AVX2")
+    monkeypatch.setattr(load, "native_obstacle", lambda *_: "no AVX2")
     model = assert_like_transformers(tiny_language_model(tmp_path, "LlamaForCausalLM"), "general")
     assert "failed its check" in model.info["engine_reason"]
-
-
-@pytest.mark.parametrize("width", [16, 32])
-def test_the_product_at_the_widths_of_avx2_and_avx512(width):
-    import numba
-
-    from tiffin.engines.generation.native.intrinsics import tile_product
-
-    product = tile_product(width)
-    run = numba.njit(lambda out, x, weights, bias: product(out, x, weights, bias, True, weights, 1))
-    x, weights, bias, out = torch.rand(5, 9), torch.rand(9, width).bfloat16(), torch.rand(width), torch.rand(5, width)
-    wanted = out + x @ weights.float() + bias
-    paired = weights.view(9, 2, -1).transpose(1, 2).reshape(9, width).view(torch.uint16)
-    run(out.numpy(), x.numpy(), paired.numpy(), bias.numpy())
-    assert torch.allclose(out, wanted, atol=1e-5)
 
 
 TOPICS = [

@@ -55,7 +55,7 @@ def test_a_cold_server_says_loading_and_keeps_the_requests_that_come_meanwhile(t
 
 def test_info_and_the_logged_curl_line(classifier):
     info = get(classifier, "/info").json
-    wanted = {"model_id": SST2, "task": "text-classification", "engine": "onnx", "max_input_length": 512}
+    wanted = {"model_id": SST2, "task": "text-classification", "engine": "numba", "max_input_length": 512}
     assert info.items() >= wanted.items()
     curl = shlex.split(next(line for line in classifier.log.splitlines() if line.startswith("  curl")))
     assert curl[1] == classifier.url
@@ -66,9 +66,9 @@ def test_info_and_the_logged_curl_line(classifier):
 def test_only_the_runner_holds_model_libraries(classifier):
     def libraries(role):
         paths = " ".join(each.path for each in processes(classifier, role)[0].memory_maps())
-        return [name for name in ("onnxruntime", "libtorch", "tokenizers") if name in paths]
+        return [name for name in ("llvmlite", "onnxruntime", "libtorch", "tokenizers") if name in paths]
 
-    assert [libraries(role) for role in ("front", "model", "runner")] == [[], [], ["onnxruntime", "tokenizers"]]
+    assert [libraries(role) for role in ("front", "model", "runner")] == [[], [], ["llvmlite", "tokenizers"]]
 
 
 @pytest.mark.parametrize(

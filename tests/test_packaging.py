@@ -75,7 +75,7 @@ def test_a_baked_bento_starts_with_no_network_and_no_export(tiny_classifier, tmp
         wanted = transformers.pipeline("text-classification", str(tiny_classifier))(LOVE["inputs"])
         assert call(server, LOVE).json == close_to(wanted)
         assert get(server, "/info").json["engine"] == "onnx"
-        assert "Exporting" not in server.log
+        assert "export" not in server.log
     with container(bento, {**env, "HF_MODEL_ID": "another/model"}) as server:
         assert server.process.wait(120) == 1 and "keeps another/model from being downloaded" in server.log
 
@@ -121,7 +121,7 @@ def test_a_clean_venv_runs_the_bento_and_then_the_package_from_git(tiny_classifi
     with container(bento, env, venv=venv) as server:
         server.wait_until_ready()
         assert len(call(server, LOVE).json["embeddings"]) == 384
-        assert get(server, "/info").json["model_id"] == MINILM and "Exporting" not in server.log
+        assert get(server, "/info").json["model_id"] == MINILM and "export" not in server.log
     run(venv / "bin/python", *PIP, f"git+{ROOT.as_uri()}")
     assert_the_command_serves(venv / "bin/tiffin", tmp_path / "work", tiny_classifier, PYTHONPATH="")
     shutil.rmtree(venv)  # gigabytes

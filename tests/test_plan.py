@@ -32,5 +32,18 @@ def test_no_other_cut_is_cheaper(sizes, costs, max_items):
     assert cost([[sizes[index] for index in batch] for batch in planned]) == cheapest
 
 
+@given(st.lists(st.integers(0, 200), max_size=60), st.integers(1, 400), st.integers(1, 12))
+def test_without_padding_each_pass_is_as_full_as_it_may_be(sizes, budget, max_items):
+    batches = plan_batches(sizes, [None] * len(sizes), Costs(budget, 0, pads=False), max_items)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(sizes)))
+    tokens = [sum(sizes[index] for index in batch) for batch in batches]
+    assert all(
+        len(batch) <= max_items and (len(batch) == 1 or own <= budget)
+        for batch, own in zip(batches, tokens, strict=True)
+    )
+    for batch, own, following in zip(batches, tokens, batches[1:], strict=False):
+        assert len(batch) == max_items or own + sizes[following[0]] > budget
+
+
 def test_short_texts_are_not_padded_to_a_long_one():
     assert plan_batches([200, 9, 10, 210, 8], [None] * 5, Costs(1024, 24), 64) == [[4, 1, 2], [0, 3]]

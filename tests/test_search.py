@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 from tiffin.engines.library import packing, search
 from tiffin.engines.library.generation import GenerationSharing
 from tiffin.engines.library.tap import Call
+from tiffin.engines.model import ModelSource
+from tiffin.settings import Settings
 
 TOKENIZER = SimpleNamespace(pad_token_id=0, eos_token_id=1, sep_token_id=None)
 options = st.fixed_dictionaries(
-    {"num_beams": st.integers(1, 4), "max_new_tokens": st.integers(1, 16)},
+    {"num_beams": st.integers(1, 4), "max_new_tokens": st.integers(1, 16) | st.just(40)},
     optional={
         "early_stopping": st.sampled_from([True, False, "never"]),
         "length_penalty": st.sampled_from([-1.0, 0.0, 2.0]),
@@ -27,39 +29,54 @@ options = st.fixed_dictionaries(
 )
 
 
-def tiny_model(kind):
-    ids = {"vocab_size": 14, "pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0, "d_model": 16}
+def tiny_model(kind, head_size):
+    ids = {
+        "vocab_size": 14,
+        "pad_token_id": 0,
+        "eos_token_id": 1,
+        "decoder_start_token_id": 0,
+        "d_model": 2 * head_size,
+    }
     if "t5" in kind:
-        sizes = {"d_ff": 16, "d_kv": 4, "num_layers": 2, "num_heads": 2}
+        sizes = {"d_ff": 24, "d_kv": head_size, "num_layers": 2, "num_heads": 3, "relative_attention_max_distance": 20}
     else:
         each = {"layers": 2, "ffn_dim": 16, "attention_heads": 2}
-        sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in each.items()} | {"init_std": 0.3}
+        sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in each.items()}
+        sizes |= {"init_std": 0.3, "scale_embedding": True}
     torch.manual_seed(0)
-    return transformers.AutoModelForSeq2SeqLM.from_config(
-        transformers.AutoConfig.for_model(kind, **ids, **sizes)
-    ).eval()
+    model = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(kind, **ids, **sizes))
+    for name, tensor in model.state_dict().items():  # ones and zeros would hide a mistake in reading them
+        if tensor.ndim == 1 or name == "final_logits_bias":
+            tensor += 0.2 * torch.randn_like(tensor)
+    return model.eval()
 
 
 def written(output):
     return [[token for token in row if token > 1 and token != 5] for row in output.tolist()]
 
 
+def cases(kinds, way):
+    return [pytest.param(kind, way, marks=[pytest.mark.slow] * (kind not in ("t5", "bart"))) for kind in kinds]
+
+
 @pytest.mark.parametrize(
-    ("kind", "packs"),
+    ("kind", "way"),
     [
-        *(pytest.param(x, True, marks=[pytest.mark.slow] * (x not in ("t5", "bart"))) for x in search.MODEL_TYPES),
-        ("t5", False),
+        *cases(search.MODEL_TYPES, "oneDNN"),
+        ("t5", "plain"),
+        *cases(sorted({*packing.NATIVE_TYPES} - {"whisper"}), "native"),
     ],
 )
-def test_each_row_gets_what_the_library_finds_for_it_alone(monkeypatch, kind, packs):
-    if not packs:
+def test_each_row_gets_what_the_library_finds_for_it_alone(monkeypatch, tmp_path, kind, way):
+    if way == "plain":
         monkeypatch.setattr(packing, "_works", lambda: False)
-    reference = tiny_model(kind)
-    sharing = GenerationSharing(copy.deepcopy(reference), TOKENIZER)
+    reference = tiny_model(kind, 16 if way == "native" else 8)
+    sharing = GenerationSharing(copy.deepcopy(reference), TOKENIZER, source=ModelSource(tmp_path, "cpu", 2, Settings()))
+    assert bool(sharing.tuned.native) == (way == "native"), sharing.tuned.reason
 
     @settings(max_examples=25)
     @given(
-        st.lists(st.lists(st.integers(2, 13), min_size=1, max_size=6), min_size=1, max_size=4), options, st.booleans()
+        st.lists(st.lists(st.integers(2, 13), min_size=1, max_size=40), min_size=1, max_size=4), options, st.booleans()
     )
     def check(texts, given_options, all_beams):
         given_options["num_return_sequences"] = given_options["num_beams"] if all_beams else 1

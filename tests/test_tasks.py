@@ -11,7 +11,7 @@ from tiffin.errors import BadInput
 from tiffin.messages import Request
 
 PAIRS = [["what is for lunch?", text] for text in TEXTS if text]
-engines = pytest.mark.parametrize("engine", ["onnx", "torch"])
+engines = pytest.mark.parametrize("engine", ["auto", pytest.param("onnx", marks=pytest.mark.slow), "torch"])
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_classification(loaded, classify, engine, inputs, parameters):
     assert loaded(SST2, tiffin_engine=engine).ask(inputs, **parameters) == close_to(wanted)
 
 
-@pytest.mark.parametrize("engine", [pytest.param("onnx", marks=pytest.mark.slow), "torch"])
+@engines
 @pytest.mark.parametrize("inputs", ["Green tea", TEXTS[:4]])
 @pytest.mark.parametrize(
     "tokenize_kwargs",
@@ -78,7 +78,7 @@ def test_embeddings(loaded, sentences, engine, parameters):
 
 @pytest.mark.parametrize("precision", ["int8", "uint8", "binary", "ubinary"])
 def test_quantized_embeddings(loaded, sentences, precision):
-    got = np.array(loaded(MINILM, tiffin_engine="onnx").ask(TEXTS, precision=precision)["embeddings"])
+    got = np.array(loaded(MINILM, tiffin_engine="auto").ask(TEXTS, precision=precision)["embeddings"])
     wanted = sentences.encode(TEXTS, precision=precision)
     # A value on the edge of a level may fall on either side of it.
     assert np.mean(np.abs(got - wanted) <= ("int8" in precision)) > 0.98
@@ -86,7 +86,7 @@ def test_quantized_embeddings(loaded, sentences, precision):
 
 @pytest.mark.parametrize(("model", "rows"), [(SST2, [["a", "b"]]), (MINILM, [["a", "b"]]), (MARCO, ["a", "b"])])
 def test_texts_in_rows_are_never_mistaken_for_a_pair(loaded, model, rows):
-    [reply] = loaded(model, tiffin_engine="onnx").replies([Request(rows, rows=True)])
+    [reply] = loaded(model, tiffin_engine="auto").replies([Request(rows, rows=True)])
     assert "inputs[0] must be" in str(reply.error)
 
 

@@ -29,7 +29,7 @@ def test_entities(loaded):
     ]
     reference = pipeline("ner", NER, device="cpu")
     assert_answers(loaded(NER), cases, [reference(x, **own) for x, own in cases], sharing="any")
-    assert loaded(NER).info["engine"] == ("onnx" if Exports.every else "torch")
+    assert loaded(NER).info["engine"] == "numba"
 
 
 @pytest.mark.parametrize("strategy", ["none", "simple", "first"])
@@ -81,7 +81,7 @@ def test_questions(loaded):
         ([{"question": "Who?", "context": "Ana sang."}, {"question": "What?", "context": "It is a tin."}], {}),
     ]
     assert_answers(loaded(SQUAD), cases, old_answers("question-answering", SQUAD, cases), sharing="any")
-    assert loaded(SQUAD).info["engine"] == "onnx"
+    assert loaded(SQUAD).info["engine"] == "numba"
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ CHARACTERS = string.ascii_letters + string.digits + string.punctuation
 VOCABULARY = [*SPECIALS.values(), *CHARACTERS, *("##" + each for each in CHARACTERS)]
 
 
-def tokenizer(framed=True):
+def tokenizer(framed=True, types=True):
     core = tokenizers.Tokenizer(tokenizers.models.WordPiece({t: at for at, t in enumerate(VOCABULARY)}))
     core.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     if not framed:  # as a decoder's: no special tokens and no padding
@@ -23,7 +23,7 @@ def tokenizer(framed=True):
     core.post_processor = TemplateProcessing(
         "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", [("[CLS]", 2), ("[SEP]", 3)]
     )
-    names = ["input_ids", "token_type_ids", "attention_mask"]
+    names = ["input_ids", *["token_type_ids"] * types, "attention_mask"]
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=names, **SPECIALS)
 
 

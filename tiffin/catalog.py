@@ -11,7 +11,7 @@ _PER_MODEL = {
     *(name for name in Settings.model_fields if name.startswith("hf_") and name != "hf_home"),
     "ignore_custom_handler", "default_top_k", "default_aggregation_strategy", "default_num_inference_steps",
     "default_guidance_scale", "discard_left", "omp_num_threads", "tiffin_engine", "tiffin_max_batch_size",
-    "tiffin_kv_cache_mb",
+    "tiffin_kv_cache_mb", "tiffin_precision",
 }  # fmt: skip
 
 

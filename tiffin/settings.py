@@ -139,6 +139,7 @@ class Settings(_ServerSettings):
     neuron_rt_visible_cores: str = Field(default="", pattern=r"^(\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*)?$")
 
     tiffin_engine: Literal["auto", "onnx", "torch"] = "auto"
+    tiffin_precision: Literal["auto", "int8"] = "auto"
     tiffin_max_batch_size: int = Field(default=64, ge=1)
     tiffin_max_wait_ms: float = Field(default=0, ge=0, le=60_000)
     tiffin_kv_cache_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
@@ -158,7 +159,12 @@ class Settings(_ServerSettings):
         return value.strip() if isinstance(value, str) else value
 
     @field_validator(
-        "hf_framework", "default_aggregation_strategy", "tiffin_engine", "tiffin_log_format", mode="before"
+        "hf_framework",
+        "default_aggregation_strategy",
+        "tiffin_engine",
+        "tiffin_precision",
+        "tiffin_log_format",
+        mode="before",
     )
     @classmethod
     def _lower(cls, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Picks the engine for a model: ONNX Runtime where it is proven equal, else torch."""
+"""Picks the engine for a model: on a CPU our own, then ONNX Runtime, where each is proven equal; else torch."""
 
 import logging
 from collections.abc import Callable
@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from tiffin.engines.encoder import Encoder
+from tiffin.engines.exports.cache import Kind, NoExport, exported
 from tiffin.engines.model import ModelSource, Recipe
-from tiffin.engines.onnx.cache import NoExport, exported
-from tiffin.engines.onnx.session import open_export
+from tiffin.engines.native.design import Unsupported
+from tiffin.engines.native.support import prepare_kernels, require_native_encoder
 from tiffin.errors import StartupError, one_line
 from tiffin.hub.files import has_remote_code
 
@@ -18,12 +19,26 @@ Opened = TypeVar("Opened")
 
 
 def open_encoder(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | None]:
-    """The encoder and, if torch runs it, the reason."""
+    """The encoder and, unless the native engine runs it, the reason. Each engine's import is paid only if it serves."""
+    not_native = "TIFFIN_ENGINE=onnx"
+    if source.settings.tiffin_engine == "auto" and not source.static_shape and not reason_for_torch(source):
+        try:
+            require_native_encoder(source, recipe)
+            prepare_kernels(source)
+
+            from tiffin.engines.native.encoder import open_native
+
+            return _opened(source, recipe, "tensors", open_native), None
+        except (Unsupported, NoExport) as error:
+            not_native = str(error)
+
+    from tiffin.engines.onnx.session import open_export
+
     encoder, reason = open_onnx(source, recipe, open_export)
     if encoder:
-        return encoder, None
+        return encoder, not_native
 
-    from tiffin.engines.torch.load import open_torch  # seconds, which the ONNX path never spends
+    from tiffin.engines.torch.load import open_torch
 
     return open_torch(source, recipe), reason
 
@@ -34,14 +49,10 @@ def open_onnx(
     """The opened export, or the reason why torch must serve."""
     if source.static_shape:
         return None, None
-    reason = _reason_for_torch(source)
+    reason = reason_for_torch(source)
     if reason is None:
         try:
-            with exported(source, recipe) as folder:
-                try:
-                    return opener(folder, source), None
-                except Exception as error:
-                    raise NoExport(f"the export is damaged ({one_line(error, 200)}); delete {folder}") from None
+            return _opened(source, recipe, "onnx", opener), None
         except NoExport as error:
             reason = str(error)
     if source.settings.tiffin_engine == "onnx":
@@ -50,7 +61,15 @@ def open_onnx(
     return None, reason
 
 
-def _reason_for_torch(source: ModelSource) -> str | None:
+def _opened(source: ModelSource, recipe: Recipe, kind: Kind, opener: Callable[[Path, ModelSource], Opened]) -> Opened:
+    with exported(source, recipe, kind) as folder:
+        try:
+            return opener(folder, source)
+        except Exception as error:
+            raise NoExport(f"the export is damaged ({one_line(error, 200)}); delete {folder}") from None
+
+
+def reason_for_torch(source: ModelSource) -> str | None:
     settings = source.settings
     if settings.tiffin_engine == "torch":
         return "TIFFIN_ENGINE=torch"

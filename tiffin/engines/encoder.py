@@ -1,5 +1,6 @@
 """An encoder answers each text in one forward pass."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -32,18 +33,25 @@ class Encoder(Protocol):
 
 
 @dataclass
-class TokenEncoder:
-    """We tokenize and pad; an engine runs the network."""
+class TokenEncoder(ABC):
+    """We tokenize; an engine runs the network."""
 
     facts: Facts
     engine: str
     tokenizer: Tokenizer
-    forward: Callable[[Batch], Floats]
 
     def encode(self, text: Text, options: TokenOptions) -> Encoded:
         tokens = self.tokenizer.encode(text, options)
         size = len(tokens.ids)
         return Encoded(tokens, size, self.facts.sharing_key(size), tokens.truncated)
+
+    @abstractmethod
+    def run(self, batch: Sequence[Tokens]) -> list[Floats]: ...
+
+
+@dataclass
+class PaddedEncoder(TokenEncoder):
+    forward: Callable[[Batch], Floats]
 
     def run(self, batch: Sequence[Tokens]) -> list[Floats]:
         output = self.forward(self.pad(batch))

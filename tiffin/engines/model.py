@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from tiffin.settings import Settings
 
+IMAGE_CLASSIFIER = "AutoModelForImageClassification"
+
 
 class StaticShape(NamedTuple):
     rows: int

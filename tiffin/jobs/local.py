@@ -61,6 +61,8 @@ class LocalModel:
         folder = Path(self.description["model_dir"])
         shaping = ("default_", "api_", "ignore_", "hf_default_")
         chosen = [(name, value) for name, value in self.settings if name.startswith(shaping)]
+        if self.description.get("precision") == "int8":
+            chosen.append(("precision", "int8"))
         digest = hashlib.sha256(repr((self.description["task"], chosen)).encode())
         if folder.parent.name == "snapshots":  # of the Hub's cache, named for its commit
             digest.update(folder.name.encode())

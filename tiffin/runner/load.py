@@ -42,7 +42,10 @@ def load_handler(
     else:
         handler, task = _open_own(source, before_loading)
         example = {"inputs": handler.example(task)}
-    rows = handler.costs.fixed_rows
+    rows, described = handler.costs.fixed_rows, handler.describe()
+    precision = settings.tiffin_precision if described.get("engine") == "numba" else "auto"
+    if precision != settings.tiffin_precision:
+        logger.warning("TIFFIN_PRECISION is not used: only the native engine has int8, and it does not run this model")
     return handler, {
         "model_dir": str(folder),
         "task": task,
@@ -51,7 +54,8 @@ def load_handler(
         "discard_left": settings.discard_left or not code,  # custom code may have side effects
         "device": source.device,
         "threads": source.threads,
-        **handler.describe(),
+        "precision": precision,
+        **described,
         **({"engine": "neuron", "device": "neuron", "static_batch_size": rows} if rows else {}),
         "reads": handler.reads,
         "takes_media": handler.takes_media,

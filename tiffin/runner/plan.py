@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 
 @dataclass(frozen=True)
@@ -15,12 +16,14 @@ class Costs:
     lingers: bool = False
     # Enough items for sorting to pay, and few enough that a newcomer soon has its turn.
     passes_per_round: int = 4
+    pads: bool = True
     fixed_rows: int | None = None  # of a compiled model
 
 
 # A CPU is saturated by a few hundred tokens, so padding is its main loss, and more would leave its caches.
 # A GPU is the other way round.
 CPU_COSTS = Costs(token_budget=512, pass_overhead=24, passes_per_round=8)
+PACKED_COSTS = Costs(token_budget=512, pass_overhead=24, passes_per_round=8, pads=False)
 GPU_COSTS = Costs(token_budget=16384, pass_overhead=1024)
 
 
@@ -33,7 +36,7 @@ def slow_costs(device: str) -> Costs:
 def fixed_costs(rows: int, own: Costs, length: int) -> Costs:
     """Every pass of a compiled model costs the same, so the fewest are best."""
     budget = rows * (length or own.token_budget)
-    return Costs(budget, budget, own.lingers, own.passes_per_round, rows)
+    return Costs(budget, budget, own.lingers, own.passes_per_round, fixed_rows=rows)
 
 
 def plan_batches(sizes: Sequence[int], keys: Sequence[Hashable], costs: Costs, max_items: int) -> list[list[int]]:
@@ -44,9 +47,21 @@ def plan_batches(sizes: Sequence[int], keys: Sequence[Hashable], costs: Costs, m
     batches = [
         group[cut]
         for group in compatible.values()
-        for cut in _cheapest_cuts([sizes[index] for index in group], costs, max_items)
+        for cut in (_cheapest_cuts if costs.pads else _fullest_cuts)(
+            [sizes[index] for index in group], costs, max_items
+        )
     ]
     return sorted(batches, key=lambda batch: sizes[batch[-1]])
+
+
+def _fullest_cuts(sizes: list[int], costs: Costs, max_items: int) -> list[slice]:
+    starts, tokens = [0], 0
+    for at, size in enumerate(sizes):
+        if at > starts[-1] and (tokens + size > costs.token_budget or at - starts[-1] == max_items):
+            starts.append(at)
+            tokens = 0
+        tokens += size
+    return [slice(*ends) for ends in pairwise([*starts, len(sizes)])]
 
 
 def _cheapest_cuts(ascending: list[int], costs: Costs, max_items: int) -> list[slice]:

@@ -187,7 +187,8 @@ class Scheduler:
         seconds = time.perf_counter() - started
 
         sizes = [slot.item.size for slot in slots]
-        forward = ForwardPass(len(slots), len(jobs), sum(sizes), max(sizes) * len(sizes) - sum(sizes), seconds)
+        padding = max(sizes) * len(sizes) - sum(sizes) if self._handler.costs.pads else 0
+        forward = ForwardPass(len(slots), len(jobs), sum(sizes), padding, seconds)
         self._on_pass(forward)
         largest = max((self._take(slot, output) for slot, output in outputs if not slot.job.over), default=0)
         for job in jobs:

@@ -14,11 +14,12 @@ from tiffin.engines.generation.batcher import Batcher, Sequence
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.general import GeneralBatcher
 from tiffin.engines.generation.memory import cache_blocks
-from tiffin.engines.generation.native.support import keep_machine_code_in, native_obstacle
 from tiffin.engines.generation.paged import Network, PagedBatcher
 from tiffin.engines.generation.scheduler import Scheduler
 from tiffin.engines.generation.slots import SlotBatcher
 from tiffin.engines.model import ModelSource, from_pretrained_options
+from tiffin.engines.native.design import Unsupported
+from tiffin.engines.native.support import prepare_kernels
 from tiffin.engines.torch.pretrained import load_model, loading
 from tiffin.errors import StartupError, one_line
 
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 _CPU_PROMPT_BUDGET = 64
 _GPU_PROMPT_BUDGET = 2048
 _USUAL_POSITIONS = 8192  # for a model that states no limit
+_NATIVE_TYPES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 _CLASSES = ["AutoModelForCausalLM"]
 
 
@@ -59,13 +61,15 @@ def load_causal_model(source: ModelSource) -> Path:
         return general_path(source, load_model(source, _CLASSES), obstacle)
     reason = None
     if source.device == "cpu":
-        reason = "TIFFIN_ENGINE=torch" if source.settings.tiffin_engine == "torch" else native_obstacle(config)
+        reason = "TIFFIN_ENGINE=torch" if source.settings.tiffin_engine == "torch" else native_obstacle(source, config)
     if source.device == "cpu" and not reason:
         model = load_model(source, _CLASSES, dtype=_stored_dtype(source))
         try:
             return _paged_path(source, model, "native", None)
         except StartupError:
             raise
+        except Unsupported as error:
+            reason = str(error)
         except Exception as error:
             logger.debug("The native step failed", exc_info=True)
             reason = f"the native step failed its check: {one_line(error)}"
@@ -107,16 +111,15 @@ def _paged_path(source: ModelSource, model: Any, name: str, reason: str | None) 
     capacity, context = _sizes(source, model)
     blocks = capacity // BLOCK_TOKENS
     network: Network
+    quantized = name == "native" and source.settings.tiffin_precision == "int8"
     if name == "native":
-        keep_machine_code_in(source.settings.cache_dir)
+        from tiffin.engines.generation.native_network import NativeNetwork
 
-        from tiffin.engines.generation.native.network import NativeNetwork
-
-        network = NativeNetwork(model, blocks, source.threads)
+        network = NativeNetwork(model, blocks, source.threads, quantized)
     else:
         network = torch_network.TorchNetwork(model, blocks)
     budget = _CPU_PROMPT_BUDGET if source.device == "cpu" else _GPU_PROMPT_BUDGET
-    _check(PagedBatcher(network, Scheduler(blocks, 2, 12)), model, (min(21, context - 3), 5))
+    _check(PagedBatcher(network, Scheduler(blocks, 2, 12)), model, (min(21, context - 3), 5), quantized)
     batcher = PagedBatcher(network, Scheduler(blocks, source.settings.tiffin_max_batch_size, budget))
     return Path(model, batcher, context, capacity, name, reason)
 
@@ -130,6 +133,16 @@ def _sizes(source: ModelSource, model: Any) -> tuple[int, int]:
     if capacity < positions:
         logger.warning("The cache holds %d of the model's %d positions; raise TIFFIN_KV_CACHE_MB", capacity, positions)
     return capacity, min(capacity, positions)
+
+
+def native_obstacle(source: ModelSource, config: Any) -> str | None:
+    if config.model_type not in _NATIVE_TYPES or not getattr(config, "scale_attn_weights", True):
+        return f"there is no native step for {config.model_type} models"
+    try:
+        prepare_kernels(source)
+    except Unsupported as error:
+        return str(error)
+    return None
 
 
 def _paging_obstacle(source: ModelSource, config: Any) -> str | None:
@@ -158,11 +171,11 @@ def _stored_dtype(source: ModelSource) -> str:
     return {"BF16": "bfloat16", "F16": "float16"}.get(found.pop(), "float32") if len(found) == 1 else "float32"
 
 
-def _check(batcher: Batcher, model: Any, lengths: tuple[int, ...]) -> None:
+def _check(batcher: Batcher, model: Any, lengths: tuple[int, ...], quantized: bool = False) -> None:
     """Reads prompts of these lengths together and two more tokens of each, or raises."""
     chance, usual = np.random.default_rng(0), min(1000, model.config.get_text_config(decoder=True).vocab_size * 3 // 4)
     texts = {Sequence([]): chance.integers(usual // 2, usual, length + 2).tolist() for length in lengths}
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+    tolerance = 0.25 if quantized else 1e-3 if model.dtype == torch.float32 else 0.1
     with torch.no_grad():
         wanted = {
             each: model(input_ids=torch.tensor([ids], device=model.device)).logits[0].float().cpu().numpy()

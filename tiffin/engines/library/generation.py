@@ -1,15 +1,17 @@
 """Shares calls to a model's `generate`."""
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
 from tiffin.engines.library import search
-from tiffin.engines.library.packing import pack_linears
+from tiffin.engines.library.packing import Tuned, tune
 from tiffin.engines.library.sharing import Sharing, text_padding
 from tiffin.engines.library.tap import Call
+from tiffin.engines.model import ModelSource
 from tiffin.errors import BadInput
 
 # These count the padding as part of the prompt.
@@ -18,14 +20,14 @@ _READ_THE_SOURCE = ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size"
 
 
 class GenerationSharing(Sharing):
-    def __init__(self, model: Any, tokenizer: Any, pads: bool = True) -> None:
+    def __init__(self, model: Any, tokenizer: Any, pads: bool = True, source: ModelSource | None = None) -> None:
+        """Given its `source`, the native engine may take the model over."""
         self._echoes_prompt = not model.config.is_encoder_decoder
+        self._own_search = model.config.model_type in search.MODEL_TYPES and not self._echoes_prompt
+        self.tuned = tune(model, source) if self._own_search else Tuned()
         super().__init__(model, text_padding(tokenizer, left=self._echoes_prompt) if pads else None)
         self._settings = getattr(model, "generation_config", None) or GenerationConfig()
         self._tokenizer_ends = [tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id]
-        self._own_search = model.config.model_type in search.MODEL_TYPES and not self._echoes_prompt
-        if self._own_search and not hasattr(model, "hf_device_map"):
-            pack_linears(model)
 
     def key(self, call: Call) -> Hashable:
         return object() if call.arguments.get("max_time") else super().key(call)  # neighbours would use up its time
@@ -87,11 +89,13 @@ class GenerationSharing(Sharing):
 
     def _invoke(self, call: Call) -> Any:
         if self._own_search and call.method == "generate" and all(self._is_off(call, x) for x in search.OTHER_SETTINGS):
-            return self.methods["generate"](**call.arguments, custom_generate=search.search)
+            native = self.tuned.native
+            with native.searching() if native else nullcontext():
+                return self.methods["generate"](**call.arguments, custom_generate=search.searcher(native))
         return super()._invoke(call)
 
     def _is_off(self, call: Call, name: str) -> bool:
-        return self._setting(call, name) in (None, 1 if name.endswith(("repetition_penalty", "groups", "scale")) else 0)
+        return search.is_off(name, self._setting(call, name))
 
     def _own(self, call: Call, output: Any, padded_by: int) -> Any:
         if not _is_token_ids(output):

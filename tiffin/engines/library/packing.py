@@ -1,14 +1,52 @@
-"""Lays a model's linear layers out for oneDNN, which is twice as fast on the few rows of a decoding step."""
+"""Makes an encoder-decoder model fast on a CPU: with the native engine or else, for its linear layers, with oneDNN."""
 
 import functools
 import platform
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from tiffin.engines.choice import reason_for_torch
+from tiffin.engines.model import ModelSource
+from tiffin.engines.native.design import Unsupported
+from tiffin.engines.native.support import prepare_kernels
 
-def pack_linears(model: Any) -> None:
-    """For models that only call these layers: their weights cannot be read afterwards."""
+if TYPE_CHECKING:
+    from tiffin.engines.native.seq2seq import NativeSeq2Seq
+
+NATIVE_TYPES = ("bart", "marian", "mbart", "mt5", "pegasus", "t5", "whisper")
+
+
+class Tuned(NamedTuple):
+    native: "NativeSeq2Seq | None" = None
+    reason: str | None = None  # why there is none
+
+    def describe(self) -> dict[str, Any]:
+        return {"engine": "numba" if self.native else "torch", "engine_reason": self.reason}
+
+
+def tune(model: Any, source: ModelSource | None) -> Tuned:
+    """For models that only call their linear layers, whose weights cannot be read afterwards."""
+    try:
+        if not source:
+            raise Unsupported("the native engine does not run this task")
+        if reason := reason_for_torch(source):
+            raise Unsupported(reason)
+        if model.config.model_type not in NATIVE_TYPES:
+            raise Unsupported(f"the native engine does not run {model.config.model_type} models")
+        prepare_kernels(source)
+
+        from tiffin.engines.native.seq2seq import NativeSeq2Seq
+
+        return Tuned(NativeSeq2Seq(model, source.threads, source.settings.tiffin_precision == "int8"))
+    except Unsupported as error:
+        if not hasattr(model, "hf_device_map"):
+            _pack_linears(model)
+        return Tuned(reason=str(error))
+
+
+def _pack_linears(model: Any) -> None:
+    """That is twice as fast on the few rows of a decoding step."""
     if not _works():
         return
     for layer in model.modules():

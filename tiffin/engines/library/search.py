@@ -3,12 +3,17 @@
 Its own loops carry every row until the longest has ended. Here a row leaves the batch when it is done.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
+
+if TYPE_CHECKING:
+    from tiffin.engines.native.decoding import Decoding
+    from tiffin.engines.native.seq2seq import NativeSeq2Seq
 
 # Those that a test holds against the library's search.
 MODEL_TYPES = ("bart", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5", "umt5")
@@ -21,7 +26,14 @@ OTHER_SETTINGS = (
 _IMPOSSIBLE = -1e9
 
 
-class _Decoder:
+def is_off(name: str, value: Any) -> bool:
+    """Of a setting of `generate`."""
+    if value is None or name.endswith("threshold"):
+        return value is None
+    return bool(value == (1 if name.endswith(("repetition_penalty", "groups", "scale")) else 0))
+
+
+class _TorchDecoder:
     """The rows that are still being written."""
 
     def __init__(self, model: Any, tokens: torch.Tensor, given: dict[str, Any]) -> None:
@@ -54,22 +66,46 @@ class _Decoder:
         self.tokens = torch.cat([self.tokens, self._unread], dim=1)
 
 
-def search(
-    model: Any,
-    input_ids: torch.Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
-    **given: Any,
-) -> torch.Tensor:
+class _NativeDecoder:
+    def __init__(self, decoding: "Decoding", tokens: torch.Tensor) -> None:
+        self._decoding = decoding
+        self.tokens = self._unread = tokens
+
+    def next_logits(self) -> torch.Tensor:
+        return torch.from_numpy(self._decoding.read(self._unread.numpy()))
+
+    def extend(self, rows: list[int], tokens: list[int]) -> None:
+        self._decoding.keep(rows)
+        self._unread = self.tokens.new_tensor(tokens)[:, None]
+        self.tokens = torch.cat([self.tokens[rows], self._unread], dim=1)
+
+
+_Decoder = _TorchDecoder | _NativeDecoder
+
+
+def searcher(native: "NativeSeq2Seq | None") -> Callable[..., torch.Tensor]:
     """For `generate(custom_generate=...)`, which has run the encoder and made a row for each beam."""
+
+    def search(
+        model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **given: Any
+    ) -> torch.Tensor:
+        if not native:
+            return _search(_TorchDecoder(model, input_ids, given), logits_processor, generation_config)
+        mask = None if model.main_input_name == "input_features" else given.get("attention_mask")
+        decoding = native.decoding(given["encoder_outputs"][0], mask, generation_config.num_beams)
+        return _search(_NativeDecoder(decoding, input_ids), logits_processor, generation_config)
+
+    return search
+
+
+def _search(decoder: _Decoder, logits_processor: Any, generation_config: Any) -> torch.Tensor:
     ends = generation_config.eos_token_id
     ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
     run = _beams if generation_config.num_beams > 1 else _greedy
-    rows = run(_Decoder(model, input_ids, given), logits_processor, generation_config, ends)
+    rows = run(decoder, logits_processor, generation_config, ends)
     filler = ends[0] if generation_config.pad_token_id is None and ends else generation_config.pad_token_id
     width = max(map(len, rows))
-    return input_ids.new_tensor([row + [filler] * (width - len(row)) for row in rows])
+    return decoder.tokens.new_tensor([row + [filler] * (width - len(row)) for row in rows])
 
 
 def _greedy(decoder: _Decoder, adjust: Any, settings: Any, ends: list[int]) -> list[list[int]]:

@@ -1,24 +1,31 @@
 """Runs Whisper on a batch of windows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
-from tiffin.engines.library.packing import pack_linears
+from tiffin.engines.library.packing import tune
+from tiffin.engines.library.search import OTHER_SETTINGS, is_off, searcher
+from tiffin.engines.model import ModelSource
 
 _START_TOKENS = 4  # start, language, task and timestamps
+# These need more of a search than its tokens.
+_LIBRARY_OPTIONS = (
+    *OTHER_SETTINGS, "return_token_timestamps", "condition_on_prev_tokens",
+    "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold", "return_dict_in_generate",
+)  # fmt: skip
 
 
 class Whisper:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, source: ModelSource) -> None:
         self._model = model
         self._tokenizer = tokenizer
         self._settings = model.generation_config
         self.multilingual = bool(getattr(self._settings, "is_multilingual", False))
-        if not hasattr(model, "hf_device_map"):
-            pack_linears(model)
+        self.tuned = tune(model, source)
 
     @torch.no_grad()
     def transcribe(self, windows: Sequence[Any], options: dict[str, Any], scored: bool) -> list[dict[str, Any]]:
@@ -36,7 +43,10 @@ class Whisper:
         )
         options.pop("max_length", None)
 
-        with self._encoding_once():
+        native = self.tuned.native
+        if native and "temperature" not in options and all(self._is_off(options, name) for name in _LIBRARY_OPTIONS):
+            options["custom_generate"] = searcher(native)
+        with self._encoding_once(), native.searching() if "custom_generate" in options and native else nullcontext():
             languages = self._languages(features, options.pop("language", None))
             if self.multilingual:
                 options["language"] = languages
@@ -48,10 +58,18 @@ class Whisper:
                     result |= self._scores(encoded[row : row + 1], result, options.get("task") or "transcribe")
         return results
 
+    def _is_off(self, options: dict[str, Any], name: str) -> bool:
+        return is_off(name, options.get(name, getattr(self._settings, name, None)))
+
     def _languages(self, features: torch.Tensor, given: str | None) -> list[str]:
         if given or not self.multilingual:
             return [given or "<|en|>"] * len(features)
-        return self._tokenizer.convert_ids_to_tokens(self._model.detect_language(features).tolist())
+        if not self.tuned.native:
+            return self._tokenizer.convert_ids_to_tokens(self._model.detect_language(features).tolist())
+        decoding = self.tuned.native.decoding(self._model.get_encoder()(features)[0], None, 1)
+        logits = decoding.read(np.full((len(features), 1), self._settings.decoder_start_token_id))
+        names, ids = zip(*self._settings.lang_to_id.items(), strict=True)
+        return [names[best] for best in logits[:, ids].argmax(1)]
 
     def _row(self, output: Any, row: int, language: str, limit: int) -> dict[str, Any]:
         tokens = (output if isinstance(output, torch.Tensor) else output["sequences"])[row].cpu()
@@ -98,5 +116,5 @@ class Whisper:
         try:
             yield
         finally:
-            del encoder.forward
+            encoder.forward = own
             config._attn_implementation = attention  # word timestamps switch it to the slow one

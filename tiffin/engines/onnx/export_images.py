@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 from tiffin.engines import probes
+from tiffin.engines.exports.cache import NoExport
 from tiffin.engines.model import ModelSource
 from tiffin.engines.onnx import session
-from tiffin.engines.onnx.cache import NoExport
 
 
 class _Logits(torch.nn.Module):

@@ -1,20 +1,14 @@
 """Runs an export. This imports neither torch nor, for most tokenizers, transformers."""
 
-import json
 from pathlib import Path
 
 import onnxruntime
-from tokenizers import Tokenizer as RustTokenizer
 
-from tiffin.engines.encoder import Batch, Floats, TokenEncoder
-from tiffin.engines.model import Facts, ModelSource, from_pretrained_options
-from tiffin.engines.tokens import Layout, Split, Tokenizer, library_split, rust_split
+from tiffin.engines.encoder import Batch, Floats, PaddedEncoder
+from tiffin.engines.exports.texts import read_text_side
+from tiffin.engines.model import ModelSource
 
 GRAPH = "model.onnx"
-FACTS = "facts.json"
-RUST_TOKENIZER = "tokenizer.json"
-LIBRARY_TOKENIZER = "tokenizer"
-IMAGE_CLASSIFIER = "AutoModelForImageClassification"
 
 
 def open_graph(folder: Path, source: ModelSource) -> onnxruntime.InferenceSession:
@@ -28,22 +22,12 @@ def open_graph(folder: Path, source: ModelSource) -> onnxruntime.InferenceSessio
     return onnxruntime.InferenceSession(folder / GRAPH, options, providers=["CPUExecutionProvider"])
 
 
-def open_export(folder: Path, source: ModelSource) -> TokenEncoder:
-    stored = json.loads((folder / FACTS).read_text())
-    facts, layout = Facts(**stored["facts"]), Layout(**stored["layout"])
+def open_export(folder: Path, source: ModelSource) -> PaddedEncoder:
+    facts, tokenizer = read_text_side(folder, source)
     session = open_graph(folder, source)
     names = [node.name for node in session.get_inputs()]
 
     def forward(batch: Batch) -> Floats:
         return session.run(None, {name: batch[name] for name in names})[0]
 
-    return TokenEncoder(facts, "onnx", Tokenizer(_split(folder, source), layout, facts.max_tokens), forward)
-
-
-def _split(folder: Path, source: ModelSource) -> Split:
-    if not (folder / LIBRARY_TOKENIZER).is_dir():
-        return rust_split(RustTokenizer.from_file(str(folder / RUST_TOKENIZER)))
-
-    from transformers import AutoTokenizer
-
-    return library_split(AutoTokenizer.from_pretrained(folder / LIBRARY_TOKENIZER, **from_pretrained_options(source)))
+    return PaddedEncoder(facts, "onnx", tokenizer, forward)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tiffin.engines import probes
-from tiffin.engines.encoder import Batch, Encoder, Floats, TokenEncoder, run_apart, run_together
+from tiffin.engines.encoder import Batch, Encoder, Floats, PaddedEncoder, run_apart, run_together
 from tiffin.engines.layouts import fastest_split
 from tiffin.engines.model import Facts
 from tiffin.engines.tokens import Layout, Text, Tokenizer
@@ -40,7 +40,7 @@ class Network(torch.nn.Module):
 
 
 @dataclass
-class TorchEncoder(TokenEncoder):
+class TorchEncoder(PaddedEncoder):
     network: Network
     library_tokenizer: Any
 

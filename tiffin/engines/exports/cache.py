@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock
 
@@ -21,6 +22,9 @@ from tiffin.errors import StartupError
 from tiffin.hub.files import list_folder, needed_files
 
 logger = logging.getLogger(__name__)
+
+Kind = Literal["tensors", "onnx"]  # and its folder in the cache
+NAMES: dict[Kind, str] = {"tensors": "native", "onnx": "ONNX"}
 
 EXPORT_TIMEOUT_SECONDS = 900
 VERDICT = "verdict.json"
@@ -37,24 +41,24 @@ LIBRARIES = (
 
 
 class NoExport(Exception):
-    """Says why ONNX Runtime cannot serve this model."""
+    """Says why an engine cannot serve this model."""
 
 
 @contextmanager
-def exported(source: ModelSource, recipe: Recipe) -> Iterator[Path]:
+def exported(source: ModelSource, recipe: Recipe, kind: Kind) -> Iterator[Path]:
     """The folder of a checked export, which may be gone after the block."""
-    key = Path("onnx", _cache_key(source, recipe))
+    key = Path(kind, _cache_key(source, recipe))
     baked = source.folder / BAKED_CACHE / key
     folder = baked if os.path.isfile(baked / VERDICT) else source.settings.cache_dir / key
     with ExitStack() as cleanup:
         if not os.path.isfile(folder / VERDICT):
             try:
-                _export_under_lock(source, recipe, folder)
+                _export_under_lock(source, recipe, kind, folder)
             except OSError as error:
-                logger.warning("Cannot keep the ONNX export (%s); set TIFFIN_CACHE_DIR to start faster", error)
+                logger.warning("Cannot keep the export (%s); set TIFFIN_CACHE_DIR to start faster", error)
                 try:
                     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tiffin-")))
-                    _export(source, recipe, folder)
+                    _export(source, recipe, kind, folder)
                 except OSError as second:
                     raise NoExport(f"there is nowhere to write an export: {second}") from None
         if failure := json.loads((folder / VERDICT).read_text()).get("failure"):
@@ -83,7 +87,7 @@ def _cache_key(source: ModelSource, recipe: Recipe) -> str:
     return key.hexdigest()[:32]
 
 
-def _export_under_lock(source: ModelSource, recipe: Recipe, folder: Path) -> None:
+def _export_under_lock(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if (folder / VERDICT).is_file():  # another worker was first
@@ -93,16 +97,16 @@ def _export_under_lock(source: ModelSource, recipe: Recipe, folder: Path) -> Non
             shutil.rmtree(leftover, ignore_errors=True)
         draft.mkdir()
         try:
-            _export(source, recipe, draft)
+            _export(source, recipe, kind, draft)
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def _export(source: ModelSource, recipe: Recipe, folder: Path) -> None:
+def _export(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> None:
     """In a process of its own, which may crash or hang, and takes torch's memory with it when it ends."""
-    logger.info("Exporting %s to ONNX; later starts will reuse it", source.settings.model_name)
-    verdict = _run_exporter(source, recipe, folder)
+    logger.info("Making the %s export of %s; later starts will reuse it", NAMES[kind], source.settings.model_name)
+    verdict = _run_exporter(source, recipe, kind, folder)
     # Neither is the exporter's failure, and the operator can mend both, so they are not remembered.
     if "load_error" in verdict:
         raise StartupError(verdict["load_error"])
@@ -114,12 +118,12 @@ def _export(source: ModelSource, recipe: Recipe, folder: Path) -> None:
     (folder / VERDICT).write_text(json.dumps(verdict))
 
 
-def _run_exporter(source: ModelSource, recipe: Recipe, folder: Path) -> dict[str, str]:
+def _run_exporter(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> dict[str, str]:
     output = None if source.settings.log_level == "DEBUG" else subprocess.DEVNULL
     with tempfile.TemporaryFile() as exchange:  # nameless, because the settings hold the token
-        pickle.dump((source, recipe, folder), exchange)
+        pickle.dump((source, recipe, kind, folder), exchange)
         exchange.seek(0)
-        command = child.command("tiffin.engines.onnx.export", str(exchange.fileno()))
+        command = child.command("tiffin.engines.exports.main", str(exchange.fileno()))
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, pass_fds=[exchange.fileno()]
         ) as process:
@@ -127,7 +131,7 @@ def _run_exporter(source: ModelSource, recipe: Recipe, folder: Path) -> dict[str
                 code = process.wait(EXPORT_TIMEOUT_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()
-                return {"failure": f"the ONNX export took more than {EXPORT_TIMEOUT_SECONDS} s"}
+                return {"failure": f"the {NAMES[kind]} export took more than {EXPORT_TIMEOUT_SECONDS} s"}
     if code:
-        return {"failure": f"the ONNX export crashed with code {code}"}
+        return {"failure": f"the {NAMES[kind]} export crashed with code {code}"}
     return json.loads((folder / VERDICT).read_text())

@@ -1,0 +1,112 @@
+"""The native engine's operations against torch's, also as compiled for other CPUs."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from benchmarks.servers import ROOT
+from tiffin.engines.native import codes, cpu
+from tiffin.engines.native.design import ACTIVATIONS, Design
+from tiffin.engines.native.support import keep_machine_code_in
+from tiffin.settings import Settings
+
+keep_machine_code_in(Settings().cache_dir)
+
+from tiffin.engines.native.encoding import Encoding, Sequences  # noqa: E402
+from tiffin.engines.native.matrices import pack  # noqa: E402
+from tiffin.engines.native.program import Linear  # noqa: E402
+from tiffin.engines.native.stack import Stack  # noqa: E402
+
+STORAGE = {torch.float32: codes.FLOAT32, torch.bfloat16: codes.BFLOAT16, torch.float16: codes.FLOAT16}
+sizes = st.tuples(st.integers(1, 150), st.sampled_from([5, 64, 100, 1700]), st.integers(3, 100))
+
+
+def dequantized(values, group):
+    padded = functional.pad(values, (0, -values.shape[1] % group)).unflatten(1, (-1, group))
+    top = padded.abs().amax(-1, keepdim=True)
+    return ((padded * (127 / top)).round() * top / 127).flatten(1)[:, : values.shape[1]]
+
+
+@given(sizes, st.sampled_from([*STORAGE, torch.int8]), st.integers(1, 5))
+def test_a_product_is_right_and_each_row_is_the_same_alone(sizes, dtype, threads):
+    (rows, depth, columns), quantized = sizes, dtype == torch.int8
+    torch.manual_seed(rows)
+    x, weight, bias = torch.randn(rows, depth), torch.randn(columns, depth), torch.randn(columns)
+    weight = dequantized(weight, depth) if quantized else weight.to(dtype).float()
+    x = dequantized(x, codes.GROUP) if quantized else x
+    matrix = pack([(weight, bias)], quantized)
+    assert matrix.storage == STORAGE.get(dtype, codes.INT8)
+    got = Linear(matrix, threads)(x.numpy())
+    np.testing.assert_allclose(got, (x.double() @ weight.double().T + bias).numpy(), atol=1e-3)
+    assert (Linear(matrix, 1)(x[-1:].numpy()) == got[-1]).all()
+    np.testing.assert_allclose(matrix.look_up(np.arange(columns)), weight.numpy(), atol=1e-6)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_nan_stays_in_its_own_row(quantized):
+    x = np.ones((3, 20), np.float32)
+    x[1, 0] = np.nan
+    got = Linear(pack([(np.ones((4, 20), np.float32), None)], quantized), 2)(x)
+    np.testing.assert_allclose(got, [[20] * 4, [np.nan] * 4, [20] * 4], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations(name):
+    from transformers.activations import ACT2FN
+
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e4, 1e4, 0])])[:, None]
+    got = Linear(pack([(torch.ones(1, 1), None)]), 1, ACTIVATIONS[name])(x.numpy())
+    np.testing.assert_allclose(got, ACT2FN[name](x.double()).numpy(), atol=1e-6, rtol=1e-6)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.integers(1, 200), min_size=1, max_size=5), st.sampled_from([16, 48, 64]), st.integers(1, 4))
+def test_a_layer_gives_each_sequence_what_torch_gives_it_alone(lengths, head_size, threads):
+    torch.manual_seed(0)
+    hidden = 2 * head_size
+    layer = torch.nn.TransformerEncoderLayer(hidden, 2, 40, 0, batch_first=True).eval()
+    modules = {"out": layer.self_attn.out_proj, "up": layer.linear1, "down": layer.linear2}
+    modules |= {"attention_norm": layer.norm1, "mlp_norm": layer.norm2}
+    tensors = {f"0.{name}.{part}": x for name, module in modules.items() for part, x in module.named_parameters()}
+    tensors["0.qkv.weight"] = layer.self_attn.in_proj_weight
+    design = Design(1, hidden, 2, 2, head_size, head_size**-0.5, 1e-5, "relu", norms_first=False)
+    encoding = Encoding(Stack(design, tensors, threads, False, narrows=False))
+
+    def run(inputs):
+        x = encoding.stack.rows(sum(map(len, inputs)))
+        x[:, :hidden] = torch.cat(inputs).numpy()
+        return encoding.run(x, Sequences(list(map(len, inputs))))
+
+    run([torch.full((1100, hidden), torch.nan)])  # which stays behind in the cache
+    inputs = [3 * torch.randn(length, hidden) for length in lengths]
+    with torch.no_grad():
+        np.testing.assert_allclose(got := run(inputs), torch.cat([layer(x[None])[0] for x in inputs]), atol=1e-4)
+    assert (run(inputs[-1:]) == got[-lengths[-1] :]).all()
+
+
+AVX = "+64bit,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+avx,+fma,+f16c"
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        "+avx2",
+        pytest.param("+avx2,+avxvnni", marks=pytest.mark.slow),
+        pytest.param("+avx2,+avx512f,+avx512bw,+avx512vl", marks=pytest.mark.slow),
+        pytest.param("+avx", marks=pytest.mark.slow, id="the portable code that Arm gets"),
+    ],
+)
+def test_the_code_for_other_cpus(features):
+    if not {*f"{AVX},{features}".replace("+", "").split(",")} <= cpu.FEATURES:
+        pytest.skip("this CPU cannot run it")
+    env = {**os.environ, "NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": f"{AVX},{features}"}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not other_cpus and not activations"]
+    done = subprocess.run(command, cwd=ROOT, env=env, text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -1,0 +1,126 @@
+"""Every architecture and head that the native engine runs, against its library."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer, models
+from transformers import pipeline
+
+from benchmarks.servers import ROOT
+from tests import tiny_models
+from tests.support import SST2, TEXTS, Loaded, close_to
+from tiffin.engines import choice
+from tiffin.engines.exports import cache, main
+from tiffin.engines.native import export
+from tiffin.engines.onnx import session
+
+FAMILIES = ["Bert", "Camembert", "DistilBert", "Electra", "MPNet", "Roberta", "XLMRoberta"]
+INPUTS = [*TEXTS[:3], "a [PAD] b", "x y z " * 60]  # the last is longer than MPNet's table of distances
+
+
+@pytest.fixture(autouse=True)
+def exporting_here(monkeypatch):
+    """Which saves the seconds of a new process."""
+    monkeypatch.setattr(cache, "_run_exporter", main._verdict)
+
+
+def saved(folder, class_name, **changes):
+    tokenizer = tiny_models.tokenizer()
+    if not class_name.startswith(("Bert", "Electra")):
+        tokenizer = tiny_models.tokenizer(types=False)
+    sizes = {"hidden_size": 48, "num_attention_heads": 3, "embedding_size": 48, "max_position_embeddings": 200}
+    tiny_models.save(folder, class_name, tokenizer, **sizes | changes)
+    model = getattr(transformers, class_name).from_pretrained(folder)
+    for parameter in model.parameters():  # ones and zeros would hide a mistake in reading them
+        parameter.data += 0.2 * torch.randn_like(parameter) * (parameter.ndim == 1)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def native(folder, task=None, **settings):
+    model = Loaded(folder, task, tiffin_cache_dir=f"{folder}-cache", **settings)
+    assert model.info["engine"] == "numba", model.info["engine_reason"]
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_classifiers(tmp_path, family):
+    folder = saved(tmp_path / "model", f"{family}ForSequenceClassification", num_labels=3)
+    model, reference = native(folder), pipeline("text-classification", folder, device="cpu")
+    inputs, raw = [*INPUTS, {"text": "Good?", "text_pair": "No."}], {"top_k": None, "function_to_apply": "none"}
+    together = model.ask(inputs, **raw)
+    assert together == close_to([reference(x, **raw) for x in inputs], 1e-4)
+    assert [(each.items, each.padding) for each in model.passes] == [(len(inputs), 0)]
+    assert together == [model.ask(x, **raw) for x in inputs]
+
+
+@pytest.mark.parametrize("family", ["Bert", "MPNet", "Roberta"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_features_with_the_padding_that_a_caller_asks_for(tmp_path, family, side):
+    folder = saved(tmp_path / "model", f"{family}Model")
+    asked = {"tokenize_kwargs": {"padding": "max_length", "max_length": 60, "padding_side": side}}
+    wanted = pipeline("feature-extraction", folder, device="cpu")(INPUTS, **asked)
+    assert native(folder, "feature-extraction").ask(INPUTS, **asked) == close_to(wanted, 1e-4)
+
+
+@pytest.mark.parametrize("pooling", ["cls", "mean", "max"])
+def test_sentence_models(tmp_path, pooling):
+    words = models.Transformer(saved(tmp_path / "base", "BertModel"))
+    modules = [words, models.Pooling(48, pooling), models.Dense(48, 12), models.Normalize()]
+    (reference := SentenceTransformer(modules=modules, device="cpu")).save(str(tmp_path / "model"))
+    assert native(tmp_path / "model").ask(INPUTS) == close_to({"embeddings": reference.encode(INPUTS)}, 1e-4)
+
+
+@pytest.mark.parametrize("labels", [1, 3])
+def test_cross_encoders(tmp_path, labels):
+    folder = saved(tmp_path / "model", "BertForSequenceClassification", num_labels=labels)
+    pairs = [["why?", text] for text in INPUTS]
+    wanted = CrossEncoder(folder, device="cpu").predict(pairs)
+    assert native(folder, "sentence-ranking").ask(pairs) == close_to({"scores": wanted}, 1e-4)
+
+
+def spoil_the_head(monkeypatch, _):
+    real = export._head
+    monkeypatch.setattr(export, "_head", lambda model: ("first", real(model)[1][::2]))
+
+
+def damage_the_export(_, folder):
+    native(folder)
+    np.save(next(folder.parent.rglob("0.down.weight.npy")), np.zeros((48, 7), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("changes", "harm", "reason"),
+    [
+        ({"hidden_act": "mish"}, None, "lacks this model's activation"),
+        ({"num_attention_heads": 4}, None, "lacks this model's head size"),
+        ({}, spoil_the_head, "answers differ from torch's"),
+        ({}, damage_the_export, "the export is damaged"),
+    ],
+)
+def test_onnx_runtime_takes_over_and_info_says_why(tmp_path, monkeypatch, caplog, changes, harm, reason):
+    folder = saved(tmp_path / "model", "BertForSequenceClassification", **changes)
+    if harm:
+        harm(monkeypatch, tmp_path / "model")
+    stand_in = Loaded(folder, tiffin_engine="torch").handler.encoder  # a real export takes half a minute
+    stand_in.engine = "onnx"
+    monkeypatch.setattr(choice, "open_onnx", lambda *given: (given[2] is session.open_export and stand_in, None))
+    info = Loaded(folder, tiffin_cache_dir=f"{folder}-cache", tiffin_precision="int8").info
+    assert (info["engine"], info["precision"]) == ("onnx", "auto")
+    assert reason in info["engine_reason"] and "TIFFIN_PRECISION is not used" in caplog.text
+
+
+def test_a_cached_export_loads_without_torch(loaded):
+    loaded(SST2)
+    program = f"""
+import sys
+from tiffin.runner.load import load_handler
+from tiffin.settings import Settings
+engine = load_handler(Settings(hf_model_id={SST2!r}))[1]["engine"]
+print(engine, *{{"torch", "transformers", "onnxruntime"}} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split() == ["numba"]

@@ -1,0 +1,91 @@
+"""The exporting process: loads a model with its library, writes it for an engine, and checks the answers."""
+
+import json
+import logging
+import os
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from tiffin.engines import probes
+from tiffin.engines.encoder import Encoder, run_apart, run_together
+from tiffin.engines.exports.cache import NAMES, VERDICT, Kind, NoExport
+from tiffin.engines.exports.texts import write_text_side
+from tiffin.engines.model import IMAGE_CLASSIFIER, ModelSource, Recipe
+from tiffin.engines.native.design import Unsupported
+from tiffin.engines.native.support import prepare_kernels
+from tiffin.engines.tokens import Text
+from tiffin.engines.torch.load import open_torch
+from tiffin.engines.torch.network import TorchEncoder
+from tiffin.engines.torch.pretrained import load_pipeline
+from tiffin.errors import load_failure, one_line
+
+logger = logging.getLogger(__name__)
+
+# ONNX Runtime's attention takes memory by the square of the length, which torch's does not.
+_MAX_ONNX_TOKENS = 8192
+
+
+def main(descriptor: str) -> None:
+    with os.fdopen(int(descriptor), "rb") as job:
+        source, recipe, kind, folder = pickle.load(job)
+    (folder / VERDICT).write_text(json.dumps(_verdict(source, recipe, kind, folder)))
+
+
+def _verdict(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> dict[str, str]:
+    try:
+        if recipe.class_name == IMAGE_CLASSIFIER:
+            from tiffin.engines.onnx.export_images import write_checked
+
+            write = partial(write_checked, load_pipeline(source, "image-classification"))
+        else:
+            # Eager attention exports as plain matrix products, which the fusions recognise.
+            write = partial(_write_encoder, open_torch(source, recipe, attention="eager"), recipe, kind)
+    except Exception as error:
+        logger.exception("The load failed")
+        return {"load_error": load_failure(source.settings.model_name, error)}
+    try:
+        return {"graph": write(source, folder)}
+    except (NoExport, Unsupported) as error:
+        return {"failure": str(error)}
+    except OSError as error:
+        return {"disk_error": str(error)}
+    except Exception as error:
+        logger.exception("The export failed")
+        return {"failure": f"the {NAMES[kind]} export failed with {one_line(error.__cause__ or error, 200)}"}
+
+
+def _write_encoder(encoder: Encoder, recipe: Recipe, kind: Kind, source: ModelSource, folder: Path) -> str:
+    if not isinstance(encoder, TorchEncoder):
+        raise NoExport("only sentence-transformers itself can run this model's modules")
+    if kind == "onnx" and encoder.facts.max_tokens > _MAX_ONNX_TOKENS:
+        raise NoExport(f"the model takes inputs of more than {_MAX_ONNX_TOKENS} tokens")
+    write_text_side(encoder, encoder.library_tokenizer, folder)
+    if kind == "onnx":
+        from tiffin.engines.onnx.export import write_graph
+
+        return write_graph(encoder, source, folder, _checker(encoder, kind))
+    prepare_kernels(source)
+
+    from tiffin.engines.native.encoder import open_native
+    from tiffin.engines.native.export import write_network
+
+    write_network(encoder.network.model, recipe, folder)
+    exact = replace(source, settings=source.settings.model_copy(update={"tiffin_precision": "auto"}))
+    _checker(encoder, kind)(open_native(folder, exact))
+    return "native"
+
+
+def _checker(reference: Encoder, kind: Kind) -> Callable[[Encoder], None]:
+    texts: list[Text] = [*probes.TEXTS, *probes.PAIRS]
+    texts += [texts[0], probes.longest_text(reference.facts.max_tokens)]
+    wanted = run_apart(reference, texts)
+
+    def check(export: Encoder) -> None:
+        # The longest text runs alone only: a batch of that length could take all the memory.
+        if not probes.agree(run_apart(export, texts) + run_together(export, texts[:-1]), wanted + wanted[:-1]):
+            raise NoExport(f"the {NAMES[kind]} export's answers differ from torch's")
+
+    return check

@@ -1,1 +1,0 @@
-"""A whole step of a language model as machine code for the CPU at hand, compiled by numba."""

@@ -1,0 +1,19 @@
+"""What the CPU offers, and the shapes that suit it. NUMBA_CPU_FEATURES can stand in for another's."""
+
+import platform
+
+from numba.core.codegen import get_host_cpu_features
+from numba.core.config import CPU_FEATURES
+
+_LISTED = get_host_cpu_features() if CPU_FEATURES is None else CPU_FEATURES
+FEATURES = {name[1:] for name in _LISTED.split(",") if name.startswith("+")}
+IS_ARM = platform.machine() in ("aarch64", "arm64")
+
+LANES = 16  # of a vector, on every CPU, so that sums run in the same order on all
+# A tile of a product fills the registers: AVX-512 has 32 of a whole vector, and AVX2 has 16 of half of one.
+PANEL_VECTORS = 2 if "avx512f" in FEATURES else 1
+PANEL_COLUMNS = PANEL_VECTORS * LANES
+TILE_ROWS = 8 if "avx512f" in FEATURES else 6
+INT8_TILE_ROWS = 6 if "avx512f" in FEATURES else 4
+# VNNI multiplies signed bytes by unsigned ones, so there the weights are stored with this added.
+INT8_OFFSET = 128 if FEATURES & {"avx512vnni", "avxvnni"} else 0

@@ -1,0 +1,102 @@
+"""The decoder of an encoder-decoder model: rows that grow a token at a time, and may branch as beams do."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tiffin.engines.native import codes
+from tiffin.engines.native.cpu import LANES
+from tiffin.engines.native.encoding import Sequences
+from tiffin.engines.native.matrices import Array, Matrix, aligned_copy, pack, padded
+from tiffin.engines.native.program import Program, Table
+from tiffin.engines.native.stack import Stack
+
+Embed = Callable[[Array, Array], Array]  # from ids and positions
+
+
+class Memory(NamedTuple):
+    """Every layer's keys and values of the encoder's output."""
+
+    cache: Array
+    sequences: Sequences
+
+
+class Memorizer:
+    def __init__(self, stack: Stack, tensors: Mapping[str, Any], threads: int, quantized: bool) -> None:
+        self._stack, self._program, design = stack, Program(threads), stack.design
+        self.matrices: dict[str, Matrix] = {}
+        width = design.key_heads * design.head_size
+        for layer in range(design.layers):
+            names = (f"{layer}.cross_key", f"{layer}.cross_value")
+            matrix = pack([(tensors[f"{name}.weight"], tensors.get(f"{name}.bias")) for name in names], quantized)
+            self.matrices |= {name: matrix.part(at * padded(width), width) for at, name in enumerate(names)}
+            both = Table("projected", matrix.columns, rows_of="x")
+            self._program.multiply(both, Table("x", design.hidden), matrix)
+            parts = {"x": both.columns(0, width), "weights": both.columns(padded(width), width)}
+            heads = {"key_heads": design.key_heads, "head_size": design.head_size}
+            self._program.add(
+                codes.REMEMBER, cache=Table("cache"), places=Table("slots"), layer=layer, **parts, **heads
+            )
+
+    def memorize(self, states: list[Array]) -> Memory:
+        sequences = Sequences([len(each) for each in states])
+        cache = self._stack.new_cache(len(sequences.tables))
+        for rows in sequences.groups():
+            start = sequences.starts[rows.start]
+            x = aligned_copy(np.concatenate(states[rows]))
+            self._program.run(x=x, cache=cache, slots=sequences.slots[start : start + len(x)])
+        return Memory(cache, sequences)
+
+
+class Decoding:
+    """Rows share the full blocks of their common past."""
+
+    def __init__(self, stack: Stack, embed: Embed, memory: Memory, rows_each: int) -> None:
+        self._stack, self._embed, self._memory = stack, embed, memory
+        self._sources = np.arange(len(memory.sequences.keys)).repeat(rows_each)
+        self._tables = np.zeros((len(self._sources), 0), np.int32)
+        self._length = self._blocks = 0
+        self._cache = stack.new_cache(0)
+
+    def read(self, ids: Array) -> Array:
+        """Takes as many tokens for each row, and returns the logits after the last."""
+        stack, (rows, count) = self._stack, ids.shape
+        positions = np.arange(self._length, self._length + count, dtype=np.int32)
+        self._length += count
+        if (missing := -(-self._length // LANES) - self._tables.shape[1]) > 0:
+            self._tables = np.hstack([self._tables, self._free_blocks(rows * missing).reshape(rows, missing)])
+        slots = self._tables[:, positions // LANES] * LANES + positions % LANES
+        positions, width = np.tile(positions, rows), self._tables.shape[1]
+        x = stack.rows(rows * count)
+        x[:, : stack.design.hidden] = self._embed(ids.ravel(), positions)
+        spans = stack.spans((row * count, count, row * width, 0, self._length) for row in range(rows))
+        heard, start = [], 0
+        for source, beams in itertools.groupby(self._sources.tolist()):  # together, so that its keys are read once
+            heard.append((start, size := count * len(list(beams)), *self._memory.sequences.keys[source]))
+            start += size
+        memory = {"memory": self._memory.cache, "memory_tables": self._memory.sequences.tables}
+        own = {"cache": self._cache, "tables": self._tables, "slots": slots.ravel(), "spans": spans}
+        logits = stack.run(x=x, positions=positions, memory_spans=stack.spans(heard), **memory, **own)
+        return logits[count - 1 :: count]
+
+    def keep(self, rows: list[int]) -> None:
+        """Goes on with these. One that is named again gets a copy of the block that is being written."""
+        self._tables, self._sources = self._tables[rows], self._sources[rows]
+        firsts = {row: at for at, row in reversed(list(enumerate(rows)))}
+        if self._length % LANES and (copies := [at for at, row in enumerate(rows) if firsts[row] != at]):
+            size = LANES * self._stack.design.head_size
+            for at, new in zip(copies, self._free_blocks(len(copies)).tolist(), strict=True):
+                old, self._tables[at, -1] = int(self._tables[at, -1]), new
+                self._cache[:, new * size : (new + 1) * size] = self._cache[:, old * size : (old + 1) * size]
+
+    def _free_blocks(self, count: int) -> Array:
+        free = np.ones(self._blocks + count, bool)
+        free[self._tables] = False
+        found = np.flatnonzero(free)[:count].astype(np.int32)
+        if found[-1] >= self._blocks:
+            self._blocks, old = 3 * (int(found[-1]) + 1), self._cache
+            self._cache = self._stack.new_cache(self._blocks)
+            self._cache[:, : old.shape[1]] = old
+        return found
