@@ -3,19 +3,21 @@
 import argparse
 import statistics
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
 
-from benchmarks import workloads
-from benchmarks.load import Outcome, run_load
+from benchmarks import plot, workloads
+from benchmarks.load import Outcome, run_arrivals, run_load
 from benchmarks.old_library import DROPPED_TASKS, old_python
 from benchmarks.servers import Server
 from benchmarks.tables import row, spread
@@ -32,25 +34,26 @@ class Contender:
     server: Server | None = None
     ready_seconds: float | None = None
     parameters: dict[str, Any] = field(default_factory=dict)
+    shape: str = "sentence"
 
     def __post_init__(self) -> None:
         self._seen: set[int] = set()
 
     def bodies(self, seed: int) -> Iterator[bytes]:
-        for body in workloads.bodies(self.task, seed, self.parameters):
+        for body in workloads.bodies(self.task, seed, self.parameters, self.shape):
             if hash(body) not in self._seen:
                 self._seen.add(hash(body))
-                yield self._for_openai(body) if self.url.endswith("/embeddings") else body
-
-    def _for_openai(self, body: bytes) -> bytes:
-        return orjson.dumps({"model": self.model, "input": orjson.loads(body)["inputs"]})
+                yield workloads.translated(body, self.url, self.model)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument(
+        "--model", default="sentence-transformers/all-MiniLM-L6-v2", help="or `nothing`, to time the serving alone"
+    )
     parser.add_argument("--task", default="", help="as HF_TASK")
     parser.add_argument("--parameters", type=orjson.loads, default={}, metavar="JSON", help="sent with each text")
+    parser.add_argument("--shape", choices=["sentence", "long", "list"], default="sentence", help="of a request's text")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 64])
     parser.add_argument("--seconds", type=float, default=8, help="for each server, client count and round")
     parser.add_argument("--rounds", type=int, default=3)
@@ -59,15 +62,20 @@ def parse_arguments() -> argparse.Namespace:
         "--peer",
         action="append",
         default=[],
-        metavar="URL",
-        help="a running server of yours to compare with, in place of the baseline; "
-        "it gets the toolkit's bodies, or OpenAI's if the URL ends in /embeddings",
+        metavar="[NAME=]URL",
+        help="a running server of yours to compare with, in place of the baseline; it gets the toolkit's bodies, "
+        "or Infinity's if the URL ends in /embeddings, /classify or /rerank",
     )
+    parser.add_argument("--baseline", action="store_true", help="beside the peers")
+    parser.add_argument("--arrivals", action="store_true", help="then an open loop, at 50%% and 90%% of the best rate")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="of throughput against latency; needs matplotlib")
     return parser.parse_args()
 
 
 def start_contenders(arguments: argparse.Namespace, servers: ExitStack) -> list[Contender]:
     model, peers, parameters = arguments.model, arguments.peer, arguments.parameters
+    if model == "nothing":
+        model = workloads.save_idle_model(servers.enter_context(tempfile.TemporaryDirectory(prefix="tiffin-")))
     with Server({"HF_MODEL_ID": model, "HF_TASK": arguments.task}) as first:  # downloads and exports
         first.wait_until_ready()
         with urllib.request.urlopen(first.url + "/info") as response:
@@ -75,19 +83,24 @@ def start_contenders(arguments: argparse.Namespace, servers: ExitStack) -> list[
 
     def timed(name: str, server: Server) -> Contender:
         servers.enter_context(server)
-        return Contender(name, server.url + "/", model, task, server, server.wait_until_ready(), parameters)
+        return Contender(
+            name, server.url + "/", model, task, server, server.wait_until_ready(), parameters, arguments.shape
+        )
 
     # So that no start is timed with the network in it.
     offline = {"HF_MODEL_ID": model, "HF_TASK": task, "HF_HUB_OFFLINE": "1"}
-    ours = timed("Tiffin", Server(offline))
-    if peers:
-        return [ours, *(Contender(url, url, model, task, parameters=parameters) for url in peers)]
+    contenders = [timed("Tiffin", Server(offline))]
+    for name, _, url in (peer.rpartition("=") for peer in peers):
+        contenders.append(Contender(name or url, url, model, task, parameters=parameters, shape=arguments.shape))
+    if peers and not arguments.baseline:
+        return contenders
     python = old_python() if task.startswith(DROPPED_TASKS) else sys.executable
     baseline = (python, "-m", "benchmarks.baseline", model, task, "{port}")
-    return [ours, timed("baseline", Server(offline, baseline))]
+    return [*contenders, timed("baseline", Server(offline, baseline))]
 
 
-def compare_rates(contenders: list[Contender], arguments: argparse.Namespace) -> None:
+def compare_rates(contenders: list[Contender], arguments: argparse.Namespace) -> dict[str, plot.Points]:
+    curves: dict[str, dict[int, tuple[float, float]]] = {each.name: {} for each in contenders}
     row("Clients", "Server", "Requests/s", "p50 ms", "p99 ms", "Failed", "Tiffin's ratio (range)", header=True)
     for clients in arguments.clients:
         rounds: dict[str, list[Outcome]] = {each.name: [] for each in contenders}
@@ -103,6 +116,16 @@ def compare_rates(contenders: list[Contender], arguments: argparse.Namespace) ->
             rate = statistics.median(outcome.rate for outcome in outcomes)
             failed = sum(outcome.failures for outcome in outcomes)
             row(clients, name, f"{rate:.1f}", f"{p50:.1f}", f"{p99:.1f}", failed, "" if name == "Tiffin" else ratio)
+            curves[name][clients] = (rate, p50)
+    return dict(curves)
+
+
+def try_arrivals(ours: Contender, capacity: float, seconds: float) -> None:
+    row("Arrivals, of capacity", "Requests/s", "p50 ms", "p99 ms", "Failed", header=True)
+    for percent in (50, 90):
+        outcome = run_arrivals(ours.url, ours.bodies(seed=percent), capacity * percent / 100, seconds)
+        p50, p99 = np.percentile(outcome.latencies, [50, 99]) * 1000
+        row(f"{percent}%", f"{outcome.rate:.1f}", f"{p50:.1f}", f"{p99:.1f}", outcome.failures)
 
 
 def compare_lone_requests(ours: Contender) -> None:
@@ -138,8 +161,14 @@ def main() -> None:
         print(f"{arguments.model} as {ours.task}: medians of {arguments.rounds} rounds of {arguments.seconds:g} s")
         for each in contenders:
             run_load(each.url, each.bodies(seed=0), 8, min(2, arguments.seconds))  # warming up
-        compare_rates(contenders, arguments)
-        if 1 in arguments.clients:
+        curves = compare_rates(contenders, arguments)
+        if arguments.plot:
+            plot.draw(curves, arguments.model, arguments.plot)
+        if arguments.arrivals:
+            try_arrivals(
+                ours, max(rate for rate, _ in curves[ours.name].values()), arguments.seconds * arguments.rounds
+            )
+        if 1 in arguments.clients and arguments.shape == "sentence":
             compare_lone_requests(ours)
         if arguments.soak:
             soak = run_load(ours.url, islice(ours.bodies(seed=3), arguments.soak), 64, 1800)

@@ -49,21 +49,20 @@ def decode(body: bytes, content_type: str) -> tuple[Any, dict[str, Any]]:
     return request["inputs"], request.get("parameters", {})
 
 
-def main(model_id: str, task: str, port: str) -> None:
-    answer = load(model_id, task)
-    one_at_a_time = anyio.CapacityLimiter(1)
+def serve(answer: Callable[..., Any], port: int, at_once: int = 1) -> None:
+    places = anyio.CapacityLimiter(at_once)
 
     async def predict(request: Request) -> Response:
         inputs, parameters = decode(await request.body(), request.headers["content-type"])
-        result = await anyio.to_thread.run_sync(lambda: answer(inputs, **parameters), limiter=one_at_a_time)
+        result = await anyio.to_thread.run_sync(lambda: answer(inputs, **parameters), limiter=places)
         return Response(orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY), media_type="application/json")
 
     async def health(_: Request) -> Response:
         return PlainTextResponse("Ok")
 
     app = Starlette(routes=[Route("/", predict, methods=["POST"]), Route("/health", health)])
-    uvicorn.run(app, host="127.0.0.1", port=int(port))
+    uvicorn.run(app, host="127.0.0.1", port=port)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(load(*sys.argv[1:3]), int(sys.argv[3]))

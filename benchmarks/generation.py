@@ -5,7 +5,7 @@ import asyncio
 import random
 import statistics
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -30,6 +30,9 @@ class Ask(NamedTuple):
     arrival: float = 0
 
 
+Generate = Callable[[list[Ask]], None]
+
+
 class Scenario(NamedTuple):
     clients: int  # and the library's batch size
     requests: int
@@ -49,7 +52,7 @@ class Scenario(NamedTuple):
 
 
 SCENARIOS = {
-    "lone": Scenario(1, 3),
+    "lone": Scenario(1, 6),
     "sixteen": Scenario(16, 32),
     "mixed": Scenario(16, 32, (8, 200), (8, 128), 0.25),
     "long": Scenario(4, 4, (1000, 1000)),
@@ -70,20 +73,41 @@ class Library:
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self._model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
-    def run(self, asks: list[Ask], size: int) -> list[Timing]:
-        """Each batch takes those who have arrived, and runs until its longest is done."""
-        started, waiting = time.perf_counter(), asks
-        timings: list[Timing] = []
-        while waiting:
-            time.sleep(max(0, started + waiting[0].arrival - time.perf_counter()))
-            now = max(time.perf_counter() - started, waiting[0].arrival)
-            batch = [ask for ask in waiting[:size] if ask.arrival <= now]
-            waiting, most = waiting[len(batch) :], max(ask.new_tokens for ask in batch)
-            inputs = self.tokenizer.pad({"input_ids": [ask.prompt for ask in batch]}, return_tensors="pt")
-            self._model.generate(**inputs, do_sample=False, min_new_tokens=most, max_new_tokens=most)
-            done = time.perf_counter() - started
-            timings += [Timing(ask.arrival if asks[-1].arrival else now, done, done) for ask in batch]
-        return timings
+    def generate(self, batch: list[Ask]) -> None:
+        most = max(ask.new_tokens for ask in batch)
+        inputs = self.tokenizer.pad({"input_ids": [ask.prompt for ask in batch]}, return_tensors="pt")
+        self._model.generate(**inputs, do_sample=False, min_new_tokens=most, max_new_tokens=most)
+
+
+class OpenVino:
+    """Its continuous batching, in this process and with its own choice of precision."""
+
+    def __init__(self, gguf: str) -> None:
+        import openvino
+        import openvino_genai
+
+        self._tensor, self._settings = openvino.Tensor, openvino_genai.GenerationConfig
+        scheduling = openvino_genai.SchedulerConfig()
+        scheduling.cache_size = 1
+        self._pipeline = openvino_genai.ContinuousBatchingPipeline(gguf, scheduling, "CPU")
+
+    def generate(self, batch: list[Ask]) -> None:
+        settings = [self._settings(max_new_tokens=ask.new_tokens, ignore_eos=True) for ask in batch]
+        results = self._pipeline.generate([self._tensor(np.array([ask.prompt])) for ask in batch], settings)
+        assert [len(each.m_generation_ids[0]) for each in results] == [ask.new_tokens for ask in batch]
+
+
+def in_batches(generate: Generate, asks: list[Ask], size: int) -> list[Timing]:
+    """Each batch takes those who have arrived, and runs until its longest is done."""
+    started, waiting = time.perf_counter(), asks
+    timings: list[Timing] = []
+    while waiting:
+        time.sleep(max(0, started + waiting[0].arrival - time.perf_counter()))
+        now = max(time.perf_counter() - started, waiting[0].arrival)
+        generate(batch := [ask for ask in waiting[:size] if ask.arrival <= now])
+        waiting, done = waiting[len(batch) :], time.perf_counter() - started
+        timings += [Timing(ask.arrival if asks[-1].arrival else now, done, done) for ask in batch]
+    return timings
 
 
 async def _events(session: aiohttp.ClientSession, url: str, ask: Ask) -> AsyncIterator[None]:
@@ -123,10 +147,10 @@ async def latecomers(url: str, tokens: Iterator[int]) -> None:
 
     async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
         streams = [asyncio.create_task(long(at)) for at in range(len(counts))]
-        await asyncio.sleep(5)
-        before = max(counts)
         await asyncio.sleep(2)
-        step_seconds, steps, waits = 2 / (max(counts) - before), [], []
+        before = max(counts)
+        await asyncio.sleep(1)
+        step_seconds, steps, waits = 1 / (max(counts) - before), [], []
         for _ in range(_LATECOMERS):
             before, sent = max(counts), time.perf_counter()
             events = _events(session, url, Ask(list(islice(tokens, 32)), 2))
@@ -142,9 +166,11 @@ async def latecomers(url: str, tokens: Iterator[int]) -> None:
     )
 
 
-def compare(name: str, urls: dict[str, str], library: Library, tokens: Iterator[int], rounds: int) -> None:
+def compare(
+    name: str, urls: dict[str, str], libraries: dict[str, Generate], tokens: Iterator[int], rounds: int
+) -> None:
     scenario = SCENARIOS[name]
-    rates: dict[str, list[float]] = {each: [] for each in (*urls, "generate")}
+    rates: dict[str, list[float]] = {each: [] for each in (*urls, *libraries)}
     timings: dict[str, list[Timing]] = {each: [] for each in rates}
     for number in range(rounds):
         asks = scenario.asks(tokens, random.Random(number))
@@ -152,7 +178,7 @@ def compare(name: str, urls: dict[str, str], library: Library, tokens: Iterator[
             if each in urls:
                 found = uvloop.run(over_http(urls[each], asks, scenario.clients))
             else:
-                found = library.run(asks, scenario.clients)
+                found = in_batches(libraries[each], asks, scenario.clients)
             rates[each].append(sum(ask.new_tokens for ask in asks) / max(timing.done for timing in found))
             timings[each] += found
     for each, own in rates.items():
@@ -166,21 +192,28 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--scenarios", nargs="+", choices=list(SCENARIOS), default=list(SCENARIOS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peer", action="append", default=[], metavar="URL", help="a running server's /v1/completions")
+    parser.add_argument("--peer", action="append", default=[], metavar="[NAME=]URL", help="of /v1/completions")
+    parser.add_argument("--openvino", metavar="GGUF", help="the model for OpenVINO GenAI, which you install")
     arguments = parser.parse_args()
     with Server({"HF_MODEL_ID": arguments.model}) as server:
         server.wait_until_ready()
         library = Library(arguments.model)
-        urls = {"Tiffin": server.url + "/v1/completions", **{url: url for url in arguments.peer}}
+        libraries: dict[str, Generate] = {"generate": library.generate}
+        if arguments.openvino:
+            libraries["OpenVINO"] = OpenVino(arguments.openvino).generate
+        peers = [peer.rpartition("=") for peer in arguments.peer]
+        urls = {"Tiffin": server.url + "/v1/completions", **{name or url: url for name, _, url in peers}}
         tokens = (token for text in distinct_texts(0) for token in library.tokenizer.encode(" " + text))
         warm_up = Scenario(2, 2, new_tokens=(8, 8)).asks(tokens, random.Random(0))
-        library.run(warm_up, 2)
+        for generate in libraries.values():
+            generate(warm_up)
         for url in urls.values():
             uvloop.run(over_http(url, warm_up, 2))
         row("Load", "Server", "New tokens/s", "First token, s", "Answer, s", "Tiffin's ratio (range)", header=True)
         for name in arguments.scenarios:
-            compare(name, urls, library, tokens, arguments.rounds)
-        uvloop.run(latecomers(urls["Tiffin"], tokens))
+            compare(name, urls, libraries, tokens, arguments.rounds)
+        if "mixed" in arguments.scenarios:
+            uvloop.run(latecomers(urls["Tiffin"], tokens))
 
 
 if __name__ == "__main__":

@@ -20,25 +20,54 @@ RATE = 16000
 
 _CLIP_SECONDS = 10
 _CONTEXT_WORDS = 110  # about 150 tokens
+_LONG_WORDS = (200, 350)  # 256 to 512 tokens
 _PHOTO_SIZE = (640, 480)
 
 
-def bodies(task: str, seed: int, parameters: dict[str, Any]) -> Iterator[bytes]:
+def bodies(task: str, seed: int, parameters: dict[str, Any], shape: str = "sentence") -> Iterator[bytes]:
     if task == "automatic-speech-recognition":
         return _clips(seed)
     if task == "image-classification":
         return _photos(seed)
-    return (orjson.dumps({"inputs": inputs, "parameters": parameters}) for inputs in _text_inputs(task, seed))
+    return (orjson.dumps({"inputs": inputs, "parameters": parameters}) for inputs in _text_inputs(task, seed, shape))
 
 
-def _text_inputs(task: str, seed: int) -> Iterator[Any]:
-    texts = distinct_texts(seed)
+def _text_inputs(task: str, seed: int, shape: str) -> Iterator[Any]:
+    texts, chance = distinct_texts(seed), random.Random(seed)
+    words = (word for text in texts for word in text.split())
     if task == "question-answering":
-        words = (word for text in texts for word in text.split())
         while True:
             yield {"question": "How are names bound?", "context": " ".join(islice(words, _CONTEXT_WORDS))}
-    for text in texts:
-        yield ["how are names bound?", text] if task == "sentence-ranking" else text
+
+    def one() -> Any:
+        text = " ".join(islice(words, chance.randint(*_LONG_WORDS))) if shape == "long" else next(texts)
+        return ["how are names bound?", text] if task == "sentence-ranking" else text
+
+    while True:
+        yield [one() for _ in range(32)] if shape == "list" else one()
+
+
+def translated(body: bytes, url: str, model: str) -> bytes:
+    """For a peer whose route is OpenAI's or Infinity's."""
+    route = url.rpartition("/")[2]
+    if route not in ("embeddings", "classify", "rerank"):
+        return body
+    inputs = orjson.loads(body)["inputs"]
+    if route == "rerank":
+        pairs = inputs if isinstance(inputs[0], list) else [inputs]
+        return orjson.dumps({"model": model, "query": pairs[0][0], "documents": [text for _, text in pairs]})
+    return orjson.dumps({"model": model, "input": inputs if isinstance(inputs, list) else [inputs]})
+
+
+def save_idle_model(folder: str) -> str:
+    """A classifier so small that only the serving takes time."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    for part in (tokenizer, transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))):
+        part.save_pretrained(folder)
+    return folder
 
 
 def wav(samples: Any) -> bytes:
