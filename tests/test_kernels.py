@@ -24,6 +24,14 @@ from tiffin.engines.native.matrices import pack  # noqa: E402
 from tiffin.engines.native.program import Linear  # noqa: E402
 from tiffin.engines.native.stack import Stack  # noqa: E402
 
+
+@pytest.fixture(autouse=True, scope="module")
+def helpers_for_any_work():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tiffin.engines.native.program._LONE_WORK", 0)
+        yield
+
+
 STORAGE = {torch.float32: codes.FLOAT32, torch.bfloat16: codes.BFLOAT16, torch.float16: codes.FLOAT16}
 sizes = st.tuples(st.integers(1, 150), st.sampled_from([5, 64, 100, 1700]), st.integers(3, 100))
 

@@ -8,6 +8,7 @@ import select
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -25,7 +26,9 @@ from tiffin.runner.work import Work
 
 logger = logging.getLogger(__name__)
 
-_REPORT_SECONDS = 0.1
+# Metrics, and a stream's later tokens, wait this long for company. Each message wakes three processes and the caller.
+_GATHER_SECONDS = 0.05
+_PROMPT_REPLIES = 2  # a stream's acceptance and its first token
 _MAX_LOGGED_IDS = 8
 
 
@@ -101,7 +104,8 @@ class _Conversation:
         self._focus = focus
         self._engine = handler.engine
         self._progress = Progress()
-        self._sent = 0.0
+        self._due = 0.0
+        self._streamed: Counter[int] = Counter()
         self._work = Work(
             handler, task, max_items, self._on_reply, self._on_pass, lambda: self._exchange(False), focus.on
         )
@@ -113,8 +117,15 @@ class _Conversation:
 
     def _on_reply(self, request_id: int, reply: Reply) -> None:
         self._progress.replies.append((request_id, pickle.dumps(reply, pickle.HIGHEST_PROTOCOL), reply.more))
+        self._streamed[request_id] += 1
         if not reply.more:
-            self._focus.ids.pop(request_id, None)
+            self._forget(request_id)
+        if self._streamed[request_id] <= _PROMPT_REPLIES:
+            self._due = 0
+
+    def _forget(self, request_id: int) -> None:
+        self._focus.ids.pop(request_id, None)
+        self._streamed.pop(request_id, None)
 
     def _on_pass(self, forward: ForwardPass) -> None:
         self._progress.passes.append(forward)
@@ -123,8 +134,7 @@ class _Conversation:
         """Everything that has arrived is taken in before the next pass is chosen."""
         while True:
             delay = self._work.delay() if patient else 0
-            # Metrics alone are not worth waking the worker at every token.
-            if self._progress.replies or delay != 0 or time.monotonic() > self._sent + _REPORT_SECONDS:
+            if delay != 0 or time.monotonic() > self._due:
                 self._send()
             if not select.select([self._worker], [], [], delay)[0]:
                 return
@@ -132,7 +142,7 @@ class _Conversation:
             if isinstance(message, Cancel):
                 for request_id in message.request_ids:
                     self._work.cancel(request_id)
-                    self._focus.ids.pop(request_id, None)
+                    self._forget(request_id)
             else:
                 for request_id in list(message.requests):
                     self._take_in(request_id, message)
@@ -148,7 +158,7 @@ class _Conversation:
         progress.generation = self._engine.report() if self._engine else None
         if progress.replies or progress.passes or progress.generation:
             self._worker.sendall(frame(progress))
-            self._sent = time.monotonic()
+            self._due = time.monotonic() + _GATHER_SECONDS
 
 
 def _receive(worker: socket.socket) -> Any:

@@ -11,6 +11,9 @@ from tiffin.engines.native import codes, machine
 from tiffin.engines.native.cpu import LANES
 from tiffin.engines.native.matrices import Array, Matrix, aligned, padded
 
+_LONE_WORK = 16_000_000  # multiplications, which are done before a helper would have woken
+_READING_ROWS = 8  # fetching a weight takes as long as this many rows' use of it
+
 
 class Table(NamedTuple):
     """Some columns of an array that each run is given or, if it has `rows_of`, that the program keeps for itself."""
@@ -33,6 +36,7 @@ class Program:
         self._needed: dict[str, int] = {}  # the words of a row that operations touch
         self._scratch: dict[str, Array] = {}
         self._operations: Array = None
+        self._weights = 0
 
     def add(self, kind: int, **fields: Any) -> None:
         for name in fields.keys() & codes.OPERAND_FIELDS:
@@ -45,6 +49,7 @@ class Program:
         if x.width != matrix.depth or out.width != matrix.columns:
             raise ValueError(f"{x} times {matrix.depth} by {matrix.columns} weights cannot make {out}")
         steps = matrix.depth
+        self._weights += matrix.depth * matrix.columns
         if matrix.storage == codes.INT8:
             steps = -(-matrix.depth // codes.GROUP)
             given, x = x, Table(f"{x.name} as int8", steps * codes.GROUP_WORDS, rows_of=x.rows_of or x.name)
@@ -63,7 +68,7 @@ class Program:
         last["upcoming"] = self._written[-1]["weights"]
 
     def run(self, **given: Array) -> None:
-        """Each array has four-byte elements, and rows that are padded to whole panels where they are written."""
+        """`x` is the input. Each array has four-byte elements, and rows that are padded to whole panels where they are written."""
         if self._operations is None:
             self._assemble()
         operands = self._operands.copy()  # a helper that comes late must find its own run's
@@ -71,10 +76,11 @@ class Program:
         found[:, 0] += self._starts
         found[:, 2] = np.where(self._widths, self._widths, found[:, 2])
         operands[self._numbers] = found
-        counters = np.zeros((self.threads + 1, len(self._operations) + codes.COUNTER_PADDING), np.int32)
-        shared = (self._operations, operands.view(codes.OPERAND)[:, 0], counters, self.threads)
-        for thread in range(1, self.threads):  # one that comes too late finds no task, so none is waited for
-            _helpers(self.threads - 1).submit(machine.run, *shared, thread)
+        threads = self.threads if (len(given["x"]) + _READING_ROWS) * self._weights > _LONE_WORK else 1
+        counters = np.zeros((threads + 1, len(self._operations) + codes.COUNTER_PADDING), np.int32)
+        shared = (self._operations, operands.view(codes.OPERAND)[:, 0], counters, threads)
+        for thread in range(1, threads):  # one that comes too late finds no task, so none is waited for
+            _helpers(threads - 1).submit(machine.run, *shared, thread)
         machine.run(*shared, 0)
 
     def drop_scratch(self) -> None:
