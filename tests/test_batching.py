@@ -98,7 +98,7 @@ def test_a_merged_calls_replies_leave_room_for_other_work():
 
 
 def test_the_cap_and_the_wait_steer_batches_and_the_numbers_show_it():
-    with serving(MINILM, TIFFIN_MAX_BATCH_SIZE="12", TIFFIN_MAX_WAIT_MS="60000") as server:
+    with serving(MINILM, TIFFIN_ENGINE="torch", TIFFIN_MAX_BATCH_SIZE="12", TIFFIN_MAX_WAIT_MS="60000") as server:
         assert get(server, "/stats").json["summary"] == "No request has reached the model yet."
         # Each waits for the twelfth, and none for the minute. "ok" has 3 tokens, and "ok ok" has 4.
         answers = call_all(server, [{"inputs": "ok"}, {"inputs": "ok ok"}] * 6)

@@ -24,6 +24,8 @@ options = st.fixed_dictionaries(
         "min_new_tokens": st.just(3),
         "no_repeat_ngram_size": st.just(3),
         "repetition_penalty": st.just(1.3),
+        "suppress_tokens": st.just([3, 7]),
+        "begin_suppress_tokens": st.just([1, 2, 4, 6, 8, 9]),
         "eos_token_id": st.just([1, 5]),
     },
 )

@@ -1,6 +1,7 @@
 """Where we lean on BentoML's internals. tests/test_batching.py pins each behaviour against a real server."""
 
 import asyncio
+import functools
 import importlib
 import logging
 import os
@@ -8,7 +9,9 @@ import pickle
 import re
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NoReturn
 
 import bentoml
@@ -18,6 +21,7 @@ from bentoml._internal.marshal.dispatcher import CorkDispatcher
 from bentoml._internal.server.http.instruments import RunnerTrafficMetricsMiddleware
 from opentelemetry import trace
 from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
+from prometheus_client.metrics import MetricWrapperBase
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
@@ -26,7 +30,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tiffin import logs
 from tiffin.disconnects import CancelOnDisconnect
 from tiffin.front import middleware
-from tiffin.messages import CALLS_PER_WORKER, PICKLE_TYPE
+from tiffin.messages import CALLS_PER_WORKER, PICKLE_TYPE, Parcel
 from tiffin.settings import Settings, read_settings
 
 logger = logging.getLogger(__name__)
@@ -46,7 +50,7 @@ class PromptDispatcher(CorkDispatcher):
             int(stock.max_latency * 1000),
             stock.max_batch_size,
             fallback=_stay_cancelled,
-            get_batch_size=stock.get_batch_size,
+            get_batch_size=len,
             batch_dim=stock.batch_dim,
         )
         self._max_wait = settings.tiffin_max_wait_ms / 1000
@@ -89,6 +93,22 @@ class BatchShortcut:
         self._has_siblings = workers > 1
         self._calls = 0
 
+    @functools.cached_property
+    def _dispatch(self) -> Callable[[list[Parcel]], Awaitable[list[bytes]]]:
+        """What the factory's `batch_infer` builds anew for every call."""
+        factory, own = self._factory, bentoml.server_context
+        predict = factory._service_instance.predict.local
+        labels = (factory.service.name, own.worker_index, "predict", own.bento_version, own.bento_name)
+        sizes = factory.adaptive_batch_size_hist.labels(*labels) if factory.enable_metrics else None
+
+        async def merged(calls: Sequence[list[Parcel]]) -> list[list[bytes]]:
+            if sizes:
+                sizes.observe(len(calls))
+            results = iter(await predict([parcel for call in calls for parcel in call]))
+            return [list(islice(results, len(call))) for call in calls]
+
+        return factory.dispatchers["predict"](merged)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         api = scope.get("path", "").removeprefix("/")
         if api not in ("predict", "predict_heavy") or (b"content-type", PICKLE_TYPE.encode()) not in scope["headers"]:
@@ -101,10 +121,18 @@ class BatchShortcut:
         # A connection stays with the worker that accepted it, so one with more than its share gives some back.
         headers = {"Connection": "close"} if self._has_siblings and self._calls > CALLS_PER_WORKER else None
         try:
-            results = await self._factory.batch_infer(api, (), arguments)
+            results = await self._dispatch(arguments["requests"])
         finally:
             self._calls -= 1
         return await Response(pickle.dumps(results), headers=headers, media_type=PICKLE_TYPE)(scope, receive, send)
+
+
+class _QuickMetrics(RunnerTrafficMetricsMiddleware):
+    def _setup(self) -> None:
+        super()._setup()
+        for metric in vars(self).values():
+            if isinstance(metric, MetricWrapperBase):  # finding a series takes longer than counting in it
+                metric.labels = functools.lru_cache(1024)(metric.labels)  # type: ignore[method-assign,assignment]
 
 
 class TunedService(bentoml.Service):
@@ -137,7 +165,9 @@ class TunedService(bentoml.Service):
         ours, others = [], []
         for each in stock:
             if each.cls is RunnerTrafficMetricsMiddleware:
-                ours.append(Middleware(middleware.FewPaths, each, routes))
+                ours.append(
+                    Middleware(middleware.FewPaths, Middleware(_QuickMetrics, *each.args, **each.kwargs), routes)
+                )
             elif each.cls is not OpenTelemetryMiddleware:
                 others.append(each)
             elif BentoMLContainer.tracing.exporter_type.get():  # otherwise nobody reads the spans

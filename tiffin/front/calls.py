@@ -14,12 +14,14 @@ import aiohttp
 from opentelemetry import propagate
 
 from tiffin.errors import InternalError, Unavailable
+from tiffin.front.nearby import NearbyCalls
 from tiffin.messages import PICKLE_TYPE
 from tiffin.settings import Settings
 
 # Below the five seconds after which the model service closes an idle connection.
 _KEEP_ALIVE_SECONDS = 4
 _SLICE_BYTES = 1 << 20
+_UNREACHABLE = "the model service cannot be reached"
 
 
 class ModelService(Protocol):
@@ -59,55 +61,71 @@ class _Remote:
     """Speaks BentoML's protocol without its proxy, which allows 100 connections and cuts live calls to renew them."""
 
     def __init__(self, url: str, headers: dict[str, str], run_dir: Path | None) -> None:
-        address = urlsplit(url)
+        address, headers = urlsplit(url), {**headers, "Content-Type": PICKLE_TYPE}
+        self._nearby: NearbyCalls | None = None
         connector: aiohttp.BaseConnector
         if address.scheme == "file":
             path = _lasting(url2pathname(address.path), run_dir)
             connector = aiohttp.UnixConnector(path, limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
-            self._url = "http://localhost"
+            self._url, self._nearby = "http://localhost", NearbyCalls(path, headers, _KEEP_ALIVE_SECONDS)
         else:
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
             self._url = url.replace("tcp://", "http://").rstrip("/")
         self._session = aiohttp.ClientSession(
             connector=connector,
-            headers={**headers, "Content-Type": PICKLE_TYPE},
+            headers=headers,
             timeout=aiohttp.ClientTimeout(),  # a slow request is not a fault
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
     async def call(self, api: str, **arguments: Any) -> Any:
-        async with self._post(api, arguments) as response:
+        body, headers = _written(arguments)
+        if self._nearby and api == "predict" and isinstance(body, bytes):
+            try:
+                status, answer = await self._nearby.post(api, body, headers)
+            except OSError as error:
+                raise Unavailable(_UNREACHABLE) from error
+            _require_success(status)
+            return pickle.loads(answer)
+        async with self._post(api, body, headers) as response:
             return pickle.loads(await response.read())
 
     async def stream(self, **arguments: Any) -> AsyncGenerator[bytes, None]:
-        async with self._post("stream", arguments) as response:
+        async with self._post("stream", *_written(arguments)) as response:
             async for piece in response.content.iter_any():
                 yield piece
 
     @asynccontextmanager
-    async def _post(self, api: str, arguments: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
-        # The pickler hands a large request over as it is, so a long recording is not held twice.
-        pieces: list[bytes] = []
-        pickle.dump(arguments, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
-        body, headers = (
-            pieces[0] if len(pieces) == 1 else _sliced(pieces),
-            {"Content-Length": str(sum(map(len, pieces)))},
-        )
-        propagate.inject(headers)
+    async def _post(self, api: str, body: Any, headers: dict[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with self._session.post(f"{self._url}/{api}", data=body, headers=headers) as response:
-                if response.status in (502, 503, 504):  # from a load balancer between the services
-                    raise Unavailable("the model service is not available")
-                if response.status == 401:
-                    raise InternalError("the front and the model service need the same TIFFIN_API_KEY")
-                if response.status != 200:
-                    raise InternalError(f"the model service answered {response.status}")
+                _require_success(response.status)
                 yield response
         except aiohttp.ClientError as error:
-            raise Unavailable("the model service cannot be reached") from error
+            raise Unavailable(_UNREACHABLE) from error
 
     async def close(self) -> None:
+        if self._nearby:
+            self._nearby.close()
         await self._session.close()
+
+
+def _written(arguments: dict[str, Any]) -> tuple[bytes | AsyncIterator[bytes], dict[str, str]]:
+    """A body and its headers. The pickler hands a large request over as it is, so a recording is not held twice."""
+    pieces: list[bytes] = []
+    pickle.dump(arguments, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
+    headers = {"Content-Length": str(sum(map(len, pieces)))}
+    propagate.inject(headers)
+    return pieces[0] if len(pieces) == 1 else _sliced(pieces), headers
+
+
+def _require_success(status: int) -> None:
+    if status in (502, 503, 504):  # from a load balancer between the services
+        raise Unavailable("the model service is not available")
+    if status == 401:
+        raise InternalError("the front and the model service need the same TIFFIN_API_KEY")
+    if status != 200:
+        raise InternalError(f"the model service answered {status}")
 
 
 async def _sliced(pieces: list[bytes]) -> AsyncIterator[bytes]:

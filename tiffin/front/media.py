@@ -38,6 +38,8 @@ def media_type(header: str) -> MediaType:
 
 def answer_type(header: str, offered: Sequence[str], default: str = "") -> str:
     """The offered type that Accept likes best. Where it has no liking, `default` and then their order decide."""
+    if header in ("", ANY_TYPE) and not default and ANY_TYPE not in offered:  # as nearly always
+        return offered[0]
     ranges = [media_type(part) for part in header.split(",") if part.strip()] or [MediaType(ANY_TYPE, {})]
     wishes: dict[str, tuple[float, int]] = {}
     for position, (name, parameters) in enumerate(ranges):

@@ -46,7 +46,11 @@ class Sampler:
         return token
 
     def scores(self, logits: Floats, banned: NDArray[np.bool_] | list[int] | None) -> Floats:
-        sampling, scores = self._sampling, logits.copy()
+        sampling = self._sampling
+        penalizes = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        if banned is None and not sampling.logit_bias and not penalizes:
+            return logits
+        scores = logits.copy()
         if sampling.logit_bias:
             scores[list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
         if (penalty := sampling.repetition_penalty) != 1:

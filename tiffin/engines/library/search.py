@@ -8,7 +8,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import DynamicCache, EncoderDecoderCache
+from transformers import (
+    DynamicCache,
+    EncoderDecoderCache,
+    LogitsProcessorList,
+    SuppressTokensAtBeginLogitsProcessor,
+    SuppressTokensLogitsProcessor,
+)
 from transformers.modeling_outputs import BaseModelOutput
 
 if TYPE_CHECKING:
@@ -101,11 +107,26 @@ def searcher(native: "NativeSeq2Seq | None") -> Callable[..., torch.Tensor]:
 def _search(decoder: _Decoder, logits_processor: Any, generation_config: Any) -> torch.Tensor:
     ends = generation_config.eos_token_id
     ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+    logits_processor = LogitsProcessorList(map(_quicker, logits_processor))
     run = _beams if generation_config.num_beams > 1 else _greedy
     rows = run(decoder, logits_processor, generation_config, ends)
     filler = ends[0] if generation_config.pad_token_id is None and ends else generation_config.pad_token_id
     width = max(map(len, rows))
     return decoder.tokens.new_tensor([row + [filler] * (width - len(row)) for row in rows])
+
+
+def _quicker(processor: Any) -> Any:
+    """The library's way to suppress tokens searches the whole vocabulary for them at every step."""
+    if type(processor) not in (SuppressTokensLogitsProcessor, SuppressTokensAtBeginLogitsProcessor):
+        return processor
+    tokens = processor.begin_suppress_tokens if hasattr(processor, "begin_index") else processor.suppress_tokens
+
+    def suppress(written: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if getattr(processor, "begin_index", written.shape[1]) == written.shape[1]:
+            scores[:, tokens[(tokens >= 0) & (tokens < scores.shape[1])].long()] = -torch.inf
+        return scores
+
+    return suppress
 
 
 def _greedy(decoder: _Decoder, adjust: Any, settings: Any, ends: list[int]) -> list[list[int]]:

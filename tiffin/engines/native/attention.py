@@ -38,74 +38,67 @@ def attend(operation: Any, operands: Any, unit: int, thread: int) -> None:
     key_head, number = divmod(unit, spans.rows)
     span, size, group = spans.at + number * spans.stride, operation.head_size, operation.heads // operation.key_heads
     first, rows, table = load_int(span), load_int(span + 1), operands[operation.tables].at + load_int(span + 2)
-    positions, bias = operands[operation.places].at, operands[operation.bias]
-    start = _seen(operation, span, load_int(positions + first // group))[0] // LANES
+    positions, bias, scratch = operands[operation.places].at, operands[operation.bias], operands[operation.scratch]
+    start = _seen(operation, span, load_int(positions + first // group))[0]
     stop = _seen(operation, span, load_int(positions + (first + rows - 1) // group))[1]
-    blocks = -(-stop // LANES)
+    first_block, blocks = start // LANES, -(-stop // LANES)
+    keys, values = cache_of(operation, operands[operation.cache], key_head)
 
-    scratch = operands[operation.scratch]
     features = scratch.at + thread * scratch.stride  # first the queries, and then what they have gathered
-    shares, scores, stride = (
-        features + SPAN_QUERIES * size,
-        features + SPAN_QUERIES * (size + 1),
-        (blocks + 1 | 1) * LANES,
-    )
+    shares = features + SPAN_QUERIES * size
+    scores, stride = shares + SPAN_QUERIES, (blocks + 1 | 1) * LANES
     for row in range(rows):
         token, head = divmod(first + row, group)
         query = x.at + token * x.stride + (key_head * group + head) * size
         for at in range(0, size, LANES):
             store(features + row * size + at, load(query + at) * operation.number)
-
-    keys, values = cache_of(operation, operands[operation.cache], key_head)
-    for index in range(start, blocks, PANEL_VECTORS):
-        block = keys + load_int(table + index) * LANES * size
-        gap = keys + load_int(table + min(index + 1, blocks - 1)) * LANES * size - block
+    for index in range(first_block, blocks, PANEL_VECTORS):
+        own, following = _block(table, index, size), index + PANEL_VECTORS
+        gap = _block(table, min(index + 1, blocks - 1), size) - own
         ahead = (
-            keys + load_int(table + index + PANEL_VECTORS) * LANES * size
-            if index + PANEL_VECTORS < blocks
-            else values + load_int(table + start) * LANES * size
+            keys + _block(table, following, size) if following < blocks else values + _block(table, first_block, size)
         )
-        _times(True, rows, size, scores + index * LANES, stride, features, size, block, LANES, gap, 0, ahead)
-
+        _times(True, rows, size, scores + index * LANES, stride, features, size, keys + own, LANES, gap, 0, ahead)
     for row in range(rows):
         token, head = divmod(first + row, group)
         position, own = load_int(positions + token), scores + row * stride
         if bias.at:
-            _add_bias(own, start, blocks, bias.at + (key_head * group + head) * bias.stride, bias.width, position)
-        store_float(shares + row, np.float32(1) / _exponentiate(own, start, blocks, *_seen(operation, span, position)))
-
-    # What lies outside the span's keys may be anything, even NaN.
-    begin = opening = _seen(operation, span, load_int(positions + first // group))[0]
-    while begin < stop:
-        index = begin // LANES
-        block, run = load_int(table + index), 1
-        while run < _RUN_BLOCKS and index + run < blocks and load_int(table + index + run) == block + run:
-            run += 1
-        end, own = min(stop, (index + run) * LANES), values + (block * LANES + begin % LANES) * size
-        ahead = values + load_int(table + min(index + run, blocks - 1)) * LANES * size
-        for at in range(0, size, PANEL_COLUMNS):
-            wide, goes_on, part = at + PANEL_COLUMNS <= size, begin > opening, ahead + at * (end - begin)
-            _times(
-                wide,
-                rows,
-                end - begin,
-                features + at,
-                size,
-                scores + begin,
-                stride,
-                own + at,
-                size,
-                LANES,
-                goes_on,
-                part,
-            )
-        begin = end
-
+            by_distance = bias.at + (key_head * group + head) * bias.stride
+            _add_bias(own, first_block, blocks, by_distance, bias.width, position)
+        whole = _exponentiate(own, first_block, blocks, *_seen(operation, span, position))
+        store_float(shares + row, np.float32(1) / whole)
+    _gather(features, rows, size, scores, stride, values, table, start, stop)
     for row in range(rows):
         token, head = divmod(first + row, group)
         target = out.at + token * out.stride + (key_head * group + head) * size
         for at in range(0, size, LANES):
             store(target + at, load(features + row * size + at) * load_float(shares + row))
+
+
+@inlined
+def _block(table: int, index: int, size: int) -> int:
+    return load_int(table + index) * LANES * size
+
+
+@inlined
+def _gather(
+    out: int, rows: int, size: int, weights: int, stride: int, values: int, table: int, start: int, stop: int
+) -> None:
+    """The weighted values, a run of neighbouring blocks at a time. Outside the tokens may lie anything, even NaN."""
+    begin, blocks = start, -(-stop // LANES)
+    while begin < stop:
+        index, run = begin // LANES, 1
+        while run < min(_RUN_BLOCKS, blocks - index) and load_int(table + index + run) == load_int(table + index) + run:
+            run += 1
+        steps, own = (
+            min(stop, (index + run) * LANES) - begin,
+            values + _block(table, index, size) + begin % LANES * size,
+        )
+        ahead = values + _block(table, min(index + run, blocks - 1), size)
+        for at in range(0, size, PANEL_COLUMNS):
+            wide, adds, part = at + PANEL_COLUMNS <= size, int(begin > start), ahead + at * steps
+            _times(wide, rows, steps, out + at, size, weights + begin, stride, own + at, size, LANES, adds, part)
+        begin += steps
 
 
 @inlined

@@ -1,6 +1,7 @@
 """Runs whole sequences through a stack that attends both ways."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -16,15 +17,13 @@ class Sequences:
 
     def __init__(self, lengths: Sequence[int], seen: Sequence[tuple[int, int]] | None = None) -> None:
         """`seen` is each one's range of tokens that are not padding."""
-        self.lengths = np.array(lengths, np.int32)
-        self.starts = self.lengths.cumsum(dtype=np.int32) - self.lengths
-        self.positions = np.arange(self.lengths.sum(), dtype=np.int32) - self.starts.repeat(self.lengths)
-        blocks = -(-self.lengths // LANES)
-        first_blocks = blocks.cumsum(dtype=np.int32) - blocks
-        self.slots = self.positions + first_blocks.repeat(self.lengths) * LANES
-        self.tables = np.arange(blocks.sum(), dtype=np.int32)
+        blocks = [0, *accumulate(-(-length // LANES) for length in lengths)]
+        self.lengths, self.starts = np.array([lengths, [0, *accumulate(lengths[:-1])]], np.int32)
+        self.tables = np.arange(blocks[-1], dtype=np.int32)
+        self.positions = np.arange(sum(lengths), dtype=np.int32) - self.starts.repeat(self.lengths)
+        self.slots = self.positions + np.array([block * LANES for block in blocks[:-1]], np.int32).repeat(self.lengths)
         self.seen = seen or [(0, length) for length in lengths]
-        self.keys = [(block, *own) for block, own in zip(first_blocks.tolist(), self.seen, strict=True)]
+        self.keys = [(block, *own) for block, own in zip(blocks, self.seen, strict=False)]
 
     def groups(self) -> Iterator[slice]:
         """Of neighbours, so that a run's scratch stays small."""

@@ -91,15 +91,15 @@ class _Listener:
     """Whisper's two convolutions, as products of three frames side by side."""
 
     def __init__(self, encoder: Any, threads: int) -> None:
-        parts = ([(each.weight.flatten(1), each.bias)] for each in (encoder.conv1, encoder.conv2))
+        parts = ([(each.weight.transpose(1, 2).flatten(1), each.bias)] for each in (encoder.conv1, encoder.conv2))
         self._layers = [Linear(pack(each), threads, codes.GELU) for each in parts]
         self._positions = floats(encoder.embed_positions.weight)
 
     def embed(self, features: Array) -> Array:
-        x = features.T
+        x = np.ascontiguousarray(features.T)
         for stride, layer in enumerate(self._layers, 1):
             frames = np.lib.stride_tricks.sliding_window_view(np.pad(x, ((1, 1), (0, 0))), 3, axis=0)[::stride]
-            x = layer(frames.reshape(len(frames), -1))
+            x = layer(frames.transpose(0, 2, 1).reshape(len(frames), -1))
         return x + self._positions
 
 

@@ -20,6 +20,7 @@ from tiffin.engines.native.vectors import (
     I64,
     INTS,
     call,
+    emit_prefetch,
     instruction,
     pointer,
     shuffled,
@@ -133,8 +134,7 @@ class _Emitter:
         builder, tile, lines = self._builder, self._tile, -(-words // _LINE_WORDS)
         for line in range(lines):
             offset = builder.mul(builder.add(builder.mul(step, I64(lines)), I64(line)), tile.pace)
-            ahead = builder.gep(pointer(builder, tile.ahead, I8), [offset])
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(2), I32(1))
+            emit_prefetch(builder, builder.gep(pointer(builder, tile.ahead, I8), [offset]))
         return builder.gep(self._weights, [builder.mul(step, tile.weights_stride)])
 
     def _add_product(self, total: Any, x: Any, y: Any) -> None:

@@ -123,6 +123,11 @@ def store_int(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, pointer(builder, address, I32))
 
 
+def emit_prefetch(builder: Any, byte: Any) -> None:
+    """Into the second cache."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(0), I32(2), I32(1))
+
+
 @instruction(_vector, _vector)
 def splat(_: Any, value: Any) -> Any:
     return value
