@@ -31,7 +31,7 @@ def translator(folder: str) -> Callable[..., Any]:
     def translate(text: str) -> Any:
         source = tokenizer.encode(f"translate English to German: {text}").tokens
         best = model.translate_batch([source], beam_size=4, max_decoding_length=300)[0].hypotheses[0]
-        return [{"translation_text": tokenizer.decode([tokenizer.token_to_id(token) for token in best])}]
+        return [{"translation_text": tokenizer.decode([tokenizer.token_to_id(token) or 0 for token in best])}]
 
     return translate
 

@@ -52,7 +52,7 @@ class Scenario(NamedTuple):
 
 
 SCENARIOS = {
-    "lone": Scenario(1, 6),
+    "lone": Scenario(1, 4),
     "sixteen": Scenario(16, 32),
     "mixed": Scenario(16, 32, (8, 200), (8, 128), 0.25),
     "long": Scenario(4, 4, (1000, 1000)),

@@ -2,12 +2,29 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from tiffin.engines.native.cpu import LANES, PANEL_VECTORS
+from tiffin.engines.native.vectors import fma, kernel, splat, total
+
 _ROUNDS = 20
+_STEPS = 10_000_000
+
+
+@partial(kernel, no_cpython_wrapper=False)
+def multiply_and_add(x: float) -> float:
+    """Twelve registers' worth of sums that wait neither for memory nor for each other."""
+    a, b, c, d, e, f = splat(1), splat(2), splat(3), splat(4), splat(5), splat(6)
+    g, h, i, j, k, m = splat(7), splat(8), splat(9), splat(10), splat(11), splat(12)
+    for _ in range(_STEPS):
+        a, b, c, d, e, f = fma(a, x, x), fma(b, x, x), fma(c, x, x), fma(d, x, x), fma(e, x, x), fma(f, x, x)
+        if PANEL_VECTORS > 1:
+            g, h, i, j, k, m = fma(g, x, x), fma(h, x, x), fma(i, x, x), fma(j, x, x), fma(k, x, x), fma(m, x, x)
+    return total(a + b + c + d + e + f + g + h + i + j + k + m)
 
 
 def best_seconds(work: Any) -> float:
@@ -21,16 +38,15 @@ def best_seconds(work: Any) -> float:
 
 def main() -> None:
     size, threads = 2048, torch.get_num_threads()
-    x, levels = torch.rand(size, size), torch.randint(-127, 127, (size, size), dtype=torch.int8)
-    floats = min(best_seconds(lambda: x @ x.T), best_seconds(lambda: x.numpy() @ x.numpy()))
-    print(f"float32 products, the better of torch and numpy: {2 * size**3 / floats / 1e9:.0f} GFLOP/s")
-    print(
-        f"int8 products in torch: {2 * size**3 / best_seconds(lambda: torch._int_mm(levels, levels)) / 1e9:.0f} GOP/s"
-    )
     parts = [np.ones(256 << 20, np.uint8) for _ in range(threads)]
     with ThreadPoolExecutor(threads) as pool:
-        seconds = best_seconds(lambda: list(pool.map(np.max, parts)))
-    print(f"Reading memory on {threads} threads: {sum(map(len, parts)) / seconds / 1e9:.0f} GB/s")
+        adding = best_seconds(lambda: list(pool.map(multiply_and_add, [0.5] * threads)))
+        reading = best_seconds(lambda: list(pool.map(np.max, parts)))
+    levels = torch.randint(-127, 127, (size, size), dtype=torch.int8)
+    whole = best_seconds(lambda: torch._int_mm(levels, levels))
+    print(f"float32 multiply-adds alone: {threads * _STEPS * 12 * PANEL_VECTORS * LANES / adding / 1e9:.0f} GFLOP/s")
+    print(f"torch's int8 matrix product: {2 * size**3 / whole / 1e9:.0f} GOP/s")
+    print(f"Reading memory: {sum(map(len, parts)) / reading / 1e9:.0f} GB/s")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from pathlib import Path
 import orjson
 import psutil
 
-from benchmarks.generation import Library, Scenario
+from benchmarks.generation import Library, Scenario, in_batches
 from benchmarks.servers import Server
 from benchmarks.tables import row, spread
 from benchmarks.texts import distinct_texts
@@ -61,7 +61,7 @@ def embed() -> None:
 def generate() -> None:
     llm, library, chance = LLM(_SMOL), Library(_SMOL), random.Random(0)
     tokens = (token for text in distinct_texts(0) for token in library.tokenizer.encode(" " + text))
-    library.run(Scenario(1, 1, new_tokens=(2, 2)).asks(tokens, chance), 1)
+    in_batches(library.generate, Scenario(1, 1, new_tokens=(2, 2)).asks(tokens, chance), 1)
 
     def one_round() -> tuple[int, Callable[[], object], Callable[[], object]]:
         asks = Scenario(16, 64, new_tokens=(8, 128)).asks(tokens, chance)
@@ -69,7 +69,7 @@ def generate() -> None:
         return (
             sum(ask.new_tokens for ask in asks),
             lambda: llm.generate([ask.prompt for ask in asks], sampling, use_tqdm=False),
-            lambda: library.run(asks, 16),
+            lambda: in_batches(library.generate, asks, 16),
         )
 
     _compare("New tokens/s", iter(one_round, None))

@@ -1,9 +1,12 @@
 """Every architecture and head that the native engine runs, against its library."""
 
+import pickle
+import resource
 import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
@@ -15,7 +18,7 @@ from tests import tiny_models
 from tests.support import SST2, TEXTS, Loaded, close_to
 from tiffin.engines import choice
 from tiffin.engines.exports import cache, main
-from tiffin.engines.native import export
+from tiffin.engines.native import export, support
 from tiffin.engines.onnx import session
 
 FAMILIES = ["Bert", "Camembert", "DistilBert", "Electra", "MPNet", "Roberta", "XLMRoberta"]
@@ -88,6 +91,10 @@ def spoil_the_head(monkeypatch, _):
     monkeypatch.setattr(export, "_head", lambda model: ("first", real(model)[1][::2]))
 
 
+def break_numba(monkeypatch, _):
+    monkeypatch.setattr(support, "keep_machine_code_in", lambda _: pickle.loads(b"half"))
+
+
 def damage_the_export(_, folder):
     native(folder)
     np.save(next(folder.parent.rglob("0.down.weight.npy")), np.zeros((48, 7), np.float32))
@@ -98,6 +105,7 @@ def damage_the_export(_, folder):
     [
         ({"hidden_act": "mish"}, None, "lacks this model's activation"),
         ({"num_attention_heads": 4}, None, "lacks this model's head size"),
+        ({}, break_numba, "the kernels failed with UnpicklingError"),
         ({}, spoil_the_head, "answers differ from torch's"),
         ({}, damage_the_export, "the export is damaged"),
     ],
@@ -112,6 +120,16 @@ def test_onnx_runtime_takes_over_and_info_says_why(tmp_path, monkeypatch, caplog
     info = Loaded(folder, tiffin_cache_dir=f"{folder}-cache", tiffin_precision="int8").info
     assert (info["engine"], info["precision"]) == ("onnx", "auto")
     assert reason in info["engine_reason"] and "TIFFIN_PRECISION is not used" in caplog.text
+
+
+def test_a_deep_model_needs_few_open_files(tmp_path):
+    folder = saved(tmp_path / "model", "BertForSequenceClassification", num_hidden_layers=24, initializer_range=0.02)
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 100, usual[1]))
+    try:
+        native(folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 
 
 def test_a_cached_export_loads_without_torch(loaded):

@@ -31,7 +31,7 @@ options = st.fixed_dictionaries(
 )
 
 
-def tiny_model(kind, head_size):
+def tiny_model(kind, head_size, **changes):
     ids = {
         "vocab_size": 14,
         "pad_token_id": 0,
@@ -46,7 +46,9 @@ def tiny_model(kind, head_size):
         sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in each.items()}
         sizes |= {"init_std": 0.3, "scale_embedding": True}
     torch.manual_seed(0)
-    model = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(kind, **ids, **sizes))
+    model = transformers.AutoModelForSeq2SeqLM.from_config(
+        transformers.AutoConfig.for_model(kind, **ids, **sizes, **changes)
+    )
     for name, tensor in model.state_dict().items():  # ones and zeros would hide a mistake in reading them
         if tensor.ndim == 1 or name == "final_logits_bias":
             tensor += 0.2 * torch.randn_like(tensor)
@@ -92,3 +94,15 @@ def test_each_row_gets_what_the_library_finds_for_it_alone(monkeypatch, tmp_path
         assert sharing.level == "any"
 
     check()
+
+
+@pytest.mark.parametrize(
+    ("engine", "reason"), [("auto", "failed its check: IndexError"), ("onnx", "TIFFIN_ENGINE=onnx")]
+)
+def test_a_model_that_the_native_engine_leaves_alone_still_answers(tmp_path, engine, reason):
+    reference = tiny_model("bart", 16, max_position_embeddings=12)  # fewer than the check reads
+    source = ModelSource(tmp_path, "cpu", 2, Settings(tiffin_engine=engine))
+    sharing = GenerationSharing(copy.deepcopy(reference), TOKENIZER, source=source)
+    assert reason in sharing.tuned.reason
+    asked = {"input_ids": torch.tensor([[4, 5, 6]]), "max_new_tokens": 6}
+    assert written(sharing.run([Call("generate", asked)])[0]) == written(reference.generate(**asked))

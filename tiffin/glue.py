@@ -132,7 +132,7 @@ class _QuickMetrics(RunnerTrafficMetricsMiddleware):
         super()._setup()
         for metric in vars(self).values():
             if isinstance(metric, MetricWrapperBase):  # finding a series takes longer than counting in it
-                metric.labels = functools.lru_cache(1024)(metric.labels)  # type: ignore[method-assign,assignment]
+                metric.labels = functools.lru_cache(1024)(metric.labels)  # type: ignore[method-assign]
 
 
 class TunedService(bentoml.Service):

@@ -41,7 +41,7 @@ class NearbyCalls:
 
 class _Connection(asyncio.Protocol):
     def __init__(self) -> None:
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
         self._answer: asyncio.Future[tuple[int, bytes]] | None = None
         self._pieces: list[bytes] = []
 

@@ -1,6 +1,7 @@
 """Makes an encoder-decoder model fast on a CPU: with the native engine or else, for its linear layers, with oneDNN."""
 
 import functools
+import logging
 import platform
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,9 +11,12 @@ from tiffin.engines.choice import reason_for_torch
 from tiffin.engines.model import ModelSource
 from tiffin.engines.native.design import Unsupported
 from tiffin.engines.native.support import prepare_kernels
+from tiffin.errors import one_line
 
 if TYPE_CHECKING:
     from tiffin.engines.native.seq2seq import NativeSeq2Seq
+
+logger = logging.getLogger(__name__)
 
 NATIVE_TYPES = ("bart", "marian", "mbart", "mt5", "pegasus", "t5", "whisper")
 
@@ -32,6 +36,8 @@ def tune(model: Any, source: ModelSource | None) -> Tuned:
             raise Unsupported("the native engine does not run this task")
         if reason := reason_for_torch(source):
             raise Unsupported(reason)
+        if source.settings.tiffin_engine != "auto":
+            raise Unsupported(f"TIFFIN_ENGINE={source.settings.tiffin_engine}")
         if model.config.model_type not in NATIVE_TYPES:
             raise Unsupported(f"the native engine does not run {model.config.model_type} models")
         prepare_kernels(source)
@@ -40,9 +46,13 @@ def tune(model: Any, source: ModelSource | None) -> Tuned:
 
         return Tuned(NativeSeq2Seq(model, source.threads, source.settings.tiffin_precision == "int8"))
     except Unsupported as error:
-        if not hasattr(model, "hf_device_map"):
-            _pack_linears(model)
-        return Tuned(reason=str(error))
+        reason = str(error)
+    except Exception as error:
+        logger.debug("The native engine failed", exc_info=True)
+        reason = f"the native engine failed its check: {one_line(error, 200)}"
+    if not hasattr(model, "hf_device_map"):
+        _pack_linears(model)
+    return Tuned(reason=reason)
 
 
 def _pack_linears(model: Any) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ import torch
 from tiffin.engines.library.packing import tune
 from tiffin.engines.library.search import OTHER_SETTINGS, is_off, searcher
 from tiffin.engines.model import ModelSource
+
+if TYPE_CHECKING:
+    from tiffin.engines.native.seq2seq import NativeSeq2Seq
 
 _START_TOKENS = 4  # start, language, task and timestamps
 # These need more of a search than its tokens.
@@ -43,11 +46,11 @@ class Whisper:
         )
         options.pop("max_length", None)
 
-        native = self.tuned.native
-        if native and "temperature" not in options and all(self._is_off(options, name) for name in _LIBRARY_OPTIONS):
+        is_plain = "temperature" not in options and all(self._is_off(options, name) for name in _LIBRARY_OPTIONS)
+        if native := self.tuned.native if is_plain else None:
             options["custom_generate"] = searcher(native)
-        with self._encoding_once(), native.searching() if "custom_generate" in options and native else nullcontext():
-            languages = self._languages(features, options.pop("language", None))
+        with self._encoding_once(), native.searching() if native else nullcontext():
+            languages = self._languages(features, options.pop("language", None), native)
             if self.multilingual:
                 options["language"] = languages
             output = model.generate(features, attention_mask=mask, **options)
@@ -61,12 +64,12 @@ class Whisper:
     def _is_off(self, options: dict[str, Any], name: str) -> bool:
         return is_off(name, options.get(name, getattr(self._settings, name, None)))
 
-    def _languages(self, features: torch.Tensor, given: str | None) -> list[str]:
+    def _languages(self, features: torch.Tensor, given: str | None, native: "NativeSeq2Seq | None") -> list[str]:
         if given or not self.multilingual:
             return [given or "<|en|>"] * len(features)
-        if not self.tuned.native:
+        if not native:
             return self._tokenizer.convert_ids_to_tokens(self._model.detect_language(features).tolist())
-        decoding = self.tuned.native.decoding(self._model.get_encoder()(features)[0], None, 1)
+        decoding = native.decoding(self._model.get_encoder()(features)[0], None, 1)
         logits = decoding.read(np.full((len(features), 1), self._settings.decoder_start_token_id))
         names, ids = zip(*self._settings.lang_to_id.items(), strict=True)
         return [names[best] for best in logits[:, ids].argmax(1)]

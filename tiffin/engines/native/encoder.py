@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,12 +52,27 @@ class NativeEncoder(TokenEncoder):
         return self.network.run(batch)
 
 
+class _Files(Mapping[str, Array]):
+    """Mapped, so that only the words that callers use take memory. Each holds a descriptor, so none is kept here."""
+
+    def __init__(self, folder: Path) -> None:
+        self._paths = {path.stem: path for path in folder.glob("*.npy")}
+
+    def __getitem__(self, name: str) -> Array:
+        return np.asarray(np.load(self._paths[name], "r"))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+
 class _Network:
     def __init__(self, folder: Path, threads: int, quantized: bool, uses_types: bool) -> None:
         stored = json.loads((folder / NETWORK).read_text())
         design, self._ends = Design(**stored["design"]), Ends(**stored["ends"])
-        # Mapped, so that only the words that callers use take memory.
-        tensors = {path.stem: np.asarray(np.load(path, "r")) for path in folder.glob("*.npy")}
+        tensors = _Files(folder)
         self._words, self._positions = tensors["words.weight"], tensors["positions.weight"]
         self._types = tensors.get("types.weight")
         self._uses_types = uses_types

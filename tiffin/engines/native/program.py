@@ -68,7 +68,7 @@ class Program:
         last["upcoming"] = self._written[-1]["weights"]
 
     def run(self, **given: Array) -> None:
-        """`x` is the input. Each array has four-byte elements, and rows that are padded to whole panels where they are written."""
+        """`x` is the input. Elements have four bytes, and rows that are written are padded to whole panels."""
         if self._operations is None:
             self._assemble()
         operands = self._operands.copy()  # a helper that comes late must find its own run's

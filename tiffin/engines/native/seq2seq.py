@@ -22,7 +22,7 @@ from tiffin.engines.native.stack import Stack
 
 class NativeSeq2Seq:
     def __init__(self, model: Any, threads: int, quantized: bool) -> None:
-        """Raises Unsupported, and then leaves the model as it was."""
+        """Nothing fails after the check, and before it the model is as it was."""
         encoder, decoder = model.get_encoder(), model.get_decoder()
         reading, writing = of_seq2seq(model, encoder), of_seq2seq(model, decoder)
         self._encoding = Encoding(Stack(reading.design, reading.tensors, threads, quantized, narrows=False))
@@ -40,6 +40,7 @@ class NativeSeq2Seq:
     def decoding(self, states: torch.Tensor, mask: torch.Tensor | None, rows_each: int) -> Decoding:
         """The encoder's states and their mask have a row for each of the decoder's."""
         if not self._last or self._last[0] is not states:
+            self._last = None
             own = zip(states[::rows_each].numpy(), _lengths(states, mask)[::rows_each], strict=True)
             self._last = states, self._memorizer.memorize([each[:length] for each, length in own])
         return Decoding(self._stack, self._embed, self._last[1], rows_each)
@@ -76,7 +77,7 @@ class NativeSeq2Seq:
     @torch.no_grad()
     def _check(self, model: Any, tolerance: float) -> None:
         config, chance = model.config, torch.Generator().manual_seed(0)
-        source, target = torch.randint(3, min(config.vocab_size, 1000), (2, 1, 18), generator=chance)
+        source, target = torch.randint(3, min(config.vocab_size, self._stack.width, 1000), (2, 1, 18), generator=chance)
         if self._listener:
             source = torch.rand(1, config.num_mel_bins, 2 * config.max_source_positions, generator=chance)
         wanted = model(source, decoder_input_ids=target).logits[0, -1].numpy()

@@ -13,6 +13,7 @@ import numpy as np
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.engines.native.codes import GROUP
 from tiffin.engines.native.design import Unsupported
+from tiffin.errors import one_line
 from tiffin.hub.files import read_json
 
 logger = logging.getLogger(__name__)
@@ -37,13 +38,20 @@ def require_native_encoder(source: ModelSource, recipe: Recipe) -> None:
 
 def prepare_kernels(source: ModelSource) -> None:
     """Before they are imported. It compiles them if need be, and raises Unsupported if they cannot serve."""
-    from tiffin.engines.native.cpu import FEATURES, IS_ARM
+    try:
+        from tiffin.engines.native.cpu import FEATURES, IS_ARM
 
-    if not IS_ARM and not {"avx2", "fma", "f16c"} <= FEATURES:
-        raise Unsupported("the native engine needs AVX2 or 64-bit Arm")
-    keep_machine_code_in(source.settings.cache_dir)
-    if not _products_are_right():
-        raise Unsupported("the compiled matrix product disagrees with numpy")
+        if not IS_ARM and not {"avx2", "fma", "f16c"} <= FEATURES:
+            raise Unsupported("the native engine needs AVX2 or 64-bit Arm")
+        keep_machine_code_in(source.settings.cache_dir)
+        if not _products_are_right():
+            raise Unsupported("the compiled matrix product disagrees with numpy")
+    except Unsupported:
+        raise
+    except Exception as error:
+        logger.debug("The kernels failed", exc_info=True)
+        folder = source.settings.cache_dir / "native"
+        raise Unsupported(f"the kernels failed with {one_line(error, 200)}; deleting {folder} may help") from None
 
 
 def keep_machine_code_in(cache_dir: Path) -> None:
