@@ -14,7 +14,7 @@ serve: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/python -m pytest $(ARGS)
 
-test-all: NEURON_TESTS = $(patsubst %,tests/test_%.py,neuron tasks openai architectures fetch search recorded language_models)
+test-all: NEURON_TESTS = $(patsubst %,tests/test_%.py,neuron tasks openai architectures fetch search recorded language_models native_encoders)
 test-all: $(VENV)/installed test-neuron
 	$(BIN)/python -m pytest -m "" $(ARGS)
 

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.baseline import serve
 
-_WORKERS = os.cpu_count() or 1  # of one thread each, which is their fastest under load
+_WORKERS = os.cpu_count() or 1  # of one thread each
 
 
 def transcriber(folder: str) -> Callable[..., Any]:

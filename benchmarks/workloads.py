@@ -20,7 +20,7 @@ RATE = 16000
 
 _CLIP_SECONDS = 10
 _CONTEXT_WORDS = 110  # about 150 tokens
-_LONG_WORDS = (200, 350)  # 256 to 512 tokens
+_LONG_WORDS = (200, 350)  # mostly 300 to 540 tokens
 _PHOTO_SIZE = (640, 480)
 
 
