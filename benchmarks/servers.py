@@ -64,10 +64,11 @@ class Server:
         """Each with its role."""
         first = psutil.Process(self.process.pid)
         roles = {"tiffin.runner.main": "runner", "Model": "model", "Front": "front"}
-        return [("main", first)] + [
-            (next((roles[word] for word in child.cmdline() if word in roles), "other"), child)
-            for child in first.children(recursive=True)
-        ]
+        found = [("main", first)]
+        for child in first.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):  # it has just ended
+                found.append((next((roles[word] for word in child.cmdline() if word in roles), "other"), child))
+        return found
 
     def __enter__(self) -> Self:
         return self
