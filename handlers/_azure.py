@@ -7,7 +7,8 @@ from typing import Any
 
 from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError
-from tiffin.front.media import decode_text, media_type
+from tiffin.formats.media_types import media_type
+from tiffin.formats.text import decode_text
 from tiffin.messages import JSON, Request
 from tiffin.runner.handler import Item
 

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from tiffin.errors import BadInput, quoted
-from tiffin.front.jsons import require_within_limits
+from tiffin.formats.jsons import require_within_limits
 
 from ._inputs import string, wrong_shape
 from ._language_parameters import LanguageParameters

@@ -11,8 +11,9 @@ import orjson
 
 from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError, TooLarge
-from tiffin.front.bodies import Rows, decode_body, is_untyped_json, parameters_of
-from tiffin.front.media import decode_text, media_type
+from tiffin.formats.bodies import Rows, decode_body, is_untyped_json, parameters_of
+from tiffin.formats.media_types import media_type
+from tiffin.formats.text import decode_text
 from tiffin.messages import ANY_TYPE, JSON, MAX_INPUTS, Blob, Request
 from tiffin.runner.handler import Handler, Item
 

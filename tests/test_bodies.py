@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiffin.errors import BadInput, TooLarge, UnwritableType
-from tiffin.front import bodies
-from tiffin.front.jsons import MAX_DEPTH, MAX_VALUES, json_value, scalar
-from tiffin.front.media import answer_type, decode_text
+from tiffin.formats import bodies
+from tiffin.formats.jsons import MAX_DEPTH, MAX_VALUES, json_value, scalar
+from tiffin.formats.media_types import answer_type
+from tiffin.formats.tables import csv_inputs
+from tiffin.formats.text import decode_text
 from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
-from tiffin.front.tables import csv_inputs
 
 cells = st.text('ab ,;\t|"\n\u2028é東', min_size=1).filter(
     lambda text: text == text.strip() and not {"\t", "\n"} <= set(text)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tiffin import __version__, launch
 from tiffin.errors import StartupError, TiffinError, quoted
-from tiffin.front.jsons import json_object
+from tiffin.formats.jsons import json_object
 from tiffin.jobs.asking import Asking
 from tiffin.jobs.cluster import OnRay
 from tiffin.jobs.job import Here, Job

@@ -10,7 +10,7 @@ from typing import NoReturn
 from dotenv.parser import parse_stream
 
 from tiffin.errors import StartupError
-from tiffin.front.media import marked_charset
+from tiffin.formats.text import marked_charset
 from tiffin.settings import START_DIR_VARIABLE, read_settings
 
 _PACKAGE = Path(__file__).parent

@@ -23,6 +23,8 @@ PICKLE_TYPE = "application/vnd.bentoml+pickle"
 # saves a call's overhead for each of them. Several are needed, or the dispatcher would have nothing to merge.
 CALLS_PER_WORKER = 12
 MAX_INPUTS = 100_000
+MAX_BODY_BYTES = 64 << 20
+MAX_MEDIA_BODY_BYTES = 256 << 20
 MAX_RESULT_BYTES = 256 << 20
 
 Parcel = tuple[int, int, bytes]  # a request as it travels: a number of its own, its count of inputs, and its pickle

@@ -1,37 +1,18 @@
-"""Reads a body of any supported type as a JSON object."""
+"""Receives a body of any supported type, or a form of them."""
 
-import re
-from collections.abc import Callable
 from pathlib import PurePath
-from typing import Any
 
 from starlette.requests import Request as HttpRequest
 
-from tiffin.errors import BadInput, TooLarge, UnreadableType, quoted
-from tiffin.front.forms import FORM_TYPE, Form, Upload, read_form
-from tiffin.front.jsons import json_object, json_value, require_within_limits, scalar
-from tiffin.front.media import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, decode_text, media_type, read_body
-from tiffin.front.tables import csv_inputs
-from tiffin.messages import JSON, Blob
+from tiffin.errors import BadInput, quoted
+from tiffin.formats.bodies import Body, Rows, decode_body, parameters_of, require_readable
+from tiffin.formats.jsons import json_object, scalar
+from tiffin.formats.media_types import FORM_TYPE, media_type
+from tiffin.formats.text import decode_text
+from tiffin.front.forms import Form, Upload, read_form
+from tiffin.front.raw import body_limit, read_body
+from tiffin.messages import JSON
 
-Body = dict[str, Any]
-
-
-class Rows(list[Any]):
-    """Inputs that came one to a line."""
-
-
-MAX_LINES = 1_000_000
-JSON_LINES_TYPES = ("application/jsonl", "application/jsonlines", "application/x-jsonlines", "application/x-ndjson")
-CSV_TYPES = ("text/csv", "application/csv", "text/tab-separated-values")
-
-_LINE_END = re.compile(r"\r\n|\r|\n")  # not splitlines(), which also breaks at characters inside texts
-_JSON_REQUEST = re.compile(r'\s*\{.*"inputs"\s*:', re.DOTALL)
-# Either mark of UTF-8, -16 or -32 may come first.
-_STARTS_AS_JSON = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]{0,4096}[{\[]")
-# No type at all, and what curl and other clients send unless told otherwise.
-_UNTYPED = ("", "application/x-www-form-urlencoded", "application/octet-stream", "binary/octet-stream")
-_MEDIA = ("image/", "audio/", "video/", "application/ogg", "application/x-image", "application/x-audio")
 _TYPE_BY_SUFFIX = {
     ".csv": "text/csv",
     ".tsv": "text/csv",
@@ -42,86 +23,17 @@ _TYPE_BY_SUFFIX = {
 }
 
 
-def _limit_lines(text: str) -> None:
-    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
-        raise TooLarge(f"the body has more than {MAX_LINES} lines")
-
-
-def _numbered_lines(text: str) -> list[tuple[int, str]]:
-    _limit_lines(text)
-    lines = [(number, line) for number, line in enumerate(_LINE_END.split(text), 1) if line.strip()]
-    if not lines:
-        raise BadInput("the body is empty")
-    return lines
-
-
-def _plain_text(text: str) -> Body:
-    if _JSON_REQUEST.match(text):  # a browser's fetch() labels JSON as text
-        return json_object(text)
-    return {"inputs": Rows(line for _, line in _numbered_lines(text))}
-
-
-def _json_lines(text: str) -> Body:
-    require_within_limits(text, "the body")
-    inputs = Rows()
-    parameters = None
-    for number, line in _numbered_lines(text):
-        row = json_value(line.removeprefix("\ufeff"), f"line {number}")  # joined files keep their marks
-        request = row if isinstance(row, dict) and "inputs" in row else {"inputs": row}
-        own = request.get("parameters") or None
-        if inputs and own != parameters:
-            raise BadInput(f"line {number} has other parameters than the lines before it; send it separately")
-        inputs.append(request["inputs"])
-        parameters = own
-    return {"inputs": inputs, "parameters": parameters} if parameters else {"inputs": inputs}
-
-
-def _csv(text: str) -> Body:
-    _limit_lines(text)
-    return {"inputs": Rows(csv_inputs(text))}
-
-
-_READERS: dict[str, Callable[[str], Body]] = {
-    **dict.fromkeys(("application/json", "text/json"), json_object),
-    **dict.fromkeys(_UNTYPED, json_object),
-    **dict.fromkeys(JSON_LINES_TYPES, _json_lines),
-    **dict.fromkeys(CSV_TYPES, _csv),
-    "text/plain": _plain_text,
-}
-
-
-def body_limit(takes_media: bool) -> int:
-    return MAX_MEDIA_BODY_BYTES if takes_media else MAX_BODY_BYTES
-
-
 async def read_request(http: HttpRequest, content_type: str, takes_media: bool) -> Body:
     limit = body_limit(takes_media)
     if media_type(content_type).name == FORM_TYPE:
         return _form_body(await read_form(http, limit), takes_media)
-    _require_readable(content_type, takes_media)
+    require_readable(content_type, takes_media)
     return decode_body(await read_body(http, limit), content_type, takes_media)
 
 
-def decode_body(data: bytes, content_type: str, takes_media: bool) -> Body:
-    _require_readable(content_type, takes_media)
-    name, parameters = media_type(content_type)
-    if takes_media and data and (name.startswith(_MEDIA) or name in _UNTYPED) and not _STARTS_AS_JSON.match(data):
-        return {"inputs": Blob(data, name)}
-    return _READERS.get(name, json_object)(decode_text(data, parameters.get("charset")))
-
-
-def is_untyped_json(data: bytes, name: str) -> bool:
-    return name in _UNTYPED and bool(_STARTS_AS_JSON.match(data))
-
-
-def _require_readable(content_type: str, takes_media: bool) -> None:
-    name = media_type(content_type).name
-    if not (name in _READERS or (takes_media and name.startswith(_MEDIA)) or name.endswith("+json")):
-        media = "an image or audio type, " if takes_media else ""
-        raise UnreadableType(
-            f"Content-Type {quoted(name)} is not supported by this model; "
-            f"use {media}application/json, application/jsonl, text/csv, text/plain or {FORM_TYPE}"
-        )
+async def read_text(http: HttpRequest, takes_media: bool = False) -> str:
+    charset = media_type(http.headers.get("content-type", "")).parameters.get("charset")
+    return decode_text(await read_body(http, body_limit(takes_media)), charset)
 
 
 def _form_body(form: Form, takes_media: bool) -> Body:
@@ -154,15 +66,3 @@ def _upload_body(file: Upload, takes_media: bool) -> Body:
         return decode_body(file.data, content_type, takes_media)
     except BadInput as error:
         raise type(error)(f"file {quoted(file.filename)}: {error}") from None
-
-
-def parameters_of(body: Body) -> dict[str, Any]:
-    parameters = {} if body.get("parameters") is None else body["parameters"]
-    if not isinstance(parameters, dict):
-        raise BadInput('"parameters" must be an object')
-    return parameters
-
-
-async def read_text(http: HttpRequest, takes_media: bool = False) -> str:
-    charset = media_type(http.headers.get("content-type", "")).parameters.get("charset")
-    return decode_text(await read_body(http, body_limit(takes_media)), charset)

@@ -6,9 +6,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import Request as HttpRequest
 
 from tiffin.errors import invalid_field
+from tiffin.formats.jsons import json_object
 from tiffin.front.bodies import read_text
 from tiffin.front.exchange import Exchange
-from tiffin.front.jsons import json_object
 
 
 class Fields(BaseModel):

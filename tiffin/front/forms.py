@@ -9,9 +9,9 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request as HttpRequest
 
 from tiffin.errors import BadInput, UnreadableType
-from tiffin.front.media import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, body_chunks, media_type
-
-FORM_TYPE = "multipart/form-data"
+from tiffin.formats.media_types import FORM_TYPE, media_type
+from tiffin.front.raw import body_chunks
+from tiffin.messages import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES
 
 
 class Upload(NamedTuple):

@@ -7,14 +7,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tiffin.errors import BadInput
+from tiffin.formats.jsons import scalar
+from tiffin.formats.media_types import FORM_TYPE
 from tiffin.front.exchange import Exchange, model_route
 from tiffin.front.fields import Fields
-from tiffin.front.forms import FORM_TYPE, read_form
-from tiffin.front.jsons import scalar
-from tiffin.front.media import MAX_MEDIA_BODY_BYTES
+from tiffin.front.forms import read_form
 from tiffin.front.openai import envelope
 from tiffin.front.openapi import takes
-from tiffin.messages import AUDIO_TYPES, Blob, Request
+from tiffin.messages import AUDIO_TYPES, MAX_MEDIA_BODY_BYTES, Blob, Request
 
 
 class _TranscriptBody(Fields):

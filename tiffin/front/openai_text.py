@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tiffin.choices import Choice, Token
+from tiffin.formats.jsons import json_object
 from tiffin.front.bodies import read_text
 from tiffin.front.exchange import Exchange, model_route
-from tiffin.front.jsons import json_object
 from tiffin.front.openai import envelope
 from tiffin.front.openai_bodies import ChatBody, CompletionBody
 from tiffin.front.openapi import takes

@@ -9,8 +9,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tiffin import __version__
+from tiffin.formats.media_types import FORM_TYPE
 from tiffin.front.exchange import Endpoint
-from tiffin.front.forms import FORM_TYPE
 from tiffin.messages import JSON
 
 Json = dict[str, Any]

@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import RootModel
 
 from tiffin.errors import BadInput, NotFound, quoted
+from tiffin.formats.jsons import json_object
 from tiffin.front.bodies import read_text
 from tiffin.front.exchange import Exchange, model_route
-from tiffin.front.jsons import json_object
 from tiffin.front.openai_text import Usage
 from tiffin.front.openapi import takes
 from tiffin.messages import Request

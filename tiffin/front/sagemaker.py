@@ -12,15 +12,17 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from tiffin.errors import BadInput, TooLarge, UnwritableType
+from tiffin.formats.bodies import CSV_TYPES, JSON_LINES_TYPES, decode_body
+from tiffin.formats.cells import csv_cell
+from tiffin.formats.jsons import json_value
+from tiffin.formats.media_types import MediaType, answer_type, media_type
+from tiffin.formats.tables import csv_record, is_fixed_header
+from tiffin.formats.text import decode_text
 from tiffin.front import toolkit
-from tiffin.front.bodies import CSV_TYPES, JSON_LINES_TYPES, decode_body
 from tiffin.front.exchange import Exchange, json_route, model_route
-from tiffin.front.jsons import json_value
-from tiffin.front.media import MediaType, answer_type, decode_text, media_type, read_body
 from tiffin.front.openapi import takes
+from tiffin.front.raw import read_body
 from tiffin.front.results import to_json
-from tiffin.front.tables import csv_record, is_fixed_header
-from tiffin.jobs.sinks import csv_cell
 from tiffin.messages import JSON, MAX_INPUTS, Blob, Reply, Request
 
 _CSV = "text/csv"

@@ -7,12 +7,14 @@ from pydantic import BaseModel
 from starlette.requests import Request as HttpRequest
 
 from tiffin.errors import BadInput
-from tiffin.front.bodies import Body, Rows, body_limit, parameters_of, read_request
+from tiffin.formats.bodies import Body, Rows, parameters_of
+from tiffin.formats.jsons import scalar
+from tiffin.formats.media_types import answer_type
+from tiffin.front.bodies import read_request
 from tiffin.front.events import EVENT_STREAM
 from tiffin.front.exchange import Exchange, model_route
-from tiffin.front.jsons import scalar
-from tiffin.front.media import answer_type, read_body
 from tiffin.front.openapi import takes
+from tiffin.front.raw import body_limit, read_body
 from tiffin.messages import JSON, Blob, Request
 from tiffin.settings import Settings
 

@@ -9,8 +9,7 @@ import aiohttp
 from yarl import URL
 
 from tiffin.errors import BadInput, TooLarge, quoted
-from tiffin.front.media import MAX_MEDIA_BODY_BYTES
-from tiffin.messages import FetchedUrl, Request
+from tiffin.messages import MAX_MEDIA_BODY_BYTES, FetchedUrl, Request
 
 MAX_BYTES = MAX_MEDIA_BODY_BYTES  # for all of a request's files
 MAX_SECONDS = 30

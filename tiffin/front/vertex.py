@@ -5,8 +5,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from tiffin.errors import BadInput, TooLarge
+from tiffin.formats.bodies import parameters_of
 from tiffin.front import toolkit
-from tiffin.front.bodies import parameters_of, read_request
+from tiffin.front.bodies import read_request
 from tiffin.front.exchange import Exchange, model_route
 from tiffin.front.openapi import takes
 from tiffin.messages import MAX_INPUTS

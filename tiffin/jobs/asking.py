@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tiffin.errors import BadInput, TooLarge, quoted
-from tiffin.front.jsons import json_object, json_value
-from tiffin.front.media import MAX_MEDIA_BODY_BYTES
-from tiffin.front.tables import INPUT_COLUMNS
+from tiffin.formats.encoding import encode
+from tiffin.formats.jsons import json_object, json_value
+from tiffin.formats.tables import INPUT_COLUMNS
 from tiffin.jobs import openai_lines
 from tiffin.jobs.calls import Call
-from tiffin.jobs.encoding import encode
 from tiffin.jobs.sources import MEDIA_TYPES, Row
+from tiffin.messages import MAX_MEDIA_BODY_BYTES
 from tiffin.prompts import Template
 
 _USUAL_COLUMNS = (*INPUT_COLUMNS, ("messages",), ("prompt",), ("text",), ("image",), ("audio",))

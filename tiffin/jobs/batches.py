@@ -15,11 +15,11 @@ from filelock import FileLock, Timeout
 from starlette.applications import Starlette
 
 from tiffin.errors import BadInput, Unavailable, quoted
+from tiffin.formats.encoding import encode
 from tiffin.front.gateway import Gateway
 from tiffin.front.openai import envelope
 from tiffin.jobs import openai_lines
 from tiffin.jobs.calls import Answer, answer
-from tiffin.jobs.encoding import encode
 from tiffin.jobs.journal import Journal
 from tiffin.jobs.pump import Answers, Pump
 from tiffin.jobs.sources import JsonLines

@@ -6,8 +6,8 @@ from typing import Any
 import orjson
 
 from tiffin.errors import BadInput, quoted
+from tiffin.formats.encoding import encode
 from tiffin.jobs.calls import Answer, Call
-from tiffin.jobs.encoding import encode
 
 ENDPOINTS = (
     "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/images/generations", "/v1/rerank", "/v1/score",

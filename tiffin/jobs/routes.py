@@ -13,9 +13,10 @@ from starlette.responses import FileResponse
 from starlette.routing import Route
 
 from tiffin.errors import BadInput, NotFound, TooLarge, Unavailable
+from tiffin.formats.media_types import FORM_TYPE
 from tiffin.front.exchange import NEVER_A_PAGE, Exchange, json_route
 from tiffin.front.fields import Fields
-from tiffin.front.forms import FORM_TYPE, spooled_form
+from tiffin.front.forms import spooled_form
 from tiffin.front.openai import envelope
 from tiffin.front.openapi import takes
 from tiffin.jobs.openai_lines import ENDPOINTS

@@ -2,22 +2,19 @@
 
 import csv
 import io
-import json
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import orjson
 
-from tiffin.jobs.encoding import encode, loaded
+from tiffin.formats.cells import cell_text, csv_cell
+from tiffin.formats.encoding import encode, loaded
 
 Record = dict[str, Any]  # an answer in it is an orjson.Fragment
 Records = Callable[[], Iterator[Record]]  # from the start, at each call
 Sink = Callable[[Path, Records, dict[str, Any]], None]  # the last has the Arrow types that are known
 
-_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 _MAX_SPREAD_COLUMNS = 16
 _GROUP_ROWS = 4096
 _GROUP_BYTES = 4 << 20
@@ -57,18 +54,6 @@ def _lone_object(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) and len(value) <= _MAX_SPREAD_COLUMNS else {}
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    written = encode(value)
-    return json.loads(written) if written.startswith(b'"') else written.decode()
-
-
-def csv_cell(value: Any) -> str:
-    text = "" if value is None else _text(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-
 def write_parquet(path: Path, records: Records, known: dict[str, Any]) -> None:
     """A column whose values have no one type is written as text."""
     import pyarrow as pa
@@ -81,7 +66,7 @@ def write_parquet(path: Path, records: Records, known: dict[str, Any]) -> None:
     def column(group: list[Record], name: str, kind: Any = None) -> Any:
         values = [loaded(record.get(name)) for record in group]
         if name in as_text:
-            return pa.array([x if x is None else _text(x).encode(errors="replace") for x in values], pa.string())
+            return pa.array([x if x is None else cell_text(x).encode(errors="replace") for x in values], pa.string())
         if {bool, float} <= set(map(type, values)) or (kind == pa.float64() and bool in map(type, values)):
             raise pa.ArrowInvalid("true would become 1.0")
         return pa.array(values, kind)

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from tiffin.errors import BadInput, StartupError, quoted
-from tiffin.front.jsons import require_within_limits
-from tiffin.front.media import MAX_BODY_BYTES, marked_charset
-from tiffin.front.tables import Table
+from tiffin.formats.jsons import require_within_limits
+from tiffin.formats.tables import Table
+from tiffin.formats.text import marked_charset
+from tiffin.messages import MAX_BODY_BYTES
 
 MEDIA_TYPES = {
     **{f".{name}": f"image/{name}" for name in ("png", "jpeg", "webp", "gif", "bmp", "tiff", "avif", "ppm")},

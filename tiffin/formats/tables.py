@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, TextIO
 
 from tiffin.errors import BadInput
-from tiffin.front.media import MAX_BODY_BYTES
+from tiffin.messages import MAX_BODY_BYTES
 
 INPUT_COLUMNS = (("inputs",), ("question", "context"))
 

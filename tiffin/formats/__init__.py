@@ -1,0 +1,1 @@
+"""Bodies and files as people save them, free of HTTP."""

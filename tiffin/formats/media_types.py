@@ -1,0 +1,50 @@
+"""Content-Type and Accept."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tiffin.errors import UnwritableType, quoted
+from tiffin.messages import ANY_TYPE, JSON
+
+FORM_TYPE = "multipart/form-data"
+
+
+class MediaType(NamedTuple):
+    name: str
+    parameters: dict[str, str]
+
+
+def media_type(header: str) -> MediaType:
+    name, *rest = header.lower().split(";")
+    pairs = (part.partition("=") for part in rest)
+    return MediaType(name.strip(), {key.strip(): value.strip().strip("\"'") for key, _, value in pairs})
+
+
+def answer_type(header: str, offered: Sequence[str], default: str = "") -> str:
+    """The offered type that Accept likes best. Where it has no liking, `default` and then their order decide."""
+    if header in ("", ANY_TYPE) and not default and ANY_TYPE not in offered:  # as nearly always
+        return offered[0]
+    ranges = [media_type(part) for part in header.split(",") if part.strip()] or [MediaType(ANY_TYPE, {})]
+    wishes: dict[str, tuple[float, int]] = {}
+    for position, (name, parameters) in enumerate(ranges):
+        # A type that is named beats one that a wildcard lets in.
+        wishes.setdefault(name, (_weight(parameters.get("q", "1")), -position - name.count("*") * len(ranges)))
+    default = media_type(default).name
+    if ANY_TYPE in offered:
+        offered = [name for name in (default, JSON, *wishes) if name and "*" not in name]
+
+    def wish(name: str) -> tuple[float, int, bool]:
+        narrowest = (wishes[each] for each in (name, name.partition("/")[0] + "/*", ANY_TYPE) if each in wishes)
+        return (*next(narrowest, (0.0, 0)), name == default)
+
+    best = max(offered, key=wish)
+    if not wish(best)[0]:
+        raise UnwritableType(f"this model answers in {', '.join(offered)}, which Accept {quoted(header)} rules out")
+    return best
+
+
+def _weight(text: str) -> float:
+    try:
+        return max(0.0, float(text))
+    except ValueError:
+        return 1.0
