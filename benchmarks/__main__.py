@@ -17,10 +17,10 @@ import numpy as np
 import orjson
 
 from benchmarks import plot, workloads
-from benchmarks.load import Outcome, run_arrivals, run_load
 from benchmarks.old_library import DROPPED_TASKS, old_python
 from benchmarks.servers import Server
 from benchmarks.tables import row, spread
+from tiffin.bench.load import Outcome, run_arrivals, run_load
 
 _BURSTS = 15
 

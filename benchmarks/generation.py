@@ -18,7 +18,7 @@ import uvloop
 
 from benchmarks.servers import Server
 from benchmarks.tables import row, spread
-from benchmarks.texts import distinct_texts
+from tiffin.samples.texts import distinct_texts
 
 _LATECOMERS = 9
 _TIMEOUT = aiohttp.ClientTimeout(1200)

@@ -16,7 +16,7 @@ import orjson
 from benchmarks import workloads
 from benchmarks.servers import Server
 from benchmarks.tables import row
-from benchmarks.texts import distinct_texts
+from tiffin.samples.texts import distinct_texts
 
 
 def speech(share: float) -> tuple[str, bytes]:

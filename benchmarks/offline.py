@@ -21,8 +21,8 @@ import psutil
 from benchmarks.generation import Library, Scenario, in_batches
 from benchmarks.servers import Server
 from benchmarks.tables import row, spread
-from benchmarks.texts import distinct_texts
 from tiffin import LLM, SamplingParams
+from tiffin.samples.texts import distinct_texts
 
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -17,10 +17,10 @@ import numpy as np
 import uvloop
 
 from benchmarks import trials
-from benchmarks.load import run_load
 from benchmarks.servers import Server
 from benchmarks.tables import row
-from benchmarks.texts import distinct_texts
+from tiffin.bench.load import run_load
+from tiffin.samples.texts import distinct_texts
 
 _MINILM = {"HF_MODEL_ID": "sentence-transformers/all-MiniLM-L6-v2"}
 _SST2 = {"HF_MODEL_ID": "distilbert/distilbert-base-uncased-finetuned-sst-2-english"}

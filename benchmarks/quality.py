@@ -12,8 +12,8 @@ from sentence_transformers import SentenceTransformer
 
 from benchmarks.in_process import Engine
 from benchmarks.tables import row
-from benchmarks.texts import distinct_texts, prose
 from tiffin.messages import Request, TokenIds
+from tiffin.samples.texts import distinct_texts, prose
 
 _INT8 = {"hf_device": "cpu", "tiffin_precision": "int8"}
 _WINDOW = 256

@@ -12,8 +12,8 @@ import numpy as np
 import orjson
 from PIL import Image, ImageFilter
 
-from benchmarks.texts import distinct_texts
 from tiffin.media.audio import read_audio
+from tiffin.samples.texts import distinct_texts
 
 SPEECH = Path(__file__).parent.parent / "tests" / "recorded" / "media" / "long.mp3"
 RATE = 16000

@@ -118,7 +118,7 @@ class LabelParameters(Parameters):
 
     candidate_labels: list[Annotated[str, Field(max_length=10_000)]] = Field(min_length=1, max_length=1000)
 
-    @field_validator("candidate_labels", mode="before")
+    @field_validator("candidate_labels", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _split_at_commas(cls, value: Any) -> Any:
         if isinstance(value, str) and value.lstrip().startswith("["):  # from a query string or a form

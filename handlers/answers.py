@@ -55,6 +55,7 @@ class Asked(NamedTuple):
 
 class QuestionAnswering(WindowHandler[Asked]):
     tasks: ClassVar = {"question-answering": {"question": "What do bees collect?", "context": "Bees collect nectar."}}
+    parameters = AnswerParameters
     recipe = Recipe("transformers", "AutoModelForQuestionAnswering")
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:

@@ -35,6 +35,7 @@ class Asked(NamedTuple):
 class TextClassification(EncoderHandler[Asked]):
     tasks: ClassVar = {"text-classification": "I love this product"}
     aliases: ClassVar = {"sentiment-analysis": "text-classification"}
+    parameters = ClassificationParameters
     recipe = Recipe("transformers", "AutoModelForSequenceClassification")
 
     def describe(self) -> dict[str, Any]:

@@ -74,6 +74,7 @@ class _Wanted(NamedTuple):
 
 class Diffusion(Handler[bool]):
     tasks: ClassVar = {"text-to-image": "A lighthouse at dusk", "image-to-image": "@photo.jpg"}
+    parameters = DiffusionParameters
     answer_types = PICTURE_TYPES
     slow = True
 

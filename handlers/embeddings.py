@@ -50,6 +50,7 @@ class SentenceEmbeddings(EncoderHandler[Asked]):
             "sentences": ["Stop my purchase", "Hello"],
         },
     }
+    parameters = EmbeddingParameters
     recipe = Recipe("sentence_transformers", "SentenceTransformer")
 
     def describe(self) -> dict[str, Any]:

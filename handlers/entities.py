@@ -48,6 +48,7 @@ class TokenClassification(WindowHandler[Asked]):
     tasks: ClassVar = {"token-classification": "Priya Raman joined Siemens in Munich."}
     aliases: ClassVar = {"ner": "token-classification"}
     example_parameters: ClassVar = {"aggregation_strategy": "simple"}
+    parameters = EntityParameters
     recipe = Recipe("transformers", "AutoModelForTokenClassification")
 
     def __init__(self, source: ModelSource) -> None:

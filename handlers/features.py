@@ -24,6 +24,7 @@ class Asked(NamedTuple):
 
 class FeatureExtraction(EncoderHandler[Asked]):
     tasks: ClassVar = {"feature-extraction": "Green tea"}
+    parameters = FeatureParameters
     recipe = Recipe("transformers", "AutoModel")
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:

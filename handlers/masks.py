@@ -37,6 +37,7 @@ class Asked(NamedTuple):
 
 class FillMask(WindowHandler[Asked]):
     tasks: ClassVar = {"fill-mask": "She poured a cup of [MASK]."}
+    parameters = MaskParameters
     recipe = Recipe("transformers", "AutoModelForMaskedLM")
 
     def __init__(self, source: ModelSource) -> None:

@@ -48,6 +48,7 @@ class SentenceRanking(EncoderHandler[Asked]):
         }
     }
     aliases: ClassVar = {"text-ranking": "sentence-ranking"}
+    parameters = RankingParameters
     recipe = Recipe("sentence_transformers", "CrossEncoder")
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:

@@ -46,6 +46,7 @@ class Seq2Seq(TappedHandler[Asked]):
         "translation": "The train leaves at nine.",
         "text2text-generation": "translate English to French: The house is small.",
     }
+    parameters = Seq2SeqParameters
 
     def load(self, source: ModelSource) -> None:
         from tiffin.engines.library.generation import GenerationSharing

@@ -27,14 +27,8 @@ _LIBRARY_ONLY = {
     "forced_eos_token_id": None, "max_time": None,
 }  # fmt: skip
 _ENGINE_ONLY = (
-    "ignore_eos",
-    "presence_penalty",
-    "frequency_penalty",
-    "logit_bias",
-    "grammar",
-    "details",
-    "decoder_input_details",
-)
+    "ignore_eos", "presence_penalty", "frequency_penalty", "logit_bias", "grammar", "details", "decoder_input_details",
+)  # fmt: skip
 _MAX_LIBRARY_SEQUENCES = 16
 
 
@@ -42,6 +36,7 @@ class TextGeneration(LanguageHandler[Asked]):
     tasks: ClassVar = {"text-generation": "Once upon a time"}
     aliases: ClassVar = {"conversational": "text-generation"}
     example_parameters: ClassVar = {"max_new_tokens": 32}
+    parameters = LanguageParameters
 
     def load(self, source: ModelSource) -> None:
         from tiffin.engines.generation.load import load_causal_model
@@ -52,11 +47,12 @@ class TextGeneration(LanguageHandler[Asked]):
         tokenizer = load_part(source, "tokenizer")
         require_vocabulary(tokenizer, source.folder)
         self.start_engine(load_causal_model(source), tokenizer)
+        self.chats = bool(tokenizer.chat_template)
         pads = self.path.sharing == "any" and not getattr(self.path.batcher, "rotary_switch", 0)
         self.sharing = GenerationSharing(self.path.model, tokenizer, pads)
 
     def example(self, task: str) -> Any:
-        return [{"role": "user", "content": "Tell me a joke."}] if self.tokenizer.chat_template else self.tasks[task]
+        return [{"role": "user", "content": "Tell me a joke."}] if self.chats else self.tasks[task]
 
     def assign(self, request: Request) -> Assignment | None:
         asked = self._read(request)

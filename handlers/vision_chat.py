@@ -49,6 +49,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
         model, tokenizer = self._pipeline.model, self._pipeline.processor.tokenizer
         if not model.config.is_encoder_decoder:
             self.start_engine(general_path(source, model, "the model reads images"), tokenizer)
+            self.chats = bool(getattr(self._pipeline.processor, "chat_template", None))
         self.sharing = GenerationSharing(model, tokenizer)
 
     def describe(self) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class Asked(NamedTuple):
 
 class TextToAudio(TappedHandler[Asked]):
     tasks: ClassVar = {"text-to-audio": "Good morning.", "text-to-speech": "Good morning."}
+    parameters = VoiceParameters
     answer_types = (JSON, *AUDIO_TYPES)
 
     def load(self, source: ModelSource) -> None:

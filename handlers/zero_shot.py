@@ -34,6 +34,7 @@ class Asked(NamedTuple):
 class ZeroShotClassification(EncoderHandler[Asked]):
     tasks: ClassVar = {"zero-shot-classification": "My card was charged twice."}
     example_parameters: ClassVar = {"candidate_labels": ["billing", "shipping"]}
+    parameters = ZeroShotParameters
     recipe = Recipe("transformers", "AutoModelForSequenceClassification")
 
     def __init__(self, source: ModelSource) -> None:

@@ -7,10 +7,10 @@ from itertools import islice, pairwise
 import pytest
 from bentoml._internal.marshal.dispatcher import CorkDispatcher
 
-from benchmarks.texts import distinct_texts
 from tests.support import MINILM, call, call_all, close_to, eventually, get, metric, processes, receive, send, serving
 from tiffin.front.merging import MergedCalls
 from tiffin.glue import PromptDispatcher
+from tiffin.samples.texts import distinct_texts
 from tiffin.settings import Settings
 
 DISPATCHED = "bentoml_service_adaptive_batch_size"

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from benchmarks.load import run_load
 from benchmarks.servers import ROOT
+from tiffin.bench.load import run_load
 
 
 def test_the_load_counts_answers_and_failures(classifier):

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any, NoReturn
 
 import bentoml
@@ -135,7 +136,26 @@ class _QuickMetrics(RunnerTrafficMetricsMiddleware):
                 metric.labels = functools.lru_cache(1024)(metric.labels)  # type: ignore[method-assign]
 
 
+class _FrontApis:
+    """POST /predict, as BentoML's clients are to call it. These are signatures only: the front's own route answers."""
+
+    @bentoml.api(route="/predict")
+    def predict(self, inputs: Any, parameters: dict[str, Any] | None = None) -> Any:
+        """The model's task. /docs shows its inputs and parameters."""
+
+    @bentoml.api(route="/predict")
+    def predict_file(self, inputs: Path, parameters: dict[str, Any] | None = None) -> Any:
+        """The same for an image, a recording, or a file of rows."""
+
+
 class TunedService(bentoml.Service):
+    def schema(self) -> dict[str, Any]:
+        """What BentoML's clients and BentoCloud's playground read. It would list none of a mounted app's routes."""
+        schema = super().schema()
+        if self.mount_apps:
+            schema["routes"] += [_FrontApis.predict.schema(), _FrontApis.predict_file.schema()]
+        return schema
+
     def to_asgi(self, is_main: bool = True) -> Any:
         settings = read_settings()  # the defaults would have no API key
         _set_up_logs(settings)
@@ -165,9 +185,8 @@ class TunedService(bentoml.Service):
         ours, others = [], []
         for each in stock:
             if each.cls is RunnerTrafficMetricsMiddleware:
-                ours.append(
-                    Middleware(middleware.FewPaths, Middleware(_QuickMetrics, *each.args, **each.kwargs), routes)
-                )
+                metrics = Middleware(_QuickMetrics, *each.args, **each.kwargs)
+                ours.append(Middleware(middleware.FewPaths, metrics, routes))
             elif each.cls is not OpenTelemetryMiddleware:
                 others.append(each)
             elif BentoMLContainer.tracing.exporter_type.get():  # otherwise nobody reads the spans

@@ -51,7 +51,8 @@ def _form_body(form: Form, takes_media: bool) -> Body:
             raise BadInput("a file that is a whole request, with parameters of its own, must be sent alone")
         listed = (each["inputs"] if isinstance(each["inputs"], list) else [each["inputs"]] for each in bodies)
         body = {"inputs": Rows(one for inputs in listed for one in inputs)}
-    parameters = json_object(fields.pop("parameters")[-1], 'the field "parameters"') if "parameters" in fields else {}
+    written = fields.pop("parameters", ["null"])[-1]
+    parameters = {} if written == "null" else json_object(written, 'the field "parameters"')
     loose = {name: values if len(values) > 1 else scalar(values[0]) for name, values in fields.items()}
     if loose or parameters:
         body["parameters"] = {**loose, **parameters, **parameters_of(body)}

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tiffin import logs
 from tiffin.front.app import error_response
+from tiffin.front.pages import OPEN_PATHS
 from tiffin.settings import Settings
 
 access_log = logging.getLogger("bentoml.access")  # where BentoML's users look for it
@@ -31,7 +32,7 @@ class AccessLog:
     """Gives each request its id, and logs it when it ends. A query string may hold inputs, so it is left out."""
 
     def __init__(self, app: ASGIApp, settings: Settings, is_stopping: Callable[[], bool]) -> None:
-        self._unlogged = {*probes(settings), "/metrics"}
+        self._unlogged = {*probes(settings), "/metrics", "/stats"}  # the playground asks every second
         self._app = app
         self._is_stopping = is_stopping
 
@@ -55,9 +56,8 @@ class AccessLog:
         try:
             return await self._app(scope, receive, send_with_id)
         finally:
-            if (scope["method"] == "POST" or scope["path"] not in self._unlogged) and access_log.isEnabledFor(
-                logging.INFO
-            ):
+            is_logged = scope["method"] == "POST" or scope["path"] not in self._unlogged
+            if is_logged and access_log.isEnabledFor(logging.INFO):
                 _log(scope, asked, response, (time.perf_counter() - started) * 1000)
             logs.request_id.reset(token)
 
@@ -81,11 +81,11 @@ class RequireKey:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._key = str(settings.api_key).encode()
-        self._probes = {"/", *probes(settings)}
+        self._open = {"/", *probes(settings), *OPEN_PATHS}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_probe = scope.get("method") in ("GET", "HEAD") and scope["path"] in self._probes
-        if scope["type"] == "lifespan" or is_probe or any(map(self._opens, scope["headers"])):
+        is_open = scope.get("method") in ("GET", "HEAD") and scope["path"] in self._open
+        if scope["type"] == "lifespan" or is_open or any(map(self._opens, scope["headers"])):
             return await self._app(scope, receive, send)
         message = "this server needs its API key, as in the header Authorization: Bearer KEY"
         return await error_response(scope["path"], message, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)

@@ -13,21 +13,27 @@ from tiffin.messages import Status
 
 
 async def health(http: HttpRequest) -> Response:
+    """200 once requests are answered, and otherwise 503."""
     state = http.app.state.gateway.state
     return PlainTextResponse("Ok") if state == "ready" else PlainTextResponse(state, 503, {"Retry-After": "1"})
 
 
 @json_route()
 async def info(exchange: Exchange) -> dict[str, Any]:
-    watch = exchange.gateway.watch
-    status = await watch.known_status()
+    """The model, its task and engine, and an example request. `?model=NAME` waits until that one is loaded."""
+    gateway = exchange.gateway
+    status = await gateway.watch.known_status()
+    name, loaded = status.model_id, status.loaded or {}
+    if asked := exchange.http.query_params.get("model"):
+        name = await gateway.find_model(asked)
+        loaded = await (await gateway.line_to(name)).description()
     return {
-        "status": exchange.gateway.state,
+        "status": gateway.state,
         "version": __version__,
-        "model_id": status.model_id,
-        **(status.loaded or {}),
-        "workers": status.workers,
+        "model_id": name,
         "max_batch_size": status.max_batch_size,
+        **{key: value for key, value in loaded.items() if key != "parameter_schema"},  # /docs.json has that
+        "workers": status.workers,
         "max_wait_ms": status.max_wait_ms,
         **({"models": status.listed} if status.listed else {}),
     }
@@ -49,6 +55,7 @@ def toolkit_gauges(gateway: Gateway) -> str:
 
 @json_route()
 async def stats(exchange: Exchange) -> dict[str, Any]:
+    """Batch sizes and waits since the start."""
     gateway = exchange.gateway
     # Served apart, each service has only its own metrics.
     totals = defaultdict(float, {**metrics.totals(), **await gateway.model.call("totals")})
@@ -65,6 +72,7 @@ async def stats(exchange: Exchange) -> dict[str, Any]:
         "mean_requests_per_pass": mean("tiffin_batch_requests"),
         "mean_calls_per_dispatch": mean("bentoml_service_adaptive_batch_size"),
         "mean_queue_ms": mean("tiffin_queue_seconds", 1000),
+        "queue_seconds": round(totals["tiffin_queue_seconds_sum"], 6),
         "mean_compute_ms": mean("tiffin_compute_seconds", 1000),
         "padding_percent": round(100 * padding / (padding + totals["tiffin_input_tokens_total"] or 1), 1),
     }

@@ -40,9 +40,10 @@ def envelope(message: str, status: int) -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
-@takes(_EmbeddingsBody)
+@takes(_EmbeddingsBody, tasks=("sentence-embeddings",), example={"input": "Green tea"})
 @model_route(envelope)
 async def embeddings(exchange: Exchange) -> dict[str, Any]:
+    """OpenAI's embeddings."""
     body = await _EmbeddingsBody.read_for(exchange)
     parameters = body.rest
     if body.dimensions:  # OpenAI's shortened vectors have unit length
@@ -72,9 +73,10 @@ def _is_token_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
 
 
-@takes(_ImagesBody)
+@takes(_ImagesBody, tasks=("text-to-image",), example={"prompt": "A lighthouse at dusk"})
 @model_route(envelope)
 async def images(exchange: Exchange) -> dict[str, Any]:
+    """OpenAI's image generation."""
     body = await _ImagesBody.read_for(exchange)
     parameters = body.rest
     if body.size != "auto":
@@ -89,12 +91,14 @@ async def images(exchange: Exchange) -> dict[str, Any]:
 
 @json_route(envelope)
 async def models(exchange: Exchange) -> dict[str, Any]:
+    """The models that this server has."""
     status = await exchange.gateway.watch.known_status()
     return {"object": "list", "data": list(map(_model_object, status.listed or [status.model_id]))}
 
 
 @json_route(envelope)
 async def model(exchange: Exchange) -> dict[str, Any]:
+    """One of them."""
     return _model_object(await exchange.gateway.find_model(exchange.http.path_params["id"]))
 
 

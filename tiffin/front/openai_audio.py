@@ -34,15 +34,17 @@ class _SpeechBody(Fields):
     stream_format: Literal["audio"] = "audio"
 
 
-@takes(_TranscriptBody, FORM_TYPE)
+@takes(_TranscriptBody, FORM_TYPE, tasks=("automatic-speech-recognition",))
 @model_route(envelope)
 async def transcriptions(exchange: Exchange) -> Any:
+    """OpenAI's transcriptions."""
     return await _transcript(exchange, {})
 
 
-@takes(_TranscriptBody, FORM_TYPE)
+@takes(_TranscriptBody, FORM_TYPE, tasks=("automatic-speech-recognition",))
 @model_route(envelope)
 async def translations(exchange: Exchange) -> Any:
+    """OpenAI's translations of speech into English."""
     return await _transcript(exchange, {"task": "translate"})
 
 
@@ -95,9 +97,10 @@ def _clock(seconds: float, point: str) -> str:
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{milliseconds:03}"
 
 
-@takes(_SpeechBody)
+@takes(_SpeechBody, tasks=("text-to-speech",), example={"input": "Good morning."})
 @model_route(envelope)
 async def speech(exchange: Exchange) -> Blob:
+    """OpenAI's text to speech."""
     body = await _SpeechBody.read_for(exchange)
     parameters = body.rest
     if str(body.voice).isdecimal():  # OpenAI's names, which clients must send, mean the model's usual voice

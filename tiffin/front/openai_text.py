@@ -17,9 +17,10 @@ from tiffin.front.openapi import takes
 Json = dict[str, Any]
 
 
-@takes(CompletionBody)
+@takes(CompletionBody, tasks=("text-generation",), example={"prompt": "Once upon a time", "max_tokens": 32})
 @model_route(envelope)
 async def completions(exchange: Exchange) -> Any:
+    """OpenAI's completions."""
     body = await CompletionBody.read_for(exchange)
     offsets: Counter[int] = Counter()
 
@@ -30,9 +31,10 @@ async def completions(exchange: Exchange) -> Any:
     return await _answer(exchange, body, "cmpl", "text_completion", shaped, lambda piece: iter([shaped(piece)]))
 
 
-@takes(ChatBody)
+@takes(ChatBody, tasks=("chat",), example={"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32})
 @model_route(envelope)
 async def chat(exchange: Exchange) -> Any:
+    """OpenAI's chat completions."""
     # Among several models, the body must be read to know whose it is.
     takes_media = (await exchange.gateway.watch.known_status()).listed or (await exchange.description())["takes_media"]
     body = ChatBody.parse(json_object(await read_text(exchange.http, bool(takes_media))))

@@ -14,9 +14,10 @@ from tiffin.messages import Request
 from tiffin.prompts import Template
 
 
-@takes(RootModel[dict[str, Any]])
+@takes(RootModel[dict[str, Any]], tasks=("chat",))
 @model_route()
 async def infer(exchange: Exchange) -> dict[str, Any]:
+    """Fills the named template of TIFFIN_PROMPTS from the body's keys."""
     templates: dict[str, Template] = exchange.http.app.state.templates
     name = exchange.http.path_params["name"]
     if name not in templates:

@@ -20,27 +20,29 @@ from tiffin.formats.tables import csv_record, is_fixed_header
 from tiffin.formats.text import decode_text
 from tiffin.front import toolkit
 from tiffin.front.exchange import Exchange, json_route, model_route
-from tiffin.front.openapi import takes
+from tiffin.front.openapi import OWN_TASK, takes
 from tiffin.front.raw import read_body
 from tiffin.front.results import to_json
 from tiffin.messages import JSON, MAX_INPUTS, Blob, Reply, Request
 
 _CSV = "text/csv"
 _ANSWER_TYPES = (JSON, *JSON_LINES_TYPES, _CSV)
-_MULTIPLYING_TASKS = (
-    "feature-extraction",
-    "zero-shot-classification",
-)  # a vector for each token; a pass for each label
+# A vector for each token; a pass for each label.
+_MULTIPLYING_TASKS = ("feature-extraction", "zero-shot-classification")
 _MAX_MEGABYTES = 100  # SageMaker's limit for all calls in flight
 
 
 async def ping(http: HttpRequest) -> Response:
+    """SageMaker's probe."""
     return Response(status_code=200 if http.app.state.gateway.state == "ready" else 503)
 
 
 @json_route()
 async def execution_parameters(exchange: Exchange) -> dict[str, Any]:
-    """A call must end within ten minutes, so a slow model gets one record in each, and many calls at once."""
+    """How SageMaker's batch transform should call.
+
+    A call must end within ten minutes, so a slow model gets one record in each, and many calls at once.
+    """
     settings, model = exchange.gateway.settings, await exchange.description()
     slow = model["slow"] or model["task"] in _MULTIPLYING_TASKS
     calls = settings.sagemaker_max_concurrent_transforms
@@ -52,7 +54,7 @@ async def execution_parameters(exchange: Exchange) -> dict[str, Any]:
     }
 
 
-@takes(toolkit.InputsBody)
+@takes(toolkit.InputsBody, tasks=(OWN_TASK,))
 @model_route()
 async def invocations(exchange: Exchange) -> Any:
     http, settings, model = exchange.http, exchange.gateway.settings, await exchange.description()

@@ -15,6 +15,8 @@ from tiffin.front.openapi import takes
 from tiffin.messages import Request
 
 _ERROR_TYPES = {400: "Validation", 413: "Validation", 415: "Validation", 503: "Overloaded"}
+_RANKING = ("sentence-ranking",)
+_QUERY, _TEXTS = "What do pandas eat?", ["Bamboo, mostly.", "It opened in 1932."]
 
 
 class _EmbedBody(Fields):
@@ -51,33 +53,41 @@ def _envelope(message: str, status: int) -> dict[str, str]:
     return {"error": message, "error_type": _ERROR_TYPES.get(status, "Backend")}
 
 
-@takes(_EmbedBody)
+@takes(_EmbedBody, tasks=("sentence-embeddings",), example={"inputs": "Green tea"})
 @model_route(_envelope)
 async def embed(exchange: Exchange) -> Any:
+    """TEI's embeddings."""
     body = await _EmbedBody.read_for(exchange)
     inputs = openai.embedding_inputs(body.inputs, "inputs")
     request = Request(inputs, {**body.rest, "normalize": body.normalize}, task="sentence-embeddings")
     return (await exchange.ask(request))["embeddings"]
 
 
-@takes(_RerankBody)
+@takes(_RerankBody, tasks=_RANKING, example={"query": _QUERY, "texts": _TEXTS})
 @model_route(_envelope)
 async def rerank(exchange: Exchange) -> Any:
+    """TEI's reranking."""
     body = await _RerankBody.read_for(exchange)
     return await exchange.ask(_ranking(body.query, body.texts, body.rest))
 
 
-@takes(_TokenizeBody)
+@takes(
+    _TokenizeBody,
+    tasks=("sentence-embeddings", "sentence-ranking", "text-classification"),
+    example={"inputs": "Green tea"},
+)
 @model_route(_envelope)
 async def tokenize(exchange: Exchange) -> Any:
+    """TEI's list of a text's tokens."""
     body = await _TokenizeBody.read_for(exchange)
     texts = [body.inputs] if isinstance(body.inputs, str) else body.inputs
     return await exchange.ask(Request(texts, {**body.rest, "add_special_tokens": body.add_special_tokens}, "tokenize"))
 
 
-@takes(_CohereBody)
+@takes(_CohereBody, tasks=_RANKING, example={"query": _QUERY, "documents": _TEXTS})
 @model_route(openai.envelope)
 async def cohere_rerank(exchange: Exchange) -> dict[str, Any]:
+    """Cohere's reranking."""
     body = await _CohereBody.read_for(exchange)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     parameters = body.rest
@@ -96,9 +106,10 @@ async def cohere_rerank(exchange: Exchange) -> dict[str, Any]:
     }
 
 
-@takes(_ScoreBody)
+@takes(_ScoreBody, tasks=_RANKING, example={"text_1": _QUERY, "text_2": _TEXTS})
 @model_route(openai.envelope)
 async def score(exchange: Exchange) -> dict[str, Any]:
+    """vLLM's scores for pairs."""
     body = await _ScoreBody.read_for(exchange)
     firsts, seconds = ([each] if isinstance(each, str) else each for each in (body.text_1, body.text_2))
     if len(firsts) not in (1, len(seconds)):

@@ -13,7 +13,7 @@ from tiffin.formats.media_types import answer_type
 from tiffin.front.bodies import read_request
 from tiffin.front.events import EVENT_STREAM
 from tiffin.front.exchange import Exchange, model_route
-from tiffin.front.openapi import takes
+from tiffin.front.openapi import OWN_TASK, takes
 from tiffin.front.raw import body_limit, read_body
 from tiffin.messages import JSON, Blob, Request
 from tiffin.settings import Settings
@@ -26,7 +26,7 @@ class InputsBody(BaseModel):
     parameters: dict[str, Any] | None = None
 
 
-@takes(InputsBody)
+@takes(InputsBody, tasks=(OWN_TASK,))
 @model_route()
 async def predict(exchange: Exchange) -> Any:
     """The model's task, in the Inference Toolkit's shapes."""

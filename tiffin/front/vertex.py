@@ -21,6 +21,7 @@ class _Instances(BaseModel):
 @takes(_Instances)
 @model_route()
 async def predict(exchange: Exchange) -> Any:
+    """Vertex AI's predictions."""
     http, model = exchange.http, await exchange.description()
     if model["reads"] != "inputs":  # custom code gets the body as it is, and wraps its own result
         return await toolkit.answer(exchange, await toolkit.read(http, model))

@@ -57,16 +57,17 @@ class Watch:
             return
         example, url = loaded["example"], self._own_url
         body = f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(example))}"
-        if isinstance(example["inputs"], str) and example["inputs"].startswith("@"):  # stands for a file
+        if loaded["medium"]:
             body = f"--data-binary {example['inputs']}"
             if "parameters" in example:
                 url = shlex.quote(f"{url}/?{urlencode(example['parameters'])}")
         logger.info(
-            "Ready: %s as %s, with %s on %s. Try:\n\n  curl %s %s\n",
+            "Ready: %s as %s, with %s on %s. Open %s/ui, or try:\n\n  curl %s %s\n",
             status.model_id,
             loaded["task"],
             loaded["engine"],
             loaded["device"],
+            self._own_url,
             url,
             body,
         )

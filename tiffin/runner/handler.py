@@ -52,6 +52,7 @@ class Handler(ABC, Generic[State]):
     tasks: ClassVar[dict[str, Any]] = {}
     aliases: ClassVar[dict[str, str]] = {}
     example_parameters: ClassVar[dict[str, Any]] = {}
+    parameters: ClassVar[type[Any] | None] = None  # the pydantic class that checks them, which /docs shows
 
     costs: Costs
     # What the front must know. It passes on a body's inputs, the whole decoded body, or the raw bytes.
@@ -62,6 +63,7 @@ class Handler(ABC, Generic[State]):
 
     # For language models.
     engine: "Engine | None" = None
+    chats = False  # it has a chat template
     between_tokens: Callable[[], None] | None = None  # set by the runner, for `compute` to call in a long pass
 
     @classmethod

@@ -1,10 +1,12 @@
 """From settings to a handler that is ready for requests."""
 
+import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from tiffin import samples
 from tiffin.cpus import compute_threads
 from tiffin.engines.devices import pick_device
 from tiffin.engines.model import ModelSource
@@ -59,9 +61,14 @@ def load_handler(
         **({"engine": "neuron", "device": "neuron", "static_batch_size": rows} if rows else {}),
         "reads": handler.reads,
         "takes_media": handler.takes_media,
+        "medium": samples.medium(example),
         "answer_types": list(handler.answer_types),
         "slow": handler.slow,
         "streams": handler.engine is not None,
+        "chats": handler.chats,
+        "max_batch_size": settings.tiffin_max_batch_size,
+        # As text, which each poll of the status copies at no cost.
+        "parameter_schema": json.dumps(handler.parameters.model_json_schema() if handler.parameters else {}),
         "example": example | ({"parameters": handler.example_parameters} if handler.example_parameters else {}),
     }
 

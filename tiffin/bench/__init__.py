@@ -1,0 +1,1 @@
+"""`tiffin bench`: loads a running server, and says what its answers show."""

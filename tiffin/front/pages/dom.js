@@ -1,0 +1,22 @@
+// Every node is made here, and children are appended as text, so nothing that a caller or a model wrote is parsed.
+
+export const byId = (id) => document.getElementById(id);
+
+export function make(tag, properties = {}, ...children) {
+  const { style, ...rest } = properties;
+  const node = Object.assign(document.createElement(tag), rest);
+  Object.assign(node.style, style);
+  node.append(...children);
+  return node;
+}
+
+export const percent = (share) => `${(100 * share).toFixed(2)}%`;
+
+export const rounded = (number) => (number >= 10 ? Math.round(number).toString() : number.toFixed(1));
+
+// An image, or a player for a sound.
+export function media(blob, description) {
+  const src = URL.createObjectURL(blob);
+  if (blob.type.startsWith("audio/")) return make("audio", { src, controls: true, ariaLabel: description });
+  return make("img", { src, alt: description, onload: () => URL.revokeObjectURL(src) });
+}

@@ -1,0 +1,114 @@
+// The fields for a model, made from its example request. No task is known by name, so a new one needs no code here.
+
+import { byId, make, media } from "./dom.js";
+
+const CHAT_TOKENS = 256;
+
+const isText = (value) => typeof value === "string";
+const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
+const mapValues = (object, change) =>
+  Object.fromEntries(Object.entries(object).map(([key, value]) => [key, change(value, key)]));
+
+export const isChat = (model) => model.chats && !model.takes_media;
+
+// The nodes, and a function that reads a request from them, given the turns of a chat so far.
+export async function makeFields(model, isDefault) {
+  const nodes = [];
+  const { inputs, parameters: usual = {} } = model.example;
+  const add = (name, example, rows) => field(nodes, name, example, rows);
+  const path = isDefault ? "predict" : `models/${pathOf(model.model_id)}`;
+  const accept = model.custom_code ? "" : ["image/png", "audio/wav"].find((x) => model.answer_types.includes(x));
+  const readFile = model.takes_media && (model.medium || model.custom_code) && (await fileField(nodes, model.medium));
+
+  let read;
+  if (isChat(model)) {
+    const [message, limit] = [add("message", inputs.at(-1).content, 3), add("max_tokens", CHAT_TOKENS)];
+    read = (turns) => {
+      const messages = [...turns, { role: "user", content: message() }];
+      const json = { model: model.model_id, messages, max_tokens: limit(), ...more(), stream: true };
+      return { path: "v1/chat/completions", json };
+    };
+  } else if (model.custom_code) {
+    const body = add("body", { inputs }, 5);
+    read = () => {
+      const [file, parameters] = [readFile && readFile(), orNothing(more())];
+      return file ? { path, file, parameters } : { path, json: { parameters, ...body() } };
+    };
+  } else {
+    const parts = isObject(inputs) && mapValues(inputs, (example, name) => add(name, example, 2));
+    const whole = !parts && !readFile && add("inputs", inputs, 4);
+    const own = mapValues(usual, (example, name) => add(name, example, 1));
+    read = () => {
+      const parameters = orNothing({ ...mapValues(own, (each) => each()), ...more() });
+      if (readFile) return { path, accept, file: required(readFile()), parameters };
+      const json = { inputs: parts ? mapValues(parts, (each) => each()) : whole(), parameters };
+      return { path, accept, json: model.streams ? { ...json, stream: true } : json };
+    };
+  }
+  return { nodes, read };
+}
+
+// A browser would resolve the dots in a folder's name.
+const pathOf = (name) =>
+  /(^|\/)\.\.?(\/|$)/.test(name) ? encodeURIComponent(name) : name.split("/").map(encodeURIComponent).join("/");
+
+const orNothing = (object) => (Object.values(object).some((value) => value !== undefined) ? object : undefined);
+
+function required(file) {
+  if (!file) throw new Error("Choose a file first.");
+  return file;
+}
+
+function parsed(text, name) {
+  try {
+    return JSON.parse(text);
+  } catch (error) {
+    throw new Error(`${name} is not valid JSON: ${error.message}`);
+  }
+}
+
+function more() {
+  const given = parsed(byId("more").value.trim() || "{}", "More parameters");
+  if (!isObject(given)) throw new Error('More parameters must be a JSON object, such as {"top_k": 3}');
+  return given;
+}
+
+// Adds the control that suits the example, and returns a function that reads it.
+function field(nodes, name, example, rows) {
+  let [control, hint, read] = [make("textarea", { name, rows, dir: "auto" }), "", () => control.value];
+  if (typeof example === "number") {
+    control = make("input", { name, type: "number", step: "any", value: example });
+    read = () => (control.value === "" ? undefined : control.valueAsNumber);
+  } else if (isText(example)) {
+    control.value = example;
+  } else if (Array.isArray(example) && example.every(isText)) {
+    Object.assign(control, { value: example.join("\n"), rows: example.length + 1 });
+    [hint, read] = ["one to a line", () => control.value.split("\n").filter((line) => line.trim())];
+  } else {
+    Object.assign(control, { value: JSON.stringify(example), className: "code", spellcheck: false, rows: 4 });
+    [hint, read] = ["JSON", () => parsed(control.value, name)];
+  }
+  nodes.push(make("label", {}, `${name} `, make("small", {}, hint), control));
+  return read;
+}
+
+async function fileField(nodes, medium) {
+  const input = make("input", { type: "file", name: "file", accept: medium ? `${medium}/*` : "" });
+  const preview = make("div", { className: "preview" });
+  const sample = await sampleFile(medium);
+  const chosen = () => input.files[0] ?? sample;
+  input.onchange = () => {
+    const file = chosen();
+    preview.replaceChildren(/^(image|audio)\//.test(file?.type) ? media(file, "The input") : "");
+  };
+  input.onchange();
+  const hint = sample ? "or try the sample" : medium ? "" : "in place of the body";
+  nodes.push(make("label", {}, `${medium || "file"} `, make("small", {}, hint), input), preview);
+  return chosen;
+}
+
+async function sampleFile(medium) {
+  const name = { image: "photo.png", audio: "speech.mp3" }[medium];
+  const blob = name && (await (await fetch(`ui/sample-${medium}`)).blob());
+  return blob && new File([blob], name, { type: blob.type });
+}

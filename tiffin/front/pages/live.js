@@ -1,0 +1,72 @@
+// Plots what /stats counts each second, whoever the callers are, and sends a burst to show it at work.
+
+import { byId, make, percent, rounded } from "./dom.js";
+import { call, pause, post } from "./server.js";
+
+const SECONDS_SHOWN = 30;
+const LANES = 6; // a browser opens no more connections to one server
+const PLOTS = [
+  { title: "Batch size", unit: "items a pass", of: (change) => change.items / change.forward_passes },
+  { title: "Queue time", unit: "ms", of: (change) => (1000 * change.queue_seconds) / change.requests },
+  { title: "Throughput", unit: "requests/s", of: (change) => change.requests / change.time },
+];
+
+function chart({ title, unit, of }) {
+  const values = Array(SECONDS_SHOWN).fill(0);
+  const columns = values.map(() => make("i"));
+  const [peak, plot] = [make("b", {}, "0"), make("div", { role: "img" }, ...columns)];
+  byId("charts").append(make("figure", {}, make("figcaption", {}, title), plot, peak, make("small", {}, ` ${unit} at most`)));
+  return (change) => {
+    const value = of(change);
+    values.shift();
+    values.push(value > 0 && Number.isFinite(value) ? value : 0);
+    const highest = Math.max(...values);
+    columns.forEach((column, at) => (column.style.height = percent(values[at] / (highest || 1))));
+    peak.textContent = highest ? rounded(highest) : "0";
+    plot.ariaLabel = `${title} in each of the last ${SECONDS_SHOWN} seconds`;
+  };
+}
+
+export async function keepPlotting() {
+  const charts = PLOTS.map(chart);
+  for (let before; ; await pause(1000)) {
+    const now = document.hidden ? undefined : await totals();
+    if (now && before) {
+      const change = Object.fromEntries(Object.keys(now).map((name) => [name, now[name] - before[name]]));
+      charts.forEach((add) => add(change));
+    }
+    before = now;
+  }
+}
+
+async function totals() {
+  try {
+    return { ...(await (await call("stats")).json()), time: performance.now() / 1000 };
+  } catch {
+    return undefined; // the server is away, and may come back
+  }
+}
+
+// Sends the request alone, then many times over, and says how the two compare.
+export async function burst(request, count) {
+  const whole = request.json?.stream ? { ...request, json: { ...request.json, stream: false } } : request;
+  async function timed(requests, lanes) {
+    const [started, sizes] = [performance.now(), []];
+    let left = requests;
+    async function lane() {
+      while (left-- > 0) {
+        const response = await post(whole).catch((error) => ((left = 0), Promise.reject(error)));
+        await response.arrayBuffer();
+        sizes.push(Number(response.headers.get("X-Batch-Size")));
+      }
+    }
+    await Promise.all(Array.from({ length: lanes }, lane));
+    return { each: (performance.now() - started) / requests, largest: Math.max(...sizes) };
+  }
+  const [alone, together] = [await timed(Math.ceil(count / 12), 1), await timed(count, LANES)];
+  return (
+    `${count} requests, ${LANES} at a time, ran in passes of up to ${together.largest}: ` +
+    `an answer every ${rounded(together.each)} ms, against ${rounded(alone.each)} ms one by one. ` +
+    "For more clients than a browser allows, run tiffin bench."
+  );
+}

@@ -1,0 +1,161 @@
+// Wires the page: describe the model, show its fields, send, and draw the answer.
+
+import { byId, make, media, rounded } from "./dom.js";
+import { isChat, makeFields } from "./form.js";
+import { burst, keepPlotting } from "./live.js";
+import { describe, events, hasKey, post } from "./server.js";
+import { snippets } from "./snippets.js";
+import { draw } from "./views.js";
+
+const MOST_JSON_CHARACTERS = 50_000;
+const BURST = { light: 60, slow: 12 };
+
+let model, readRequest, defaultName, sending, opening;
+let turns = [];
+
+async function open(name) {
+  const mine = (opening = {});
+  sending?.abort();
+  document.querySelector("main").hidden = true;
+  const described = await describe(name);
+  defaultName ??= described.model_id;
+  const { nodes, read } = await makeFields(described, described.model_id === defaultName);
+  if (opening !== mine) return; // another has been chosen meanwhile
+  [model, readRequest] = [described, read];
+  byId("about").textContent = `${model.model_id} · ${model.task} · ${model.engine} on ${model.device}`;
+  byId("fields").replaceChildren(...nodes);
+  byId("more").value = "{}";
+  byId("restart").hidden = !isChat(model);
+  clear();
+  document.querySelector("main").hidden = false;
+}
+
+function clear() {
+  sending?.abort();
+  turns = [];
+  byId("answer").replaceChildren();
+  byId("error").textContent = byId("served").textContent = "";
+  byId("raw").hidden = true;
+}
+
+async function send() {
+  if (sending) return;
+  sending = new AbortController();
+  byId("error").textContent = "";
+  setBusy(true);
+  try {
+    const request = readRequest(turns);
+    byId("snippets").replaceChildren(...snippets(request, hasKey()));
+    const started = performance.now();
+    const response = await post(request, sending.signal);
+    const streamed = response.headers.get("Content-Type")?.startsWith("text/event-stream");
+    await (streamed ? showStream : showWhole)(response, request);
+    byId("served").textContent = served(response.headers, performance.now() - started);
+  } catch (error) {
+    if (error.name !== "AbortError") fail(error);
+  } finally {
+    sending = undefined;
+    setBusy(false);
+  }
+}
+
+function fail(error) {
+  if (!isChat(model)) clear(); // or the last answer would seem to be this request's
+  byId("error").textContent = error.message;
+}
+
+function setBusy(busy) {
+  if (!busy && document.activeElement === byId("stop")) byId("send").focus();
+  byId("answer").ariaBusy = byId("send").ariaDisabled = String(busy); // a disabled button would lose the focus
+  byId("stop").hidden = !busy;
+}
+
+async function showWhole(response, request) {
+  const blob = await response.blob();
+  byId("raw").hidden = true;
+  if (/^(image|audio)\//.test(blob.type)) return byId("answer").replaceChildren(media(blob, "The answer"));
+  const text = await blob.text();
+  const answer = blob.type.includes("json") ? JSON.parse(text) : undefined;
+  const listing = (answer === undefined ? text : JSON.stringify(answer, null, 2)) || "(empty)";
+  const shown = listing.length > MOST_JSON_CHARACTERS ? `${listing.slice(0, MOST_JSON_CHARACTERS)}\n…` : listing;
+  const nodes = answer !== undefined && drawn(answer, request);
+  byId("answer").replaceChildren(...(nodes || [make("pre", {}, shown)]));
+  byId("raw").hidden = !nodes;
+  byId("raw").querySelector("pre").textContent = shown;
+}
+
+function drawn(answer, request) {
+  try {
+    return draw(answer, request);
+  } catch {
+    return undefined; // custom code may use a known key for something else
+  }
+}
+
+async function showStream(response, { json }) {
+  const [pane, reply] = [byId("answer"), make("span")];
+  byId("raw").hidden = true;
+  if (json.messages) {
+    pane.append(make("p", { className: "turn user", dir: "auto" }, json.messages.at(-1).content));
+    pane.append(make("p", { className: "turn", dir: "auto" }, reply));
+    document.querySelector("[name=message]").value = "";
+  } else {
+    pane.replaceChildren(make("p", { className: "text", dir: "auto" }, make("small", {}, json.inputs), reply));
+  }
+  const chat = turns;
+  try {
+    for await (const { choices, token } of events(response)) {
+      reply.append(choices?.[0]?.delta.content ?? (token && !token.special ? token.text : ""));
+      pane.scrollTop = pane.scrollHeight;
+    }
+  } finally {
+    // Also after Stop, since the page shows what was written.
+    if (json.messages) chat.push(json.messages.at(-1), { role: "assistant", content: reply.textContent });
+  }
+}
+
+function served(headers, milliseconds) {
+  const time = (name) => rounded(Number(headers.get("Server-Timing").match(`${name};dur=([\\d.]+)`)[1]));
+  const notes = [`${rounded(milliseconds)} ms`];
+  if (headers.has("X-Batch-Size")) notes.push(`${time("compute")} ms in the model`, `in a batch of ${headers.get("X-Batch-Size")}`);
+  if (headers.has("X-Truncated")) notes.push("the input was too long, and was cut");
+  if (headers.has("X-Output-Truncated")) notes.push("a token limit stopped the output");
+  return notes.join(" · ");
+}
+
+async function sendBurst() {
+  const [button, result] = [byId("burst"), byId("burst-result")];
+  if (button.ariaDisabled === "true") return;
+  button.ariaDisabled = "true";
+  result.textContent = "Sending…";
+  try {
+    const request = readRequest([]);
+    // A chat's box is empty after each turn.
+    if (isChat(model)) Object.assign(request.json, { messages: model.example.inputs, max_tokens: 32 });
+    result.textContent = await burst(request, model.slow ? BURST.slow : BURST.light);
+  } catch (error) {
+    result.textContent = error.message;
+  }
+  button.ariaDisabled = "false";
+}
+
+byId("request").onsubmit = (event) => {
+  event.preventDefault();
+  send();
+};
+byId("request").onkeydown = (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
+    event.preventDefault();
+    send();
+  }
+};
+byId("stop").onclick = () => sending?.abort();
+byId("restart").onclick = clear;
+byId("burst").onclick = sendBurst;
+byId("models").onchange = (event) => open(event.target.value);
+
+await open();
+const names = Object.keys(model.models ?? {});
+byId("models").append(...names.map((name) => make("option", { value: name, selected: name === defaultName }, name)));
+byId("choice").hidden = names.length < 2;
+keepPlotting();
