@@ -21,6 +21,7 @@ from benchmarks.old_library import DROPPED_TASKS, old_python
 from benchmarks.servers import Server
 from benchmarks.tables import row, spread
 from tiffin.bench.load import Outcome, run_arrivals, run_load
+from tiffin.jobs.calls import Call
 
 _BURSTS = 15
 
@@ -39,11 +40,11 @@ class Contender:
     def __post_init__(self) -> None:
         self._seen: set[int] = set()
 
-    def bodies(self, seed: int) -> Iterator[bytes]:
+    def calls(self, seed: int) -> Iterator[Call]:
         for body in workloads.bodies(self.task, seed, self.parameters, self.shape):
             if hash(body) not in self._seen:
                 self._seen.add(hash(body))
-                yield workloads.translated(body, self.url, self.model)
+                yield workloads.call_of(workloads.translated(body, self.url, self.model))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -106,15 +107,15 @@ def compare_rates(contenders: list[Contender], arguments: argparse.Namespace) ->
         rounds: dict[str, list[Outcome]] = {each.name: [] for each in contenders}
         for number in range(arguments.rounds):
             for each in contenders[:: -1 if number % 2 else 1]:
-                bodies = each.bodies(seed=clients * 1000 + number)
-                rounds[each.name].append(run_load(each.url, bodies, clients, arguments.seconds))
+                calls = each.calls(seed=clients * 1000 + number)
+                rounds[each.name].append(run_load(each.url, calls, clients, arguments.seconds))
         for name, outcomes in rounds.items():
             latencies = [latency for outcome in outcomes for latency in outcome.latencies] or [np.nan]
             p50, p99 = np.percentile(latencies, [50, 99]) * 1000
             ratios = [ours.rate / (own.rate or np.nan) for ours, own in zip(rounds["Tiffin"], outcomes, strict=True)]
             ratio = spread(ratios)
             rate = statistics.median(outcome.rate for outcome in outcomes)
-            failed = sum(outcome.failures for outcome in outcomes)
+            failed = sum(outcome.failures.total() for outcome in outcomes)
             row(clients, name, f"{rate:.1f}", f"{p50:.1f}", f"{p99:.1f}", failed, "" if name == "Tiffin" else ratio)
             curves[name][clients] = (rate, p50)
     return dict(curves)
@@ -123,16 +124,16 @@ def compare_rates(contenders: list[Contender], arguments: argparse.Namespace) ->
 def try_arrivals(ours: Contender, capacity: float, seconds: float) -> None:
     row("Arrivals, of capacity", "Requests/s", "p50 ms", "p99 ms", "Failed", header=True)
     for percent in (50, 90):
-        outcome = run_arrivals(ours.url, ours.bodies(seed=percent), capacity * percent / 100, seconds)
+        outcome = run_arrivals(ours.url, ours.calls(seed=percent), capacity * percent / 100, seconds)
         p50, p99 = np.percentile(outcome.latencies, [50, 99]) * 1000
-        row(f"{percent}%", f"{outcome.rate:.1f}", f"{p50:.1f}", f"{p99:.1f}", outcome.failures)
+        row(f"{percent}%", f"{outcome.rate:.1f}", f"{p50:.1f}", f"{p99:.1f}", outcome.failures.total())
 
 
 def compare_lone_requests(ours: Contender) -> None:
     """The same few requests, on an idle server and straight after a burst."""
-    burst = ours.bodies(seed=1)
+    burst = ours.calls(seed=1)
     ratios, idle_times = [], []
-    for lone in islice(ours.bodies(seed=2), _BURSTS):
+    for lone in islice(ours.calls(seed=2), _BURSTS):
         time.sleep(0.5)
         idle = run_load(ours.url, iter([lone]), 1, 10).seconds
         run_load(ours.url, islice(burst, 192), 64, 30)
@@ -160,19 +161,19 @@ def main() -> None:
         ours = contenders[0]
         print(f"{arguments.model} as {ours.task}: medians of {arguments.rounds} rounds of {arguments.seconds:g} s")
         for each in contenders:
-            run_load(each.url, each.bodies(seed=0), 8, min(2, arguments.seconds))  # warming up
+            run_load(each.url, each.calls(seed=0), 8, min(2, arguments.seconds))  # warming up
         curves = compare_rates(contenders, arguments)
         if arguments.plot:
             plot.draw(curves, arguments.model, arguments.plot)
         if arguments.arrivals:
-            try_arrivals(
-                ours, max(rate for rate, _ in curves[ours.name].values()), arguments.seconds * arguments.rounds
-            )
+            capacity = max(rate for rate, _ in curves[ours.name].values())
+            try_arrivals(ours, capacity, arguments.seconds * arguments.rounds)
         if 1 in arguments.clients and arguments.shape == "sentence":
             compare_lone_requests(ours)
         if arguments.soak:
-            soak = run_load(ours.url, islice(ours.bodies(seed=3), arguments.soak), 64, 1800)
-            print(f"\nSoak at 64 clients: {len(soak.latencies)} answered, {soak.failures} failed, {soak.rate:.0f}/s.")
+            soak = run_load(ours.url, islice(ours.calls(seed=3), arguments.soak), 64, 1800)
+            answered, failed = len(soak.latencies), soak.failures.total()
+            print(f"\nSoak at 64 clients: {answered} answered, {failed} failed, {soak.rate:.0f}/s.")
         compare_footprints(contenders)
         with urllib.request.urlopen(ours.url + "stats") as response:
             print("\nTiffin's /stats over the whole run:", response.read().decode())

@@ -20,6 +20,7 @@ from benchmarks import trials
 from benchmarks.servers import Server
 from benchmarks.tables import row
 from tiffin.bench.load import run_load
+from tiffin.jobs.calls import Call
 from tiffin.samples.texts import distinct_texts
 
 _MINILM = {"HF_MODEL_ID": "sentence-transformers/all-MiniLM-L6-v2"}
@@ -66,8 +67,8 @@ def overload() -> None:
     with Server({**_SST2, "TIFFIN_MAX_QUEUE": "64"}) as server:
         server.wait_until_ready()
         for _ in range(3):
-            bodies = (json.dumps({"inputs": text}).encode() for text in _TEXTS * 100)
-            peak = run_load(server.url, bodies, clients=64, seconds=15).rate
+            calls = (Call("", json.dumps({"inputs": text}).encode()) for text in _TEXTS * 100)
+            peak = run_load(server.url, calls, clients=64, seconds=15).rate
             ended = uvloop.run(trials.flood(server.url, subject, 5 * peak, seconds))
             good = sum(x == "right" and took < _GOOD_SECONDS for x, _, took in ended) / max(at for _, at, _ in ended)
             refusals = np.percentile([took * 1000 for outcome, _, took in ended if outcome == "503"], (50, 99, 100))

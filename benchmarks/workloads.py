@@ -12,6 +12,7 @@ import numpy as np
 import orjson
 from PIL import Image, ImageFilter
 
+from tiffin.jobs.calls import Call
 from tiffin.media.audio import read_audio
 from tiffin.samples.texts import distinct_texts
 
@@ -45,6 +46,10 @@ def _text_inputs(task: str, seed: int, shape: str) -> Iterator[Any]:
 
     while True:
         yield [one() for _ in range(32)] if shape == "list" else one()
+
+
+def call_of(body: bytes) -> Call:
+    return Call("", body, {b"RI": "audio/wav", b"\xff\xd8": "image/jpeg"}.get(body[:2], "application/json"))
 
 
 def translated(body: bytes, url: str, model: str) -> bytes:

@@ -45,7 +45,7 @@ class Asked(NamedTuple):
 
 
 class TokenClassification(WindowHandler[Asked]):
-    tasks: ClassVar = {"token-classification": "Priya Raman joined Siemens in Munich."}
+    tasks: ClassVar = {"token-classification": "Maria Jensen joined Siemens in Munich."}
     aliases: ClassVar = {"ner": "token-classification"}
     example_parameters: ClassVar = {"aggregation_strategy": "simple"}
     parameters = EntityParameters

@@ -42,10 +42,7 @@ class Asked(NamedTuple):
 
 class SentenceRanking(EncoderHandler[Asked]):
     tasks: ClassVar = {
-        "sentence-ranking": {
-            "query": "What do pandas eat?",
-            "texts": ["Bamboo, mostly.", "It opened in 1932."],
-        }
+        "sentence-ranking": {"query": "What do pandas eat?", "texts": ["The zoo opened in 1932.", "Pandas eat bamboo."]}
     }
     aliases: ClassVar = {"text-ranking": "sentence-ranking"}
     parameters = RankingParameters

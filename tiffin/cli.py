@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tiffin import __version__, launch
+from tiffin.bench.server import RunningServer
+from tiffin.bench.trial import Trial
 from tiffin.errors import StartupError, TiffinError, quoted
 from tiffin.formats.jsons import json_object
 from tiffin.jobs.asking import Asking
@@ -15,28 +17,42 @@ from tiffin.jobs.cluster import OnRay
 from tiffin.jobs.job import Here, Job
 from tiffin.jobs.sinks import SINKS
 from tiffin.prompts import Template, read_templates, text_template
-from tiffin.settings import Settings, offline_settings
+from tiffin.settings import Settings, given_api_key, offline_settings
 
-_SOME_ROWS_FAILED, _NOT_FINISHED, _INTERRUPTED = 1, 2, 130
+_SOME_FAILED, _NOT_FINISHED, _INTERRUPTED = 1, 2, 130
+_INPUTS = ".jsonl, .csv, .tsv, .txt, .parquet, or a folder of media"
+_COLUMN = "the column of inputs; repeat it for an object of several"
 
 
 def _parser() -> argparse.ArgumentParser:
-    about = "Serves Hugging Face models over HTTP, or runs them over a file. `tiffin COMMAND --help` says more."
+    about = "Serves Hugging Face models, runs them over a file, or times a server. `tiffin COMMAND --help` says more."
     parser = argparse.ArgumentParser(prog="tiffin", description=about, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, dest="command")
-    add = commands.add_parser(
+    _declare_serve(commands)
+    _declare_batch(commands)
+    _declare_bench(commands)
+    return parser
+
+
+def _declare_serve(commands: Any) -> None:
+    serve = commands.add_parser(
         "serve",
         allow_abbrev=False,
         help="serve a model over HTTP",
         description="Serves a model. Arguments outrank environment variables, and those outrank the file.",
         epilog="Example: tiffin serve sentence-transformers/all-MiniLM-L6-v2 --port 8080",
-    ).add_argument
+    )
+    serve.set_defaults(run=_serve)
+    add = serve.add_argument
     add("model", nargs="?", metavar="MODEL", help="a model on the Hub, or a folder (default: HF_MODEL_ID)")
     add("--task", help="as HF_TASK (default: inferred)")
     add("--port", type=int, help="(default: PORT, or 3000)")
     add("--host", help="the address to listen on (default: all)")
     add("--env-file", metavar="FILE", help=f"NAME=value lines, or one of the presets: {', '.join(launch.presets())}")
+
+
+def _declare_batch(commands: Any) -> None:
     batch = commands.add_parser(
         "batch",
         allow_abbrev=False,
@@ -44,33 +60,76 @@ def _parser() -> argparse.ArgumentParser:
         description="Answers every row of a file. If it is stopped, the same command resumes.",
         epilog="Exit codes: 0, all rows answered; 1, finished, and some rows failed; 2, not finished.",
     )
+    batch.set_defaults(run=_batch)
     add = batch.add_argument
     add("--model", help="a model on the Hub, or a folder (default: HF_MODEL_ID)")
     add("--task", help="as HF_TASK (default: inferred)")
-    add("-i", "--input", required=True, type=Path, help=".jsonl, .csv, .tsv, .txt, .parquet, or a folder of media")
+    add("-i", "--input", required=True, type=Path, help=_INPUTS)
     add("-o", "--output", required=True, type=Path, help=".jsonl, .csv or .parquet")
     source = batch.add_mutually_exclusive_group().add_argument
-    source("--column", action="append", default=[], help="the column of inputs; repeat it for an object of several")
+    source("--column", action="append", default=[], help=_COLUMN)
     source("--template", help="a text with {column} places, to fill from each row")
     source("--prompt", metavar="NAME", help="a template of the file that TIFFIN_PROMPTS names")
-    add("--chat", action="store_true", help="send each text as a user's message")
-    add("--parameters", default="{}", metavar="JSON", help="the task's, for every row")
-    add("--encoding", help="of the input (default: UTF-8, or what its byte order mark says)")
+    _declare_reading(batch)
     add("--replace", action="store_true", help="discard earlier work, if the input, options or model have changed")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster; `local` starts one")
     add("--actors", type=int, metavar="N", help="copies of the model on Ray (default: one for each GPU, or node)")
-    return parser
+
+
+def _declare_bench(commands: Any) -> None:
+    bench = commands.add_parser(
+        "bench",
+        allow_abbrev=False,
+        help="time a running server of yours, and see whether it batches",
+        description="Loads a Tiffin server of yours for a bounded time. Its key is read from TIFFIN_API_KEY.",
+        epilog="Exit codes: 0, all requests answered; 1, some failed; 2, nothing was measured.",
+    )
+    bench.set_defaults(run=_bench)
+    add = bench.add_argument
+    add("url", metavar="URL", help="the server's address, such as localhost:3000")
+    add("--clients", type=int, nargs="+", default=[8, 64], metavar="N", help="after a lone one (default: 8 64)")
+    add("--seconds", type=float, default=5, help="for each count of clients (default: 5)")
+    add("--model", help="one of TIFFIN_MODELS (default: the server's own)")
+    add("-i", "--input", type=Path, help=f"{_INPUTS} (default: samples)")
+    add("--column", action="append", default=[], help=_COLUMN)
+    _declare_reading(bench)
+
+
+def _declare_reading(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--chat", action="store_true", help="send each text as a user's message")
+    add("--parameters", default="{}", metavar="JSON", help="the task's, for every row")
+    add("--encoding", help="of the input (default: UTF-8, or what its byte order mark says)")
 
 
 def main(given: list[str] | None = None) -> int:
     arguments = _parser().parse_args(given)
-    if arguments.command == "serve":
-        try:
-            launch.serve(arguments.model, arguments.task, arguments.port, arguments.host, arguments.env_file)
-        except StartupError as error:
-            return _say(f"Tiffin cannot start: {error}", 1)
+    return arguments.run(arguments)
+
+
+def _serve(arguments: argparse.Namespace) -> int:
     try:
-        summary = _batch(arguments)
+        launch.serve(arguments.model, arguments.task, arguments.port, arguments.host, arguments.env_file)
+    except StartupError as error:
+        return _say(f"Tiffin cannot start: {error}", 1)
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    try:
+        parameters = json_object(arguments.parameters, "--parameters")
+        asking = Asking(tuple(arguments.column), None, arguments.chat, parameters)
+        server = RunningServer(arguments.url, given_api_key(), arguments.model)
+        trial = Trial(server, arguments.clients, arguments.seconds)
+        return _SOME_FAILED if trial.run(arguments.input, arguments.encoding, asking, _show) else 0
+    except TiffinError as error:
+        return _say(f"tiffin: {error}", _NOT_FINISHED)
+    except KeyboardInterrupt:
+        return _say("tiffin: stopped.", _INTERRUPTED)
+
+
+def _batch(arguments: argparse.Namespace) -> int:
+    try:
+        summary = _run_job(arguments)
     except TiffinError as error:
         return _say(f"tiffin: {error}", _NOT_FINISHED)
     except (OSError, sqlite3.Error) as error:
@@ -83,10 +142,10 @@ def main(given: list[str] | None = None) -> int:
     done, failed, truncated = (summary[name] for name in ("done", "failed", "truncated"))
     lines = [f"{arguments.output} has {done} rows: {done - failed} answered, {failed} failed, {truncated} truncated."]
     lines += [f"The first failure is {summary['first_error']}"] * bool(failed)
-    return _say("\n".join(lines), _SOME_ROWS_FAILED if failed else 0)
+    return _say("\n".join(lines), _SOME_FAILED if failed else 0)
 
 
-def _batch(arguments: argparse.Namespace) -> dict[str, Any]:
+def _run_job(arguments: argparse.Namespace) -> dict[str, Any]:
     chosen = {"hf_model_id": arguments.model, "hf_model_dir": None} if arguments.model else {}
     settings = offline_settings(**chosen, **({"hf_task": arguments.task} if arguments.task else {}))
     if not settings.hf_model_id and not settings.hf_model_dir:
@@ -114,10 +173,18 @@ def _template(arguments: argparse.Namespace, settings: Settings) -> Template | N
     return templates[arguments.prompt]
 
 
+def _show(text: str) -> None:
+    print(_printable(text), flush=True)
+
+
 def _say(text: str, code: int) -> int:
-    # An error may quote a row, which must not steer the terminal.
-    print("".join(char if char.isprintable() or char == "\n" else "?" for char in text), file=sys.stderr)
+    print(_printable(text), file=sys.stderr)
     return code
+
+
+def _printable(text: str) -> str:
+    """An error may quote a row, which must not steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
 
 
 if __name__ == "__main__":

@@ -311,6 +311,14 @@ def _with_baked_model(settings: Settings) -> Settings:
     return settings.model_copy(update={**unset, "hf_model_dir": BAKED_MODEL_DIR})
 
 
+def given_api_key() -> str:
+    """For a client, to which a server's other variables mean nothing."""
+    key = os.environ.get("TIFFIN_API_KEY", "").strip()
+    if not re.fullmatch(r"[!-~]*", key):
+        raise StartupError("TIFFIN_API_KEY is not valid: use ASCII letters, digits and punctuation")
+    return key
+
+
 def users_path(path: Path | str) -> Path:
     """Absolute, as seen from where the server was started."""
     return Path(os.environ.get(START_DIR_VARIABLE, ""), Path(path).expanduser()).absolute()

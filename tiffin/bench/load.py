@@ -2,56 +2,92 @@
 
 import asyncio
 import random
+import re
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 import aiohttp
+import orjson
 import uvloop
 
-_REQUEST_TIMEOUT_SECONDS = 120
+from tiffin.errors import one_line
+from tiffin.jobs.calls import Call
+
+NO_ANSWER = 0  # in a status's place
+
+_PATIENCE_SECONDS = 120
+_PAUSE_AFTER_FAILURE_SECONDS = 0.05  # or refused clients would take the server's time from the others
+_TIMING = re.compile(r"queue;dur=([\d.]+), compute;dur=([\d.]+)")
 
 
 @dataclass
 class Outcome:
     seconds: float = 0.0
     latencies: list[float] = field(default_factory=list)  # of the answered requests
-    failures: int = 0
+    failures: Counter[int] = field(default_factory=Counter)  # by status
+    reasons: dict[int, str] = field(default_factory=dict)  # the first for each status
+    abandoned: int = 0  # still waiting when the time was up
+    # What a Tiffin server says of each answer.
+    batch_sizes: list[int] = field(default_factory=list)
+    queue_ms: list[float] = field(default_factory=list)
+    compute_ms: list[float] = field(default_factory=list)
 
     @property
     def rate(self) -> float:
         return len(self.latencies) / self.seconds
 
 
-def run_load(url: str, bodies: Iterator[bytes], clients: int, seconds: float) -> Outcome:
-    """Each client sends its next request when the last is answered, until the bodies or the seconds run out."""
+def run_load(
+    url: str,
+    calls: Iterator[Call],
+    clients: int,
+    seconds: float,
+    patience: float = _PATIENCE_SECONDS,
+    headers: Mapping[str, str] | None = None,
+) -> Outcome:
+    """Each client sends its next request when the last is answered, until the calls or the seconds run out.
+
+    Answers that are then due get `patience` seconds more.
+    """
 
     async def client(sender: _Sender) -> None:
-        while time.perf_counter() < sender.started + seconds and (body := next(bodies, None)):
-            await sender.send(body, time.perf_counter())
+        while time.perf_counter() < sender.started + seconds and (call := next(calls, None)):
+            if not await sender.send(call, time.perf_counter()):
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
 
     async def run() -> Outcome:
-        async with _sending(url) as sender:
-            await asyncio.gather(*(client(sender) for _ in range(clients)))
+        async with _sending(url, seconds + patience, headers) as sender, asyncio.TaskGroup() as running:
+            for _ in range(clients):
+                running.create_task(client(sender))
         return sender.outcome
 
     return uvloop.run(run())
 
 
-def run_arrivals(url: str, bodies: Iterator[bytes], rate: float, seconds: float) -> Outcome:
+def run_arrivals(url: str, calls: Iterator[Call], rate: float, seconds: float) -> Outcome:
     """At random times. Latency counts from when a request was due, so a stalled sender hides nothing."""
 
     async def run() -> Outcome:
         chance = random.Random(0)
-        async with _sending(url) as sender, asyncio.TaskGroup() as requests:
+        async with _sending(url, seconds + _PATIENCE_SECONDS) as sender, asyncio.TaskGroup() as running:
             due = sender.started
             while (due := due + chance.expovariate(rate)) < sender.started + seconds:
                 await asyncio.sleep(due - time.perf_counter())
-                requests.create_task(sender.send(next(bodies), min(due, time.perf_counter())))
+                running.create_task(sender.send(next(calls), min(due, time.perf_counter())))
         return sender.outcome
 
     return uvloop.run(run())
+
+
+def refusal_text(body: bytes) -> str:
+    """The message in any of our envelopes."""
+    with suppress(orjson.JSONDecodeError, KeyError, TypeError):
+        error = orjson.loads(body)["error"]
+        return str(error["message"] if isinstance(error, dict) else error)[:400]
+    return " ".join(body[:100].decode(errors="replace").split())
 
 
 class _Sender:
@@ -59,19 +95,39 @@ class _Sender:
         self._session, self._url = session, url
         self.started, self.outcome = time.perf_counter(), Outcome()
 
-    async def send(self, body: bytes, since: float) -> None:
-        kind = {b"RI": "audio/wav", b"\xff\xd8": "image/jpeg"}.get(body[:2], "application/json")
+    async def send(self, call: Call, since: float) -> bool:
+        outcome, headers = self.outcome, {"Content-Type": call.content_type}
         try:
-            async with self._session.post(self._url, data=body, headers={"Content-Type": kind}) as response:
-                await response.read()
-            self.outcome.latencies.append(time.perf_counter() - since)
-        except (aiohttp.ClientError, TimeoutError):
-            self.outcome.failures += 1
+            # A redirect would send the load to a server that the user has not named.
+            posting = self._session.post(self._url + call.path, data=call.body, headers=headers, allow_redirects=False)
+            async with posting as response:
+                body = await response.read()
+        except aiohttp.ClientError as error:
+            return self._fail(NO_ANSWER, one_line(error))
+        except asyncio.CancelledError:
+            outcome.abandoned += 1
+            raise
+        if response.status >= 300:
+            return self._fail(response.status, refusal_text(body))
+        outcome.latencies.append(time.perf_counter() - since)
+        if timing := _TIMING.match(response.headers.get("Server-Timing", "")):
+            outcome.batch_sizes.append(int(response.headers.get("X-Batch-Size", 0)))
+            outcome.queue_ms.append(float(timing[1]))
+            outcome.compute_ms.append(float(timing[2]))
+        return True
+
+    def _fail(self, status: int, reason: str) -> bool:
+        self.outcome.failures[status] += 1
+        self.outcome.reasons.setdefault(status, reason)
+        return False
 
 
 @asynccontextmanager
-async def _sending(url: str) -> AsyncIterator[_Sender]:
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(_REQUEST_TIMEOUT_SECONDS)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout, raise_for_status=True) as session:
-        yield (sender := _Sender(session, url))
+async def _sending(url: str, seconds: float, headers: Mapping[str, str] | None = None) -> AsyncIterator[_Sender]:
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers) as session:
+        sender = _Sender(session, url)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                yield sender
         sender.outcome.seconds = time.perf_counter() - sender.started

@@ -16,7 +16,7 @@ from tiffin.messages import Request
 
 _ERROR_TYPES = {400: "Validation", 413: "Validation", 415: "Validation", 503: "Overloaded"}
 _RANKING = ("sentence-ranking",)
-_QUERY, _TEXTS = "What do pandas eat?", ["Bamboo, mostly.", "It opened in 1932."]
+_QUERY, _TEXTS = "What do pandas eat?", ["The zoo opened in 1932.", "Pandas eat bamboo."]
 
 
 class _EmbedBody(Fields):

@@ -2,7 +2,7 @@
 
 import { byId, make, media } from "./dom.js";
 
-const CHAT_TOKENS = 256;
+const CHAT_PARAMETERS = { max_tokens: 256, temperature: 0.3 };
 
 const isText = (value) => typeof value === "string";
 const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
@@ -16,16 +16,21 @@ export async function makeFields(model, isDefault) {
   const nodes = [];
   const { inputs, parameters: usual = {} } = model.example;
   const add = (name, example, rows) => field(nodes, name, example, rows);
+  const addAll = (examples, rows) => {
+    const readers = mapValues(examples, (example, name) => add(name, example, rows));
+    return () => mapValues(readers, (each) => each());
+  };
   const path = isDefault ? "predict" : `models/${pathOf(model.model_id)}`;
   const accept = model.custom_code ? "" : ["image/png", "audio/wav"].find((x) => model.answer_types.includes(x));
   const readFile = model.takes_media && (model.medium || model.custom_code) && (await fileField(nodes, model.medium));
 
   let read;
   if (isChat(model)) {
-    const [message, limit] = [add("message", inputs.at(-1).content, 3), add("max_tokens", CHAT_TOKENS)];
+    const message = add("message", inputs.at(-1).content, 3);
+    const readOwn = addAll(CHAT_PARAMETERS, 1);
     read = (turns) => {
       const messages = [...turns, { role: "user", content: message() }];
-      const json = { model: model.model_id, messages, max_tokens: limit(), ...more(), stream: true };
+      const json = { model: model.model_id, messages, ...readOwn(), ...more(), stream: true };
       return { path: "v1/chat/completions", json };
     };
   } else if (model.custom_code) {
@@ -35,13 +40,12 @@ export async function makeFields(model, isDefault) {
       return file ? { path, file, parameters } : { path, json: { parameters, ...body() } };
     };
   } else {
-    const parts = isObject(inputs) && mapValues(inputs, (example, name) => add(name, example, 2));
-    const whole = !parts && !readFile && add("inputs", inputs, 4);
-    const own = mapValues(usual, (example, name) => add(name, example, 1));
+    const readInputs = !readFile && (isObject(inputs) ? addAll(inputs, 2) : add("inputs", inputs, 4));
+    const readOwn = addAll(usual, 1);
     read = () => {
-      const parameters = orNothing({ ...mapValues(own, (each) => each()), ...more() });
+      const parameters = orNothing({ ...readOwn(), ...more() });
       if (readFile) return { path, accept, file: required(readFile()), parameters };
-      const json = { inputs: parts ? mapValues(parts, (each) => each()) : whole(), parameters };
+      const json = { inputs: readInputs(), parameters };
       return { path, accept, json: model.streams ? { ...json, stream: true } : json };
     };
   }

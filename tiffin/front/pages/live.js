@@ -6,7 +6,7 @@ import { call, pause, post } from "./server.js";
 const SECONDS_SHOWN = 30;
 const LANES = 6; // a browser opens no more connections to one server
 const PLOTS = [
-  { title: "Batch size", unit: "items a pass", of: (change) => change.items / change.forward_passes },
+  { title: "Batch size", unit: "items", of: (change) => change.items / change.forward_passes },
   { title: "Queue time", unit: "ms", of: (change) => (1000 * change.queue_seconds) / change.requests },
   { title: "Throughput", unit: "requests/s", of: (change) => change.requests / change.time },
 ];
@@ -15,7 +15,9 @@ function chart({ title, unit, of }) {
   const values = Array(SECONDS_SHOWN).fill(0);
   const columns = values.map(() => make("i"));
   const [peak, plot] = [make("b", {}, "0"), make("div", { role: "img" }, ...columns)];
-  byId("charts").append(make("figure", {}, make("figcaption", {}, title), plot, peak, make("small", {}, ` ${unit} at most`)));
+  plot.ariaLabel = `${title} in each of the last ${SECONDS_SHOWN} seconds`;
+  const scale = [make("small", {}, "peak "), peak, make("small", {}, ` ${unit}`)];
+  byId("charts").append(make("figure", {}, make("figcaption", {}, title), plot, ...scale));
   return (change) => {
     const value = of(change);
     values.shift();
@@ -23,7 +25,6 @@ function chart({ title, unit, of }) {
     const highest = Math.max(...values);
     columns.forEach((column, at) => (column.style.height = percent(values[at] / (highest || 1))));
     peak.textContent = highest ? rounded(highest) : "0";
-    plot.ariaLabel = `${title} in each of the last ${SECONDS_SHOWN} seconds`;
   };
 }
 

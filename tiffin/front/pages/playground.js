@@ -10,23 +10,25 @@ import { draw } from "./views.js";
 const MOST_JSON_CHARACTERS = 50_000;
 const BURST = { light: 60, slow: 12 };
 
-let model, readRequest, defaultName, sending, opening;
+const server = await describe();
+let model, readRequest, sending, opening;
 let turns = [];
 
 async function open(name) {
-  const mine = (opening = {});
-  sending?.abort();
+  opening?.abort();
+  const { signal } = (opening = new AbortController());
+  clear();
   document.querySelector("main").hidden = true;
-  const described = await describe(name);
-  defaultName ??= described.model_id;
-  const { nodes, read } = await makeFields(described, described.model_id === defaultName);
-  if (opening !== mine) return; // another has been chosen meanwhile
-  [model, readRequest] = [described, read];
+  const described = await describe(name, signal).catch(() => undefined); // the header says why
+  const fields = described && (await makeFields(described, name === server.model_id));
+  if (!fields || signal.aborted) return;
+  [model, readRequest] = [described, fields.read];
   byId("about").textContent = `${model.model_id} · ${model.task} · ${model.engine} on ${model.device}`;
-  byId("fields").replaceChildren(...nodes);
+  byId("fields").replaceChildren(...fields.nodes);
+  byId("snippets").replaceChildren(make("small", {}, "Send a request to see its curl and Python."));
+  byId("burst-result").textContent = "";
   byId("more").value = "{}";
   byId("restart").hidden = !isChat(model);
-  clear();
   document.querySelector("main").hidden = false;
 }
 
@@ -117,7 +119,8 @@ async function showStream(response, { json }) {
 function served(headers, milliseconds) {
   const time = (name) => rounded(Number(headers.get("Server-Timing").match(`${name};dur=([\\d.]+)`)[1]));
   const notes = [`${rounded(milliseconds)} ms`];
-  if (headers.has("X-Batch-Size")) notes.push(`${time("compute")} ms in the model`, `in a batch of ${headers.get("X-Batch-Size")}`);
+  const size = headers.get("X-Batch-Size"); // a stream has none
+  if (size) notes.push(`${time("compute")} ms in the model`, `in a batch of ${size}`);
   if (headers.has("X-Truncated")) notes.push("the input was too long, and was cut");
   if (headers.has("X-Output-Truncated")) notes.push("a token limit stopped the output");
   return notes.join(" · ");
@@ -154,8 +157,8 @@ byId("restart").onclick = clear;
 byId("burst").onclick = sendBurst;
 byId("models").onchange = (event) => open(event.target.value);
 
-await open();
-const names = Object.keys(model.models ?? {});
-byId("models").append(...names.map((name) => make("option", { value: name, selected: name === defaultName }, name)));
+const names = Object.keys(server.models ?? {});
+byId("models").append(...names.map((name) => make("option", { value: name }, name)));
 byId("choice").hidden = names.length < 2;
 keepPlotting();
+open(server.model_id);

@@ -46,14 +46,14 @@ export async function* events(response) {
   }
 }
 
-// The /info of a model, or of the default one. It asks for the key, and waits out a load.
-export async function describe(name = "") {
+// The /info of the server, or of a model once it has loaded. It asks for the key, and waits out a restart.
+export async function describe(name, signal) {
   for (;;) {
     try {
-      name ||= (await (await call("info")).json()).model_id;
-      byId("about").textContent = `Loading ${name}…`;
-      return await (await call(`info?${new URLSearchParams({ model: name })}`)).json();
+      if (name) byId("about").textContent = `Loading ${name}…`;
+      return await (await call(name ? `info?${new URLSearchParams({ model: name })}` : "info", { signal })).json();
     } catch (error) {
+      signal?.throwIfAborted();
       if (error.status === 401) {
         await askForKey();
       } else if (error.status < 500) {
@@ -62,6 +62,7 @@ export async function describe(name = "") {
       } else {
         byId("about").textContent = `Waiting for the server (${error.message})`;
         await pause(2000);
+        signal?.throwIfAborted();
       }
     }
   }

@@ -9,6 +9,7 @@ const HUES = [28, 205, 140, 285, 350, 55, 175, 245];
 const isText = (value) => typeof value === "string";
 const allHave = (value, ...keys) =>
   Array.isArray(value) && value.length > 0 && value.every((each) => keys.every((key) => each?.[key] !== undefined));
+const paired = (labels, scores) => labels.map((label, at) => [label, scores[at]]);
 const labelOf = (each) => each.entity_group ?? each.entity ?? each.label ?? each.token_str ?? each.answer;
 
 // Returns nodes, or nothing.
@@ -23,12 +24,12 @@ export function draw(answer, request) {
   if (allHave(list, "mask")) return [gallery(list.map((each) => [each.label, each.mask]))];
   if (isText(answer?.depth)) return [gallery([["Depth", answer.depth]])];
   if (isText(text) && allHave(list, "start", "end")) return [highlighted(text, list), scoreBars(list, text)];
-  if (allHave(list, "index", "score") && inputs?.texts) return [bars(list.map((x) => [inputs.texts[x.index], x.score]))];
+  if (inputs?.texts && allHave(list, "index")) return [bars(list.map((x) => [inputs.texts[x.index], x.score]))];
   if (allHave(list, "score") && list.every((each) => labelOf(each) !== undefined)) return [scoreBars(list)];
-  if (answer?.labels && answer.scores) return [bars(answer.labels.map((label, at) => [label, answer.scores[at]]))];
-  if (answer?.similarities && inputs?.sentences) return [bars(answer.similarities.map((x, at) => [inputs.sentences[at], x]))];
-  if (list.length && list.every((each) => isText(written(each)))) return list.flatMap(passage);
-  if (list.length && list.every((each) => allHave(each, "score"))) return list.flatMap((each) => draw(each, request) ?? []);
+  if (answer?.labels && answer.scores) return [bars(paired(answer.labels, answer.scores))];
+  if (answer?.similarities && inputs?.sentences) return [bars(paired(inputs.sentences, answer.similarities))];
+  if (list.every((each) => isText(written(each)))) return list.flatMap(passage);
+  if (list.every((each) => allHave(each, "score"))) return list.flatMap((each) => draw(each, request) ?? []);
   return vector(answer?.embeddings ?? answer);
 }
 

@@ -1,0 +1,69 @@
+"""What the clients send: a file's rows, read as `tiffin batch` reads them, or samples."""
+
+import csv
+import zlib
+from collections.abc import Iterator
+from itertools import islice, repeat
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from tiffin import samples
+from tiffin.errors import BadInput, StartupError
+from tiffin.jobs import openai_lines
+from tiffin.jobs.asking import Asking
+from tiffin.jobs.calls import Call
+from tiffin.jobs.sources import open_source
+from tiffin.samples.texts import distinct_texts
+
+MAX_ROWS = 10_000
+_MAX_BYTES = 256 << 20
+
+
+class Rows(NamedTuple):
+    calls: list[Call]
+    faults: list[str]  # of the rows that were left out
+
+
+def read_rows(file: Path, encoding: str | None, asking: Asking) -> Rows:
+    """The file's start, so that no reading slows the clients. Raises StartupError."""
+    found, size = Rows([], []), 0
+    try:
+        for row in islice(open_source(file, encoding, asking.column_sets).rows(), MAX_ROWS):
+            try:
+                found.calls.append(call := asking.call(row, openai_lines.is_request(row.columns)))
+            except BadInput as error:
+                found.faults.append(str(error))
+                continue
+            if (size := size + len(call.body)) > _MAX_BYTES:
+                break
+    except (BadInput, OSError, EOFError, UnicodeError, csv.Error, zlib.error) as error:
+        raise StartupError(f"{file}: {error}") from None
+    if not found.calls:
+        why = f"no row can be used. The first: {found.faults[0]}" if found.faults else "it has no rows"
+        raise StartupError(f"{file}: {why}")
+    return found
+
+
+def sample_calls(model: dict[str, Any], parameters: dict[str, Any]) -> Iterator[Call]:
+    """The model's own example, each time with other prose after its last text. Raises StartupError."""
+    if not (example := samples.sendable(model["example"])):
+        raise StartupError(f"there is no sample {model['medium']}; name a folder of yours with --input")
+    parameters = example.get("parameters", {}) | parameters
+
+    def call(inputs: Any) -> Call:
+        return Call("/", orjson.dumps({"inputs": inputs} | ({"parameters": parameters} if parameters else {})))
+
+    if model["medium"]:
+        return repeat(call(example["inputs"]))
+    return (call(_extended(example["inputs"], text)) for text in distinct_texts(0))
+
+
+def _extended(value: Any, text: str) -> Any:
+    if isinstance(value, dict) and value:
+        last = next(reversed(value))
+        return value | {last: _extended(value[last], text)}
+    if isinstance(value, list) and value:
+        return [*value[:-1], _extended(value[-1], text)]
+    return f"{value} {text}" if isinstance(value, str) else value

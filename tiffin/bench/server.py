@@ -1,0 +1,70 @@
+"""The server that is to be timed. It must say that it is a Tiffin before it gets any load."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import aiohttp
+import orjson
+
+from tiffin.bench.load import refusal_text
+from tiffin.errors import StartupError, one_line, quoted
+
+LOAD_SECONDS = 120
+
+_ANSWER_SECONDS = 15
+_MAX_INFO_BYTES = 16 << 20
+
+
+class RunningServer:
+    def __init__(self, address: str, key: str, model: str | None) -> None:
+        self.url = _root(address)
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._model = model
+
+    @property
+    def path(self) -> str:
+        return f"/models/{quote(self._model, safe='')}" if self._model else "/"
+
+    def describe(self) -> dict[str, Any]:
+        """The model's /info, once it is loaded. Raises StartupError."""
+        default = self._info({}, _ANSWER_SECONDS)["model_id"]
+        return self._info({"model": self._model or default}, LOAD_SECONDS)
+
+    def _info(self, query: dict[str, str], seconds: float) -> dict[str, Any]:
+        try:
+            status, body = asyncio.run(self._get(query, seconds))
+        except TimeoutError:
+            late = "the model is still loading" if query else f"{self.url} does not answer"
+            raise StartupError(f"{late} after {seconds} s") from None
+        except (aiohttp.ClientError, UnicodeError) as error:
+            raise StartupError(f"cannot reach {self.url}; is the server running? ({one_line(error, 150)})") from None
+        if status == 401:
+            raise StartupError("the server refused TIFFIN_API_KEY" if self.headers else "set TIFFIN_API_KEY to its key")
+        if status == 503 or (query and status != 200):
+            raise StartupError(refusal_text(body))
+        with suppress(orjson.JSONDecodeError):
+            if isinstance(info := orjson.loads(body), dict) and {"model_id", "max_wait_ms"} <= info.keys():
+                return info
+        raise StartupError(f"{self.url}/info is not a Tiffin server's; give the server's own address, with no route")
+
+    async def _get(self, query: dict[str, str], seconds: float) -> tuple[int, bytes]:
+        async with (
+            aiohttp.ClientSession(headers=self.headers, timeout=aiohttp.ClientTimeout(seconds)) as session,
+            session.get(f"{self.url}/info", params=query, allow_redirects=False) as response,
+        ):
+            try:
+                return response.status, await response.content.readexactly(_MAX_INFO_BYTES)
+            except asyncio.IncompleteReadError as shorter:  # as it should be
+                return response.status, shorter.partial
+
+
+def _root(address: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(address if "://" in address else f"http://{address}")
+        if parts.username is not None:
+            raise StartupError("the address cannot hold a password; a key goes in TIFFIN_API_KEY")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
+    raise StartupError(f"{quoted(address, 100)} is not an address such as localhost:3000")

@@ -1,0 +1,101 @@
+"""Says in words what the rounds show, and which setting to change."""
+
+from collections.abc import Iterator
+from statistics import fmean, median
+from typing import Any
+
+from tiffin.bench.load import NO_ANSWER, Outcome
+
+_SHARED = 1.2  # passes this many times a lone client's hold other requests' items too
+_NEARLY = 0.9
+_FEW_ANSWERS = 5
+_REMEDIES = {
+    503: "Send fewer at a time, or raise TIFFIN_MAX_QUEUE, which also makes answers later.",
+    504: "Send fewer at a time, or raise TIFFIN_REQUEST_TIMEOUT.",
+}
+
+
+def findings(model: dict[str, Any], outcomes: dict[int, Outcome], repeats: bool) -> Iterator[str]:
+    """`outcomes` are by the count of clients, from 1 upwards. `repeats` is whether inputs were sent again."""
+    answered = {clients: each for clients, each in outcomes.items() if each.batch_sizes}
+    if 1 in answered:
+        yield _batching(model, answered)
+        yield from _tuning(model, answered)
+    elif any(each.latencies for each in outcomes.values()):
+        yield "The answers did not say how they were batched: they were streams, or a proxy drops X-Batch-Size."
+    yield from _troubles(outcomes)
+    if repeats and model.get("generation_path") in ("native", "paged"):
+        yield "Prompts were sent again and found in the cache, which flatters the rates. Use a longer file."
+
+
+def _batching(model: dict[str, Any], outcomes: dict[int, Outcome]) -> str:
+    most, limit = max(outcomes), model["max_batch_size"]
+    lone, crowd = outcomes[1], outcomes[most]
+    alone, together = fmean(lone.batch_sizes), fmean(crowd.batch_sizes)
+    if limit == 1:
+        return "Batching is off, because TIFFIN_MAX_BATCH_SIZE is 1. Unset it."
+    if model.get("batch_sharing") == "none" and model["custom_code"]:
+        return (
+            "Nothing is batched: the model's own code takes one request at a time. Give it a tiffin_batch method or "
+            "array hooks, or raise WORKERS."
+        )
+    if model.get("batch_sharing") == "none":
+        return "Nothing is batched, because this model cannot give the same answers in a batch. Try more WORKERS."
+    if most == 1:
+        return "Only a lone client was timed, so this does not show whether requests are batched."
+    if together >= _SHARED * alone:
+        return (
+            f"Batching works: with {most} clients a request's pass held {together:.1f} items, against {alone:.1f} "
+            f"alone, and the rate was {crowd.rate / lone.rate:.1f} times a lone client's."
+        )
+    if alone >= _NEARLY * limit:
+        return f"Each request fills a pass of {limit} by itself. To let several share one, raise TIFFIN_MAX_BATCH_SIZE."
+    if most <= 2 * model["workers"] or median(crowd.queue_ms) < median(crowd.compute_ms):
+        return (
+            "Requests ran alone, because few ever waited together. Try more --clients; to hold sparse requests for "
+            "each other, set TIFFIN_MAX_WAIT_MS."
+        )
+    if model.get("batch_sharing") == "equal":
+        return "Requests waited but ran alone: this model batches only inputs of equal size, with equal parameters."
+    return (
+        "Requests waited but ran alone: one fills a pass by itself, as a long text or a list does, or their "
+        "parameters rule out sharing, as a seed does. No setting changes that."
+    )
+
+
+def _tuning(model: dict[str, Any], outcomes: dict[int, Outcome]) -> Iterator[str]:
+    most, limit = max(outcomes), model["max_batch_size"]
+    best = max(each.rate for each in outcomes.values())
+    enough = min(clients for clients, each in outcomes.items() if each.rate >= _NEARLY * best)
+    if 1 < limit < most and fmean(outcomes[1].batch_sizes) < _NEARLY * limit <= fmean(outcomes[most].batch_sizes):
+        yield f"Passes are full at {limit} items. Try a higher TIFFIN_MAX_BATCH_SIZE."
+    if enough < most:
+        yield (
+            f"Past {enough} at a time, more clients only wait longer. To refuse a request that would wait over a "
+            f"second, set TIFFIN_MAX_QUEUE={max(enough, round(best))}."
+        )
+    elif most > 1:
+        yield f"The rate was still rising at {most} clients."
+    wait = model["max_wait_ms"]
+    if wait and median(outcomes[1].queue_ms) >= wait >= median(outcomes[1].latencies) * 1000 / 4:
+        yield f"A lone request spends {wait:g} ms waiting for others. Lower TIFFIN_MAX_WAIT_MS if that matters."
+    if model["device"] == "cpu" and "TIFFIN_ENGINE" in (model.get("engine_reason") or ""):
+        yield "TIFFIN_ENGINE has chosen the engine. Unset it to get the fastest that passes its check."
+    if model["engine"] == "numba" and model["precision"] == "auto":
+        yield "For a higher rate, try TIFFIN_PRECISION=int8, which moves the answers a little."
+
+
+def _troubles(outcomes: dict[int, Outcome]) -> Iterator[str]:
+    for status in sorted({status for each in outcomes.values() for status in each.failures}):
+        count = sum(each.failures[status] for each in outcomes.values())
+        reason = next(each.reasons[status] for each in outcomes.values() if status in each.reasons)
+        what = "no answer" if status == NO_ANSWER else status
+        yield f"{count} requests got {what}. The first: {reason.rstrip('.')}. {_REMEDIES.get(status, '')}".rstrip()
+    clients, last = list(outcomes.items())[-1]
+    if last.abandoned:
+        yield (
+            f"{last.abandoned} requests were still waiting when the round of {clients} ended, so its figures are too "
+            "rough, and no more clients were tried. Give it more --seconds."
+        )
+    elif any(0 < len(each.latencies) < _FEW_ANSWERS for each in outcomes.values()):
+        yield "Some rounds had only a few answers. Give them more --seconds."
