@@ -114,6 +114,17 @@ def test_a_light_request_never_waits_for_the_heavy_backlog_however_many_tokens_i
     assert "light" in bench.replies
 
 
+def test_heavy_requests_that_come_one_after_another_do_not_starve_light_ones():
+    bench = Bench()
+    for number in range(5):
+        bench.submit(f"light {number}", [90])
+    for number in range(10):
+        bench.scheduler.submit(number, Request([90], heavy=True))
+        while number not in bench.replies:
+            bench.step(1)
+    assert "light 4" in bench.replies
+
+
 def test_a_stream_of_small_requests_does_not_starve_a_large_one():
     bench = Bench()
     bench.submit("large", [10] * 100)

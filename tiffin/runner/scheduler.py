@@ -105,7 +105,7 @@ class Scheduler:
 
     def step(self) -> None:
         """Runs the next forward pass."""
-        contested = self._light and self._heavy
+        contested = bool(self._light and self._heavy)
         if not contested:
             self._light_lead = 0
         lane = self._light if self._light and self._light_lead <= 0 else self._heavy
