@@ -186,6 +186,13 @@ def test_an_unusable_input_is_refused_before_any_work(batch, tmp_path, name, dat
     assert (code, cause in said, list(tmp_path.glob("out*"))) == (2, True, [])
 
 
+@pytest.mark.parametrize("encoding", ["klingon", "base64", "rot13"])
+def test_only_a_text_encoding_is_taken(batch, tmp_path, encoding):
+    (tmp_path / "in.txt").write_text("abcd")
+    code, said = batch("in.txt", "out.jsonl", "--encoding", encoding)
+    assert (code, "is not a text encoding" in said) == (2, True)
+
+
 def test_a_rows_own_columns_are_kept(batch, instant, tmp_path, monkeypatch):
     own = pa.table({
         "text": ["a", None], "output": pa.array([1, 2], pa.int8()), "day": [datetime.date(2024, 2, 1), None],

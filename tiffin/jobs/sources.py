@@ -1,6 +1,5 @@
 """Reads a job's rows from a file or a folder, one at a time and as often as asked."""
 
-import codecs
 import gzip
 import hashlib
 import io
@@ -95,8 +94,8 @@ class _Text(Source):
             start = file.read(4096)
         self._encoding = marked_charset(start) or encoding or "utf-8"
         try:
-            is_text = "\0" not in codecs.decode(start, self._encoding, "replace")
-        except (LookupError, TypeError, ValueError):
+            is_text = "\0" not in start.decode(self._encoding, "replace")
+        except (LookupError, ValueError):
             raise BadInput(f"{quoted(encoding)} is not a text encoding") from None
         if not is_text:
             raise BadInput("it holds NUL characters: it is not text, or needs --encoding utf-16-le")
