@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from tiffin import logs
@@ -106,9 +107,8 @@ class _Conversation:
         self._progress = Progress()
         self._due = 0.0
         self._streamed: Counter[int] = Counter()
-        self._work = Work(
-            handler, task, max_items, self._on_reply, self._on_pass, lambda: self._exchange(False), focus.on
-        )
+        exchange_at_once = partial(self._exchange, patient=False)
+        self._work = Work(handler, task, max_items, self._on_reply, self._on_pass, exchange_at_once, focus.on)
 
     def serve(self) -> None:
         while True:
@@ -118,10 +118,10 @@ class _Conversation:
     def _on_reply(self, request_id: int, reply: Reply) -> None:
         self._progress.replies.append((request_id, pickle.dumps(reply, pickle.HIGHEST_PROTOCOL), reply.more))
         self._streamed[request_id] += 1
+        if not reply.more or self._streamed[request_id] <= _PROMPT_REPLIES:
+            self._due = 0
         if not reply.more:
             self._forget(request_id)
-        if self._streamed[request_id] <= _PROMPT_REPLIES:
-            self._due = 0
 
     def _forget(self, request_id: int) -> None:
         self._focus.ids.pop(request_id, None)
@@ -150,7 +150,8 @@ class _Conversation:
     def _take_in(self, request_id: int, message: Submit) -> None:
         with self._focus.on([request_id]):
             request: Request = pickle.loads(message.requests.pop(request_id))  # or a long recording is held twice
-            request.suspect, self._focus.ids[request_id] = request_id in message.suspects, request.id
+            request.suspect = request_id in message.suspects
+            self._focus.ids[request_id] = request.id
             self._work.submit(request_id, request)
 
     def _send(self) -> None:

@@ -1,23 +1,18 @@
 """Takes requests through a handler, one forward pass at a time."""
 
-import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from tiffin.errors import InternalError, TiffinError, TooLarge
-from tiffin.logs import log_fault
+from tiffin.errors import TooLarge
 from tiffin.memory import is_out_of_memory
 from tiffin.messages import MAX_RESULT_BYTES, ForwardPass, Reply, Request
+from tiffin.runner.faults import Focus, presentable
 from tiffin.runner.handler import Item, Steps
 from tiffin.runner.plan import plan_batches
-
-logger = logging.getLogger(__name__)
-
-Focus = Callable[[Sequence[int]], AbstractContextManager[Any]]  # is told which requests are being worked on
 
 _BACKGROUND_PASS_SHARE = 4  # its passes are this much smaller, because a newcomer must wait for the running one
 _BACKGROUND_TIME_SHARE = 16  # others get this many tokens for each of its own
@@ -42,6 +37,11 @@ class _Slot(NamedTuple):
     job: _Job
     position: int
     item: Item
+
+    @property
+    def key(self) -> Hashable:
+        """A suspect's items share no pass, even with each other."""
+        return object() if self.job.suspect else self.item.key
 
 
 @dataclass
@@ -151,8 +151,10 @@ class Scheduler:
         slots: list[_Slot] = []
         costs = self._handler.costs
         if lane is self._background:
-            costs = replace(costs, token_budget=max(1, costs.token_budget // _BACKGROUND_PASS_SHARE))
-        room = costs.token_budget * max(costs.passes_per_round, _BACKGROUND_PASS_SHARE * (lane is self._background))
+            budget = max(1, costs.token_budget // _BACKGROUND_PASS_SHARE)
+            passes = max(costs.passes_per_round, _BACKGROUND_PASS_SHARE)
+            costs = replace(costs, token_budget=budget, passes_per_round=passes)
+        room = costs.token_budget * costs.passes_per_round
         while lane.jobs and room > 0:
             job = lane.jobs.popleft()
             job.queued = False
@@ -163,7 +165,7 @@ class Scheduler:
                 slots += turn
                 room -= sum(max(1, slot.item.size) for slot in turn)
                 self._enqueue(job)
-        sizes, keys = [slot.item.size for slot in slots], [object() if x.job.suspect else x.item.key for x in slots]
+        sizes, keys = [slot.item.size for slot in slots], [slot.key for slot in slots]
         for batch in plan_batches(sizes, keys, costs, self._max_items):
             lane.passes.append([slots[index] for index in batch])
 
@@ -211,7 +213,8 @@ class Scheduler:
             job.uncomputed -= 1
             job.reply.truncated += item.truncated
             job.reply.unfinished += item.unfinished
-            job.reply.output_bytes += (size := _size(output))
+            size = _size(output)
+            job.reply.output_bytes += size
         return size
 
     def _finish_if_whole(self, job: _Job) -> None:
@@ -239,18 +242,10 @@ class Scheduler:
 def _halves(slots: list[_Slot], jobs: list[_Job], error: Exception) -> list[list[_Slot]]:
     """A failed pass is halved until the guilty request stands alone, or until it fits the memory."""
     if len(jobs) > 1:
-        return [[x for x in slots if x.job in half] for half in (jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :])]
-    return [slots[: len(slots) // 2], slots[len(slots) // 2 :]] if len(slots) > 1 and is_out_of_memory(error) else []
-
-
-def presentable(error: Exception) -> TiffinError:
-    """Our own faults go to the log, and only their kind to the caller."""
-    if isinstance(error, TiffinError):
-        return error
-    log_fault(logger, "A request failed in the model", error)
-    if is_out_of_memory(error):
-        return TooLarge("the model has not enough memory for one of the inputs, even alone")
-    return InternalError(f"the model failed with {type(error).__name__}")
+        middle = len(jobs) // 2
+        return [[slot for slot in slots if slot.job in half] for half in (jobs[:middle], jobs[middle:])]
+    middle = len(slots) // 2
+    return [slots[:middle], slots[middle:]] if middle and is_out_of_memory(error) else []
 
 
 def _size(output: Any) -> int:

@@ -21,7 +21,7 @@ class Load:
 @dataclass
 class Submit:
     requests: dict[int, bytes]
-    suspects: frozenset[int] = frozenset()
+    suspects: frozenset[int]
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Proceed:
 @dataclass
 class Loaded:
     description: dict[str, Any]
-    gpu_bytes: int = 0
+    gpu_bytes: int
 
 
 @dataclass

@@ -7,8 +7,9 @@ from typing import Any
 
 from tiffin.errors import Unavailable
 from tiffin.messages import ForwardPass, Reply, Request
+from tiffin.runner.faults import Focus, presentable
 from tiffin.runner.handler import Handler
-from tiffin.runner.scheduler import Focus, Scheduler, presentable
+from tiffin.runner.scheduler import Scheduler
 from tiffin.runner.served import Served
 from tiffin.runner.writing import Writing
 
@@ -42,11 +43,13 @@ class Work:
         try:
             assignment = self._served.assign(request)
         except Exception as error:
-            return self._on_reply(request_id, Reply(error=presentable(error)))
+            self._on_reply(request_id, Reply(error=presentable(error)))
+            return
         if assignment and self._writing:
-            return self._writing.submit(request_id, assignment, request.suspect)
-        self._expected -= 1
-        return self._scheduler.submit(request_id, request)
+            self._writing.submit(request_id, assignment, request.suspect)
+        else:
+            self._expected -= 1
+            self._scheduler.submit(request_id, request)
 
     def cancel(self, request_id: int) -> None:
         self._scheduler.cancel(request_id)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tiffin.choices import Choice
 from tiffin.errors import TooLarge
 from tiffin.messages import MAX_RESULT_BYTES, ForwardPass, Reply
-from tiffin.runner.scheduler import Focus, presentable
+from tiffin.runner.faults import Focus, presentable
 
 if TYPE_CHECKING:
     from tiffin.engines.generation.engine import Engine
@@ -57,7 +57,7 @@ class Writing:
         self._unopened: OrderedDict[int, Assignment] = OrderedDict()
         self._media_bytes: dict[int, int] = {}
 
-    def submit(self, request_id: int, assignment: Assignment, suspect: bool = False) -> None:
+    def submit(self, request_id: int, assignment: Assignment, suspect: bool) -> None:
         """Suspects run one after another, so that a second crash tells which of them is guilty."""
         if suspect:
             self._suspects[request_id] = assignment
@@ -78,19 +78,20 @@ class Writing:
         try:
             self._draw(request_id, job)
         except Exception as error:
-            return self._fail(request_id, error)
+            self._fail(request_id, error)
+            return
         if assignment.event:
             self._on_reply(request_id, Reply(more=True, truncated=assignment.reply.truncated))
-        return self._finish_if_whole(request_id, job)
+        self._finish_if_whole(request_id, job)
 
     def cancel(self, request_id: int) -> None:
         self._unopened.pop(request_id, None)
         self._media_bytes.pop(request_id, None)
         self._running.discard(request_id)
-        if self._suspects.pop(request_id, None):
-            self._unopened |= {
-                each: self._suspects[each] for each in islice(self._suspects, 1) if each not in self._jobs
-            }
+        if self._suspects.pop(request_id, None) and self._suspects:
+            first, assignment = next(iter(self._suspects.items()))
+            if first not in self._jobs:
+                self._unopened[first] = assignment
         if job := self._jobs.pop(request_id, None):
             for writer in job.writers.values():
                 self.engine.remove(writer)
@@ -142,15 +143,16 @@ class Writing:
 
     def _finish_if_whole(self, request_id: int, job: _Job) -> None:
         if job.writers:
-            return None
+            return
         assignment = job.assignment
         try:
             if assignment.result:
                 assignment.reply.result = assignment.result([job.choices[index] for index in sorted(job.choices)])
         except Exception as error:
-            return self._fail(request_id, error)
-        self.cancel(request_id)
-        return self._on_reply(request_id, assignment.reply)
+            self._fail(request_id, error)
+        else:
+            self.cancel(request_id)
+            self._on_reply(request_id, assignment.reply)
 
     def _fail(self, request_id: int, error: Exception) -> None:
         self.cancel(request_id)

@@ -1,0 +1,24 @@
+"""Whom a fault is laid on, and what that caller is told."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from tiffin.errors import InternalError, TiffinError, TooLarge
+from tiffin.logs import log_fault
+from tiffin.memory import is_out_of_memory
+
+logger = logging.getLogger(__name__)
+
+Focus = Callable[[Sequence[int]], AbstractContextManager[Any]]  # is told which requests are being worked on
+
+
+def presentable(error: Exception) -> TiffinError:
+    """Our own faults go to the log, and only their kind to the caller."""
+    if isinstance(error, TiffinError):
+        return error
+    log_fault(logger, "A request failed in the model", error)
+    if is_out_of_memory(error):
+        return TooLarge("the model has not enough memory for one of the inputs, even alone")
+    return InternalError(f"the model failed with {type(error).__name__}")
