@@ -97,8 +97,7 @@ async def test_a_model_that_will_not_load_again_is_tried_ever_more_slowly(tmp_pa
         (model / "broken").unlink()
         await state_becomes(pool, "ready")
         assert (await ask(pool, "c"))["echo"] == "c"
-        host = pool._main
-        assert [host._back_off(first=0) for _ in range(9)] == [0, 0.5, 1, 2, 4, 8, 16, 30, 30]
+        assert [pool._main._backoff.begin_pause(least=0) for _ in range(9)] == [0, 0.5, 1, 2, 4, 8, 16, 30, 30]
 
 
 @asynchronous

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from tiffin.errors import Crashed, StartupError, TiffinError, Unavailable, one_line
+from tiffin.host.backoff import Backoff
 from tiffin.host.process import Runner, started
 from tiffin.messages import GenerationReport, Reply
 from tiffin.runner.wire import Cancel, Fetched, Loaded, LoadFailed, Proceed, Progress, Submit
@@ -17,7 +18,6 @@ from tiffin.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_MAX_PAUSE_SECONDS = 30
 _STEADY_SECONDS = 60  # a runner that has lived this long is not in a loop of crashes
 _MAX_UNEXPLAINED_DEATHS = 5
 
@@ -66,9 +66,8 @@ class Host:
         self._gpu_bytes = 0
         self._leaving = False  # it takes no more requests, and ends when it has answered those that it has
         self._left = asyncio.Event()
-        self._faults = 0  # in a row
+        self._backoff = Backoff()
         self._failure = ""
-        self._retry_at = 0.0
         self._life: asyncio.Task[None] | None = None
         if stays_loaded:
             self._wake()
@@ -143,7 +142,7 @@ class Host:
                     await self._run_runner()
                 except (StartupError, OSError) as error:
                     self._fail_to_load(one_line(error))
-                await asyncio.sleep(self._retry_at - time.monotonic())
+                await asyncio.sleep(self._backoff.seconds_left)
                 if self.state == "failed" and self._stays_loaded:
                     self.state = "restarting"
         finally:
@@ -194,7 +193,8 @@ class Host:
 
     async def _serve(self, runner: Runner) -> None:
         assert self.description
-        self.state, self._runner, self.last_used = "loaded", runner, (since := time.monotonic())
+        self.state, self._runner = "loaded", runner
+        self.last_used = since = time.monotonic()
         try:
             for described in self._describers:
                 if not described.done():
@@ -206,12 +206,13 @@ class Host:
             while isinstance(progress := await runner.receive(), Progress):
                 self._keeper.observe(self, progress)
                 for number, reply, more in progress.replies:
-                    self._faults = 0
+                    self._backoff.reset()
                     self._answer(number, reply, more)
         finally:
             self._runner = None
             self.state = "loading" if self._is_done() else "restarting"
-            self._faults *= time.monotonic() < since + _STEADY_SECONDS
+            if time.monotonic() >= since + _STEADY_SECONDS:
+                self._backoff.reset()
             if self.description["streams"]:
                 self._keeper.observe(self, Progress(generation=GenerationReport()))
 
@@ -244,7 +245,7 @@ class Host:
 
     def _recover(self, runner: Runner) -> None:
         """Those that it was working on get one more try, each alone. The others have not been harmed."""
-        pause = self._back_off(first=0)
+        pause = self._backoff.begin_pause(least=0)
         logger.error("The runner of %s %s; starting another in %g s", self.name, runner.fate, pause)
         blamed = set(runner.pulse.numbers)
         for number, call in list(self._calls.items()):
@@ -259,18 +260,12 @@ class Host:
 
     def _fail_to_load(self, reason: str) -> None:
         self.state, self._failure = "failed", reason
-        self._back_off(first=2)
+        self._backoff.begin_pause(least=2)
         self._keeper.load_failed(self, reason)
         self._refuse(self._calls, self._refusal())
         for described in self._describers:
             if not described.done():
                 described.set_exception(self._refusal())
 
-    def _back_off(self, first: float) -> float:
-        pause = min(max(first, 0.25 * 2 ** min(self._faults, 10)), _MAX_PAUSE_SECONDS) if self._faults else first
-        self._faults += 1
-        self._retry_at = time.monotonic() + pause
-        return pause
-
     def _refusal(self) -> Unavailable:
-        return Unavailable(f"the model could not be loaded: {self._failure}", self._retry_at - time.monotonic())
+        return Unavailable(f"the model could not be loaded: {self._failure}", self._backoff.seconds_left)

@@ -59,7 +59,8 @@ class Runner:
     @property
     def fate(self) -> str:
         code = self._process.returncode
-        return self._hang or ("was killed, probably for lack of memory" if code == -9 else f"ended with code {code}")
+        ending = "was killed, probably for lack of memory" if code == -signal.SIGKILL else f"ended with code {code}"
+        return self._hang or ending
 
     @property
     def was_terminated(self) -> bool:
@@ -90,23 +91,28 @@ class Runner:
         return 0
 
 
+def _environment(settings: Settings, worker: int) -> dict[str, str]:
+    own = {"OMP_NUM_THREADS": str(compute_threads(settings, worker)), "TOKENIZERS_PARALLELISM": "false"}
+    if cores := own_cores(settings, worker):
+        own["NEURON_RT_VISIBLE_CORES"] = cores
+    return {**os.environ, **own}
+
+
 @asynccontextmanager
 async def started(settings: Settings, worker: int) -> AsyncIterator[Runner]:
     """On the way out, its memory has been given back."""
+    environment = _environment(settings, worker)
     ours, theirs = socket.socketpair()
     with theirs:
         reader, writer = await asyncio.open_unix_connection(sock=ours)
         page = Pulse.new_file()
-        own = {"OMP_NUM_THREADS": str(compute_threads(settings, worker)), "TOKENIZERS_PARALLELISM": "false"}
-        if cores := own_cores(settings, worker):
-            own["NEURON_RT_VISIBLE_CORES"] = cores
         try:
             pulse = Pulse(page)
             process = subprocess.Popen(
                 child.command("tiffin.runner.main", str(theirs.fileno()), str(page)),
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno(), page],
-                env={**os.environ, **own},
+                env=environment,
                 cwd=settings.tiffin_started_in,
                 process_group=0,
             )
