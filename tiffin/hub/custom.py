@@ -39,8 +39,7 @@ def find_custom_code(folder: Path, settings: Settings) -> CustomCode | None:
         file = folder / name
         if file.is_file():
             # Many repositories have a pipeline.py or inference.py that is only a demonstration.
-            marks = {kind} if kind != "hooks" else HOOKS | {"*"} if name.startswith("code/") else HOOKS
-            if kind == "EndpointHandler" or _names(file) & marks:
+            if kind == "EndpointHandler" or _names(file) & _marks(name, kind):
                 return CustomCode(kind, file)
         elif kind == "EndpointHandler" and name != "handler.py":
             raise StartupError(f"HF_DEFAULT_PIPELINE_NAME names {name}, which is not in {folder}")
@@ -55,6 +54,13 @@ def find_azure_script(settings: Settings) -> CustomCode | None:
     if not file.is_file():
         raise StartupError(f"AZUREML_ENTRY_SCRIPT names {file}, which is not a file")
     return CustomCode("script", file)
+
+
+def _marks(name: str, kind: Kind) -> frozenset[str]:
+    """The names that show a file to be meant for a server."""
+    if kind != "hooks":
+        return frozenset({kind})
+    return HOOKS | {"*"} if name.startswith("code/") else HOOKS  # `import *` may bring hooks
 
 
 def _names(file: Path) -> set[str]:

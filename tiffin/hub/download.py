@@ -1,0 +1,101 @@
+"""Asks the Hub what a model needs, downloads that, and says in one line why it could not."""
+
+import errno
+import glob
+import logging
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import RevisionNotFoundError
+
+from tiffin.errors import StartupError, one_line, quoted
+from tiffin.hub.custom import candidates, find_custom_code
+from tiffin.hub.files import has_weights, needed_files
+from tiffin.hub.progress import logged_progress
+from tiffin.hub.receipt import Receipt
+from tiffin.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_HUB_TIMEOUT_SECONDS = 10
+
+
+def wanted_revision(settings: Settings) -> str:
+    return settings.hf_revision or "main"
+
+
+def ask_hub(settings: Settings, model_id: str) -> Receipt:
+    revision = wanted_revision(settings)
+    try:
+        hub = HfApi(token=settings.token)
+        info = hub.model_info(model_id, revision=revision, files_metadata=True, timeout=_HUB_TIMEOUT_SECONDS)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        if _has_custom_code(settings, model_id, str(info.sha), sizes):  # which may read any of the files
+            return Receipt(model_id, revision, str(info.sha), sizes)
+    except StartupError:
+        raise
+    except Exception as error:  # its HTTP client, and so its errors, change between versions
+        raise _hub_failure(settings, model_id, error) from None
+    files = {name: sizes[name] for name in needed_files(sizes, settings.hf_framework)}
+    if not has_weights(files):
+        kind = "safetensors" if settings.hf_framework == "safetensors" else "PyTorch or safetensors"
+        raise StartupError(f"{model_id} has no {kind} weights")
+    return Receipt(model_id, revision, str(info.sha), files)
+
+
+def _has_custom_code(settings: Settings, model_id: str, commit: str, names: dict[str, int]) -> bool:
+    with tempfile.TemporaryDirectory(prefix="tiffin-") as scratch:
+        for name, kind in candidates(settings).items():
+            if name in names and kind == "EndpointHandler":
+                return True
+            if name in names:
+                hf_hub_download(model_id, name, revision=commit, local_dir=scratch, token=settings.token)
+            elif kind == "EndpointHandler" and name != "handler.py":
+                raise StartupError(f"HF_DEFAULT_PIPELINE_NAME names {name}, which is not in {model_id}")
+        return find_custom_code(Path(scratch), settings) is not None
+
+
+def download(settings: Settings, receipt: Receipt, folder: Path, local_dir: Path | None) -> None:
+    missing = receipt.missing(folder)
+    if not missing:  # cached, or another worker was first
+        return
+    size = sum(receipt.files[name] for name in missing)
+    logger.info("Downloading %s to %s", receipt.model_id, folder)
+    try:
+        # A snapshot holds only links; the bytes go elsewhere in its repository's folder.
+        with logged_progress(local_dir or folder.parent.parent, size):
+            snapshot_download(
+                receipt.model_id,
+                revision=receipt.commit,
+                allow_patterns=[glob.escape(name) for name in missing],
+                local_dir=local_dir,
+                token=settings.token,
+            )
+    except Exception as error:
+        raise _hub_failure(settings, receipt.model_id, error) from None
+    # When the Hub goes away, snapshot_download returns whatever it has.
+    if missing := receipt.missing(folder):
+        raise StartupError(f"the download of {receipt.model_id} stopped before {missing[0]}; start again to resume")
+
+
+def disk_failure(settings: Settings, model_id: str, error: OSError) -> StartupError:
+    in_home = str(error.filename).startswith(constants.HF_HOME)
+    variable = "HF_MODEL_DIR" if settings.hf_model_dir and not in_home else "HF_HOME"
+    return StartupError(f"cannot store {model_id} ({error}): set {variable} to a writable folder")
+
+
+def _hub_failure(settings: Settings, model_id: str, error: Exception) -> StartupError:
+    if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
+        return disk_failure(settings, model_id, error)
+    if constants.HF_HUB_OFFLINE:
+        return StartupError(f"HF_HUB_OFFLINE keeps {model_id} from being downloaded")
+    if isinstance(error, RevisionNotFoundError):
+        return StartupError(f"{model_id} has no revision {quoted(settings.hf_revision)} (HF_REVISION)")
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        return StartupError(
+            f"the Hub refused {model_id} ({status}): check its name and revision. If it is private or gated, "
+            "ask for access on its page, then run `hf auth login` or set HF_TOKEN"
+        )
+    return StartupError(f"cannot fetch {model_id} from the Hub ({one_line(error, 200)})")
