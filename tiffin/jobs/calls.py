@@ -37,16 +37,15 @@ async def answer(app: Starlette, call: Call, background: bool = False) -> Answer
     """Raises Unavailable, which says nothing about the row."""
     sent: list[Message] = []
     row = JobRow(background)
-    headers = [(b"content-type", call.content_type.encode()), (b"accept", b"application/json, */*;q=0.1")]
     scope: dict[str, Any] = {
         "type": "http",
+        "asgi": {"spec_version": "2.4"},  # from 2.4 on, a response in pieces does not listen for a disconnect
         "method": "POST",
         "path": call.path,
         "query_string": b"",
-        "headers": headers,
+        "headers": [(b"content-type", call.content_type.encode()), (b"accept", b"application/json, */*;q=0.1")],
+        "state": {"row": row},
     }
-    # From 2.4 on, a response in pieces does not listen for a disconnect.
-    scope |= {"state": {"row": row}, "asgi": {"spec_version": "2.4"}}
 
     async def receive() -> Message:
         return {"type": "http.request", "body": call.body}
@@ -64,9 +63,8 @@ async def answer(app: Starlette, call: Call, background: bool = False) -> Answer
         return refusal(reason, status)._replace(body=body)
     if row.is_blob:
         body = _as_json(body, given.get(b"content-type", b""))
-    return Answer(
-        status, body, None, INPUT_CUT * (b"x-truncated" in given) + OUTPUT_CUT * (b"x-output-truncated" in given)
-    )
+    cuts = INPUT_CUT * (b"x-truncated" in given) + OUTPUT_CUT * (b"x-output-truncated" in given)
+    return Answer(status, body, cuts=cuts)
 
 
 def _as_json(data: bytes, media_type: bytes) -> bytes:

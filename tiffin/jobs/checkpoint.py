@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 
 from tiffin.errors import StartupError
 from tiffin.jobs import journal
-from tiffin.jobs.journal import Counts, Journal, sync
-from tiffin.jobs.sources import file_digest
+from tiffin.jobs.disk import file_digest, sync
+from tiffin.jobs.journal import Journal
 
 _LOCK, _DRAFT = "lock", "draft"
 _OWN_NAMES = {_LOCK, _DRAFT, journal.NAME, f"{journal.NAME}-journal", ".DS_Store"}
@@ -38,10 +38,10 @@ class Checkpoint:
     def finished(self, total: int) -> bytearray:
         return bytearray(b"\1" * total) if self.published else self.journal.finished(total)
 
-    def is_outdated(self, facts: dict[str, Any], may_be: bool) -> bool:
-        """Whether there is work that was done under other facts. Raises if there is, and may not be."""
+    def is_outdated(self, facts: dict[str, Any], replace: bool) -> bool:
+        """Whether there is work that was done under other facts. Raises if so, unless it may be replaced."""
         differing = [name for name, value in facts.items() if self._has_work and self._facts.get(name) != value]
-        if differing and not may_be:
+        if differing and not replace:
             raise StartupError(
                 f"the {differing[0]} changed since {self._output} was begun; "
                 "--replace discards that work, and another -o keeps it"
@@ -62,12 +62,12 @@ class Checkpoint:
         if not (self._output.is_file() and file_digest(self._output) == self._facts.get("output")):
             raise _not_ours(self._output)
 
-    def publish(self, write: Callable[[Path], None], counts: Counts, first_error: str | None) -> None:
+    def publish(self, write: Callable[[Path], None]) -> None:
         """The output appears whole or not at all."""
         try:
             write(self._draft)
             sync(self._draft)
-            self._facts["summary"] = {**counts._asdict(), "first_error": first_error}
+            self._facts["summary"] = {**self.journal.counts()._asdict(), "first_error": self.journal.first_error()}
             self.journal.note(output=file_digest(self._draft), summary=self.summary)
             self._name_output()
         finally:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tiffin.errors import StartupError, one_line
 from tiffin.jobs.local import ModelThread
-from tiffin.jobs.pump import Answers, Numbered, Pump, take
+from tiffin.jobs.pump import Answers, Numbered, Pump, Save, take
 from tiffin.settings import Settings
 
 _BLOCK_ROWS = 256
@@ -54,9 +54,7 @@ class OnRay:
     address: str
     actors: int | None
 
-    def __call__(
-        self, rows: Iterator[Numbered], loaded: Callable[[str], None], save: Callable[[Answers], None]
-    ) -> None:
+    def __call__(self, rows: Iterator[Numbered], loaded: Callable[[str], None], save: Save) -> None:
         try:
             import ray
             import ray.data
@@ -68,9 +66,8 @@ class OnRay:
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise StartupError(f"cannot join the Ray cluster at {self.address}: {one_line(error)}") from None
         try:
-            for table in self._answered(ray, rows).iter_batches(
-                batch_size=None, batch_format="pyarrow", prefetch_batches=0
-            ):
+            answered = self._answered(ray, rows)
+            for table in answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
                 for model, answers in map(pickle.loads, table["block"].to_pylist()):
                     if isinstance(model, StartupError):
                         raise model
@@ -90,9 +87,8 @@ class OnRay:
         # The object store spills to disk what does not fit. An empty block still has its model checked.
         blocks = [ray.put(_table([block])) for block in iter(lambda: take(rows, _BLOCK_ROWS), [])]
         blocks = blocks or [ray.put(_table([[]]))]
-        pool = ray.data.ActorPoolStrategy(
-            min_size=1, max_size=min(actors, len(blocks)), initial_size=min(actors, len(blocks))
-        )
+        size = min(actors, len(blocks))
+        pool = ray.data.ActorPoolStrategy(min_size=1, max_size=size, initial_size=size)
         return ray.data.from_arrow_refs(blocks).map_batches(
             _Actor,
             fn_constructor_args=(settings,),

@@ -20,9 +20,8 @@ class Database:
         self._connection = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
         try:
             with self.transaction() as sql:
-                kind, found = (
-                    sql.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
-                )
+                (kind,) = sql.execute("PRAGMA application_id").fetchone()
+                (found,) = sql.execute("PRAGMA user_version").fetchone()
                 if not sql.execute("SELECT 1 FROM sqlite_master").fetchone():
                     for statement in tables.split(";"):
                         sql.execute(statement)

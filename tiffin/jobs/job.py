@@ -16,10 +16,10 @@ from tqdm import tqdm
 from tiffin.errors import BadInput, StartupError, TooLarge
 from tiffin.jobs import openai_lines
 from tiffin.jobs.asking import Asking
-from tiffin.jobs.calls import INPUT_CUT, OUTPUT_CUT, Answer, refusal
+from tiffin.jobs.calls import INPUT_CUT, OUTPUT_CUT, Answer, Call, refusal
 from tiffin.jobs.checkpoint import Checkpoint, checkpoint_of
 from tiffin.jobs.local import LocalModel
-from tiffin.jobs.pump import Answers, Numbered, Pump
+from tiffin.jobs.pump import Answers, Numbered, Pump, Save
 from tiffin.jobs.sinks import SINKS, Record
 from tiffin.jobs.sources import Folder, Row, open_source
 from tiffin.settings import Settings
@@ -34,9 +34,7 @@ class _Discarded(Exception):
 
 
 class Answerer(Protocol):
-    def __call__(
-        self, rows: Iterator[Numbered], loaded: Callable[[str], None], save: Callable[[Answers], None]
-    ) -> None:
+    def __call__(self, rows: Iterator[Numbered], loaded: Callable[[str], None], save: Save) -> None:
         """Calls `loaded` with a model's fingerprint before it saves any answer of that model."""
 
 
@@ -44,9 +42,7 @@ class Answerer(Protocol):
 class Here:
     settings: Settings
 
-    def __call__(
-        self, rows: Iterator[Numbered], loaded: Callable[[str], None], save: Callable[[Answers], None]
-    ) -> None:
+    def __call__(self, rows: Iterator[Numbered], loaded: Callable[[str], None], save: Save) -> None:
         async def run() -> None:
             model = LocalModel(self.settings)
             try:
@@ -85,9 +81,10 @@ class Job:
             if self._openai is None and not row.fault:
                 self._openai = openai_lines.is_request(row.columns)
             if not usable:
-                call = self._call(row)
-                usable = not isinstance(call, Answer)
-                first_fault = first_fault or getattr(call, "error", None)
+                if isinstance(call := self._call(row), Answer):
+                    first_fault = first_fault or call.error
+                else:
+                    usable = True
         if not self._total:
             raise BadInput("it has no images or recordings" if isinstance(self._source, Folder) else "it has no rows")
         if not usable:
@@ -152,7 +149,7 @@ class Job:
             if self._bar is not None:
                 self._bar.close()
 
-    def _call(self, row: Row) -> Any:
+    def _call(self, row: Row) -> Call | Answer:
         try:
             return self._asking.call(row, bool(self._openai))
         except BadInput as error:
@@ -169,8 +166,7 @@ class Job:
             SINKS[output.suffix.lower()](draft, records, {} if self._openai else self._source.types)
             self._source.require_unchanged()
 
-        first = saved.select("SELECT row, error FROM answers WHERE error IS NOT NULL ORDER BY row LIMIT 1")
-        checkpoint.publish(write, saved.counts(), f"row {first[0][0] + 1}: {first[0][1]}" if first else None)
+        checkpoint.publish(write)
 
     def _record(self, number: int, row: Row, answer: Answer, whole: bool) -> Record:
         """If `whole`, it has every column that any row has."""

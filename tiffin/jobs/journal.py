@@ -1,7 +1,6 @@
 """A job's finished rows, by number. A row is saved whole or not at all, and never twice."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -46,6 +45,11 @@ class Journal(Database):
     def counts(self) -> Counts:
         return Counts(*self.select("SELECT count(*), count(error), count(nullif(cuts, 0)) FROM answers")[0])
 
+    def first_error(self) -> str | None:
+        """With its row, counted from 1."""
+        found = self.select("SELECT row + 1, error FROM answers WHERE error IS NOT NULL ORDER BY row LIMIT 1")
+        return "row {}: {}".format(*found[0]) if found else None
+
     def finished(self, total: int) -> bytearray:
         """A 1 for each row that is."""
         marks = bytearray(total)
@@ -76,12 +80,3 @@ class Journal(Database):
             if facts:
                 sql.execute("DELETE FROM facts")
         self.shrink()
-
-
-def sync(path: Path) -> None:
-    """Puts a file, or a folder's list of names, on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -31,7 +31,8 @@ class LocalModel:
         self.description: dict[str, Any] = {}
         self._failures: list[str] = []
         self._app = build_app(self.settings)
-        self._pool = Pool(self.settings, 0, lambda progress, _: observe(progress), self._failures.append, False)
+        give_up = self._failures.append
+        self._pool = Pool(self.settings, 0, lambda progress, _: observe(progress), give_up, unattended=False)
         self.gateway = self._app.state.gateway = Gateway(InProcess(self._pool), self.settings)
 
     async def load(self) -> None:
@@ -39,10 +40,10 @@ class LocalModel:
         try:
             self.description = await self.gateway.default.description()
         except Unavailable:
-            self.require_alive()
+            self._require_alive()
             raise
 
-    def require_alive(self) -> None:
+    def _require_alive(self) -> None:
         if self._failures:
             raise StartupError(self._failures[0])
 
@@ -53,7 +54,7 @@ class LocalModel:
         return min(2048, max(2 * size, 16 if self.description["slow"] else _LIGHT_WINDOW))
 
     async def answer(self, call: Call) -> Answer:
-        self.require_alive()
+        self._require_alive()
         return await answer(self._app, call)
 
     def fingerprint(self) -> str:

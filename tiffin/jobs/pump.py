@@ -10,6 +10,7 @@ from tiffin.jobs.calls import Answer, Call, refusal
 
 Numbered = tuple[int, Call | Answer]  # an Answer is the refusal of a row that cannot be asked
 Answers = list[tuple[int, Answer]]
+Save = Callable[[Answers], None]
 
 SAVE_SECONDS = 0.25
 RETRY_SECONDS = 1

@@ -24,6 +24,7 @@ from tiffin.jobs.store import DAY, MAX_STORED_BYTES, RETENTION_SECONDS, Json, St
 
 MAX_FILE_BYTES = 512 << 20
 
+_MAX_PAGE = 10_000
 _STATUSES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
 _Seconds = Annotated[int, Field(ge=3600, le=RETENTION_SECONDS)]
 _Key = Annotated[str, Field(max_length=64)]
@@ -37,7 +38,7 @@ class _Upload(Fields):
 
 class _Page(Fields):
     after: str | None = None
-    limit: int | None = Field(None, ge=1, le=10_000)
+    limit: int | None = Field(None, ge=1, le=_MAX_PAGE)
     order: Literal["asc", "desc"] = "desc"
     purpose: str = ""
 
@@ -100,9 +101,8 @@ def _keep(store: Store, content: BinaryIO, filename: str, seconds: int) -> Json:
 
 async def _files(exchange: Exchange, store: Store) -> Json:
     page = _Page.parse(dict(exchange.http.query_params))
-    return await asyncio.to_thread(
-        store.page, "file", page.after, page.limit or 10_000, page.order == "asc", page.purpose
-    )
+    limit, ascending = page.limit or _MAX_PAGE, page.order == "asc"
+    return await asyncio.to_thread(store.page, "file", page.after, limit, ascending, page.purpose)
 
 
 async def _file(exchange: Exchange, store: Store) -> Json:

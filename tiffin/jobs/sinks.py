@@ -34,6 +34,7 @@ def write_csv(path: Path, records: Records, _types: dict[str, Any]) -> None:
             if isinstance(value, orjson.Fragment) and len(seen) < 2:
                 seen.add(tuple(_lone_object(loaded(value))))
     fields = {name: seen.pop() if len(seen) == 1 else () for name, seen in shapes.items()}
+    header = [f"{name}.{key}" if keys else name for name, keys in fields.items() for key in keys or [""]]
 
     def cells(record: Record) -> Iterator[Any]:
         for name, keys in fields.items():
@@ -43,9 +44,7 @@ def write_csv(path: Path, records: Records, _types: dict[str, Any]) -> None:
     with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
         # With every cell quoted, a spreadsheet that splits at semicolons cannot start a cell inside one.
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-        writer.writerow(
-            csv_cell(f"{name}.{key}" if keys else name) for name, keys in fields.items() for key in keys or [""]
-        )
+        writer.writerow(map(csv_cell, header))
         writer.writerows(map(csv_cell, cells(record)) for record in records())
 
 

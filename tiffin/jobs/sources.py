@@ -16,6 +16,7 @@ from tiffin.errors import BadInput, StartupError, quoted
 from tiffin.formats.jsons import require_within_limits
 from tiffin.formats.tables import Table
 from tiffin.formats.text import marked_charset
+from tiffin.jobs.disk import file_digest
 from tiffin.messages import MAX_BODY_BYTES
 
 MEDIA_TYPES = {
@@ -49,10 +50,10 @@ class Source:
 
     def require_unchanged(self) -> None:
         if _stamp(self.path) != self._stamp:
-            raise changed(self.path)
+            raise _changed(self.path)
 
 
-def changed(path: Path) -> StartupError:
+def _changed(path: Path) -> StartupError:
     return StartupError(f"{path} changed while the job ran; restore it to resume, or use --replace")
 
 
@@ -80,11 +81,6 @@ def open_source(path: Path, encoding: str | None, column_sets: Sequence[Sequence
     if ending in (".txt", ".text"):
         return Lines(path, encoding)
     raise BadInput("its name must end in .jsonl, .csv, .tsv, .txt or .parquet")
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class _Text(Source):
@@ -171,7 +167,7 @@ def _parse(text: str, place: str) -> Any:
         # Python writes NaN for a missing value. Unlike orjson, this also keeps long integers whole.
         return json.loads(text, parse_constant=lambda _: None)
     except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, " * ("\n" in text) + f"column {error.colno}"
+        where = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
         raise BadInput(f"{place} is not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
     except ValueError:
         raise BadInput(f"{place} has a number that is too long") from None
@@ -194,9 +190,8 @@ class Csv(_Text):
     def rows(self) -> Iterator[Row]:
         header = self._table.header
         for cells, fault in self._table.rows():
-            columns = {
-                name: cell for name, given, cell in zip(self._names, header, cells, strict=False) if given or cell
-            }
+            named = zip(self._names, header, cells, strict=False)
+            columns = {name: cell for name, heading, cell in named if heading or cell}
             yield Row(columns, fault or self.fault_of("".join(cells), "the row"))
 
 
@@ -242,7 +237,7 @@ class Folder(Source):
         with open(self._listing.name) as listing:
             for name, stamp in map(json.loads, listing):
                 if _stamp(self.path / name) != stamp:
-                    raise changed(self.path / name)
+                    raise _changed(self.path / name)
                 yield Row({"file": name}, file=self.path / name)
 
     def digest(self) -> str:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from tiffin.errors import BadInput, NotFound, TooLarge, quoted
 from tiffin.jobs.database import Database
-from tiffin.jobs.journal import sync
+from tiffin.jobs.disk import sync
 
 Json = dict[str, Any]
 Kind = Literal["file", "batch"]
@@ -66,8 +66,11 @@ class Store:
                 self._database = Database(self._index, FORMAT, _TABLES)
             return self._database
 
+    def _exists(self) -> bool:
+        return bool(self._database) or os.path.exists(self._index)
+
     def _select(self, query: str, *values: object) -> list[Any]:
-        return self._open().select(query, *values) if self._database or os.path.exists(self._index) else []
+        return self._open().select(query, *values) if self._exists() else []
 
     def get(self, kind: Kind, object_id: str) -> Json:
         found = self._select("SELECT shown FROM objects WHERE kind = ? AND id = ?", kind, object_id)
@@ -96,11 +99,12 @@ class Store:
         path = self.path(file_id)
         sync(path)
         sync(path.parent)
-        sizes = {"bytes": path.stat().st_size, "created_at": now(), "expires_at": now() + keep_seconds}
         return {
             "id": file_id,
             "object": "file",
-            **sizes,
+            "bytes": path.stat().st_size,
+            "created_at": now(),
+            "expires_at": now() + keep_seconds,
             "filename": filename,
             "purpose": purpose,
             "status": "processed",
@@ -151,18 +155,18 @@ class Store:
 
     def sweep(self) -> None:
         """Removes what has expired, and what a crash left behind."""
-        if not self._select("SELECT 1"):
+        if not self._exists():
             return
         with self._open().transaction() as sql:
             batches = _open_batches(sql.execute)
             read = {batch["input_file_id"] for batch in batches}
-            expired = sql.execute("SELECT id FROM objects WHERE keep_until <= ?", (now(),)).fetchall()
-            sql.executemany("DELETE FROM objects WHERE id = ?", [each for each in expired if each[0] not in read])
+            expired = {name for (name,) in sql.execute("SELECT id FROM objects WHERE keep_until <= ?", (now(),))}
+            sql.executemany("DELETE FROM objects WHERE id = ?", [(name,) for name in expired - read])
             kept = {name for (name,) in sql.execute("SELECT id FROM objects WHERE kind = 'file' OR keep_until IS NULL")}
         for path in self.path("").iterdir():
             with suppress(FileNotFoundError):  # another server was first
                 # A young one may be an upload that is still arriving.
-                unwanted = (path.name,) in expired or path.stat().st_mtime < now() - DAY
+                unwanted = path.name in expired or path.stat().st_mtime < now() - DAY
                 if unwanted and path.name not in kept and _OWN_NAME.fullmatch(path.name):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -173,6 +177,5 @@ def _insert(sql: Any, shown: Json, keep_until: int | None, private: Json | None 
 
 
 def _open_batches(select: Callable[[str], Any]) -> list[Json]:
-    return [
-        json.loads(shown) for (shown,) in select("SELECT shown FROM objects WHERE keep_until IS NULL ORDER BY number")
-    ]
+    found = select("SELECT shown FROM objects WHERE keep_until IS NULL ORDER BY number")
+    return [json.loads(shown) for (shown,) in found]
