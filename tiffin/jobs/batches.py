@@ -1,38 +1,29 @@
 """Works through the stored batches of a live server, the oldest first, behind its interactive requests."""
 
 import asyncio
-import hashlib
 import logging
 import os
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from functools import partial
-from itertools import islice
 
 from filelock import FileLock, Timeout
 from starlette.applications import Starlette
 
-from tiffin.errors import BadInput, Unavailable, quoted
-from tiffin.formats.encoding import encode
+from tiffin.errors import Unavailable
 from tiffin.front.gateway import Gateway
-from tiffin.front.openai import envelope
-from tiffin.jobs import openai_lines
-from tiffin.jobs.calls import Answer, answer
+from tiffin.jobs import batch_files, openai_lines
+from tiffin.jobs.calls import answer
 from tiffin.jobs.journal import Journal
 from tiffin.jobs.pump import Answers, Pump
-from tiffin.jobs.sources import JsonLines
-from tiffin.jobs.store import OPEN, Json, Store, new_id, now
+from tiffin.jobs.store import OPEN, Json, Store, now
 
 logger = logging.getLogger(__name__)
-
-MAX_REQUESTS = 500_000
 
 _POLL_SECONDS = 2  # for batches that another server has made or left
 _RETRY_SECONDS = 30
 _SWEEP_SECONDS = 600
-_MAX_ERRORS = 100
 _LIGHT_WINDOW = 128
 
 
@@ -76,11 +67,11 @@ class Batches:
                 await asyncio.wait_for(self._woken.wait(), _POLL_SECONDS)
 
     def _claim(self, batch: Json) -> None:
-        """A batch that needs no model does not wait for its turn."""
+        """One batch at a time asks the model. Beside it, one that needs no model is validated or finished."""
         name, status = batch["id"], self._app.state.gateway.watch.status
         asks = batch["status"] == "in_progress" and now() < batch["expires_at"]
-        busy = self._answering if asks else self._working.keys() - {self._answering}
-        if busy or name in self._working or time.monotonic() < self._retry_at.get(name, 0):
+        slot_taken = self._answering if asks else self._working.keys() - {self._answering}
+        if slot_taken or name in self._working or time.monotonic() < self._retry_at.get(name, 0):
             return
         if asks and (not status or status.model_id != batch["model"]):
             return
@@ -106,7 +97,7 @@ class Batches:
                         await self._answer(batch, journal)
                     batch = await asyncio.to_thread(self._finish, name, journal)
             if batch["status"] not in OPEN:
-                await asyncio.to_thread(shutil.rmtree, self.store.path(name), True)
+                await asyncio.to_thread(shutil.rmtree, self.store.path(name), ignore_errors=True)
         except Unavailable:
             self._retry_at[name] = time.monotonic() + _POLL_SECONDS
         except Exception:
@@ -118,47 +109,12 @@ class Batches:
             del self._working[name]
             self.wake()
 
-    def _lines(self, batch: Json) -> Iterator[tuple[int, Json, str | None]]:
-        """Each with its number in the file, and what makes it unreadable."""
-        source = JsonLines(self.store.path(batch["input_file_id"]), None)
-        return ((number, *source.row(number, text)[:2]) for number, text in source.lines())
-
     def _validate(self, batch: Json) -> Json:
-        seen: set[bytes] = set()
-        errors = list(islice(self._faults(batch, seen), _MAX_ERRORS))
-        fields: Json = {"status": "in_progress", "request_counts": {"total": len(seen), "completed": 0, "failed": 0}}
+        total, errors = batch_files.check_requests(self.store, batch)
+        fields: Json = {"status": "in_progress", "request_counts": {"total": total, "completed": 0, "failed": 0}}
         if errors:
             fields = {"status": "failed", "errors": {"object": "list", "data": errors}}
         return self.store.update(batch["id"], lambda latest: fields if latest["status"] == "validating" else {})
-
-    def _faults(self, batch: Json, seen: set[bytes]) -> Iterator[Json]:
-        def error(code: str, message: object, line: int | None = None) -> Json:
-            return {"code": code, "message": str(message), "param": None, "line": line}
-
-        number = 0
-        try:
-            for number, line, fault in self._lines(batch):
-                if fault:
-                    yield error("invalid_json_line", fault.partition("; name the file's encoding")[0], number)
-                    continue
-                try:
-                    path = openai_lines.call_of(line).path
-                except BadInput as reason:
-                    yield error("invalid_request", reason, number)
-                    continue
-                key = hashlib.blake2b(encode(line["custom_id"]), digest_size=12).digest()
-                if path != batch["endpoint"]:
-                    yield error("mismatched_endpoint", f"the url is not the batch's {batch['endpoint']}", number)
-                elif key in seen:
-                    yield error("duplicate_custom_id", f"the custom_id {quoted(line['custom_id'])} is repeated", number)
-                elif len(seen) == MAX_REQUESTS:
-                    raise BadInput(f"a batch may hold {MAX_REQUESTS} requests")
-                seen.add(key)
-        except (BadInput, UnicodeError, FileNotFoundError) as reason:
-            yield error("invalid_file", reason if isinstance(reason, BadInput) else "the file cannot be read as text")
-        else:
-            if not number:
-                yield error("empty_file", "the file has no requests")
 
     async def _answer(self, batch: Json, journal: Journal) -> None:
         gateway: Gateway = self._app.state.gateway
@@ -179,7 +135,7 @@ class Batches:
             if latest["status"] != "in_progress" or now() >= latest["expires_at"]:
                 raise _Stopped
 
-        lines = enumerate(line for _, line, _ in self._lines(batch))
+        lines = batch_files.requests(self.store, batch)
         rows = ((row, openai_lines.call_of(line)) for row, line in lines if not finished[row])
         with suppress(_Stopped):
             ask = partial(answer, self._app, background=True)
@@ -197,41 +153,8 @@ class Batches:
             return batch  # another server has just validated it
         status = {"finalizing": "completed", "cancelling": "cancelled", "in_progress": "expired"}[batch["status"]]
         total, keep_seconds = batch["request_counts"]["total"], self.store.private(name)["output_seconds"]
-        ids = self._write_results(batch, journal, status) if total else {}
+        ids = batch_files.write_results(self.store, batch, journal, status) if total else {}
         files = [self.store.file_object(ids[x], f"{name}_{x}.jsonl", "batch_output", keep_seconds) for x in ids]
         counts = {"total": total, "completed": done - failed, "failed": failed + total - done}
         fields = {"status": status, "request_counts": counts, **{f"{kind}_file_id": ids[kind] for kind in ids}}
         return self.store.update(name, lambda _: fields, files)
-
-    def _write_results(self, batch: Json, journal: Journal, status: str) -> dict[str, str]:
-        """Returns the ids of the output and error files. Every request is in one of them."""
-        ids: dict[str, str] = {}
-        answers = journal.answers()
-        following = next(answers, None)
-        unanswered = {"code": f"batch_{status}", "message": f"the batch was {status} before this request was answered"}
-        try:
-            with ExitStack() as stack:
-                files = {}
-                for row, (_, line, _) in enumerate(self._lines(batch)):
-                    given = following[1] if following and following[0] == row else None
-                    result = openai_lines.result(
-                        batch["id"], row, line["custom_id"], _enveloped(given or Answer(0, b""))
-                    )
-                    if given:
-                        following = next(answers, None)
-                    else:
-                        result |= {"response": None, "error": unanswered}
-                    kind = "output" if given and not given.error else "error"
-                    if kind not in ids:
-                        ids[kind] = new_id("file")
-                        files[kind] = stack.enter_context(self.store.path(ids[kind]).open("wb"))
-                    files[kind].write(encode(result) + b"\n")
-        except BaseException:
-            for file_id in ids.values():
-                self.store.path(file_id).unlink(missing_ok=True)
-            raise
-        return ids
-
-
-def _enveloped(given: Answer) -> Answer:
-    return given._replace(body=encode(envelope(given.error, given.status))) if given.error else given
