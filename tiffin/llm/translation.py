@@ -1,0 +1,67 @@
+"""From vLLM's prompts and sampling parameters to ours, and from our choices to its outputs."""
+
+from dataclasses import asdict
+from typing import Any
+
+from tiffin.choices import Choice, Token
+from tiffin.errors import quoted
+from tiffin.llm_types import CompletionOutput, Logprob, RequestOutput, SamplingParams
+from tiffin.messages import TokenIds
+
+
+def inputs_of(prompts: Any) -> list[Any]:
+    given = [prompts] if isinstance(prompts, str | dict) else list(prompts)
+    return list(map(_input, [given] if given and isinstance(given[0], int) else given))
+
+
+def _input(prompt: Any) -> str | TokenIds:
+    if isinstance(prompt, dict) and prompt and prompt.keys() <= {"prompt", "prompt_token_ids"}:
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    if isinstance(prompt, str):
+        return str(prompt)
+    if isinstance(prompt, list) and all(type(each) is int for each in prompt):
+        return TokenIds(prompt)
+    raise ValueError(f"a prompt must be a text or a list of token ids, not {quoted(prompt)}")
+
+
+def parameters_of(sampling: SamplingParams, inputs: Any) -> dict[str, Any]:
+    parameters = asdict(sampling)
+    if sampling.max_tokens is not None and sampling.max_tokens < 1:
+        raise ValueError("max_tokens must be at least 1")
+    logprobs, prompt_logprobs = parameters.pop("logprobs"), parameters.pop("prompt_logprobs")
+    truncate = parameters.pop("truncate_prompt_tokens")
+    return parameters | {
+        "top_k": max(sampling.top_k, 0),
+        "truncate": truncate,
+        "details": logprobs is not None,
+        "decoder_input_details": prompt_logprobs is not None,
+        "top_n_tokens": max(logprobs or 0, prompt_logprobs or 0),
+        "return_full_text": isinstance(inputs, list),  # for the text that a conversation becomes
+    }
+
+
+def output_of(request_id: str, prompt: Any, sampling: SamplingParams, choices: list[Choice]) -> RequestOutput:
+    def completion(choice: Choice) -> CompletionOutput:
+        count, stop = sampling.logprobs, choice.stopped_by
+        return CompletionOutput(
+            choice.index,
+            choice.text,
+            choice.ids,
+            None if count is None else sum(token.logprob or 0 for token in choice.tokens),
+            None if count is None else [_logprobs(token, count) for token in choice.tokens],
+            choice.finish,
+            stop if isinstance(stop, str) or stop in (sampling.stop_token_ids or ()) else None,
+        )
+
+    first, count = choices[0], sampling.prompt_logprobs
+    scored = None if count is None else [None, *(_logprobs(token, count) for token in first.prompt[1:])]
+    text = prompt if isinstance(prompt, str) else first.echo or None
+    completions = list(map(completion, choices))
+    return RequestOutput(request_id, text, first.prompt_ids, scored, completions, first.cached_tokens)
+
+
+def _logprobs(token: Token, count: int) -> dict[int, Logprob]:
+    return {
+        each.id: Logprob(each.logprob or 0, each.rank, each.raw.decode(errors="replace"))
+        for each in (token, *token.top[:count])
+    }
