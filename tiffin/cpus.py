@@ -35,10 +35,8 @@ def _quotas(root: Path) -> Iterator[float]:
         mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
         own = Path(group.lstrip("/"))
         for folder in (mount / level for level in (own, *own.parents)):
-            limit = _read(folder / "cpu.max").split() or [
-                _read(folder / "cpu.cfs_quota_us"),
-                _read(folder / "cpu.cfs_period_us"),
-            ]
+            limit = _read(folder / "cpu.max").split()
+            limit = limit or [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
             if limit[0].isdigit():  # not "max" or -1
                 yield int(limit[0]) / int(limit[1])
 

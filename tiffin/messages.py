@@ -51,9 +51,8 @@ class Request:
     extras: dict[str, Any] = field(default_factory=dict)  # the body's other keys
     accept: str = JSON  # the media type of the answer
     compat: bool = False  # answer in the shapes that huggingface_hub's InferenceClient reads
-    detailed: bool = (
-        False  # for OpenAI's routes: a transcript with its scores, n different images as base64, or Choices
-    )
+    # For OpenAI's routes: a transcript with its scores, n different images as base64, or Choices.
+    detailed: bool = False
     stream: bool = False
     model_defaults: bool = True  # whether the model's generation config fills in what the parameters leave open
     max_context: int | None = None  # in tokens, if less than the model's

@@ -22,6 +22,11 @@ class _Message(_Strict):
     role: str
     content: str
 
+    @property
+    def parts(self) -> list[tuple[str, str | None, str | None, str | None]]:
+        """Each is a literal text, then the name, form and conversion of the place that follows it."""
+        return list(Formatter().parse(self.content))
+
 
 class _Meaning(_Strict):
     field: str | None = None
@@ -37,7 +42,7 @@ class Template(_Strict):
     @model_validator(mode="after")
     def _plain_places(self) -> Self:
         # Python's format would also read attributes, and pad to any width.
-        parts = [part for message in self.prompt_template for part in Formatter().parse(message.content)]
+        parts = [part for message in self.prompt_template for part in message.parts]
         for _, name, form, conversion in parts:
             if name is not None and (not re.fullmatch(r"[^\W\d][\w -]*", name) or form or conversion):
                 raise ValueError(f"{quoted(name)} is not a plain {{name}}; double any other braces")
@@ -48,7 +53,7 @@ class Template(_Strict):
     @property
     def variables(self) -> tuple[str, ...]:
         """The fields that it is filled from."""
-        names = (part[1] for message in self.prompt_template for part in Formatter().parse(message.content))
+        names = (name for message in self.prompt_template for _, name, _, _ in message.parts)
         return tuple(dict.fromkeys(self._field(name) for name in names if name))
 
     def _field(self, name: str) -> str:
@@ -59,7 +64,7 @@ class Template(_Strict):
             if not isinstance(given := variables.get("messages"), list) or not given or not isinstance(given[0], dict):
                 raise BadInput(f'this prompt has no template, so {holder} needs a list of "messages"')
             return given
-        parsed = [list(Formatter().parse(message.content)) for message in self.prompt_template]
+        parsed = [message.parts for message in self.prompt_template]
         names = [name for parts in parsed for _, name, _, _ in parts if name]
         fields = {name: self._field(name) for name in names}
         if missing := [field for field in fields.values() if variables.get(field) is None]:
@@ -82,7 +87,7 @@ def text_template(text: str) -> Template:
     try:
         return Template(prompt_template=[_Message(role="user", content=text)])
     except ValidationError as error:
-        raise StartupError(f"the template: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+        raise StartupError(f"the template: {_first_reason(error)}") from None
 
 
 def read_templates(path: Path | None) -> dict[str, Template]:
@@ -98,9 +103,10 @@ def read_templates(path: Path | None) -> dict[str, Template]:
             given = {key: each for key, each in entry.items() if each is not None} if isinstance(entry, dict) else entry
             templates[str(name)] = Template.model_validate(given)
         except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, (name, *first["loc"])))
-            raise StartupError(
-                f"TIFFIN_PROMPTS={path}: {place}: {first['msg'].removeprefix('Value error, ')}"
-            ) from None
+            place = ".".join(map(str, (name, *error.errors()[0]["loc"])))
+            raise StartupError(f"TIFFIN_PROMPTS={path}: {place}: {_first_reason(error)}") from None
     return templates
+
+
+def _first_reason(error: ValidationError) -> str:
+    return error.errors()[0]["msg"].removeprefix("Value error, ")

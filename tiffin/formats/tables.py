@@ -78,10 +78,9 @@ class Table:
                 raise BadInput(f"the CSV header has two columns named {name}")
         # A lone column is saved with its commas unquoted wherever the list separator is a semicolon.
         self._delimiter = delimiter if len(cells) > 1 else _NO_DELIMITER
-        # Otherwise a cell's leading spaces are its own.
-        self._spaced = len(cells) > 1 and f"{delimiter} " in delimiter.join(
-            _first_rows(start, delimiter, False)[self._skipped]
-        )
+        # A cell's leading spaces are its own, unless the header has a space after a delimiter too.
+        as_written = _first_rows(start, delimiter, spaced=False)
+        self._spaced = len(cells) > 1 and f"{delimiter} " in delimiter.join(as_written[self._skipped])
         self._quote: str | None = '"'
         if self._delimiter == "\t":  # spreadsheets quote tab-separated cells, and most other tools do not
             try:
