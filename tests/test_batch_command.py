@@ -4,6 +4,7 @@ import csv
 import datetime
 import decimal
 import gzip
+import hashlib
 import json
 import random
 import resource
@@ -30,6 +31,7 @@ from tiffin import cli
 from tiffin.jobs.asking import Asking
 from tiffin.jobs.calls import Answer
 from tiffin.jobs.checkpoint import Checkpoint
+from tiffin.jobs.fingerprint import Fingerprint
 from tiffin.jobs.sources import open_source
 
 
@@ -51,7 +53,7 @@ def instant(monkeypatch):
     """Each row's answer is the body that it would send."""
 
     def answer(rows, loaded, save):
-        loaded("echo")
+        loaded(Fingerprint("echo"))
         save([(at, call if isinstance(call, Answer) else Answer(200, call.body)) for at, call in rows])
 
     monkeypatch.setattr(cli, "Here", lambda _: answer)
@@ -249,9 +251,28 @@ def test_it_notices_changes_and_overwrites_only_its_own(batch, tmp_path):
     assert (batch("in.jsonl", "out.jsonl", "--replace")[0], output.read_text()) == (2, "mine")
 
 
+def test_a_baked_models_files_count_and_a_checkpoint_that_left_them_out_resumes(batch, tmp_path):
+    (exports := tmp_path / "model" / ".tiffin").mkdir()
+    (exports / "export").write_text("baked")
+    (tmp_path / "in.txt").write_text("a")
+    assert batch("in.txt", "out.jsonl")[0] == 0
+    # As every stored fingerprint begins, in this order.
+    settings = (
+        "('custom', [('hf_default_pipeline_name', 'handler.py'), ('ignore_custom_handler', False), "
+        "('api_inference_compat', False), ('default_content_type', ''), ('default_accept', ''), ('default_top_k', 5), "
+        "('default_aggregation_strategy', 'simple'), ('default_num_inference_steps', None), "
+        "('default_guidance_scale', None)])"
+    )
+    with closing(sqlite3.connect(tmp_path / "out.jsonl.tiffin" / "job.sqlite")) as sql, sql:
+        sql.execute("REPLACE INTO facts VALUES ('model', ?)", [f'"{hashlib.sha256(settings.encode()).hexdigest()}"'])
+    assert batch("in.txt", "out.jsonl")[0] == 0
+    (tmp_path / "model" / "model.pt").write_text("other weights")
+    assert "the model changed" in batch("in.txt", "out.jsonl")[1]
+
+
 def test_an_input_that_changes_under_the_job_spoils_no_answer(batch, tmp_path, monkeypatch):
     def answer(rows, loaded, save):
-        loaded("echo")
+        loaded(Fingerprint("echo"))
         changed.write_text("late")
         save([(at, Answer(200, b'"%s"' % call.body)) for at, call in rows])
 

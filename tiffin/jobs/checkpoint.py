@@ -48,6 +48,12 @@ class Checkpoint:
             )
         return bool(differing)
 
+    def migrate(self, name: str, former: str, current: str) -> None:
+        """Rewrites a fact that is stored in its former spelling."""
+        if self._facts.get(name) == former:
+            self.journal.note(**{name: current})
+            self._facts[name] = current
+
     def adopt(self, facts: dict[str, Any]) -> None:
         """Discards whatever was done under others."""
         if any(self._facts.get(name) != value for name, value in facts.items()):

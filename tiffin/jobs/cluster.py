@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiffin.errors import StartupError, one_line
+from tiffin.jobs.fingerprint import Fingerprint
 from tiffin.jobs.local import ModelThread
 from tiffin.jobs.pump import Answers, Numbered, Pump, Save, take
 from tiffin.settings import Settings
@@ -20,21 +21,21 @@ class _Actor:
     def __init__(self, settings: Settings) -> None:
         try:
             self._thread = ModelThread(settings)
-            self._loaded: str | StartupError = self._thread.model.fingerprint()
+            self._loaded: Fingerprint | StartupError = self._thread.model.fingerprint()
         except StartupError as error:  # Ray would start the actor again for ever
             self._loaded = error
 
     def __call__(self, table: Any) -> Any:
         return _table([self._answer(pickle.loads(block)) for block in table["block"].to_pylist()])
 
-    def _answer(self, rows: list[Numbered]) -> tuple[str | StartupError, Answers]:
+    def _answer(self, rows: list[Numbered]) -> tuple[Fingerprint | StartupError, Answers]:
         answers: Answers = []
 
         async def keep(some: Answers) -> None:
             answers.extend(some)
 
         try:
-            if isinstance(self._loaded, str):
+            if isinstance(self._loaded, Fingerprint):
                 model = self._thread.model
                 self._thread.run(Pump(model.answer, keep, model.window).run(iter(rows)))
         except StartupError as error:
@@ -54,7 +55,7 @@ class OnRay:
     address: str
     actors: int | None
 
-    def __call__(self, rows: Iterator[Numbered], loaded: Callable[[str], None], save: Save) -> None:
+    def __call__(self, rows: Iterator[Numbered], loaded: Callable[[Fingerprint], None], save: Save) -> None:
         try:
             import ray
             import ray.data

@@ -18,6 +18,7 @@ from tiffin.jobs import openai_lines
 from tiffin.jobs.asking import Asking
 from tiffin.jobs.calls import INPUT_CUT, OUTPUT_CUT, Answer, Call, refusal
 from tiffin.jobs.checkpoint import Checkpoint, checkpoint_of
+from tiffin.jobs.fingerprint import Fingerprint
 from tiffin.jobs.local import LocalModel
 from tiffin.jobs.pump import Answers, Numbered, Pump, Save
 from tiffin.jobs.sinks import SINKS, Record
@@ -34,7 +35,7 @@ class _Discarded(Exception):
 
 
 class Answerer(Protocol):
-    def __call__(self, rows: Iterator[Numbered], loaded: Callable[[str], None], save: Save) -> None:
+    def __call__(self, rows: Iterator[Numbered], loaded: Callable[[Fingerprint], None], save: Save) -> None:
         """Calls `loaded` with a model's fingerprint before it saves any answer of that model."""
 
 
@@ -42,7 +43,7 @@ class Answerer(Protocol):
 class Here:
     settings: Settings
 
-    def __call__(self, rows: Iterator[Numbered], loaded: Callable[[str], None], save: Save) -> None:
+    def __call__(self, rows: Iterator[Numbered], loaded: Callable[[Fingerprint], None], save: Save) -> None:
         async def run() -> None:
             model = LocalModel(self.settings)
             try:
@@ -124,10 +125,11 @@ class Job:
                 numbered = zip(range(self._total), self._source.rows(), strict=False)
                 yield from ((number, self._call(row)) for number, row in numbered if not finished[number])
 
-        def loaded(fingerprint: str) -> None:
-            if facts.setdefault("model", fingerprint) != fingerprint:
+        def loaded(model: Fingerprint) -> None:
+            if facts.setdefault("model", model.digest) != model.digest:
                 raise StartupError("the cluster's nodes have different versions of the model")
             if self._bar is None:
+                checkpoint.migrate("model", model.former, model.digest)
                 discards = checkpoint.is_outdated(facts, replace)
                 checkpoint.adopt(facts)
                 if discards and not outdated:

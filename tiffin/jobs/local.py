@@ -1,10 +1,8 @@
 """A model without a server: the same runner in a child process, and the same routes."""
 
 import asyncio
-import hashlib
 import threading
 from collections.abc import Callable, Coroutine
-from pathlib import Path
 from typing import Any, TypeVar
 
 from tiffin.errors import StartupError, Unavailable
@@ -12,8 +10,8 @@ from tiffin.front.app import build_app
 from tiffin.front.calls import InProcess
 from tiffin.front.gateway import Gateway
 from tiffin.host.pool import Pool
-from tiffin.hub.files import list_folder, needed_files
 from tiffin.jobs.calls import Answer, Call, answer
+from tiffin.jobs.fingerprint import Fingerprint, fingerprint
 from tiffin.runner.wire import Progress
 from tiffin.settings import Settings
 
@@ -57,25 +55,8 @@ class LocalModel:
         self._require_alive()
         return await answer(self._app, call)
 
-    def fingerprint(self) -> str:
-        """Equal for models that give the same answers, wherever they lie."""
-        folder = Path(self.description["model_dir"])
-        shaping = ("default_", "api_", "ignore_", "hf_default_")
-        chosen = [(name, value) for name, value in self.settings if name.startswith(shaping)]
-        if self.description.get("precision") == "int8":
-            chosen.append(("precision", "int8"))
-        digest = hashlib.sha256(repr((self.description["task"], chosen)).encode())
-        if folder.parent.name == "snapshots":  # of the Hub's cache, named for its commit
-            digest.update(folder.name.encode())
-            return digest.hexdigest()
-        names = list(list_folder(folder))
-        has_code = any(name.endswith(".py") for name in names)  # which may read any file
-        outputs = tuple(name.partition(".tiffin/")[0] for name in names if ".tiffin/" in name)
-        for name in sorted(names if has_code else needed_files(names, "pytorch")):
-            if not name.startswith((".", *outputs)) and not name.endswith((".pyc", ".log")):
-                with (folder / name).open("rb") as file:
-                    digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint(self.description, self.settings)
 
     async def close(self) -> None:
         await self.gateway.close()

@@ -1,0 +1,46 @@
+"""Tells whether a job is resumed with the model that began it. Checkpoints store it, so its recipe must not change."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tiffin.hub.files import list_folder, needed_files
+from tiffin.settings import Settings
+
+_SHAPING = (
+    "hf_default_pipeline_name", "ignore_custom_handler", "api_inference_compat", "default_content_type",
+    "default_accept", "default_top_k", "default_aggregation_strategy", "default_num_inference_steps",
+    "default_guidance_scale",
+)  # fmt: skip
+
+
+class Fingerprint(NamedTuple):
+    digest: str
+    former: str = ""  # what some checkpoints hold for a folder with baked exports: a digest of none of its files
+
+
+def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
+    """Equal for models that give the same answers, wherever they lie."""
+    folder = Path(description["model_dir"])
+    chosen = [(name, getattr(settings, name)) for name in _SHAPING]
+    if description.get("precision") == "int8":
+        chosen.append(("precision", "int8"))
+    digest = hashlib.sha256(repr((description["task"], chosen)).encode())
+    if folder.parent.name == "snapshots":  # of the Hub's cache, named for its commit
+        digest.update(folder.name.encode())
+        return Fingerprint(digest.hexdigest())
+    former = digest.hexdigest() if (folder / ".tiffin").is_dir() else ""
+    for name in _model_files(folder):
+        with (folder / name).open("rb") as file:
+            digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return Fingerprint(digest.hexdigest(), former)
+
+
+def _model_files(folder: Path) -> Iterator[str]:
+    names = list(list_folder(folder))
+    has_code = any(name.endswith(".py") for name in names)  # which may read any file
+    outputs = {name.partition(".tiffin/")[0] for name in names if ".tiffin/" in name} - {""}  # of jobs
+    for name in sorted(names if has_code else needed_files(names, "pytorch")):
+        if not name.startswith((".", *outputs)) and not name.endswith((".pyc", ".log")):
+            yield name
