@@ -6,7 +6,7 @@ NEURON_TESTS = tests/test_neuron.py tests/test_tasks.py -k "not onnx"
 NEURON_VENV = $(VENV)-neuron
 DEFAULT_MODEL = distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
-.PHONY: serve test test-all test-neuron lint bench gpu-check bento
+.PHONY: serve test test-all test-neuron lint docs bench gpu-check bento
 
 serve: $(VENV)/installed
 	@[ -n "$$HF_MODEL_ID$$HF_MODEL_DIR" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); exec $(BIN)/bentoml serve $(ARGS)
@@ -28,6 +28,9 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/reference.py
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)

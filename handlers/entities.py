@@ -12,7 +12,7 @@ from tiffin.engines.model import ModelSource, Recipe
 from tiffin.errors import BadInput
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
-from tiffin.settings import Aggregation
+from tiffin.variables import Aggregation
 
 from ._inputs import Given, each_input, string, strings, unlisted
 from ._parameters import Parameters

@@ -1,6 +1,6 @@
 import pytest
 
-from tiffin import cpus
+from tiffin import cpus, memory
 from tiffin.catalog import read_catalog
 from tiffin.engines import devices
 from tiffin.errors import StartupError
@@ -150,6 +150,21 @@ def test_threads_follow_the_quota_on_a_large_host(monkeypatch, tmp_path, files, 
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert [cpus.compute_threads(Settings(workers=workers), at, tmp_path) for at in range(workers)] == expected
+
+
+@pytest.mark.parametrize(
+    ("groups", "file"),
+    [
+        ("0::/", "memory.max"),
+        ("0::/system.slice/tiffin.service", "system.slice/memory.max"),
+        ("5:memory:/docker/abc\n4:cpu:/x", "memory/memory.limit_in_bytes"),
+    ],
+)
+def test_memory_follows_the_limit_of_any_group_above_us(tmp_path, groups, file):
+    for name, text in {"proc/self/cgroup": groups, f"sys/fs/cgroup/{file}": "4096"}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert memory.usable_bytes(tmp_path) == 4096
 
 
 def test_workers_take_gpus_in_turn(monkeypatch):

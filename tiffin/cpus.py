@@ -1,4 +1,4 @@
-"""How many threads are worth starting: a container sees the host's cores, but may use only its quota."""
+"""How many threads are worth starting."""
 
 import math
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from tiffin import cgroups
 from tiffin.settings import Settings
 
 
@@ -27,22 +28,8 @@ def _visible_cores() -> int:
 
 def _quotas(root: Path) -> Iterator[float]:
     """The CPU limits of our cgroup and its ancestors, in cores."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # Version 2 names no controller and has one hierarchy; version 1 has one for each.
-        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-        own = Path(group.lstrip("/"))
-        for folder in (mount / level for level in (own, *own.parents)):
-            limit = _read(folder / "cpu.max").split()
-            limit = limit or [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
-            if limit[0].isdigit():  # not "max" or -1
-                yield int(limit[0]) / int(limit[1])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    for folder in cgroups.folders("cpu", root):
+        limit = cgroups.read(folder / "cpu.max").split()
+        limit = limit or [cgroups.read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+        if limit[0].isdigit():  # not "max" or -1
+            yield int(limit[0]) / int(limit[1])

@@ -1,19 +1,18 @@
-"""How much memory there is: a container sees the host's, but may use only its limit."""
+"""How much memory there is, and whether it has run out."""
 
 from pathlib import Path
 
 import psutil
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from tiffin import cgroups
+
+_LIMIT_FILES = ("memory.max", "memory.limit_in_bytes")
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "failed to allocate memory", "bad_alloc", "bad allocation")
 
 
-def usable_bytes() -> int:
-    limits = [psutil.virtual_memory().total]
-    for path in map(Path, _CGROUP_LIMITS):
-        if path.is_file() and (text := path.read_text().strip()).isdigit():
-            limits.append(int(text))
-    return min(limits)
+def usable_bytes(root: Path = Path("/")) -> int:
+    limits = (cgroups.read(folder / name) for folder in cgroups.folders("memory", root) for name in _LIMIT_FILES)
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""The one place that reads the environment."""
+"""Reads the environment's variables into one frozen object, and derives what follows from them."""
 
 import difflib
 import glob
@@ -6,12 +6,12 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import ValidationError, field_validator, model_validator
 
 from tiffin.errors import StartupError, quoted
+from tiffin.variables import SERVER_ONLY, Access, Clouds, Files, Lifetimes, Model, Overload, Requests, Speed, Traces
 
 DEFAULT_MODEL_DIR = Path("/opt/huggingface/model")
 BAKED_MODEL_DIR = Path(__file__).parent.parent / "baked-model"  # in a bento
@@ -19,136 +19,8 @@ BAKED_SETTINGS = ".tiffin-settings.json"
 RUN_DIR_VARIABLE = "TIFFIN_RUN_DIR"
 START_DIR_VARIABLE = "TIFFIN_STARTED_IN"
 
-_DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
-_DEVICE_MAP_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
-Aggregation = Literal["none", "simple", "first", "average", "max"]
-Framework = Literal[
-    "pytorch", "pt", "safetensors",
-    # The toolkit's other values. We run PyTorch weights, so these select nothing.
-    "tensorflow", "tf", "flax", "rust", "onnx", "coreml", "tflite", "savedmodel", "openvino", "ckpt",
-]  # fmt: skip
-
-
-_Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-_Weight = Annotated[float, Field(gt=0, le=1)]
-_Port = Annotated[int, Field(ge=1, le=65535)]
-
-
-class _ServerSettings(BaseSettings):
-    """Those that offline work does not read."""
-
-    model_config = SettingsConfigDict(frozen=True, env_ignore_empty=True, enable_decoding=False)
-
-    latency_guard_enabled: bool = False
-    latency_warmup_requests: int = Field(default=10, ge=0)
-    latency_fast_alpha: _Weight = 0.3
-    latency_slow_alpha: _Weight = 0.05
-    latency_overload_factor: _Positive = 3.0
-    latency_recovery_factor: _Positive = 1.5
-    latency_freeze_seconds: _Seconds = 10
-    unload_idle: bool = False
-    idle_timeout: _Seconds = 15
-    discard_left: bool = False
-    graceful_timeout: _Seconds = 300
-    timeout: _Seconds = 30
-    enable_task_route: bool = False
-    otel_exporter_otlp_endpoint: str | None = None
-    otel_exporter_otlp_traces_endpoint: str | None = None
-    otel_exporter_otlp_protocol: str = "http/protobuf"
-    otel_traces_sampler_arg: str = ""  # its form depends on the sampler
-    otel_sdk_disabled: str = ""
-
-    # What the clouds set.
-    aip_mode: str = ""
-    aip_http_port: _Port | None = None
-    aip_port: _Port | None = None
-    aip_health_route: str | None = None
-    aip_predict_route: str | None = None
-    aip_storage_uri: str | None = None
-    sagemaker_base_dir: Path = Path("/opt/ml")
-    sagemaker_bind_to_port: _Port | None = None
-    sagemaker_region: str = ""
-    sagemaker_batch: bool = False
-    sagemaker_batch_strategy: str | None = None
-    sagemaker_max_payload_in_mb: int | None = Field(default=None, ge=0)
-    sagemaker_max_concurrent_transforms: int | None = Field(default=None, ge=0)
-    azureml_model_dir: Path | None = None
-    azureml_entry_script: str | None = None
-    aml_app_root: Path = Path("/var/azureml-app")
-    bentoml_containerized: str = ""
-
-    tiffin_models: str | None = None
-    tiffin_memory_mb: _Positive | None = None
-    tiffin_max_queue: int = Field(default=4096, ge=1)
-    tiffin_max_queue_mb: _Positive = 1024
-    tiffin_request_timeout: _Seconds = 0
-    tiffin_merge_calls: bool = True
-    tiffin_api_key: SecretStr | None = None
-    tiffin_cors_origins: tuple[str, ...] = ()
-
-    @field_validator("tiffin_api_key")
-    @classmethod
-    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
-        if key is not None and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
-            raise ValueError("use ASCII letters, digits and punctuation")
-        return key
-
-    @field_validator("tiffin_cors_origins", mode="before")
-    @classmethod
-    def _origins(cls, value: Any) -> Any:
-        origins = [each.rstrip("/") for each in _listed(value)]
-        if not all(re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/*\s]+", each) for each in origins):
-            raise ValueError("list origins such as https://app.example.com, or use *")
-        return origins
-
-
-class Settings(_ServerSettings):
-    """Each field is read from the variable of the same name, in capitals."""
-
-    hf_model_id: str | None = None
-    hf_model_dir: Path | None = None
-    hf_task: str | None = None
-    hf_revision: str | None = Field(default=None, validation_alias=AliasChoices("hf_revision", "hf_model_revision"))
-    hf_hub_token: SecretStr | None = None
-    hf_token: SecretStr | None = Field(default=None, validation_alias=AliasChoices("hf_token", "hf_api_token"))
-    hf_trust_remote_code: bool = False
-    hf_framework: Framework = "pytorch"
-    hf_device: str = "auto"
-    hf_device_map: str | dict[str, int | str] | None = None
-    hf_optimum_batch_size: int | None = Field(default=None, ge=1)
-    hf_optimum_sequence_length: int | None = Field(default=None, ge=1)
-    hf_default_pipeline_name: str = "handler.py"
-    hf_module_name: str | None = None
-    ignore_custom_handler: bool = False
-    api_inference_compat: bool = False
-    default_content_type: str = ""
-    default_accept: str = ""
-    default_top_k: int = Field(default=5, ge=1)
-    default_aggregation_strategy: Aggregation = "simple"
-    default_num_inference_steps: int | None = Field(default=None, ge=1)
-    default_guidance_scale: float | None = Field(default=None, allow_inf_nan=False)
-    hf_home: Path | None = None
-    xdg_cache_home: Path | None = None
-    xdg_data_home: Path | None = None
-    workers: int = Field(default=1, ge=1)
-    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] = "INFO"
-    port: _Port | None = None
-    omp_num_threads: int | None = Field(default=None, ge=1)
-    neuron_rt_visible_cores: str = Field(default="", pattern=r"^(\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*)?$")
-
-    tiffin_engine: Literal["auto", "onnx", "torch"] = "auto"
-    tiffin_precision: Literal["auto", "int8"] = "auto"
-    tiffin_max_batch_size: int = Field(default=64, ge=1)
-    tiffin_max_wait_ms: float = Field(default=0, ge=0, le=60_000)
-    tiffin_kv_cache_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    tiffin_prompts: Path | None = None
-    tiffin_predict_route: str | None = None
-    tiffin_cache_dir: Path | None = None
-    tiffin_data_dir: Path | None = None
-    tiffin_media_hosts: tuple[str, ...] = ()
-    tiffin_log_format: Literal["text", "json"] = "text"
+class Settings(Model, Speed, Requests, Files, Access, Overload, Lifetimes, Traces, Clouds):
     tiffin_run_dir: Path | None = None  # set by the supervisor for its workers, not by users
     tiffin_started_in: Path | None = None  # set by `tiffin serve`, whose workers run in another folder
 
@@ -158,25 +30,6 @@ class Settings(_ServerSettings):
         # Env files saved on Windows leave a carriage return behind.
         return value.strip() if isinstance(value, str) else value
 
-    @field_validator(
-        "hf_framework",
-        "default_aggregation_strategy",
-        "tiffin_engine",
-        "tiffin_precision",
-        "tiffin_log_format",
-        mode="before",
-    )
-    @classmethod
-    def _lower(cls, value: Any) -> Any:
-        return value.lower() if isinstance(value, str) else value
-
-    @field_validator("hf_task", mode="before")
-    @classmethod
-    def _task_name(cls, value: str | None) -> str | None:
-        # The languages of translation_en_XX_to_de_DE keep their case.
-        name, mark, languages = (value or "").strip().partition("_")
-        return name.lower() + mark + languages or None
-
     @field_validator("tiffin_predict_route", "aip_health_route", "aip_predict_route")
     @classmethod
     def _route(cls, value: str | None) -> str | None:
@@ -184,45 +37,12 @@ class Settings(_ServerSettings):
             raise ValueError("use a path, such as /predictions/model")
         return value
 
-    @field_validator("tiffin_media_hosts", mode="before")
-    @classmethod
-    def _hosts(cls, value: Any) -> Any:
-        hosts = _listed(value)
-        found = [re.fullmatch(r"(?:(?:\*\.)?[\w-]+(?:\.[\w-]+)*|\[[0-9a-f:]+\])(?::(\d{1,5}))?", x) for x in hosts]
-        if not all(each and int(each[1] or 0) < 2**16 for each in found):
-            raise ValueError("list hosts such as images.example.com, *.example.com or files:8080")
-        return hosts
-
-    @field_validator("log_level", mode="before")
-    @classmethod
-    def _level_name(cls, value: str) -> str:
-        name = value.strip().upper()
-        return {"WARN": "WARNING", "TRACE": "DEBUG"}.get(name, name)
-
     @field_validator(
         "hf_model_dir", "hf_home", "tiffin_cache_dir", "tiffin_data_dir", "tiffin_prompts", "azureml_model_dir"
     )
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and users_path(path)
-
-    @field_validator("hf_device")
-    @classmethod
-    def _device_name(cls, value: str) -> str:
-        name = {"-1": "cpu", "gpu": "cuda"}.get(value.lower(), value.lower())
-        name = f"cuda:{name}" if name.isdigit() else name
-        if name != "auto" and not _DEVICE.fullmatch(name):
-            raise ValueError("use auto, cpu, cuda, cuda:N, mps, a GPU's number or -1")
-        return name
-
-    @field_validator("hf_device_map")
-    @classmethod
-    def _device_map(cls, value: Any) -> Any:
-        if not isinstance(value, str) or value in _DEVICE_MAP_STRATEGIES or _DEVICE.fullmatch(value):
-            return value
-        if value.startswith("{"):
-            return json.loads(value)
-        raise ValueError(f"use {', '.join(_DEVICE_MAP_STRATEGIES)}, a device or a JSON object")
 
     @model_validator(mode="after")
     def _one_placement(self) -> Self:
@@ -326,7 +146,7 @@ def users_path(path: Path | str) -> Path:
 
 def offline_settings(**chosen: Any) -> Settings:
     """Outside a server, a variable such as TIMEOUT belongs to someone else's program."""
-    unread = {name: field.default for name, field in _ServerSettings.model_fields.items()}
+    unread = {name: field.default for group in SERVER_ONLY for name, field in group.model_fields.items()}
     return read_settings(**{**unread, "timeout": 0, "discard_left": True, **chosen})
 
 
@@ -336,10 +156,6 @@ def settings_or_defaults() -> Settings:
         return read_settings()
     except StartupError:
         return Settings.model_construct()
-
-
-def _listed(value: Any) -> list[str]:
-    return value.lower().replace(",", " ").split() if isinstance(value, str) else list(value)
 
 
 def _refuse_misspelt_names() -> None:

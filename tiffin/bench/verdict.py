@@ -44,9 +44,11 @@ def _batching(model: dict[str, Any], outcomes: dict[int, Outcome]) -> str:
     if most == 1:
         return "Only a lone client was timed, so this does not show whether requests are batched."
     if together >= _SHARED * alone:
+        gain = crowd.rate / lone.rate
         return (
             f"Batching works: with {most} clients a request's pass held {together:.1f} items, against {alone:.1f} "
-            f"alone, and the rate was {crowd.rate / lone.rate:.1f} times a lone client's."
+            f"alone, and the rate was {gain:.1f} times a lone client's."
+            + (" So one request nearly fills the machine, or something else is using it." if gain < _SHARED else "")
         )
     if alone >= _NEARLY * limit:
         return f"Each request fills a pass of {limit} by itself. To let several share one, raise TIFFIN_MAX_BATCH_SIZE."

@@ -1,0 +1,58 @@
+"""Writes the tables of settings.md from the settings class. `make docs` runs it, and a test checks the result."""
+
+import ast
+import inspect
+from itertools import pairwise
+from pathlib import Path
+
+from pydantic import AliasChoices
+from pydantic.fields import FieldInfo
+
+from tiffin.settings import Settings
+from tiffin.variables import Group
+
+PAGE = Path(__file__).with_name("settings.md")
+
+_START, _END = "<!-- Written by `make docs`, from tiffin/variables.py. -->\n", "<!-- End of what it writes. -->\n"
+
+
+def page() -> str:
+    text = PAGE.read_text()
+    tables = "".join(_table(group) for group in Settings.__bases__ if issubclass(group, Group))
+    return f"{text[: text.index(_START)]}{_START}{tables}\n{text[text.index(_END) :]}"
+
+
+def _table(group: type[Group]) -> str:
+    meanings = _docstrings(group)
+    rows = (
+        f"| {_names(name, field)} | {_default(field)} | {' '.join(meanings[name].split())} |\n"
+        for name, field in group.model_fields.items()
+    )
+    return f"\n## {group.__doc__}\n\n| Variable | Default | |\n|---|---|---|\n{''.join(rows)}"
+
+
+def _docstrings(group: type[Group]) -> dict[str, str]:
+    """pydantic's own reading of them would parse the source at each start of each process."""
+    (definition,) = ast.parse(inspect.getsource(group)).body
+    assert isinstance(definition, ast.ClassDef)
+    return {
+        ast.unparse(field.target): ast.literal_eval(after.value)
+        for field, after in pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
+    }
+
+
+def _names(name: str, field: FieldInfo) -> str:
+    names = field.validation_alias.choices if isinstance(field.validation_alias, AliasChoices) else [name]
+    return ", ".join(f"`{str(each).upper()}`" for each in names)
+
+
+def _default(field: FieldInfo) -> str:
+    value = field.default
+    if value in (None, "", ()):
+        return ""
+    return f"`{value:g}`" if isinstance(value, int | float) else f"`{value}`"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
