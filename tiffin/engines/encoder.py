@@ -71,6 +71,10 @@ class PaddedEncoder(TokenEncoder):
         return {**inputs, "token_type_ids": types} if layout.uses_types else inputs
 
 
+def sigmoid(logits: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -logits))  # does not overflow
+
+
 def run_together(encoder: Encoder, texts: Sequence[Text], options: TokenOptions | None = None) -> list[Floats]:
     """In as few passes as the encoder allows."""
     encoded = [encoder.encode(text, options or TokenOptions()) for text in texts]

@@ -29,6 +29,11 @@ class ModelSource:
     def weights(self) -> Path:
         return self.base or self.folder
 
+    @property
+    def quantized(self) -> bool:
+        """If the native engine runs it."""
+        return self.settings.tiffin_precision == "int8"
+
     def folder_with(self, *names: str) -> Path:
         """An adapter may bring its own tokenizer or configuration."""
         return self.folder if any((self.folder / name).is_file() for name in names) else self.weights

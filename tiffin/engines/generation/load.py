@@ -111,7 +111,7 @@ def _paged_path(source: ModelSource, model: Any, name: str, reason: str | None) 
     capacity, context = _sizes(source, model)
     blocks = capacity // BLOCK_TOKENS
     network: Network
-    quantized = name == "native" and source.settings.tiffin_precision == "int8"
+    quantized = name == "native" and source.quantized
     if name == "native":
         from tiffin.engines.generation.native_network import NativeNetwork
 

@@ -17,7 +17,7 @@ assert BLOCK_TOKENS == LANES
 
 
 class NativeNetwork:
-    def __init__(self, model: Any, blocks: int, threads: int, quantized: bool = False) -> None:
+    def __init__(self, model: Any, blocks: int, threads: int, quantized: bool) -> None:
         """Afterwards the model computes in float32, from the same memory."""
         blueprint, embeddings, body = of_language_model(model), model.get_input_embeddings(), model.base_model
         self._stack = stack = Stack(blueprint.design, blueprint.tensors, threads, quantized, narrows=True)
@@ -35,19 +35,18 @@ class NativeNetwork:
         self._cache = stack.new_cache(blocks)
 
     def forward(self, packed: Packed) -> Floats:
-        stack, given = self._stack, {name: getattr(packed, name) for name in ("positions", "slots", "tables")}
+        stack = self._stack
+        given = {name: getattr(packed, name).astype(np.int32) for name in ("positions", "slots", "tables")}
         x = stack.rows(len(packed.ids))
         x[:, : stack.design.hidden] = self._embeddings.look_up(packed.ids)
-        given = {name: each.astype(np.int32) for name, each in given.items()}
         if stack.design.rotates:
             angles = packed.positions[:, None].astype(np.float32) * self._frequencies
             given["angles"] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self._amplitude
         else:
             x[:, : stack.design.hidden] += self._learned_positions[packed.positions]
         ends, width = packed.counts.cumsum(), packed.tables.shape[1]
-        chunks = zip(ends.tolist(), packed.counts.tolist(), packed.positions[ends - 1].tolist(), strict=True)
-        spans = stack.spans(
-            (end - count, count, at * width, 0, last + 1) for at, (end, count, last) in enumerate(chunks)
-        )
+        lengths = packed.positions[ends - 1] + 1
+        chunks = enumerate(zip(ends.tolist(), packed.counts.tolist(), lengths.tolist(), strict=True))
+        spans = stack.spans((end - count, count, at * width, 0, length) for at, (end, count, length) in chunks)
         wanted = packed.wanted.astype(np.int32)[:, None]
         return stack.run(x=x, spans=spans, last_spans=spans, wanted=wanted, cache=self._cache, **given)

@@ -44,7 +44,7 @@ def tune(model: Any, source: ModelSource | None) -> Tuned:
 
         from tiffin.engines.native.seq2seq import NativeSeq2Seq
 
-        return Tuned(NativeSeq2Seq(model, source.threads, source.settings.tiffin_precision == "int8"))
+        return Tuned(NativeSeq2Seq(model, source.threads, source.quantized))
     except Unsupported as error:
         reason = str(error)
     except Exception as error:

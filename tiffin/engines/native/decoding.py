@@ -9,7 +9,7 @@ import numpy as np
 from tiffin.engines.native import codes
 from tiffin.engines.native.cpu import LANES
 from tiffin.engines.native.encoding import Sequences
-from tiffin.engines.native.matrices import Array, Matrix, aligned_copy, pack, padded
+from tiffin.engines.native.matrices import Array, Matrix, aligned_copy, merge
 from tiffin.engines.native.program import Program, Table
 from tiffin.engines.native.stack import Stack
 
@@ -28,17 +28,14 @@ class Memorizer:
         self._stack, self._program, design = stack, Program(threads), stack.design
         self.matrices: dict[str, Matrix] = {}
         width = design.key_heads * design.head_size
+        cache = {"cache": Table("cache"), "key_heads": design.key_heads, "head_size": design.head_size}
         for layer in range(design.layers):
-            names = (f"{layer}.cross_key", f"{layer}.cross_value")
-            matrix = pack([(tensors[f"{name}.weight"], tensors.get(f"{name}.bias")) for name in names], quantized)
-            self.matrices |= {name: matrix.part(at * padded(width), width) for at, name in enumerate(names)}
+            matrix, starts, parts = merge(tensors, (f"{layer}.cross_key", f"{layer}.cross_value"), quantized)
+            self.matrices |= parts
             both = Table("projected", matrix.columns, rows_of="x")
             self._program.multiply(both, Table("x", design.hidden), matrix)
-            parts = {"x": both.columns(0, width), "weights": both.columns(padded(width), width)}
-            heads = {"key_heads": design.key_heads, "head_size": design.head_size}
-            self._program.add(
-                codes.REMEMBER, cache=Table("cache"), places=Table("slots"), layer=layer, **parts, **heads
-            )
+            keys, values = (both.columns(start, width) for start in starts)
+            self._program.add(codes.REMEMBER, x=keys, weights=values, places=Table("slots"), layer=layer, **cache)
 
     def memorize(self, states: list[Array]) -> Memory:
         sequences = Sequences([len(each) for each in states])
@@ -74,7 +71,8 @@ class Decoding:
         spans = stack.spans((row * count, count, row * width, 0, self._length) for row in range(rows))
         heard, start = [], 0
         for source, beams in itertools.groupby(self._sources.tolist()):  # together, so that its keys are read once
-            heard.append((start, size := count * len(list(beams)), *self._memory.sequences.keys[source]))
+            size = count * len(list(beams))
+            heard.append((start, size, *self._memory.sequences.keys[source]))
             start += size
         memory = {"memory": self._memory.cache, "memory_tables": self._memory.sequences.tables}
         own = {"cache": self._cache, "tables": self._tables, "slots": slots.ravel(), "spans": spans}

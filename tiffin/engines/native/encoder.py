@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tiffin.engines.encoder import Floats, TokenEncoder
+from tiffin.engines.encoder import Floats, TokenEncoder, sigmoid
 from tiffin.engines.exports.texts import read_text_side
 from tiffin.engines.model import ModelSource
 from tiffin.engines.native.design import Design
 from tiffin.engines.native.encoding import Encoding, Sequences
-from tiffin.engines.native.matrices import Array, pack
+from tiffin.engines.native.matrices import Array, merge
 from tiffin.engines.native.program import Linear
 from tiffin.engines.native.stack import Stack
 from tiffin.engines.tokens import Tokens
@@ -24,7 +24,7 @@ FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "Identity": lambda x: x,
     "Tanh": np.tanh,
     "ReLU": lambda x: np.maximum(x, 0),
-    "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "Sigmoid": sigmoid,
     "GELU": lambda x: x * (1 + np.vectorize(math.erf, [np.float32])(x * 0.5**0.5)) / 2,
     "Normalize": lambda x: x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12),
 }
@@ -61,6 +61,9 @@ class _Files(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         return np.asarray(np.load(self._paths[name], "r"))
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._paths)
 
@@ -78,20 +81,15 @@ class _Network:
         self._uses_types = uses_types
         self._encoding = Encoding(Stack(design, tensors, threads, quantized, narrows=self._ends.reads == "first"))
         # On one thread, and never as int8: they are small.
-        self._steps = [
-            FUNCTIONS.get(name) or Linear(pack([(tensors[f"{name}.weight"], tensors.get(f"{name}.bias"))]), 1)
-            for name in self._ends.steps
-        ]
+        self._steps = [FUNCTIONS.get(name) or Linear(merge(tensors, [name]).whole, 1) for name in self._ends.steps]
 
     def run(self, batch: Sequence[Tokens]) -> list[Floats]:
         ends, sequences = self._ends, Sequences([len(each.ids) for each in batch], list(map(_unpadded, batch)))
-        wanted = np.zeros(len(batch), np.int32) if ends.reads == "first" else None
-        x = self._encoding.run(self._embedded(batch, sequences), sequences, wanted)
+        x = self._encoding.run(self._embedded(batch, sequences), sequences)
         starts = sequences.starts.tolist()
         if pool := POOLINGS.get(ends.reads):
-            x = np.stack(
-                [pool(x[at + start : at + stop]) for at, (start, stop) in zip(starts, sequences.seen, strict=True)]
-            )
+            unpadded = (x[at + start : at + stop] for at, (start, stop) in zip(starts, sequences.seen, strict=True))
+            x = np.stack([pool(states) for states in unpadded])
         for step in self._steps:
             x = step(x)
         if ends.scored_by:
@@ -100,17 +98,22 @@ class _Network:
         return [own.copy() for own in (np.split(x, starts[1:]) if ends.reads == "every" else x)]
 
     def _embedded(self, batch: Sequence[Tokens], sequences: Sequences) -> Array:
-        ids, positions = np.array([token for each in batch for token in each.ids]), sequences.positions
-        if (padding := self._ends.padding_id) is not None:
-            counted = ids != padding
-            before = (counts := counted.cumsum())[sequences.starts] - counted[sequences.starts]
-            positions = (counts - before.repeat(sequences.lengths)) * counted + padding
+        ids, padding = np.array([token for each in batch for token in each.ids]), self._ends.padding_id
+        positions = sequences.positions if padding is None else _positions_after(padding, ids, sequences)
         embedded = self._words[ids]
         if self._types is not None:
             embedded += self._types[[kind for each in batch for kind in each.types] if self._uses_types else 0]
         x = self._encoding.stack.rows(len(ids))
         np.add(embedded, self._positions[positions], out=x[:, : embedded.shape[1]])
         return x
+
+
+def _positions_after(padding_id: int, ids: Array, sequences: Sequences) -> Array:
+    """RoBERTa's: each sequence's tokens count on from the padding's id, and padding stays at it."""
+    counted = ids != padding_id
+    counts = counted.cumsum()
+    before = counts[sequences.starts] - counted[sequences.starts]
+    return (counts - before.repeat(sequences.lengths)) * counted + padding_id
 
 
 def _unpadded(tokens: Tokens) -> tuple[int, int]:
@@ -122,5 +125,5 @@ def _unpadded(tokens: Tokens) -> tuple[int, int]:
 
 def open_native(folder: Path, source: ModelSource) -> NativeEncoder:
     facts, tokenizer = read_text_side(folder, source)
-    network = _Network(folder, source.threads, source.settings.tiffin_precision == "int8", tokenizer.layout.uses_types)
+    network = _Network(folder, source.threads, source.quantized, tokenizer.layout.uses_types)
     return NativeEncoder(facts, "numba", tokenizer, network)

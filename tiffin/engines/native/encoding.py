@@ -36,17 +36,16 @@ class Encoding:
         self.stack = stack
         self._cache, self._blocks = stack.new_cache(1), 1
 
-    def run(self, x: Array, sequences: Sequences, wanted: Array = None) -> Array:
-        """For a stack that narrows, `wanted` is the position of one token in each sequence."""
+    def run(self, x: Array, sequences: Sequences) -> Array:
+        """A row for each token or, if the stack narrows, for the first of each sequence."""
         stack, starts, keys = self.stack, sequences.starts.tolist(), sequences.keys
         if len(sequences.tables) > self._blocks:
             self._blocks = 2 * len(sequences.tables)
             self._cache = stack.new_cache(self._blocks)
         whole = zip(starts, sequences.lengths.tolist(), keys, strict=True)
         given = {"spans": stack.spans((start, length, *own) for start, length, own in whole)}
-        if wanted is not None:
-            rows = (sequences.starts + wanted).astype(np.int32)
-            given["wanted"] = rows[:, None]
-            given["last_spans"] = stack.spans((row, 1, *own) for row, own in zip(rows.tolist(), keys, strict=True))
+        if stack.narrows:
+            given["wanted"] = sequences.starts[:, None]
+            given["last_spans"] = stack.spans((start, 1, *own) for start, own in zip(starts, keys, strict=True))
         places = {"positions": sequences.positions, "slots": sequences.slots, "tables": sequences.tables}
         return stack.run(x=x, cache=self._cache, **places, **given)

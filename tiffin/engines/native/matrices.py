@@ -1,9 +1,10 @@
 """Weights in the layout that the kernels read: panels of a few columns, as floats of 32 or 16 bits, or as int8."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -82,6 +83,21 @@ def pack(parts: Sequence[tuple[Any, Any]], quantized: bool = False) -> Matrix:
             _fill(matrix.part(start, len(rows)), rows)
             start += padded(len(rows))
     return matrix.part(0, len(parts[0][0])) if len(parts) == 1 else matrix
+
+
+class Merged(NamedTuple):
+    """Linear layers that read the same input, as one product."""
+
+    whole: Matrix
+    starts: list[int]  # each one's first column
+    parts: dict[str, Matrix]  # by name, in the whole's memory
+
+
+def merge(tensors: Mapping[str, Any], names: Sequence[str], quantized: bool = False) -> Merged:
+    layers = [(tensors[f"{name}.weight"], tensors.get(f"{name}.bias")) for name in names]
+    whole, widths = pack(layers, quantized), [len(weight) for weight, _ in layers]
+    starts = [0, *accumulate(map(padded, widths[:-1]))]
+    return Merged(whole, starts, dict(zip(names, map(whole.part, starts, widths), strict=True)))
 
 
 def _pieces(weight: Any) -> Any:

@@ -8,12 +8,12 @@ import numpy as np
 from tiffin.engines.native import codes
 from tiffin.engines.native.cpu import LANES
 from tiffin.engines.native.design import ACTIVATIONS, Design
-from tiffin.engines.native.matrices import Array, Matrix, aligned, aligned_copy, pack, padded
+from tiffin.engines.native.matrices import Array, Matrix, Merged, aligned, aligned_copy, merge, padded
 from tiffin.engines.native.program import Program, Table
 
 
 class Stack:
-    """Its tensors are named as in layouts.py. A run is given:
+    """Its tensors are named as in blueprints.py. A run is given:
 
     - `x`, the embedded tokens, and for each of them `positions`, `slots` in the `cache` and, if they rotate, `angles`;
     - `spans` and `tables`, which say who attends to which blocks;
@@ -25,6 +25,7 @@ class Stack:
         self, design: Design, tensors: Mapping[str, Any], threads: int, quantized: bool, narrows: bool
     ) -> None:
         self.design = design
+        self.narrows = narrows
         self.matrices: dict[str, Matrix] = {}
         self._tensors = tensors
         self._quantized = quantized
@@ -47,7 +48,7 @@ class Stack:
             self._normalize(x, x, "last_norm")
         self._result, self.width = x.name, design.hidden
         if "head.weight" in tensors:
-            head, _ = self._merged("head")
+            head = self._merged("head").whole
             self._result, self.width = "out", head.columns
             self._program.multiply(Table("out", head.columns), x, head)
         self._tensors = {}
@@ -63,7 +64,7 @@ class Stack:
         return aligned((count, padded(self.design.hidden)))
 
     def spans(self, sequences: Iterable[tuple[int, int, int, int, int]]) -> Array:
-        """Of each sequence's first token and count, the start of its table, and its first and last key but one."""
+        """Of each sequence's first token and count, the start of its table, and the range of its keys."""
         group, most = self.design.heads // self.design.key_heads, codes.SPAN_QUERIES
         spans = [
             (first * group + at, min(most, count * group - at), *keys)
@@ -77,8 +78,9 @@ class Stack:
         words = codes.SPAN_QUERIES * (self.design.head_size + keys + 4 * LANES)
         if self._scores.shape[1] < words:
             self._scores = aligned((len(self._scores), 2 * words))
-        count = len(given["wanted" if "wanted" in given else "x"])
-        given["narrowed"] = self.rows(count) if "wanted" in given else given["x"]
+        count = len(given["wanted" if self.narrows else "x"])
+        if self.narrows:
+            given["narrowed"] = self.rows(count)
         if self._result == "out":
             given["out"] = np.empty((count, padded(self.width)), np.float32)
         self._program.run(**given, scores=self._scores)
@@ -87,7 +89,7 @@ class Stack:
     def _attention(self, x: Table, layer: int, narrows: bool) -> Table:
         design, add = self.design, self._program.add
         names = ["qkv"] if f"{layer}.qkv.weight" in self._tensors else ["query", "key", "value"]
-        matrix, starts = self._merged(*(f"{layer}.{name}" for name in names))
+        matrix, starts, _ = self._merged(*(f"{layer}.{name}" for name in names))
         widths = [count * design.head_size for count in (design.heads, design.key_heads, design.key_heads)]
         starts = starts if len(starts) > 1 else [0, widths[0], widths[0] + widths[1]]
         projected = Table("projected", matrix.columns, rows_of="x")
@@ -111,7 +113,7 @@ class Stack:
         return x
 
     def _cross_attention(self, x: Table, layer: int) -> None:
-        matrix, _ = self._merged(f"{layer}.cross_query")
+        matrix = self._merged(f"{layer}.cross_query").whole
         queries = Table("projected", self.design.heads * self.design.head_size, rows_of="x")
         self._program.multiply(queries, self._before(x, f"{layer}.cross_norm"), matrix)
         memory = {"cache": Table("memory"), "layer": layer, **self._heads}
@@ -119,18 +121,14 @@ class Stack:
         self._add_to(x, attended, f"{layer}.cross_out", f"{layer}.cross_norm")
 
     def _attend(self, queries: Table, spans: Table, tables: Table, **options: Any) -> Table:
-        out, shared = (
-            queries._replace(name="attended", start=0),
-            {"places": Table("positions"), "scratch": Table("scores")},
-        )
-        self._program.add(
-            codes.ATTEND, out=out, x=queries, spans=spans, tables=tables, number=self.design.scale, **shared, **options
-        )
+        out = queries._replace(name="attended", start=0)
+        options |= {"places": Table("positions"), "scratch": Table("scores"), "number": self.design.scale}
+        self._program.add(codes.ATTEND, out=out, x=queries, spans=spans, tables=tables, **options)
         return out
 
     def _feed_forward(self, x: Table, layer: int) -> None:
         gated = f"{layer}.gate.weight" in self._tensors
-        matrix, _ = self._merged(*([f"{layer}.gate"] if gated else []), f"{layer}.up")
+        matrix = self._merged(*([f"{layer}.gate"] if gated else []), f"{layer}.up").whole
         inner = Table(f"inner of {x.name}", matrix.columns, rows_of=x.name)
         self._program.multiply(inner, self._before(x, f"{layer}.mlp_norm"), matrix)
         self._program.add(codes.ACTIVATE, x=inner, variant=ACTIVATIONS[self.design.activation], gated=gated)
@@ -143,7 +141,7 @@ class Stack:
         return normed
 
     def _add_to(self, x: Table, inner: Table, name: str, norm: str) -> None:
-        self._program.multiply(x, inner, self._merged(name)[0], adds=True)
+        self._program.multiply(x, inner, self._merged(name).whole, adds=True)
         if not self.design.norms_first:
             self._normalize(x, x, norm)
 
@@ -155,13 +153,7 @@ class Stack:
         bias = None if bias is None else aligned_copy(bias)
         self._program.add(codes.NORMALIZE, out=out, x=x, weights=weights, bias=bias, **options)
 
-    def _merged(self, *names: str) -> tuple[Matrix, list[int]]:
-        """With the column at which each starts."""
-        parts = [(self._tensors[f"{name}.weight"], self._tensors.get(f"{name}.bias")) for name in names]
-        matrix, starts = (
-            pack(parts, self._quantized),
-            np.cumsum([0, *(padded(len(each)) for each, _ in parts)]).tolist(),
-        )
-        for name, start, (weight, _) in zip(names, starts, parts, strict=False):
-            self.matrices[name] = matrix.part(start, len(weight))
-        return matrix, starts[:-1]
+    def _merged(self, *names: str) -> Merged:
+        merged = merge(self._tensors, names, self._quantized)
+        self.matrices |= merged.parts
+        return merged
