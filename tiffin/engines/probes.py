@@ -27,3 +27,8 @@ def agree(got: Sequence[Any], wanted: Sequence[Any], half_precision: bool = Fals
         np.shape(one) == np.shape(other) and np.allclose(one, other, atol=absolute, rtol=relative)
         for one, other in zip(got, wanted, strict=True)
     )
+
+
+def logits_agree(got: Any, wanted: Any, tolerance: float) -> bool:
+    """The tolerance is a share of the largest. NaN agrees with nothing."""
+    return bool(np.abs(got - wanted).max() <= tolerance * max(1, np.abs(wanted).max()))

@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors import safe_open
 
+from tiffin.engines import probes
 from tiffin.engines.generation import torch_network
 from tiffin.engines.generation.batcher import Batcher, Sequence
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
@@ -189,8 +190,7 @@ def _check(batcher: Batcher, model: Any, lengths: tuple[int, ...], quantized: bo
             for sequence, position, rows in batcher.step().logits:
                 if isinstance(rows, Exception):
                     raise rows
-                right = wanted[sequence][position]
-                if not np.abs(rows[0] - right).max() <= tolerance * max(1, np.abs(right).max()):
+                if not probes.logits_agree(rows[0], wanted[sequence][position], tolerance):
                     raise ArithmeticError("its logits differ from the model's own")
                 sequence.tokens += texts[sequence][position + 1 : position + 2]
                 if position + 1 == len(texts[sequence]):

@@ -55,9 +55,10 @@ def attend(operation: Any, operands: Any, unit: int, thread: int) -> None:
     for index in range(first_block, blocks, PANEL_VECTORS):
         own, following = _block(table, index, size), index + PANEL_VECTORS
         gap = _block(table, min(index + 1, blocks - 1), size) - own
-        ahead = (
-            keys + _block(table, following, size) if following < blocks else values + _block(table, first_block, size)
-        )
+        if following < blocks:
+            ahead = keys + _block(table, following, size)
+        else:
+            ahead = values + _block(table, first_block, size)
         _times(True, rows, size, scores + index * LANES, stride, features, size, keys + own, LANES, gap, 0, ahead)
     for row in range(rows):
         token, head = divmod(first + row, group)
@@ -90,10 +91,8 @@ def _gather(
         index, run = begin // LANES, 1
         while run < min(_RUN_BLOCKS, blocks - index) and load_int(table + index + run) == load_int(table + index) + run:
             run += 1
-        steps, own = (
-            min(stop, (index + run) * LANES) - begin,
-            values + _block(table, index, size) + begin % LANES * size,
-        )
+        steps = min(stop, (index + run) * LANES) - begin
+        own = values + _block(table, index, size) + begin % LANES * size
         ahead = values + _block(table, min(index + run, blocks - 1), size)
         for at in range(0, size, PANEL_COLUMNS):
             wide, adds, part = at + PANEL_COLUMNS <= size, int(begin > start), ahead + at * steps

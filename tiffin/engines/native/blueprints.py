@@ -52,11 +52,11 @@ class Blueprint:
 
     @property
     def tensors(self) -> dict[str, Any]:
-        own = ((name, tensors_of(module)) for name, module in self.modules.items())
+        own = ((name, _tensors_of(module)) for name, module in self.modules.items())
         return {f"{name}.{part}": tensor for name, parts in own for part, tensor in parts.items()} | self.others
 
 
-def tensors_of(module: Any) -> dict[str, Any]:
+def _tensors_of(module: Any) -> dict[str, Any]:
     """A linear layer's weight has a row for each output. GPT-2's layers store it the other way round."""
     found = {"weight": module.weight.T if type(module).__name__ == "Conv1D" else module.weight}
     return found if getattr(module, "bias", None) is None else found | {"bias": module.bias}
@@ -70,12 +70,13 @@ def of_language_model(model: Any) -> Blueprint:
     sizes = (config.num_hidden_layers, config.hidden_size, heads, key_heads, size, size**-0.5)
     if config.model_type == "gpt2":
         design = Design(*sizes, config.layer_norm_epsilon, config.activation_function, causal=True)
-        return Blueprint(design, layer_modules(body.h, _GPT2) | {"last_norm": body.ln_f} | head)
+        return Blueprint(design, _layer_modules(body.h, _GPT2) | {"last_norm": body.ln_f} | head)
     windowed = [config if config.model_type == "mistral" else layer.self_attn for layer in body.layers]
     windows = [getattr(each, "sliding_window", None) or 0 for each in windowed]
-    design = Design(*sizes, config.rms_norm_eps, config.hidden_act, False, causal=True, rotates=True, windows=windows)
+    epsilon, activation = config.rms_norm_eps, config.hidden_act
+    design = Design(*sizes, epsilon, activation, centred=False, causal=True, rotates=True, windows=windows)
     names = _QWEN3 if config.model_type == "qwen3" else _LLAMA
-    return Blueprint(design, layer_modules(body.layers, names) | {"last_norm": body.norm} | head)
+    return Blueprint(design, _layer_modules(body.layers, names) | {"last_norm": body.norm} | head)
 
 
 def of_encoder(body: Any) -> Blueprint:
@@ -84,18 +85,14 @@ def of_encoder(body: Any) -> Blueprint:
     if config.model_type == "distilbert":
         layers, names, activation = body.transformer.layer, _DISTILBERT, config.activation
     else:
-        layers, names, activation = (
-            body.encoder.layer,
-            _MPNET if config.model_type == "mpnet" else _BERT,
-            config.hidden_act,
-        )
+        layers, activation = body.encoder.layer, config.hidden_act
+        names = _MPNET if config.model_type == "mpnet" else _BERT
     heads, size = config.num_attention_heads, config.hidden_size // config.num_attention_heads
-    design = Design(
-        len(layers), config.hidden_size, heads, heads, size, size**-0.5, norm.eps, activation, norms_first=False
-    )
-    blueprint = Blueprint(design, layer_modules(layers, names) | {"first_norm": norm})
+    sizes = (len(layers), config.hidden_size, heads, heads, size, size**-0.5)
+    design = Design(*sizes, norm.eps, activation, norms_first=False)
+    blueprint = Blueprint(design, _layer_modules(layers, names) | {"first_norm": norm})
     if config.model_type == "mpnet":
-        buckets = body.encoder.relative_position_bucket(distances(128))
+        buckets = body.encoder.relative_position_bucket(_distances(128))
         blueprint.others["distance_bias"] = body.encoder.relative_attention_bias(buckets).T
     return blueprint
 
@@ -119,7 +116,7 @@ def _of_bart(config: Any, side: Any, decodes: bool) -> Blueprint:
     design = Design(*sizes, config.activation_function, norms_first=norms_first, causal=decodes)
     norms = {"first_norm": "layernorm_embedding", "last_norm": "layer_norm"}
     modules = {name: getattr(side, own) for name, own in norms.items() if hasattr(side, own)}
-    return Blueprint(design, modules | layer_modules(side.layers, _BART_DECODER if decodes else _BART))
+    return Blueprint(design, modules | _layer_modules(side.layers, _BART_DECODER if decodes else _BART))
 
 
 def _of_t5(config: Any, side: Any, decodes: bool) -> Blueprint:
@@ -134,19 +131,19 @@ def _of_t5(config: Any, side: Any, decodes: bool) -> Blueprint:
         names["cross_norm"] = "layer.1.layer_norm"
     first, farthest = side.block[0].layer[0].SelfAttention, config.relative_attention_max_distance
     count = config.relative_attention_num_buckets
-    buckets = first._relative_position_bucket(distances(farthest), not decodes, count, farthest)
+    buckets = first._relative_position_bucket(_distances(farthest), not decodes, count, farthest)
     others = {"distance_bias": first.relative_attention_bias(buckets).T}
     if decodes and config.model_type == "t5" and getattr(config, "scale_decoder_outputs", config.tie_word_embeddings):
         others["last_norm.weight"] = side.final_layer_norm.weight * config.d_model**-0.5
-    return Blueprint(design, layer_modules(side.block, names) | {"last_norm": side.final_layer_norm}, others)
+    return Blueprint(design, _layer_modules(side.block, names) | {"last_norm": side.final_layer_norm}, others)
 
 
-def distances(farthest: int) -> torch.Tensor:
+def _distances(farthest: int) -> torch.Tensor:
     """From a query to a key, for the table that attention.py reads. Beyond the farthest, the bias stays the same."""
     return torch.arange(-farthest - LANES, farthest + LANES + 1)
 
 
-def layer_modules(layers: Any, names: dict[str, str]) -> dict[str, Any]:
+def _layer_modules(layers: Any, names: dict[str, str]) -> dict[str, Any]:
     return {
         f"{at}.{name}": layer.get_submodule(path) for at, layer in enumerate(layers) for name, path in names.items()
     }

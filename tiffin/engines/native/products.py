@@ -39,11 +39,8 @@ def multiply(operation: Any, operands: Any, first: int, last: int, afterwards: i
         upcoming = weights.at + (panel + 1) % weights.rows * weights.stride
         if afterwards and unit == last - 1:
             upcoming = afterwards
-        own, pace, part = (
-            weights.at + panel * weights.stride,
-            -(-4 * min(stride, LANES) // tiles),
-            weights.width // tiles,
-        )
+        own = weights.at + panel * weights.stride
+        pace, part = -(-4 * min(stride, LANES) // tiles), weights.width // tiles  # each tile fetches a part of the next
         bias, scales = operands[operation.bias].at + column, operands[operation.scales].at + column
         height, taller = divmod(bottom - top, tiles)
         for tile in range(tiles):

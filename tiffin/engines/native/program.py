@@ -29,7 +29,7 @@ class Table(NamedTuple):
 
 class Program:
     def __init__(self, threads: int) -> None:
-        self.threads = threads
+        self._threads = threads
         self._written: list[dict[str, Any]] = []
         self._constants: list[Array] = []
         self._tables: dict[Table, int] = {}
@@ -41,7 +41,7 @@ class Program:
     def add(self, kind: int, **fields: Any) -> None:
         for name in fields.keys() & codes.OPERAND_FIELDS:
             fields[name] = self._number(fields[name])
-        if self._written and codes.GATHER != kind > codes.ATTEND < self._written[-1]["kind"]:
+        if self._written and _share_a_phase(self._written[-1]["kind"], kind):
             self._written[-1]["joins_next"] = True
         self._written.append({"kind": kind, **fields})
 
@@ -56,16 +56,9 @@ class Program:
             self.add(codes.QUANTIZE, out=x, x=given)
         last: dict[str, Any] = next((each for each in reversed(self._written) if each["kind"] == codes.PRODUCT), {})
         parts = {"weights": matrix.panels, "bias": matrix.bias, "scales": matrix.scales}
-        self.add(
-            codes.PRODUCT,
-            out=out.columns(0, padded(out.width)),
-            x=x,
-            variant=matrix.storage,
-            depth=steps,
-            adds=adds,
-            **parts,
-        )
-        last["upcoming"] = self._written[-1]["weights"]
+        out = out.columns(0, padded(out.width))
+        self.add(codes.PRODUCT, out=out, x=x, variant=matrix.storage, depth=steps, adds=adds, **parts)
+        last["upcoming"] = self._written[-1]["weights"]  # the product before ends by fetching them
 
     def run(self, **given: Array) -> None:
         """`x` is the input. Elements have four bytes, and rows that are written are padded to whole panels."""
@@ -76,7 +69,7 @@ class Program:
         found[:, 0] += self._starts
         found[:, 2] = np.where(self._widths, self._widths, found[:, 2])
         operands[self._numbers] = found
-        threads = self.threads if (len(given["x"]) + _READING_ROWS) * self._weights > _LONE_WORK else 1
+        threads = self._threads if (len(given["x"]) + _READING_ROWS) * self._weights > _LONE_WORK else 1
         counters = np.zeros((threads + 1, len(self._operations) + codes.COUNTER_PADDING), np.int32)
         shared = (self._operations, operands.view(codes.OPERAND)[:, 0], counters, threads)
         for thread in range(1, threads):  # one that comes too late finds no task, so none is waited for
@@ -120,6 +113,11 @@ class Program:
         if len(self._scratch.get(name, ())) <= rows * stride:
             self._scratch[name] = aligned((2 ** math.ceil(math.log2(rows + 1)) * stride,))
         return self._scratch[name].ctypes.data // 4, rows, stride, stride
+
+
+def _share_a_phase(first: int, second: int) -> bool:
+    """Whether a row may go on to the second operation before the others have finished the first."""
+    return first in codes.ROW_BY_ROW and second in codes.ROW_BY_ROW and second != codes.GATHER  # it reads other rows
 
 
 def _described(array: Array) -> tuple[int, int, int, int]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
+from tiffin.engines import probes
 from tiffin.engines.native import codes
 from tiffin.engines.native.blueprints import Blueprint, of_seq2seq
 from tiffin.engines.native.decoding import Decoding, Embed, Memorizer, Memory
@@ -68,9 +69,8 @@ class NativeSeq2Seq:
         for group in Sequences(lengths).groups():
             x, sequences = stack.rows(sum(lengths[group])), Sequences(lengths[group])
             np.concatenate(embedded[group], out=x[:, : stack.width])
-            for target, own in zip(
-                states[group], np.split(self._encoding.run(x, sequences), sequences.starts[1:]), strict=True
-            ):
+            encoded = np.split(self._encoding.run(x, sequences), sequences.starts[1:])
+            for target, own in zip(states[group], encoded, strict=True):
                 target[: len(own)] = own
         return BaseModelOutput(last_hidden_state=torch.from_numpy(states))
 
@@ -84,8 +84,9 @@ class NativeSeq2Seq:
         with self.searching():
             decoding = self.decoding(self._encode(source)[0], None, 1)
             decoding.read(target[:, :-1].numpy())
-            if not np.abs(decoding.read(target[:, -1:].numpy()) - wanted).max() <= tolerance * max(1, *np.abs(wanted)):
-                raise Unsupported("the native engine's logits differ from the model's own")
+            got = decoding.read(target[:, -1:].numpy())
+        if not probes.logits_agree(got, wanted, tolerance):
+            raise Unsupported("the native engine's logits differ from the model's own")
 
 
 class _Listener:

@@ -28,10 +28,8 @@ def require_native_encoder(source: ModelSource, recipe: Recipe) -> None:
         raise Unsupported(f"the native engine does not run {config.get('model_type') or 'such'} models")
     if source.base or recipe.class_name == "AutoModelForMaskedLM":
         raise Unsupported(f"the native engine does not run {'adapters' if source.base else 'fill-mask'}")
-    hidden, heads = (
-        config.get("hidden_size") or config.get("dim"),
-        config.get("num_attention_heads") or config.get("n_heads"),
-    )
+    hidden = config.get("hidden_size") or config.get("dim")
+    heads = config.get("num_attention_heads") or config.get("n_heads")
     if hidden and heads and hidden // heads % 16:
         raise Unsupported("the native engine lacks this model's head size")
 
