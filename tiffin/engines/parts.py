@@ -19,6 +19,5 @@ def load_part(source: ModelSource, name: str) -> Any:
     if source.settings.log_level != "DEBUG":
         transformers.logging.set_verbosity_error()
     class_name, *files = _CLASS_AND_FILES[name]
-    return getattr(transformers, class_name).from_pretrained(
-        source.folder_with(*files), **from_pretrained_options(source)
-    )
+    part_class = getattr(transformers, class_name)
+    return part_class.from_pretrained(source.folder_with(*files), **from_pretrained_options(source))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 
@@ -23,7 +23,7 @@ class Costs:
 # A CPU is saturated by a few hundred tokens, so padding is its main loss, and more would leave its caches.
 # A GPU is the other way round.
 CPU_COSTS = Costs(token_budget=512, pass_overhead=24, passes_per_round=8)
-PACKED_COSTS = Costs(token_budget=512, pass_overhead=24, passes_per_round=8, pads=False)
+PACKED_COSTS = replace(CPU_COSTS, pads=False)
 GPU_COSTS = Costs(token_budget=16384, pass_overhead=1024)
 
 
@@ -41,15 +41,13 @@ def fixed_costs(rows: int, own: Costs, length: int) -> Costs:
 
 def plan_batches(sizes: Sequence[int], keys: Sequence[Hashable], costs: Costs, max_items: int) -> list[list[int]]:
     """Groups item indices into passes, shortest first, at the least total of padded tokens and overhead."""
-    compatible, max_items = defaultdict(list), min(max_items, costs.fixed_rows or max_items)
+    max_items = min(max_items, costs.fixed_rows or max_items)
+    cuts = _cheapest_cuts if costs.pads else _fullest_cuts
+    compatible = defaultdict(list)
     for index in sorted(range(len(sizes)), key=sizes.__getitem__):
         compatible[keys[index]].append(index)
     batches = [
-        group[cut]
-        for group in compatible.values()
-        for cut in (_cheapest_cuts if costs.pads else _fullest_cuts)(
-            [sizes[index] for index in group], costs, max_items
-        )
+        group[cut] for group in compatible.values() for cut in cuts([sizes[index] for index in group], costs, max_items)
     ]
     return sorted(batches, key=lambda batch: sizes[batch[-1]])
 

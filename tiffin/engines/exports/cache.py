@@ -29,15 +29,7 @@ NAMES: dict[Kind, str] = {"tensors": "native", "onnx": "ONNX"}
 EXPORT_TIMEOUT_SECONDS = 900
 VERDICT = "verdict.json"
 BAKED_CACHE = ".tiffin"  # in a model's folder, which may be read-only
-LIBRARIES = (
-    "onnx",
-    "onnxruntime",
-    "onnxscript",
-    "sentence-transformers",
-    "tokenizers",
-    "torch",
-    "transformers",
-)
+LIBRARIES = ("onnx", "onnxruntime", "onnxscript", "sentence-transformers", "tokenizers", "torch", "transformers")
 
 
 class NoExport(Exception):

@@ -42,9 +42,8 @@ def _verdict(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> d
             write = partial(write_checked, load_pipeline(source, "image-classification"))
         else:
             # Eager attention exports as plain matrix products, which the fusions recognise.
-            write = partial(
-                _write_encoder, open_torch(source, recipe, "eager" if kind == "onnx" else None), recipe, kind
-            )
+            encoder = open_torch(source, recipe, "eager" if kind == "onnx" else None)
+            write = partial(_write_encoder, encoder, recipe, kind)
     except Exception as error:
         logger.exception("The load failed")
         return {"load_error": load_failure(source.settings.model_name, error)}

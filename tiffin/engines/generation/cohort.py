@@ -12,8 +12,8 @@ from tiffin.engines.generation.batcher import Floats, Sequence
 
 # Some models keep these on their modules from one token to the next.
 _MODULE_STATE = ("rope_deltas", "conv1d_state", "recurrent_states")
-# A processor's tensors with an entry for each token, and their value for written text.
-PER_TOKEN = {"token_type_ids": 0, "mm_token_type_ids": 0}
+# A processor's tensors with an entry for each token, which is 0 for written text.
+PER_TOKEN = {"token_type_ids", "mm_token_type_ids"}
 
 
 def state_holders(model: Any) -> list[tuple[Any, str]]:
@@ -89,9 +89,9 @@ class Cohort:
                 "input_ids": torch.tensor([[self._filler] * missing + member.tokens]),
                 "attention_mask": torch.tensor([[0] * missing + [1] * len(member.tokens)]),
             }
-            for name in PER_TOKEN.keys() & row.keys():
+            for name in PER_TOKEN & row.keys():
                 written = len(member.tokens) - row[name].shape[1]
-                row[name] = torch.nn.functional.pad(row[name], (missing, written), value=PER_TOKEN[name])
+                row[name] = torch.nn.functional.pad(row[name], (missing, written))
             rows.append(row)
         joined = {name: torch.cat([row[name] for row in rows]).to(self._model.device) for name in rows[0]}
         return {name: each.to(self._model.dtype) if each.is_floating_point() else each for name, each in joined.items()}

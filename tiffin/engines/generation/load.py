@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from safetensors import safe_open
 
 from tiffin.engines import probes
@@ -18,10 +17,10 @@ from tiffin.engines.generation.memory import cache_blocks
 from tiffin.engines.generation.paged import Network, PagedBatcher
 from tiffin.engines.generation.scheduler import Scheduler
 from tiffin.engines.generation.slots import SlotBatcher
-from tiffin.engines.model import ModelSource, from_pretrained_options
+from tiffin.engines.model import ModelSource
 from tiffin.engines.native.design import Unsupported
 from tiffin.engines.native.support import prepare_kernels
-from tiffin.engines.torch.pretrained import load_model, loading
+from tiffin.engines.torch.pretrained import load_config, load_model
 from tiffin.errors import StartupError, one_line
 
 logger = logging.getLogger(__name__)
@@ -52,10 +51,7 @@ class Path:
 def load_causal_model(source: ModelSource) -> Path:
     if source.settings.tiffin_engine == "onnx":
         raise StartupError("TIFFIN_ENGINE=onnx is not for language models; use auto or torch")
-    with loading(source):
-        config = transformers.AutoConfig.from_pretrained(
-            source.folder_with("config.json"), **from_pretrained_options(source)
-        )
+    config = load_config(source)
     if source.static_shape:
         return _compiled_path(source, config)
     if obstacle := _paging_obstacle(source, config):
@@ -89,7 +85,8 @@ def general_path(source: ModelSource, model: Any, reason: str) -> Path:
     capacity, context = _sizes(source, model)
     filler = getattr(model.generation_config, "pad_token_id", None) or 0
     batcher = GeneralBatcher(model, max(filler, 0), capacity, context, source.settings.tiffin_max_batch_size)
-    for batcher.sharing, lengths in (("any", (12, 5)), ("equal", (5, 5)), ("none", ())):
+    for sharing, lengths in (("any", (12, 5)), ("equal", (5, 5)), ("none", ())):
+        batcher.sharing = sharing
         try:
             _check(batcher, model, lengths)
             break

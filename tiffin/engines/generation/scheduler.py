@@ -71,9 +71,8 @@ class Scheduler:
         self._release((self._running if sequence in self._running else self._waiting).pop(sequence))
 
     def load(self) -> Load:
-        return Load(
-            len(self._running), len(self._waiting), 1 - self._pool.available / self._pool.size, self._preemptions
-        )
+        used = 1 - self._pool.available / self._pool.size
+        return Load(len(self._running), len(self._waiting), used, self._preemptions)
 
     def plan(self) -> list[Chunk]:
         """One token of each sequence that is being written, and a budget's worth of prompts."""

@@ -43,7 +43,8 @@ class SlotBatcher:
             if length > 1:  # the model takes a lone token for a later one, so it goes with the others
                 rows = self._forward([newcomer.tokens], [list(range(length))], [slot])
                 logits, tokens = [Logits(newcomer, length - 1, rows)], length
-        due = {slot: each for slot, each in enumerate(self._slots) if each and not (logits and each is logits[0][0])}
+        served = logits[0].sequence if logits else None
+        due = {slot: each for slot, each in enumerate(self._slots) if each and each is not served}
         if due:
             # All rows, in order. The newcomer writes its last token again, and an empty row a cache that nobody reads.
             ids = [[each.tokens[-1] if each else 0] for each in self._slots]

@@ -18,6 +18,10 @@ _OPENER = re.compile("|".join(map(re.escape, _OPENERS)))
 _NAMED = re.compile(r"([\w.-]+)\[ARGS\]\s*")
 
 
+def _past(pattern: re.Pattern[str], text: str) -> str:
+    return text[found.end() :] if (found := pattern.match(text)) else text
+
+
 class ToolCallReader:
     """Lets text through until a call may have begun. The rest is read at the end, and is text if it is no call."""
 
@@ -45,8 +49,8 @@ class ToolCallReader:
         calls: list[ToolCall] = []
         rest, texts = self._held, []
         while rest:
-            if found := self._leading_calls(rest[_BETWEEN.match(rest).end() :]):  # type: ignore[union-attr]
-                calls, rest = calls + found[0], found[1][_AFTER.match(found[1]).end() :]  # type: ignore[union-attr]
+            if found := self._leading_calls(_past(_BETWEEN, rest)):
+                calls, rest = calls + found[0], _past(_AFTER, found[1])
             else:
                 end = following.start() if (following := _OPENER.search(rest, 1)) else len(rest)
                 texts.append(rest[:end])

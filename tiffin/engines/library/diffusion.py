@@ -22,9 +22,8 @@ def load_diffusion(source: ModelSource) -> Any:
     }
     if settings.hf_device_map and source.device != "cpu":
         options["device_map"] = "balanced"  # the only map that diffusers' pipelines take
-    auto = (
-        diffusers.AutoPipelineForText2Image if source.task == "text-to-image" else diffusers.AutoPipelineForImage2Image
-    )
+    from_text = source.task == "text-to-image"
+    auto = diffusers.AutoPipelineForText2Image if from_text else diffusers.AutoPipelineForImage2Image
     with loading(source):
         try:
             pipeline = auto.from_pretrained(source.folder, **options)

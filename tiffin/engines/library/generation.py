@@ -51,9 +51,8 @@ class GenerationSharing(Sharing):
         room = self._limit(call) - (output.shape[1] - self._prompt_length(call))
         if room <= 0 and self._setting(call, "forced_eos_token_id") is not None:
             return True
-        return (
-            room <= 1 and not torch.isin(output[:, -1].cpu(), self._ends(call)).all()
-        )  # BLIP drops a prompt's last token
+        # One place may be left, because BLIP drops a prompt's last token.
+        return room <= 1 and not torch.isin(output[:, -1].cpu(), self._ends(call)).all()
 
     def _setting(self, call: Call, name: str) -> Any:
         value = call.arguments.get(name)
@@ -62,13 +61,8 @@ class GenerationSharing(Sharing):
 
     def _ends(self, call: Call) -> torch.Tensor:
         """The tokens that end a row or fill it up."""
-        ends = self._setting(call, "eos_token_id")
-        ends = [
-            *(ends if isinstance(ends, list) else [ends]),
-            self._setting(call, "pad_token_id"),
-            *self._tokenizer_ends,
-        ]
-        return torch.tensor([token for token in ends if token is not None], dtype=torch.long)
+        own = [*search.listed(self._setting(call, "eos_token_id")), self._setting(call, "pad_token_id")]
+        return torch.tensor([token for token in own + self._tokenizer_ends if token is not None], dtype=torch.long)
 
     def _prompt_length(self, call: Call) -> int:
         prompt = call.arguments.get("input_ids" if self._echoes_prompt else "decoder_input_ids")

@@ -39,6 +39,11 @@ def is_off(name: str, value: Any) -> bool:
     return bool(value == (1 if name.endswith(("repetition_penalty", "groups", "scale")) else 0))
 
 
+def listed(ids: int | list[int] | None) -> list[int]:
+    """A setting such as `eos_token_id` may be any of these."""
+    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+
+
 class _TorchDecoder:
     """The rows that are still being written."""
 
@@ -105,8 +110,7 @@ def searcher(native: "NativeSeq2Seq | None") -> Callable[..., torch.Tensor]:
 
 
 def _search(decoder: _Decoder, logits_processor: Any, generation_config: Any) -> torch.Tensor:
-    ends = generation_config.eos_token_id
-    ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+    ends = listed(generation_config.eos_token_id)
     logits_processor = LogitsProcessorList(map(_quicker, logits_processor))
     run = _beams if generation_config.num_beams > 1 else _greedy
     rows = run(decoder, logits_processor, generation_config, ends)

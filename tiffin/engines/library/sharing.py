@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,6 +34,13 @@ def text_padding(tokenizer: Any, cropped: tuple[str, ...] = (), left: bool = Fal
     return Padding({"input_ids": tokenizer.pad_token_id or 0, **fillers}, left, cropped)
 
 
+class _Kind(NamedTuple):
+    """Of a shared pass."""
+
+    method: str
+    padded: bool
+
+
 class Sharing:
     """The first shared pass of each kind is checked against lone ones. A model that fails shares less from then on."""
 
@@ -44,7 +51,7 @@ class Sharing:
         self.level = "any" if padding else "equal"
         self.positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
         self._input_positions = getattr(model.config, "max_encoder_position_embeddings", self.positions)
-        self._proven: set[tuple[str, bool]] = set()
+        self._proven: set[_Kind] = set()
         self._tolerance = 5e-2 if is_half_precision(model) else 1e-3
 
     def key(self, call: Call) -> Hashable:
@@ -93,10 +100,10 @@ class Sharing:
             if len(groups) > 1:  # the level has fallen since
                 outputs = {c: out for group in groups.values() for c, out in zip(group, self.run(group), strict=True)}
                 return [outputs[call] for call in calls]
-            kind = (calls[0].method, len({self._length(call) for call in calls}) > 1)
+            kind = _Kind(calls[0].method, padded=len({self._length(call) for call in calls}) > 1)
             return self._together(calls) if kind in self._proven else self._checked(calls, kind)
 
-    def _checked(self, calls: Sequence[Call], kind: tuple[str, bool]) -> list[Any]:
+    def _checked(self, calls: Sequence[Call], kind: _Kind) -> list[Any]:
         try:
             outputs = self._together(calls)
         except Exception as error:
@@ -115,14 +122,15 @@ class Sharing:
         self._share_less(kind)
         return self.run(calls)
 
-    def _share_less(self, kind: tuple[str, bool]) -> None:
-        self.level = "equal" if kind[1] else "none"
-        who = "only inputs of equal shape" if kind[1] else "no two inputs"
+    def _share_less(self, kind: _Kind) -> None:
+        self.level = "equal" if kind.padded else "none"
+        who = "only inputs of equal shape" if kind.padded else "no two inputs"
         logger.warning("This model's answers depend on its batch, so %s will share a pass", who)
 
     def _agree(self, one: Any, other: Any) -> bool:
         if isinstance(one, torch.Tensor):
-            return one.shape == other.shape and torch.allclose(one, other, self._tolerance, self._tolerance, True)
+            tolerance = self._tolerance
+            return one.shape == other.shape and torch.allclose(one, other, tolerance, tolerance, equal_nan=True)
         if isinstance(one, Mapping):  # the outputs of a model's parts are not read, and keep their padding
             return all(isinstance(each, Mapping) or self._agree(each, other[name]) for name, each in one.items())
         return all(map(self._agree, one, other)) if isinstance(one, list | tuple) else True
@@ -158,7 +166,7 @@ class Sharing:
         return self.methods[call.method](**call.arguments)
 
     def _split(self, output: Any, calls: Sequence[Call]) -> list[Any]:
-        return split_rows(output, [_rows(call) for call in calls])
+        return _split_rows(output, [_rows(call) for call in calls])
 
     def _own(self, call: Call, output: Any, padded_by: int) -> Any:
         """Takes the padding out of a call's rows."""
@@ -177,15 +185,15 @@ class DualSharing(Sharing):
         return [type(output)(**{name: block[row : row + 1]}) for row, block in enumerate(blocks)]
 
 
-def split_rows(output: Any, rows: list[int]) -> list[Any]:
+def _split_rows(output: Any, rows: list[int]) -> list[Any]:
     if isinstance(output, torch.Tensor) and output.ndim and len(output) % sum(rows) == 0:
         return list(output.split([count * len(output) // sum(rows) for count in rows]))
     if isinstance(output, Mapping) and output:
-        members = zip(*(split_rows(member, rows) for member in output.values()), strict=True)
+        members = zip(*(_split_rows(member, rows) for member in output.values()), strict=True)
         rebuild: Any = type(output)
         return [rebuild(**dict(zip(output, own, strict=True))) for own in members]
     if isinstance(output, list | tuple) and output:
-        return [type(output)(own) for own in zip(*(split_rows(member, rows) for member in output), strict=True)]
+        return [type(output)(own) for own in zip(*(_split_rows(member, rows) for member in output), strict=True)]
     return [output] * len(rows)
 
 

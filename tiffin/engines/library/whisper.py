@@ -38,16 +38,15 @@ class Whisper:
         mask = torch.cat([each["attention_mask"] for each in windows]).to(model.device)
         if prompt := options.pop("prompt", None):
             marker, *ids = self._tokenizer.get_prompt_ids(prompt).tolist()
-            options["prompt_ids"] = torch.tensor([marker, *ids[-(model.config.max_target_positions // 2 - 1) :]])
-            options["prompt_ids"] = options["prompt_ids"].to(model.device)
+            most = model.config.max_target_positions // 2 - 1
+            options["prompt_ids"] = torch.tensor([marker, *ids[-most:]], device=model.device)
         room = model.config.max_target_positions - _START_TOKENS - len(options.get("prompt_ids", ()))
-        limit = options["max_new_tokens"] = min(
-            options.get("max_new_tokens") or options.get("max_length") or room, room
-        )
-        options.pop("max_length", None)
+        max_length = options.pop("max_length", None)
+        limit = options["max_new_tokens"] = min(options.get("max_new_tokens") or max_length or room, room)
 
         is_plain = "temperature" not in options and all(self._is_off(options, name) for name in _LIBRARY_OPTIONS)
-        if native := self.tuned.native if is_plain else None:
+        native = self.tuned.native if is_plain else None
+        if native:
             options["custom_generate"] = searcher(native)
         with self._encoding_once(), native.searching() if native else nullcontext():
             languages = self._languages(features, options.pop("language", None), native)
@@ -86,11 +85,8 @@ class Whisper:
     def _scores(self, encoded: torch.Tensor, result: dict[str, Any], task: str) -> dict[str, float]:
         """The decoder reads its own transcript once more, which costs one step."""
         start = ["<|startoftranscript|>", *([result["language"], f"<|{task}|>"] if self.multilingual else [])]
-        ids = [
-            *self._tokenizer.convert_tokens_to_ids(start),
-            *result["tokens"][0].tolist(),
-            self._settings.eos_token_id,
-        ]
+        transcript = [*result["tokens"][0].tolist(), self._settings.eos_token_id]
+        ids = self._tokenizer.convert_tokens_to_ids(start) + transcript
         tokens = torch.tensor(ids[: self._model.config.max_target_positions], device=encoded.device)
         logits = self._model(encoder_outputs=(encoded,), decoder_input_ids=tokens[None, :-1]).logits[0].float()
         log_probabilities = logits.log_softmax(-1)

@@ -9,12 +9,12 @@ import torch
 from tiffin.engines import probes
 from tiffin.engines.encoder import Encoder, run_apart
 from tiffin.engines.layouts import read_layout
-from tiffin.engines.model import Facts, ModelSource, Recipe, from_pretrained_options
+from tiffin.engines.model import Facts, ModelSource, Recipe
 from tiffin.engines.neuron.choice import is_compiled
-from tiffin.engines.neuron.traced import Tensors, hollow_model, open_traced
+from tiffin.engines.neuron.traced import hollow_model, open_traced
 from tiffin.engines.parts import load_part
-from tiffin.engines.torch.network import Network, torch_encoder
-from tiffin.engines.torch.pretrained import load_model
+from tiffin.engines.torch.network import Network, Tensors, torch_encoder
+from tiffin.engines.torch.pretrained import load_config, load_model
 from tiffin.errors import StartupError
 from tiffin.hub.files import read_json
 
@@ -40,14 +40,14 @@ def open_compiled_sentence_model(source: ModelSource, recipe: Recipe) -> Encoder
 
 
 def _embedder(source: ModelSource) -> Network:
-    from transformers import AutoConfig, AutoModel
+    from transformers import AutoModel
 
     name = source.settings.model_name
     if any(read_json(path, {}).get("include_prompt") is False for path in source.folder.glob("*/config.json")):
         raise StartupError(f"the pooling of {name} skips the prompt, which Inferentia cannot; HF_DEVICE=cpu can")
     if is_compiled(source.folder) and not (source.folder / "config_sentence_transformers.json").is_file():
         logger.warning("If %s had prompts, copy its config_sentence_transformers.json beside the compiled model", name)
-    config = AutoConfig.from_pretrained(source.folder, **from_pretrained_options(source))
+    config = load_config(source)
     if not is_compiled(source.folder) or str(config.neuron.get("model_type")).endswith("transformer"):
         run = open_traced(source, "NeuronSentenceTransformers", "feature-extraction", "sentence_transformers")
         return Network(hollow_model(AutoModel, config), lambda _, inputs: run(inputs)["sentence_embedding"])

@@ -10,9 +10,8 @@ from tiffin.engines.model import ModelSource
 from tiffin.engines.neuron.cache import compiled_once, instance_type, optimum
 from tiffin.engines.neuron.choice import is_compiled
 from tiffin.engines.parts import load_part
+from tiffin.engines.torch.network import Tensors
 from tiffin.errors import BadInput, StartupError
-
-Tensors = dict[str, torch.Tensor]
 
 # By transformers' class: the ending of optimum-neuron's, its name for the task, and whether the output is per token.
 _KINDS = {

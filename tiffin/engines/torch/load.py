@@ -8,11 +8,9 @@ from tiffin.engines.encoder import Encoder
 from tiffin.engines.layouts import max_tokens, read_layout, require_vocabulary
 from tiffin.engines.model import Facts, ModelSource, Recipe
 from tiffin.engines.parts import load_part
-from tiffin.engines.torch.network import Network, torch_encoder
+from tiffin.engines.torch.network import Network, Tensors, torch_encoder
 from tiffin.engines.torch.pretrained import load_model, loading, untrusted
 from tiffin.hub.files import has_remote_modules
-
-Inputs = dict[str, torch.Tensor]
 
 
 def open_torch(source: ModelSource, recipe: Recipe, attention: str | None = None) -> Encoder:
@@ -54,22 +52,22 @@ def _open_transformers(source: ModelSource, recipe: Recipe, attention: str | Non
     return torch_encoder(network, tokenizer, read_layout(model, tokenizer, limit), facts)
 
 
-def _first_output(model: Any, inputs: Inputs) -> torch.Tensor:
+def _first_output(model: Any, inputs: Tensors) -> torch.Tensor:
     return model(**inputs)[0]
 
 
-def _last_end_token(model: Any, inputs: Inputs) -> torch.Tensor:
+def _last_end_token(model: Any, inputs: Tensors) -> torch.Tensor:
     """BART's own way to find it cannot be exported, and refuses a batch in which one text spells out </s>."""
     states = model.model(**inputs)[0]
     last = (inputs["input_ids"] == model.config.eos_token_id).long().cumsum(1).argmax(1).to(states.device)
     return model.classification_head(states.gather(1, last[:, None, None].expand(-1, 1, states.shape[-1]))[:, 0])
 
 
-def _starts_and_ends(model: Any, inputs: Inputs) -> torch.Tensor:
+def _starts_and_ends(model: Any, inputs: Tensors) -> torch.Tensor:
     return torch.stack(model(**inputs)[:2], dim=-1)
 
 
-def _marked_token(model: Any, inputs: Inputs) -> torch.Tensor:
+def _marked_token(model: Any, inputs: Tensors) -> torch.Tensor:
     """The logits where the attention mask is highest. For the other tokens they would be a third of the work."""
     mask = inputs["attention_mask"]
     narrowed = []

@@ -13,20 +13,19 @@ from tiffin.engines.layouts import fastest_split
 from tiffin.engines.model import Facts
 from tiffin.engines.tokens import Layout, Text, Tokenizer
 
+Tensors = dict[str, torch.Tensor]
+
 
 class Network(torch.nn.Module):
     """Everything from padded token ids to one output tensor, so that all of it can be exported."""
 
-    def __init__(self, model: Any, call: Callable[[Any, dict[str, torch.Tensor]], torch.Tensor]) -> None:
+    def __init__(self, model: Any, call: Callable[[Any, Tensors], torch.Tensor]) -> None:
         super().__init__()
         self.model = model
         self._call = call
 
     def forward(
-        self,
-        input_ids: torch.Tensor,
-        attention_mask: torch.Tensor,
-        token_type_ids: torch.Tensor | None = None,
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
     ) -> torch.Tensor:
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
         if token_type_ids is not None:

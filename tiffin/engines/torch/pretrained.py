@@ -39,13 +39,19 @@ def loading(source: ModelSource) -> Iterator[None]:
         raise
 
 
+def load_config(source: ModelSource) -> Any:
+    folder = source.folder_with("config.json")
+    with loading(source):
+        return transformers.AutoConfig.from_pretrained(folder, **from_pretrained_options(source))
+
+
 def load_model(
     source: ModelSource, class_names: Sequence[str], attention: str | None = None, dtype: str | None = None
 ) -> Any:
     """With the first of the classes that knows the model's type. Its `unloaded` names the weights it lacks."""
+    config = load_config(source)
     options = from_pretrained_options(source)
     with loading(source):
-        config = transformers.AutoConfig.from_pretrained(source.folder_with("config.json"), **options)
         if source.static_shape:
             return traced_model(source, _model_class(source, config, class_names), config)
         adapter = _adapter_weights(source)
@@ -104,11 +110,8 @@ def load_pipeline(source: ModelSource, task: str) -> Any:
     """Built from its parts, because transformers' own factory would take a model with a head of random numbers."""
     _, entry, _ = transformers.pipelines.check_task(task)
     kind = pkgutil.resolve_name(entry["impl"]) if isinstance(entry["impl"], str) else entry["impl"]
+    model = load_model(source, [*(each.__name__ for each in entry["pt"]), *_own_class(load_config(source), task)])
     with loading(source):
-        config = transformers.AutoConfig.from_pretrained(
-            source.folder_with("config.json"), **from_pretrained_options(source)
-        )
-        model = load_model(source, [*(each.__name__ for each in entry["pt"]), *_own_class(config, task)])
         parts = {}
         for name in _PARTS:
             needed = getattr(kind, f"_load_{name}", False)  # None is "if it has one"

@@ -17,6 +17,7 @@ from tiffin.engines.model import Facts, ModelSource, Recipe, from_pretrained_opt
 from tiffin.engines.tokens import MAX_CHARACTERS_READ, Text, TokenOptions, too_long
 from tiffin.engines.torch.network import (
     Network,
+    Tensors,
     TorchEncoder,
     is_half_precision,
     settle_sharing,
@@ -54,11 +55,7 @@ class LibraryEncoder:
 
     def run(self, batch: Sequence[tuple[Text, str]]) -> list[Floats]:
         texts, prompt = [text for text, _ in batch], batch[0][1]
-        options: dict[str, Any] = {
-            "batch_size": len(texts),
-            "show_progress_bar": False,
-            "convert_to_tensor": True,
-        }
+        options: dict[str, Any] = {"batch_size": len(texts), "show_progress_bar": False, "convert_to_tensor": True}
         if prompt or self.facts.default_prompt:
             options["prompt"] = prompt
         if _ranks(self.model):
@@ -112,9 +109,8 @@ def open_sentence_model(source: ModelSource, recipe: Recipe, attention: str | No
     try:
         encoder = _token_path(model, reference.facts)
         for options in (TokenOptions(), TokenOptions(prompt="Topic: " if hasattr(model, "prompts") else "")):
-            if not probes.agree(
-                run_apart(encoder, texts, options), run_apart(reference, texts, options), half_precision
-            ):
+            got, wanted = run_apart(encoder, texts, options), run_apart(reference, texts, options)
+            if not probes.agree(got, wanted, half_precision):
                 raise ValueError("its answers differ from the library's")
     except Exception as error:  # static embeddings, routers, chat templates, pooling that skips the prompt
         logger.debug("The token path does not fit this model: %r", error)
@@ -154,11 +150,11 @@ def _ranks(model: Any) -> bool:
     return isinstance(model, sentence_transformers.CrossEncoder)
 
 
-def _embed(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+def _embed(model: Any, inputs: Tensors) -> torch.Tensor:
     return model(inputs)["sentence_embedding"]
 
 
-def _rank(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+def _rank(model: Any, inputs: Tensors) -> torch.Tensor:
     # Before version 5.4, a cross-encoder was a bare transformers model rather than a chain of modules.
     logits = model(inputs)["scores"] if isinstance(model, torch.nn.Sequential) else model.model(**inputs).logits
     return _with_scores(model, logits.reshape(logits.shape[0], -1))
