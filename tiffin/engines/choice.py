@@ -20,8 +20,8 @@ Opened = TypeVar("Opened")
 
 def open_encoder(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | None]:
     """The encoder and, unless the native engine runs it, the reason. Each engine's import is paid only if it serves."""
-    not_native = "TIFFIN_ENGINE=onnx"
-    if source.settings.tiffin_engine == "auto" and not source.static_shape and not reason_for_torch(source):
+    not_native = reason_against_native(source)
+    if not not_native and not source.static_shape:
         try:
             require_native_encoder(source, recipe)
             prepare_kernels(source)
@@ -49,7 +49,7 @@ def open_onnx(
     """The opened export, or the reason why torch must serve."""
     if source.static_shape:
         return None, None
-    reason = reason_for_torch(source)
+    reason = _reason_for_torch(source)
     if reason is None:
         try:
             return _opened(source, recipe, "onnx", opener), None
@@ -69,7 +69,12 @@ def _opened(source: ModelSource, recipe: Recipe, kind: Kind, opener: Callable[[P
             raise NoExport(f"the export is damaged ({one_line(error, 200)}); delete {folder}") from None
 
 
-def reason_for_torch(source: ModelSource) -> str | None:
+def reason_against_native(source: ModelSource) -> str | None:
+    """Whatever the model's architecture."""
+    return _reason_for_torch(source) or ("TIFFIN_ENGINE=onnx" if source.settings.tiffin_engine == "onnx" else None)
+
+
+def _reason_for_torch(source: ModelSource) -> str | None:
     settings = source.settings
     if settings.tiffin_engine == "torch":
         return "TIFFIN_ENGINE=torch"

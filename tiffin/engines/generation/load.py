@@ -56,9 +56,7 @@ def load_causal_model(source: ModelSource) -> Path:
         return _compiled_path(source, config)
     if obstacle := _paging_obstacle(source, config):
         return general_path(source, load_model(source, _CLASSES), obstacle)
-    reason = None
-    if source.device == "cpu":
-        reason = "TIFFIN_ENGINE=torch" if source.settings.tiffin_engine == "torch" else native_obstacle(source, config)
+    reason = native_obstacle(source, config) if source.device == "cpu" else None
     if source.device == "cpu" and not reason:
         model = load_model(source, _CLASSES, dtype=_stored_dtype(source))
         try:
@@ -134,6 +132,9 @@ def _sizes(source: ModelSource, model: Any) -> tuple[int, int]:
 
 
 def native_obstacle(source: ModelSource, config: Any) -> str | None:
+    """Of a model that could be paged on a CPU. Unlike an encoder's, its tokenizer may have remote code."""
+    if source.settings.tiffin_engine == "torch":
+        return "TIFFIN_ENGINE=torch"
     if config.model_type not in _NATIVE_TYPES or not getattr(config, "scale_attn_weights", True):
         return f"there is no native step for {config.model_type} models"
     try:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from tiffin.engines.choice import reason_for_torch
+from tiffin.engines.choice import reason_against_native
 from tiffin.engines.model import ModelSource
 from tiffin.engines.native.design import Unsupported
 from tiffin.engines.native.support import prepare_kernels
@@ -34,10 +34,8 @@ def tune(model: Any, source: ModelSource | None) -> Tuned:
     try:
         if not source:
             raise Unsupported("the native engine does not run this task")
-        if reason := reason_for_torch(source):
+        if reason := reason_against_native(source):
             raise Unsupported(reason)
-        if source.settings.tiffin_engine != "auto":
-            raise Unsupported(f"TIFFIN_ENGINE={source.settings.tiffin_engine}")
         if model.config.model_type not in NATIVE_TYPES:
             raise Unsupported(f"the native engine does not run {model.config.model_type} models")
         prepare_kernels(source)
