@@ -4,6 +4,7 @@ import pickle
 import resource
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -76,6 +77,17 @@ def test_sentence_models(tmp_path, pooling):
     modules = [words, models.Pooling(48, pooling), models.Dense(48, 12), models.Normalize()]
     (reference := SentenceTransformer(modules=modules, device="cpu")).save(str(tmp_path / "model"))
     assert native(tmp_path / "model").ask(INPUTS) == close_to({"embeddings": reference.encode(INPUTS)}, 1e-4)
+
+
+def test_a_model_that_only_its_library_can_run_is_exported_once(tmp_path, monkeypatch):
+    words = models.Transformer(saved(tmp_path / "base", "BertModel"))
+    modules = [words, models.Pooling(48, "mean", include_prompt=False)]
+    SentenceTransformer(modules=modules, device="cpu").save(str(tmp_path / "model"))
+    monkeypatch.setattr(cache, "_run_exporter", exporter := Mock(wraps=main._verdict))
+    for _ in range(2):
+        info = Loaded(tmp_path / "model", tiffin_cache_dir=tmp_path / "cache").info
+        assert info["engine"] == "torch" and "only sentence-transformers itself" in info["engine_reason"]
+        assert exporter.call_count == 1
 
 
 @pytest.mark.parametrize("labels", [1, 3])

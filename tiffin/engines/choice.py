@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tiffin.engines.encoder import Encoder
-from tiffin.engines.exports.cache import Kind, NoExport, exported
+from tiffin.engines.exports.cache import Kind, NoExport, NoExportOfAnyKind, exported
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.engines.native.design import Unsupported
 from tiffin.engines.native.support import prepare_kernels, require_native_encoder
@@ -29,18 +29,22 @@ def open_encoder(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | No
             from tiffin.engines.native.encoder import open_native
 
             return _opened(source, recipe, "tensors", open_native), None
+        except NoExportOfAnyKind as error:
+            logger.info("Serving with torch: %s", error)
+            return _open_torch(source, recipe), str(error)
         except (Unsupported, NoExport) as error:
             not_native = str(error)
 
     from tiffin.engines.onnx.session import open_export
 
     encoder, reason = open_onnx(source, recipe, open_export)
-    if encoder:
-        return encoder, not_native
+    return (encoder, not_native) if encoder else (_open_torch(source, recipe), reason)
 
+
+def _open_torch(source: ModelSource, recipe: Recipe) -> Encoder:
     from tiffin.engines.torch.load import open_torch
 
-    return open_torch(source, recipe), reason
+    return open_torch(source, recipe)
 
 
 def open_onnx(

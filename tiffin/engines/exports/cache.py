@@ -30,10 +30,15 @@ EXPORT_TIMEOUT_SECONDS = 900
 VERDICT = "verdict.json"
 BAKED_CACHE = ".tiffin"  # in a model's folder, which may be read-only
 LIBRARIES = ("onnx", "onnxruntime", "onnxscript", "sentence-transformers", "tokenizers", "torch", "transformers")
+LIBRARY_ONLY = "only sentence-transformers itself can run this model's modules"
 
 
 class NoExport(Exception):
     """Says why an engine cannot serve this model."""
+
+
+class NoExportOfAnyKind(NoExport):
+    """Another kind would fail in the same way."""
 
 
 @contextmanager
@@ -54,7 +59,8 @@ def exported(source: ModelSource, recipe: Recipe, kind: Kind) -> Iterator[Path]:
                 except OSError as second:
                     raise NoExport(f"there is nowhere to write an export: {second}") from None
         if failure := json.loads((folder / VERDICT).read_text()).get("failure"):
-            raise NoExport(f"{failure} (delete {folder} to try again)")
+            error_class = NoExportOfAnyKind if failure == LIBRARY_ONLY else NoExport
+            raise error_class(f"{failure} (delete {folder} to try again)")
         yield folder
 
 

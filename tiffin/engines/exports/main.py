@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tiffin.engines import probes
 from tiffin.engines.encoder import Encoder, run_apart, run_together
-from tiffin.engines.exports.cache import NAMES, VERDICT, Kind, NoExport
+from tiffin.engines.exports.cache import LIBRARY_ONLY, NAMES, VERDICT, Kind, NoExport
 from tiffin.engines.exports.texts import write_text_side
 from tiffin.engines.model import IMAGE_CLASSIFIER, ModelSource, Recipe
 from tiffin.engines.native.design import Unsupported
@@ -60,7 +60,7 @@ def _verdict(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> d
 
 def _write_encoder(encoder: Encoder, recipe: Recipe, kind: Kind, source: ModelSource, folder: Path) -> str:
     if not isinstance(encoder, TorchEncoder):
-        raise NoExport("only sentence-transformers itself can run this model's modules")
+        raise NoExport(LIBRARY_ONLY)
     if kind == "onnx" and encoder.facts.max_tokens > _MAX_ONNX_TOKENS:
         raise NoExport(f"the model takes inputs of more than {_MAX_ONNX_TOKENS} tokens")
     write_text_side(encoder, encoder.library_tokenizer, folder)
