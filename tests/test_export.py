@@ -67,9 +67,10 @@ def test_an_unwritable_cache_still_gives_the_tuned_path(tiny_classifier, tmp_pat
     assert model.ask("fine") == close_to(Loaded(tiny_classifier, tiffin_engine="torch").ask("fine"))
 
 
-def test_a_damaged_export_falls_back_to_torch(tiny_classifier, tmp_path, exports):
+@pytest.mark.parametrize("name", ["model.onnx", cache.VERDICT])
+def test_a_damaged_export_falls_back_to_torch(tiny_classifier, tmp_path, exports, name):
     Loaded(tiny_classifier, tiffin_cache_dir=tmp_path)
-    next(tmp_path.rglob("model.onnx")).write_bytes(b"half")
+    next(tmp_path.rglob(name)).write_bytes(b"half")
     info = Loaded(tiny_classifier, tiffin_cache_dir=tmp_path).info
     assert info["engine"] == "torch"
     assert "damaged" in info["engine_reason"]

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from tiffin.engines.encoder import Encoder
-from tiffin.engines.exports.cache import Kind, NoExport, NoExportOfAnyKind, exported
+from tiffin.engines.exports.cache import Kind, NoExport, NoExportOfAnyKind, damaged, exported
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.engines.native.design import Unsupported
 from tiffin.engines.native.support import prepare_kernels, require_native_encoder
-from tiffin.errors import StartupError, one_line
+from tiffin.errors import StartupError
 from tiffin.hub.files import has_remote_code
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def _opened(source: ModelSource, recipe: Recipe, kind: Kind, opener: Callable[[P
         try:
             return opener(folder, source)
         except Exception as error:
-            raise NoExport(f"the export is damaged ({one_line(error, 200)}); delete {folder}") from None
+            raise damaged(folder, error) from None
 
 
 def reason_against_native(source: ModelSource) -> str | None:

@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from tiffin import child
 from tiffin.engines.model import ModelSource, Recipe
-from tiffin.errors import StartupError
+from tiffin.errors import StartupError, one_line
 from tiffin.hub.files import list_folder, needed_files
 
 logger = logging.getLogger(__name__)
@@ -58,10 +58,22 @@ def exported(source: ModelSource, recipe: Recipe, kind: Kind) -> Iterator[Path]:
                     _export(source, recipe, kind, folder)
                 except OSError as second:
                     raise NoExport(f"there is nowhere to write an export: {second}") from None
-        if failure := json.loads((folder / VERDICT).read_text()).get("failure"):
-            error_class = NoExportOfAnyKind if failure == LIBRARY_ONLY else NoExport
-            raise error_class(f"{failure} (delete {folder} to try again)")
+        _require_success(folder)
         yield folder
+
+
+def damaged(folder: Path, error: Exception) -> NoExport:
+    return NoExport(f"the export is damaged ({one_line(error, 200)}); delete {folder}")
+
+
+def _require_success(folder: Path) -> None:
+    try:
+        failure = json.loads((folder / VERDICT).read_text()).get("failure")
+    except (OSError, ValueError) as error:
+        raise damaged(folder, error) from None
+    if failure:
+        error_class = NoExportOfAnyKind if failure == LIBRARY_ONLY else NoExport
+        raise error_class(f"{failure} (delete {folder} to try again)")
 
 
 def release(library: str) -> str:
