@@ -1,5 +1,6 @@
 """Picks the fastest path that can run a model, and checks it against the model's own forward pass."""
 
+import gc
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -76,7 +77,11 @@ def load_causal_model(source: ModelSource) -> Path:
         raise
     except Exception as error:
         logger.debug("Paged attention failed", exc_info=True)
-        return general_path(source, model, f"paged attention failed its check: {one_line(error)}")
+        reason = f"paged attention failed its check: {one_line(error)}"
+    # The next cache is sized by the memory that is free, so the failed one must go first.
+    gc.collect()
+    torch.cuda.empty_cache()
+    return general_path(source, model, reason)
 
 
 def general_path(source: ModelSource, model: Any, reason: str) -> Path:

@@ -1,7 +1,9 @@
 """Runs a packed step through transformers' own modules, on any device. Only the attention is ours."""
 
+import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,7 +44,8 @@ class TorchNetwork:
         self._slots = blocks * BLOCK_TOKENS
         self._cache: dict[int, torch.Tensor] = {}  # each layer's keys and values
         self._name = f"tiffin_{id(self)}"
-        AttentionInterface.register(self._name, self._attend)
+        # The library's table lasts for ever, and must not keep the cache alive.
+        AttentionInterface.register(self._name, partial(TorchNetwork._attend, weakref.proxy(self)))
 
     @torch.no_grad()
     def forward(self, packed: Packed) -> Floats:
