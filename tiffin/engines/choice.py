@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from tiffin.engines.encoder import Encoder
-from tiffin.engines.exports.cache import Kind, NoExport, exported
+from tiffin.engines.exports.cache import Kind, NoExport, NoExportOfAnyKind, damaged, exported
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.engines.native.design import Unsupported
 from tiffin.engines.native.support import prepare_kernels, require_native_encoder
-from tiffin.errors import StartupError, one_line
+from tiffin.errors import StartupError
 from tiffin.hub.files import has_remote_code
 
 logger = logging.getLogger(__name__)
@@ -20,8 +20,8 @@ Opened = TypeVar("Opened")
 
 def open_encoder(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | None]:
     """The encoder and, unless the native engine runs it, the reason. Each engine's import is paid only if it serves."""
-    not_native = "TIFFIN_ENGINE=onnx"
-    if source.settings.tiffin_engine == "auto" and not source.static_shape and not reason_for_torch(source):
+    not_native = reason_against_native(source)
+    if not not_native and not source.static_shape:
         try:
             require_native_encoder(source, recipe)
             prepare_kernels(source)
@@ -29,18 +29,22 @@ def open_encoder(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | No
             from tiffin.engines.native.encoder import open_native
 
             return _opened(source, recipe, "tensors", open_native), None
+        except NoExportOfAnyKind as error:
+            logger.info("Serving with torch: %s", error)
+            return _open_torch(source, recipe), str(error)
         except (Unsupported, NoExport) as error:
             not_native = str(error)
 
     from tiffin.engines.onnx.session import open_export
 
     encoder, reason = open_onnx(source, recipe, open_export)
-    if encoder:
-        return encoder, not_native
+    return (encoder, not_native) if encoder else (_open_torch(source, recipe), reason)
 
+
+def _open_torch(source: ModelSource, recipe: Recipe) -> Encoder:
     from tiffin.engines.torch.load import open_torch
 
-    return open_torch(source, recipe), reason
+    return open_torch(source, recipe)
 
 
 def open_onnx(
@@ -49,7 +53,7 @@ def open_onnx(
     """The opened export, or the reason why torch must serve."""
     if source.static_shape:
         return None, None
-    reason = reason_for_torch(source)
+    reason = _reason_for_torch(source)
     if reason is None:
         try:
             return _opened(source, recipe, "onnx", opener), None
@@ -66,10 +70,15 @@ def _opened(source: ModelSource, recipe: Recipe, kind: Kind, opener: Callable[[P
         try:
             return opener(folder, source)
         except Exception as error:
-            raise NoExport(f"the export is damaged ({one_line(error, 200)}); delete {folder}") from None
+            raise damaged(folder, error) from None
 
 
-def reason_for_torch(source: ModelSource) -> str | None:
+def reason_against_native(source: ModelSource) -> str | None:
+    """Whatever the model's architecture."""
+    return _reason_for_torch(source) or ("TIFFIN_ENGINE=onnx" if source.settings.tiffin_engine == "onnx" else None)
+
+
+def _reason_for_torch(source: ModelSource) -> str | None:
     settings = source.settings
     if settings.tiffin_engine == "torch":
         return "TIFFIN_ENGINE=torch"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tiffin.engines import probes
 from tiffin.engines.encoder import Encoder, run_apart, run_together
-from tiffin.engines.exports.cache import NAMES, VERDICT, Kind, NoExport
+from tiffin.engines.exports.cache import LIBRARY_ONLY, NAMES, VERDICT, Kind, NoExport
 from tiffin.engines.exports.texts import write_text_side
 from tiffin.engines.model import IMAGE_CLASSIFIER, ModelSource, Recipe
 from tiffin.engines.native.design import Unsupported
@@ -42,9 +42,8 @@ def _verdict(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> d
             write = partial(write_checked, load_pipeline(source, "image-classification"))
         else:
             # Eager attention exports as plain matrix products, which the fusions recognise.
-            write = partial(
-                _write_encoder, open_torch(source, recipe, "eager" if kind == "onnx" else None), recipe, kind
-            )
+            encoder = open_torch(source, recipe, "eager" if kind == "onnx" else None)
+            write = partial(_write_encoder, encoder, recipe, kind)
     except Exception as error:
         logger.exception("The load failed")
         return {"load_error": load_failure(source.settings.model_name, error)}
@@ -61,7 +60,7 @@ def _verdict(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> d
 
 def _write_encoder(encoder: Encoder, recipe: Recipe, kind: Kind, source: ModelSource, folder: Path) -> str:
     if not isinstance(encoder, TorchEncoder):
-        raise NoExport("only sentence-transformers itself can run this model's modules")
+        raise NoExport(LIBRARY_ONLY)
     if kind == "onnx" and encoder.facts.max_tokens > _MAX_ONNX_TOKENS:
         raise NoExport(f"the model takes inputs of more than {_MAX_ONNX_TOKENS} tokens")
     write_text_side(encoder, encoder.library_tokenizer, folder)

@@ -1,14 +1,15 @@
 """Picks the fastest path that can run a model, and checks it against the model's own forward pass."""
 
+import gc
 import logging
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from safetensors import safe_open
 
+from tiffin.engines import probes
 from tiffin.engines.generation import torch_network
 from tiffin.engines.generation.batcher import Batcher, Sequence
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
@@ -17,10 +18,10 @@ from tiffin.engines.generation.memory import cache_blocks
 from tiffin.engines.generation.paged import Network, PagedBatcher
 from tiffin.engines.generation.scheduler import Scheduler
 from tiffin.engines.generation.slots import SlotBatcher
-from tiffin.engines.model import ModelSource, from_pretrained_options
+from tiffin.engines.model import ModelSource
 from tiffin.engines.native.design import Unsupported
 from tiffin.engines.native.support import prepare_kernels
-from tiffin.engines.torch.pretrained import load_model, loading
+from tiffin.engines.torch.pretrained import load_config, load_model
 from tiffin.errors import StartupError, one_line
 
 logger = logging.getLogger(__name__)
@@ -51,17 +52,12 @@ class Path:
 def load_causal_model(source: ModelSource) -> Path:
     if source.settings.tiffin_engine == "onnx":
         raise StartupError("TIFFIN_ENGINE=onnx is not for language models; use auto or torch")
-    with loading(source):
-        config = transformers.AutoConfig.from_pretrained(
-            source.folder_with("config.json"), **from_pretrained_options(source)
-        )
+    config = load_config(source)
     if source.static_shape:
         return _compiled_path(source, config)
     if obstacle := _paging_obstacle(source, config):
         return general_path(source, load_model(source, _CLASSES), obstacle)
-    reason = None
-    if source.device == "cpu":
-        reason = "TIFFIN_ENGINE=torch" if source.settings.tiffin_engine == "torch" else native_obstacle(source, config)
+    reason = native_obstacle(source, config) if source.device == "cpu" else None
     if source.device == "cpu" and not reason:
         model = load_model(source, _CLASSES, dtype=_stored_dtype(source))
         try:
@@ -81,14 +77,19 @@ def load_causal_model(source: ModelSource) -> Path:
         raise
     except Exception as error:
         logger.debug("Paged attention failed", exc_info=True)
-        return general_path(source, model, f"paged attention failed its check: {one_line(error)}")
+        reason = f"paged attention failed its check: {one_line(error)}"
+    # The next cache is sized by the memory that is free, so the failed one must go first.
+    gc.collect()
+    torch.cuda.empty_cache()
+    return general_path(source, model, reason)
 
 
 def general_path(source: ModelSource, model: Any, reason: str) -> Path:
     capacity, context = _sizes(source, model)
     filler = getattr(model.generation_config, "pad_token_id", None) or 0
     batcher = GeneralBatcher(model, max(filler, 0), capacity, context, source.settings.tiffin_max_batch_size)
-    for batcher.sharing, lengths in (("any", (12, 5)), ("equal", (5, 5)), ("none", ())):
+    for sharing, lengths in (("any", (12, 5)), ("equal", (5, 5)), ("none", ())):
+        batcher.sharing = sharing
         try:
             _check(batcher, model, lengths)
             break
@@ -111,7 +112,7 @@ def _paged_path(source: ModelSource, model: Any, name: str, reason: str | None) 
     capacity, context = _sizes(source, model)
     blocks = capacity // BLOCK_TOKENS
     network: Network
-    quantized = name == "native" and source.settings.tiffin_precision == "int8"
+    quantized = name == "native" and source.quantized
     if name == "native":
         from tiffin.engines.generation.native_network import NativeNetwork
 
@@ -136,6 +137,9 @@ def _sizes(source: ModelSource, model: Any) -> tuple[int, int]:
 
 
 def native_obstacle(source: ModelSource, config: Any) -> str | None:
+    """Of a model that could be paged on a CPU. Unlike an encoder's, its tokenizer may have remote code."""
+    if source.settings.tiffin_engine == "torch":
+        return "TIFFIN_ENGINE=torch"
     if config.model_type not in _NATIVE_TYPES or not getattr(config, "scale_attn_weights", True):
         return f"there is no native step for {config.model_type} models"
     try:
@@ -189,8 +193,7 @@ def _check(batcher: Batcher, model: Any, lengths: tuple[int, ...], quantized: bo
             for sequence, position, rows in batcher.step().logits:
                 if isinstance(rows, Exception):
                     raise rows
-                right = wanted[sequence][position]
-                if not np.abs(rows[0] - right).max() <= tolerance * max(1, np.abs(right).max()):
+                if not probes.logits_agree(rows[0], wanted[sequence][position], tolerance):
                     raise ArithmeticError("its logits differ from the model's own")
                 sequence.tokens += texts[sequence][position + 1 : position + 2]
                 if position + 1 == len(texts[sequence]):
