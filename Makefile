@@ -8,7 +8,7 @@ DEFAULT_MODEL = distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
 .PHONY: serve test test-all test-neuron lint docs bench gpu-check bento
 
-serve: $(VENV)/installed
+serve: $(VENV)/runnable
 	@[ -n "$$HF_MODEL_ID$$HF_MODEL_DIR" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); exec $(BIN)/bentoml serve $(ARGS)
 
 test: $(VENV)/installed
@@ -48,11 +48,22 @@ container-%: bento-%
 gpu-check: $(VENV)/installed
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-$(VENV)/installed: pyproject.toml constraints.txt
+define install
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Tiffin needs Python 3.11 or later: set PYTHON')"
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -c constraints.txt $(EDITABLE) ".[dev]"
+	$(BIN)/python -m pip install -c constraints.txt $(EDITABLE) ".[$(EXTRAS)]"
+endef
+
+# A first `make serve` does not wait for the tools of development.
+$(VENV)/runnable: EXTRAS = google,tracing
+$(VENV)/runnable: pyproject.toml constraints.txt
+	$(install)
 	touch $@
+
+$(VENV)/installed: EXTRAS = dev
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(install)
+	touch $(VENV)/runnable $@
 
 # It starts as links to the first's files, so that only what differs is installed.
 $(NEURON_VENV)/installed: $(VENV)/installed

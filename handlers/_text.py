@@ -96,7 +96,3 @@ class EncoderHandler(Handler[State]):
 def softmax(logits: Floats) -> Floats:
     powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return powers / powers.sum(axis=-1, keepdims=True)
-
-
-def sigmoid(logits: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -logits))  # does not overflow

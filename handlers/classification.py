@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from tiffin.engines.encoder import Floats
+from tiffin.engines.encoder import Floats, sigmoid
 from tiffin.engines.model import Recipe
 from tiffin.engines.tokens import Text
 from tiffin.messages import Request
@@ -14,7 +14,7 @@ from tiffin.runner.handler import Item
 
 from ._inputs import is_pair, spread, string, wrong_shape
 from ._parameters import TokenizerParameters
-from ._text import EncoderHandler, sigmoid, softmax
+from ._text import EncoderHandler, softmax
 
 
 class ClassificationParameters(TokenizerParameters):

@@ -7,15 +7,15 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from tiffin.engines.encoder import Floats
+from tiffin.engines.encoder import Floats, sigmoid
 from tiffin.engines.model import Recipe
 from tiffin.errors import BadInput
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
-from ._inputs import is_pair, spread, string, strings, wrong_shape
+from ._inputs import is_pair, spread, string, strings, unlisted, wrong_shape
 from ._parameters import PromptParameters
-from ._text import EncoderHandler, sigmoid, softmax
+from ._text import EncoderHandler, softmax
 
 
 class RankingParameters(PromptParameters):
@@ -78,7 +78,7 @@ class SentenceRanking(EncoderHandler[Asked]):
             return {"scores": scores[0] if state.single else scores}
         remaining = iter(outputs)
         results = [_ranked(ranking, islice(remaining, len(ranking.texts))) for ranking in state.rankings]
-        return results[0] if state.single else results
+        return unlisted(results, state.single)
 
 
 def _pair(value: Any, where: str) -> tuple[str, str]:

@@ -10,20 +10,15 @@ from benchmarks.servers import BENTOML, ROOT
 from tests import tiny_media_models, tiny_models
 from tests.containers import only_bento
 from tests.language import Reference
-from tests.support import MINILM, RESNET, SMOL, SST2, WHISPER, Exports, Loaded, serving
+from tests.support import KEY, MINILM, RESNET, SMOL, SST2, WHISPER, Exports, Loaded, serving
 from tiffin.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 
 # A developer's own settings must not reach the servers under test.
-for name in Settings.model_fields.keys() - {
-    "hf_home",
-    "xdg_cache_home",
-    "hf_token",
-    "hf_hub_token",
-    "tiffin_cache_dir",
-}:
+KEPT = {"hf_home", "xdg_cache_home", "hf_token", "hf_hub_token", "tiffin_cache_dir"}
+for name in Settings.model_fields.keys() - KEPT:
     os.environ.pop(name.upper(), None)
 os.environ["HF_DEVICE"] = "cpu"
 
@@ -59,6 +54,14 @@ def transcriber():
 @pytest.fixture(scope="session")
 def chat_server():
     with serving(SMOL, TIFFIN_PROMPTS="examples/prompts/prompts.yaml") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def several():
+    """An embedder, a reranker and a chat model, behind a key."""
+    with serving("", TIFFIN_MODELS="examples/retrieval/models.yaml", TIFFIN_API_KEY=KEY) as server:
+        server.headers = {"X-API-Key": KEY}
         yield server
 
 

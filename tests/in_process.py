@@ -21,6 +21,8 @@ class _ModelService:
     async def call(self, api, requests=(), **_):
         if api == "describe":
             return self._model.info
+        if api == "totals":
+            return {}
         if api == "status":
             return {
                 "model_id": "model",

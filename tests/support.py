@@ -33,6 +33,7 @@ GPT2 = "distilbert/distilgpt2"
 RESNET = "microsoft/resnet-50"
 DETR = "facebook/detr-resnet-50"
 
+KEY = "open-sesame-123"
 TEXTS = [
     "ok",
     "The soup was cold and the waiter was rude.",

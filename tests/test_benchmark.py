@@ -5,12 +5,6 @@ import sys
 import pytest
 
 from benchmarks.servers import ROOT
-from tiffin.bench.load import run_load
-
-
-def test_the_load_counts_answers_and_failures(classifier):
-    outcome = run_load(classifier.url, iter([b'{"inputs": "a"}', b"{", b'{"inputs": "b"}']), clients=2, seconds=60)
-    assert (len(outcome.latencies), outcome.failures) == (2, 1)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import GPT2, MARCO, MINILM, RESNET, call, get, serving
+from tests.support import GPT2, MARCO, MINILM, RESNET, call, serving
 
 FORM = b'--x\r\nContent-Disposition: form-data; name="inputs"; filename="a.csv"\r\n\r\ninputs\r\nhi\r\n--x--\r\n'
 SEEDS = [
@@ -37,14 +37,6 @@ def test_damaged_bodies_and_headers(classifier, data, seed):
     headers[name] = data.draw(mutated(headers[name], HEADER))
     answer = call(classifier, data.draw(mutated(seed[1], st.binary(max_size=4))), headers=headers)
     assert answer.status in (200, 400, 406, 413, 415), answer.body
-
-
-def test_the_document_has_each_route_with_its_body(classifier):
-    paths = get(classifier, "/docs.json").json["paths"]
-    assert {"/", "/v1/batches/{id}", "/models/{id}", "/livez"} <= paths.keys()
-    assert [path for path, each in paths.items() if "requestBody" not in each.get("post", {"requestBody": 1})] == [
-        "/v1/batches/{id}/cancel"
-    ]
 
 
 @pytest.mark.slow

@@ -14,9 +14,23 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from benchmarks.servers import Server
 from tests.puppet import calls, puppet
-from tests.support import MINILM, SST2, T5, call, close_to, eventually, get, metric, processes, receive, send, serving
+from tests.support import (
+    KEY,
+    MINILM,
+    SST2,
+    T5,
+    call,
+    close_to,
+    eventually,
+    get,
+    metric,
+    processes,
+    receive,
+    send,
+    serving,
+)
 
-KEY, ORIGIN = "open-sesame-123", "https://app.example"
+ORIGIN = "https://app.example"
 
 
 @pytest.fixture(scope="module")

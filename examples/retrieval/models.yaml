@@ -1,0 +1,3 @@
+embedder: sentence-transformers/all-MiniLM-L6-v2
+reranker: cross-encoder/ms-marco-MiniLM-L6-v2
+chat: HuggingFaceTB/SmolLM2-135M-Instruct
