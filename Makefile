@@ -5,11 +5,12 @@ EDITABLE ?= -e
 NEURON_TESTS = tests/test_neuron.py tests/test_tasks.py -k "not onnx"
 NEURON_VENV = $(VENV)-neuron
 DEFAULT_MODEL = distilbert/distilbert-base-uncased-finetuned-sst-2-english
+NAMED_MODEL = $$HF_MODEL_ID$$HF_MODEL_DIR$$TIFFIN_MODELS$$AIP_STORAGE_URI$$AZUREML_MODEL_DIR
 
 .PHONY: serve test test-all test-neuron lint docs bench gpu-check bento
 
 serve: $(VENV)/runnable
-	@[ -n "$$HF_MODEL_ID$$HF_MODEL_DIR" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); exec $(BIN)/bentoml serve $(ARGS)
+	@[ -n "$(NAMED_MODEL)" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); exec $(BIN)/bentoml serve $(ARGS)
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest $(ARGS)

@@ -252,11 +252,8 @@ def _ids(value: int | Iterable[int] | None) -> list[int]:
 
 def _callable_tools(parameters: LanguageParameters) -> dict[str, dict[str, Any]]:
     """The schemas of their arguments, by name."""
-    choice, no_arguments = parameters.tool_choice, {"additionalProperties": False}
-    tools = {
-        tool.function.name: {"type": "object", **(tool.function.parameters or no_arguments)}
-        for tool in parameters.tools
-    }
+    choice = parameters.tool_choice
+    tools = {tool.function.name: tool.function.arguments_schema for tool in parameters.tools}
     if isinstance(choice, Tool):
         if (name := choice.function.name) not in tools:
             raise BadInput(f"tool_choice names {quoted(name)}, which is not among the tools")

@@ -8,6 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ._generation import GenerateParameters
 
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
 
 def _listed(value: Any) -> Any:
     values = value if isinstance(value, list) else [value]
@@ -22,6 +24,15 @@ class Function(BaseModel):
 
     name: str = Field(pattern=r"^[\w.-]{1,128}$")
     parameters: dict[str, Any] | None = None
+
+    @property
+    def arguments_schema(self) -> dict[str, Any]:
+        """A plain list of arguments is closed: the caller's function would fail on one that the model made up."""
+        schema = self.parameters or {"properties": {}}
+        listed, required = schema.get("properties"), schema.get("required", [])
+        is_plain = isinstance(listed, dict) and isinstance(required, list) and schema.keys() <= _PLAIN_KEYWORDS
+        closed = is_plain and all(str(name) in schema["properties"] for name in required)
+        return {"type": "object", **schema} | ({"additionalProperties": False} if closed else {})
 
 
 class Tool(BaseModel):
