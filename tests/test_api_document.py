@@ -28,6 +28,7 @@ def tried_examples(server):
 
 def test_the_document_has_each_route_with_its_body(classifier):
     paths = get(classifier, "/docs.json").json["paths"]
+    assert all(operation["summary"] for methods in paths.values() for operation in methods.values())
     assert {"/", "/v1/batches/{id}", "/models/{id}", "/livez"} <= paths.keys()
     assert [path for path, each in paths.items() if "requestBody" not in each.get("post", {"requestBody": 1})] == [
         "/v1/batches/{id}/cancel"

@@ -10,18 +10,8 @@ from tests.in_process import front
 from tests.support import Loaded, call, close_to
 
 LARGE = (
-    "e5",
-    "bart-large",
-    "trocr",
-    "flan",
-    "summarization",
-    "wav2vec2",
-    "vit-",
-    "dinov2",
-    "squad",
-    "fill-mask",
-    "SmolLM2",
-)
+    "e5", "bart-large", "trocr", "flan", "summarization", "wav2vec2", "vit-", "dinov2", "squad", "fill-mask", "SmolLM2",
+)  # fmt: skip
 
 
 def recordings():

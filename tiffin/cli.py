@@ -174,7 +174,8 @@ def _template(arguments: argparse.Namespace, settings: Settings) -> Template | N
 
 
 def _show(text: str) -> None:
-    print(_printable(text), flush=True)
+    encoding = sys.stdout.encoding or "utf-8"  # unlike stderr, it raises on a character that it lacks
+    print(_printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _say(text: str, code: int) -> int:

@@ -27,6 +27,7 @@ MAX_BODY_BYTES = 64 << 20
 MAX_MEDIA_BODY_BYTES = 256 << 20
 MAX_RESULT_BYTES = 256 << 20
 
+Json = dict[str, Any]
 Parcel = tuple[int, int, bytes]  # a request as it travels: a number of its own, its count of inputs, and its pickle
 Readiness = Literal["loading", "ready", "unavailable"]
 

@@ -1,7 +1,5 @@
 """What the clients send: a file's rows, read as `tiffin batch` reads them, or samples."""
 
-import csv
-import zlib
 from collections.abc import Iterator
 from itertools import islice, repeat
 from pathlib import Path
@@ -14,7 +12,7 @@ from tiffin.errors import BadInput, StartupError
 from tiffin.jobs import openai_lines
 from tiffin.jobs.asking import Asking
 from tiffin.jobs.calls import Call
-from tiffin.jobs.sources import open_source
+from tiffin.jobs.sources import UNREADABLE, open_source
 from tiffin.samples.texts import distinct_texts
 
 MAX_ROWS = 10_000
@@ -38,7 +36,7 @@ def read_rows(file: Path, encoding: str | None, asking: Asking) -> Rows:
                 continue
             if (size := size + len(call.body)) > _MAX_BYTES:
                 break
-    except (BadInput, OSError, EOFError, UnicodeError, csv.Error, zlib.error) as error:
+    except UNREADABLE as error:
         raise StartupError(f"{file}: {error}") from None
     if not found.calls:
         why = f"no row can be used. The first: {found.faults[0]}" if found.faults else "it has no rows"

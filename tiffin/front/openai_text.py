@@ -13,8 +13,7 @@ from tiffin.front.exchange import Exchange, model_route
 from tiffin.front.openai import envelope
 from tiffin.front.openai_bodies import ChatBody, CompletionBody
 from tiffin.front.openapi import takes
-
-Json = dict[str, Any]
+from tiffin.messages import Json
 
 
 @takes(CompletionBody, tasks=("text-generation",), example={"prompt": "Once upon a time", "max_tokens": 32})

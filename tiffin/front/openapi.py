@@ -14,8 +14,7 @@ from tiffin.formats.media_types import FORM_TYPE
 from tiffin.front import task_schema
 from tiffin.front.exchange import Endpoint
 from tiffin.front.gateway import Gateway
-from tiffin.front.task_schema import Json
-from tiffin.messages import JSON
+from tiffin.messages import JSON, Json
 
 OWN_TASK = "own"
 

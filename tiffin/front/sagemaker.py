@@ -57,6 +57,7 @@ async def execution_parameters(exchange: Exchange) -> dict[str, Any]:
 @takes(toolkit.InputsBody, tasks=(OWN_TASK,))
 @model_route()
 async def invocations(exchange: Exchange) -> Any:
+    """SageMaker's predictions."""
     http, settings, model = exchange.http, exchange.gateway.settings, await exchange.description()
     accept = ""  # otherwise the model's own types decide
     with suppress(UnwritableType):

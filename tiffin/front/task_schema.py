@@ -5,9 +5,7 @@ from typing import Any
 import orjson
 
 from tiffin import samples
-from tiffin.messages import JSON
-
-Json = dict[str, Any]
+from tiffin.messages import JSON, Json
 
 REFERENCE = "#/components/schemas/{model}"
 

@@ -12,7 +12,8 @@ from tiffin.jobs import openai_lines
 from tiffin.jobs.calls import Answer
 from tiffin.jobs.journal import Journal
 from tiffin.jobs.sources import JsonLines, Row
-from tiffin.jobs.store import Json, Store, new_id
+from tiffin.jobs.store import Store, new_id
+from tiffin.messages import Json
 
 MAX_REQUESTS = 500_000
 

@@ -17,7 +17,8 @@ from tiffin.jobs import batch_files, openai_lines
 from tiffin.jobs.calls import answer
 from tiffin.jobs.journal import Journal
 from tiffin.jobs.pump import Answers, Pump
-from tiffin.jobs.store import OPEN, Json, Store, now
+from tiffin.jobs.store import OPEN, Store, now
+from tiffin.messages import Json
 
 logger = logging.getLogger(__name__)
 

@@ -1,9 +1,7 @@
 """One run of `tiffin batch`: survey the input, answer the rows that are left, write the output."""
 
 import asyncio
-import csv
 import sys
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +20,7 @@ from tiffin.jobs.fingerprint import Fingerprint
 from tiffin.jobs.local import LocalModel
 from tiffin.jobs.pump import Answers, Numbered, Pump, Save
 from tiffin.jobs.sinks import SINKS, Record
-from tiffin.jobs.sources import Folder, Row, open_source
+from tiffin.jobs.sources import UNREADABLE, Folder, Row, open_source
 from tiffin.settings import Settings
 
 _ADDED_COLUMNS = ("output", "error", "truncated")
@@ -69,7 +67,7 @@ class Job:
             self._source = open_source(input_path, encoding, asking.column_sets)
             self._digest = self._source.digest()
             self._survey()
-        except (BadInput, OSError, EOFError, UnicodeError, csv.Error, zlib.error) as error:
+        except UNREADABLE as error:
             raise StartupError(f"{input_path}: {error}") from None
 
     def _survey(self) -> None:

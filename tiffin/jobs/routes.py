@@ -20,7 +20,8 @@ from tiffin.front.forms import spooled_form
 from tiffin.front.openai import envelope
 from tiffin.front.openapi import takes
 from tiffin.jobs.openai_lines import ENDPOINTS
-from tiffin.jobs.store import DAY, MAX_STORED_BYTES, RETENTION_SECONDS, Json, Store, new_id, now
+from tiffin.jobs.store import DAY, MAX_STORED_BYTES, RETENTION_SECONDS, Store, new_id, now
+from tiffin.messages import Json
 
 MAX_FILE_BYTES = 512 << 20
 
@@ -76,6 +77,7 @@ def _route(path: str, method: str, answer: Callable[[Exchange, Store], Awaitable
 
 
 async def _upload(exchange: Exchange, store: Store) -> Json:
+    """Stores a file of requests, for a batch."""
     room = await asyncio.to_thread(store.room)
     async with spooled_form(exchange.http, MAX_FILE_BYTES) as form:
         fields, upload = _Upload.parse({k: v for k, v in form.items() if isinstance(v, str)}), form.get("file")
@@ -100,16 +102,19 @@ def _keep(store: Store, content: BinaryIO, filename: str, seconds: int) -> Json:
 
 
 async def _files(exchange: Exchange, store: Store) -> Json:
+    """Lists the stored files."""
     page = _Page.parse(dict(exchange.http.query_params))
     limit, ascending = page.limit or _MAX_PAGE, page.order == "asc"
     return await asyncio.to_thread(store.page, "file", page.after, limit, ascending, page.purpose)
 
 
 async def _file(exchange: Exchange, store: Store) -> Json:
+    """Describes a file."""
     return await asyncio.to_thread(store.get, "file", exchange.http.path_params["id"])
 
 
 async def _content(exchange: Exchange, store: Store) -> FileResponse:
+    """A file's bytes."""
     path = store.path((await _file(exchange, store))["id"])
     if not path.is_file():
         raise NotFound("the file's content is gone")
@@ -117,11 +122,13 @@ async def _content(exchange: Exchange, store: Store) -> FileResponse:
 
 
 async def _delete(exchange: Exchange, store: Store) -> Json:
+    """Deletes a file that no open batch reads."""
     await asyncio.to_thread(store.delete_file, file_id := exchange.http.path_params["id"])
     return {"id": file_id, "object": "file", "deleted": True}
 
 
 async def _create(exchange: Exchange, store: Store) -> Json:
+    """Starts a batch."""
     body = await _Batch.read(exchange.http)
     if body.endpoint not in ENDPOINTS:
         raise BadInput(f"endpoint must be one of {', '.join(ENDPOINTS)}")
@@ -146,15 +153,19 @@ async def _create(exchange: Exchange, store: Store) -> Json:
 
 
 async def _batches(exchange: Exchange, store: Store) -> Json:
+    """Lists the batches."""
     page = _Page.parse(dict(exchange.http.query_params))
     return await asyncio.to_thread(store.page, "batch", page.after, page.limit or 20)
 
 
 async def _batch(exchange: Exchange, store: Store) -> Json:
+    """A batch's status and counts."""
     return await asyncio.to_thread(store.get, "batch", exchange.http.path_params["id"])
 
 
 async def _cancel(exchange: Exchange, store: Store) -> Json:
+    """Ends a batch, and keeps its answers so far."""
+
     def cancelling(batch: Json) -> Json:
         if batch["status"] not in ("validating", "in_progress", "cancelling", "cancelled"):
             raise BadInput(f"a batch that is {batch['status']} cannot be cancelled")

@@ -1,5 +1,6 @@
 """Reads a job's rows from a file or a folder, one at a time and as often as asked."""
 
+import csv
 import gzip
 import hashlib
 import io
@@ -7,6 +8,7 @@ import json
 import os
 import re
 import tempfile
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,6 +27,9 @@ MEDIA_TYPES = {
     ".jpg": "image/jpeg", ".tif": "image/tiff", ".mp3": "audio/mpeg", ".opus": "audio/ogg", ".oga": "audio/ogg",
     ".aif": "audio/aiff", ".mp4": "video/mp4",
 }  # fmt: skip
+
+# What opening a source or reading its rows raises for a bad file.
+UNREADABLE = (BadInput, OSError, EOFError, UnicodeError, csv.Error, zlib.error)
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _PARQUET_ROWS = 64  # they may hold images

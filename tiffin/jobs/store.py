@@ -15,8 +15,8 @@ from typing import Any, Literal
 from tiffin.errors import BadInput, NotFound, TooLarge, quoted
 from tiffin.jobs.database import Database
 from tiffin.jobs.disk import sync
+from tiffin.messages import Json
 
-Json = dict[str, Any]
 Kind = Literal["file", "batch"]
 
 FORMAT = 1
