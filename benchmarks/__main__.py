@@ -115,7 +115,7 @@ def compare_rates(contenders: list[Contender], arguments: argparse.Namespace) ->
             ratios = [ours.rate / (own.rate or np.nan) for ours, own in zip(rounds["Tiffin"], outcomes, strict=True)]
             ratio = spread(ratios)
             rate = statistics.median(outcome.rate for outcome in outcomes)
-            failed = sum(outcome.failures.total() for outcome in outcomes)
+            failed = sum(outcome.unanswered for outcome in outcomes)
             row(clients, name, f"{rate:.1f}", f"{p50:.1f}", f"{p99:.1f}", failed, "" if name == "Tiffin" else ratio)
             curves[name][clients] = (rate, p50)
     return dict(curves)
@@ -126,7 +126,7 @@ def try_arrivals(ours: Contender, capacity: float, seconds: float) -> None:
     for percent in (50, 90):
         outcome = run_arrivals(ours.url, ours.calls(seed=percent), capacity * percent / 100, seconds)
         p50, p99 = np.percentile(outcome.latencies, [50, 99]) * 1000
-        row(f"{percent}%", f"{outcome.rate:.1f}", f"{p50:.1f}", f"{p99:.1f}", outcome.failures.total())
+        row(f"{percent}%", f"{outcome.rate:.1f}", f"{p50:.1f}", f"{p99:.1f}", outcome.unanswered)
 
 
 def compare_lone_requests(ours: Contender) -> None:
@@ -172,7 +172,7 @@ def main() -> None:
             compare_lone_requests(ours)
         if arguments.soak:
             soak = run_load(ours.url, islice(ours.calls(seed=3), arguments.soak), 64, 1800)
-            answered, failed = len(soak.latencies), soak.failures.total()
+            answered, failed = len(soak.latencies), soak.unanswered
             print(f"\nSoak at 64 clients: {answered} answered, {failed} failed, {soak.rate:.0f}/s.")
         compare_footprints(contenders)
         with urllib.request.urlopen(ours.url + "stats") as response:

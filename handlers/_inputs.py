@@ -1,6 +1,7 @@
 """Reads the shapes in which the toolkit takes inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tiffin.errors import BadInput, TooLarge, UnwritableType, quoted
@@ -61,6 +62,12 @@ def client_extras(request: Request) -> dict[str, Any]:
 def require_one_file(request: Request, single: bool) -> None:
     if request.accept != JSON and not single and not request.detailed:
         raise UnwritableType(f"{request.accept} holds one result; send one input, or accept {JSON}")
+
+
+def in_groups(outputs: Iterable[Any], counts: Iterable[int]) -> list[list[Any]]:
+    """Each input's outputs, given how many items it made."""
+    remaining = iter(outputs)
+    return [list(islice(remaining, count)) for count in counts]
 
 
 def unlisted(results: list[Any], single: bool) -> Any:

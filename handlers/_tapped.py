@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -113,6 +113,11 @@ class EachInput(TappedHandler[Asked]):
 
     def read(self, request: Request) -> tuple[list[Given[Any]], bool]:
         return each_input(request, self.keys, self.parameters)
+
+    def read_listed(self, request: Request, inputs: list[Any], single: bool) -> tuple[list[Given[Any]], bool]:
+        """For a task that tells one input from a list by rules of its own."""
+        given, _ = each_input(replace(request, inputs=inputs), self.keys, self.parameters)
+        return ([given[0]._replace(where="inputs")] if single else given), single
 
     def _plain_answer(self, given: Given[Any], notes: Notes) -> Any:
         return plain(self.answer(given, notes))

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
@@ -15,7 +14,7 @@ from tiffin.messages import Request
 from tiffin.runner.handler import Handler, Item
 
 from ._generation import GenerateParameters
-from ._inputs import each_input, unlisted
+from ._inputs import each_input, in_groups, unlisted
 
 
 class SpeechParameters(GenerateParameters):
@@ -76,8 +75,7 @@ class Recognizer(Handler[Asked]):
         return items(), Asked(clips, single)
 
     def finish(self, state: Asked, outputs: list[Any]) -> Any:
-        remaining = iter(outputs)
-        results = [self.transcript(clip, list(islice(remaining, clip.windows))) for clip in state.clips]
+        results = list(map(self.transcript, state.clips, in_groups(outputs, (clip.windows for clip in state.clips))))
         return unlisted(plain(results), state.single)
 
     def overlapping(

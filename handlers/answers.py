@@ -14,7 +14,7 @@ from tiffin.errors import BadInput
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
-from ._inputs import string, strings, wrong_shape
+from ._inputs import in_groups, string, strings, wrong_shape
 from ._parameters import Parameters
 from ._text import Reduced, softmax
 from ._windows import Window, WindowHandler, read_tokens, windows
@@ -90,11 +90,7 @@ class QuestionAnswering(WindowHandler[Asked]):
                 raise BadInput(f"the context of question {at} holds no text")
 
     def finish(self, state: Asked, outputs: list[Found]) -> Any:
-        remaining = iter(outputs)
-        results = [
-            _best(question, list(islice(remaining, count)))
-            for question, count in zip(state.questions, state.window_counts, strict=True)
-        ]
+        results = list(map(_best, state.questions, in_groups(outputs, state.window_counts)))
         return results[0] if len(results) == 1 and not state.rows else results
 
 

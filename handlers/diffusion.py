@@ -102,6 +102,9 @@ class Diffusion(Handler[bool]):
     def answers(self, task: str) -> bool:
         return task == self._source.task
 
+    def example_request(self, task: str) -> dict[str, Any]:
+        return super().example_request(task) | ({"parameters": {"prompt": "A watercolour"}} if self.takes_media else {})
+
     def describe(self) -> dict[str, Any]:
         return {"engine": "diffusers", "batch_sharing": "equal"}
 

@@ -14,7 +14,7 @@ from tiffin.messages import Request
 from tiffin.runner.handler import Item
 from tiffin.variables import Aggregation
 
-from ._inputs import Given, each_input, string, strings, unlisted
+from ._inputs import Given, each_input, in_groups, string, strings, unlisted
 from ._parameters import Parameters
 from ._text import Reduced, softmax
 from ._windows import Window, WindowHandler, read_tokens, windows
@@ -108,8 +108,7 @@ class TokenClassification(WindowHandler[Asked]):
         ]
 
     def finish(self, state: Asked, outputs: list[list[Entity]]) -> Any:
-        remaining = iter(outputs)
-        return unlisted([self._joined([next(remaining) for _ in range(n)]) for n in state.window_counts], state.single)
+        return unlisted(list(map(self._joined, in_groups(outputs, state.window_counts))), state.single)
 
     def _joined(self, found: list[list[Entity]]) -> list[Entity]:
         entities = [entity for window in found for entity in window]

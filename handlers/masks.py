@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from tiffin.errors import BadInput, StartupError
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
-from ._inputs import Given, each_input, string
+from ._inputs import Given, each_input, in_groups, string, unlisted
 from ._parameters import TokenizerParameters
 from ._text import Reduced, softmax
 from ._windows import WindowHandler
@@ -103,6 +102,5 @@ class FillMask(WindowHandler[Asked]):
         return fillings
 
     def finish(self, state: Asked, outputs: list[Any]) -> Any:
-        remaining = iter(outputs)
-        results = [next(remaining) if count == 1 else list(islice(remaining, count)) for count in state.mask_counts]
+        results = [unlisted(group, len(group) == 1) for group in in_groups(outputs, state.mask_counts)]
         return results[0] if len(results) == 1 and not state.rows else results

@@ -1,7 +1,6 @@
 """sentence-ranking: a cross-encoder's scores for pairs, or for a query's texts."""
 
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from tiffin.errors import BadInput
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
-from ._inputs import is_pair, spread, string, strings, unlisted, wrong_shape
+from ._inputs import in_groups, is_pair, spread, string, strings, unlisted, wrong_shape
 from ._parameters import PromptParameters
 from ._text import EncoderHandler, softmax
 
@@ -76,9 +75,8 @@ class SentenceRanking(EncoderHandler[Asked]):
         if not state.rankings:
             scores = [_score(output, state.parameters) for output in outputs]
             return {"scores": scores[0] if state.single else scores}
-        remaining = iter(outputs)
-        results = [_ranked(ranking, islice(remaining, len(ranking.texts))) for ranking in state.rankings]
-        return unlisted(results, state.single)
+        groups = in_groups(outputs, (len(ranking.texts) for ranking in state.rankings))
+        return unlisted(list(map(_ranked, state.rankings, groups)), state.single)
 
 
 def _pair(value: Any, where: str) -> tuple[str, str]:

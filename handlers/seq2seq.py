@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 from tiffin.engines.layouts import require_vocabulary
@@ -15,7 +14,7 @@ from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
 from ._generation import GenerateParameters
-from ._inputs import Given, each_input, string
+from ._inputs import Given, each_input, in_groups, string
 from ._parameters import Truncation
 from ._tapped import Notes, TappedHandler
 
@@ -146,10 +145,9 @@ class Seq2Seq(TappedHandler[Asked]):
         return dict(tokenizer._build_translation_inputs(text, src_lang=source, tgt_lang=target, **options))
 
     def finish(self, state: Asked, outputs: list[list[str]]) -> Any:
-        remaining = iter(outputs)
+        groups = in_groups(outputs, (len(breaks) + 1 for breaks in state.breaks))
         results = []
-        for breaks in state.breaks:
-            texts, *later = islice(remaining, len(breaks) + 1)
+        for breaks, (texts, *later) in zip(state.breaks, groups, strict=True):
             tail = "".join(gap + paragraph[0] for gap, paragraph in zip(breaks, later, strict=True))
             results.append([{self._field: text + tail} for text in texts])
         if state.single:

@@ -1,6 +1,5 @@
 """table-question-answering."""
 
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any, ClassVar, Literal
 
@@ -53,8 +52,7 @@ class TableQuestionAnswering(EachInput):
     def read(self, request: Request) -> tuple[list[Given[Any]], bool]:
         # In a list, so that a table is not taken for an input's object, nor its rows for inputs.
         single = not isinstance(request.inputs, list)
-        given, _ = super().read(replace(request, inputs=[request.inputs] if single else request.inputs))
-        return ([given[0]._replace(where="inputs")] if single else given), single
+        return self.read_listed(request, [request.inputs] if single else request.inputs, single)
 
     def answer(self, given: Given[TableParameters], notes: Notes) -> Any:
         import pandas

@@ -1,6 +1,5 @@
 """image-text-to-text: a prompt or a conversation, with images."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -93,8 +92,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
         single = not isinstance(request.inputs, list) or _is_chat(request.inputs)
         has_text = any(name in request.parameters for name in ("text", "prompt", "messages"))
         objects = [_as_object(each, has_text) for each in ([request.inputs] if single else request.inputs)]
-        given, _ = super().read(replace(request, inputs=objects))
-        return ([given[0]._replace(where="inputs")] if single else given), single
+        return self.read_listed(request, objects, single)
 
     def answer(self, given: Given[VisionChatParameters], notes: Notes) -> Any:
         parameters, processor = given.parameters, self._pipeline.processor

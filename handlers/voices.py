@@ -4,7 +4,6 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from tiffin.messages import AUDIO_TYPES, JSON, Blob, Request
 from tiffin.runner.handler import Item
 
 from ._generation import GenerateParameters
-from ._inputs import Given, each_input, require_one_file, string, unlisted
+from ._inputs import Given, each_input, in_groups, require_one_file, string, unlisted
 from ._tapped import Notes, TappedHandler
 
 _MAX_CHARACTERS = 20_000
@@ -104,10 +103,10 @@ class TextToAudio(TappedHandler[Asked]):
         return np.array(sound, np.float32, ndmin=axes)
 
     def finish(self, state: Asked, outputs: list[Samples]) -> Any:
-        remaining, rate = iter(outputs), self._pipeline.sampling_rate
+        rate = self._pipeline.sampling_rate
         results: list[Any] = []
-        for given, count in zip(state.given, state.piece_counts, strict=True):
-            sound = np.concatenate(list(islice(remaining, count)), axis=-1)
+        for given, pieces in zip(state.given, in_groups(outputs, state.piece_counts), strict=True):
+            sound = np.concatenate(pieces, axis=-1)
             channels = sound.reshape(-1, sound.shape[-1])
             if given.parameters.speed != 1:
                 channels = at_speed(channels, rate, given.parameters.speed)

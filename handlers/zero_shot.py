@@ -1,7 +1,6 @@
 """zero-shot-classification. Each label makes a pair with the text, and each pair is an item."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from tiffin.errors import TooLarge
 from tiffin.messages import MAX_INPUTS, Request
 from tiffin.runner.handler import Item
 
-from ._inputs import Given, each_input, string, unlisted
+from ._inputs import Given, each_input, in_groups, string, unlisted
 from ._parameters import HypothesisParameters
 from ._text import EncoderHandler, softmax
 
@@ -60,11 +59,11 @@ class ZeroShotClassification(EncoderHandler[Asked]):
                 yield item
 
     def finish(self, state: Asked, outputs: list[Floats]) -> Any:
-        remaining = iter(outputs)
+        groups = in_groups(outputs, (len(each.parameters.candidate_labels) for each in state.given))
         results: list[Any] = []
-        for text, _, parameters in state.given:
+        for (text, _, parameters), logits in zip(state.given, groups, strict=True):
             labels = parameters.candidate_labels
-            scores = self._scores(np.stack(list(islice(remaining, len(labels)))), parameters.multi_label)
+            scores = self._scores(np.stack(logits), parameters.multi_label)
             ranked = [(labels[at], float(scores[at])) for at in scores.argsort()[::-1]]
             if state.compat and state.single:
                 return [{"label": label, "score": score} for label, score in ranked]

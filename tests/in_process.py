@@ -45,7 +45,7 @@ class _ModelService:
 
 
 @contextmanager
-def front(model):
+def front(model, port=0):
     app = build_app(model.settings)
     app.state.templates = read_templates(model.settings.tiffin_prompts)
 
@@ -57,7 +57,7 @@ def front(model):
 
     app.router.lifespan_context = lifespan
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, loop="asyncio"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

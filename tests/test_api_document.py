@@ -52,7 +52,7 @@ def test_the_routes_for_this_model_have_working_examples(request, name, more):
 def test_each_loaded_model_of_several_has_its_own_path(several):
     for name in ("embedder", "reranker", "chat"):
         assert get(several, f"/info?model={name}").json["model_id"] == name
-    assert tried_examples(several) >= {"/", "/models/reranker", "/models/chat"}
+    assert tried_examples(several) >= {"/", "/models/reranker", "/models/chat", "/v1/rerank", "/v1/chat/completions"}
     assert get(several, "/info?model=another").status == 404
 
 
@@ -62,6 +62,11 @@ def test_the_schema_has_the_tasks_own_parameters_and_their_limits(classifier):
     for parameters in ({"top_k": 2}, {"top_k": -1}, {"function_to_apply": "sigmoid"}, {"function_to_apply": "cube"}):
         asked = {"inputs": ["a"], "parameters": parameters}
         assert schema.is_valid(asked) == (call(classifier, asked).status == 200)
+
+
+def test_the_schema_allows_a_tasks_other_forms(classifier):
+    body = get(classifier, "/docs.json").json["paths"]["/"]["post"]["requestBody"]["content"]["application/json"]
+    jsonschema.validate({"inputs": {"text": "a", "text_pair": "b"}}, body["schema"])
 
 
 def test_each_handler_that_takes_parameters_declares_them():

@@ -9,6 +9,7 @@ import orjson
 import pytest
 
 from benchmarks.servers import free_port
+from tests.jobs import jsonl, request_line
 from tests.support import KEY, frozen, get
 from tiffin import cli
 from tiffin.bench.inputs import read_rows, sample_calls
@@ -39,14 +40,14 @@ def test_it_times_samples_and_sees_batching(bench, classifier):
     code, printed = bench(classifier.url.removeprefix("http://"), "--clients", 32)
     rows = rows_of(printed)
     assert (code, list(rows), rows[1][4]) == (0, [1, 32], "1.0")
-    assert float(rows[32][4]) > 1 and "Batching works" in printed
+    assert float(rows[32][4]) > 1 and "with 32 clients a request's pass held" in " ".join(printed.split())
 
 
 def test_it_sends_a_files_rows_and_names_those_that_fail(bench, classifier, tmp_path):
     (file := tmp_path / "rows.jsonl").write_text('{"review": 5}\n{"review": "Lovely"}\nnot JSON\n')
     code, printed = bench(classifier.url, "-i", file, "--column", "review", "--clients", 2)
     said = " ".join(printed.split())
-    assert code == 1 and "Sending 2 rows" in said and "line 3 is not valid JSON" in said
+    assert code == 1 and "rows.jsonl (2) for" in said and "line 3 is not valid JSON" in said
     assert "got 400. The first: inputs must be a string" in said
 
 
@@ -57,12 +58,25 @@ def test_it_sends_a_sample_file_and_parameters(bench, transcriber):
 
 
 def test_it_takes_a_key_and_one_of_several_models(bench, several, monkeypatch):
-    assert bench(several.url) == (2, "tiffin: set TIFFIN_API_KEY to its key\n")
+    assert bench(several.url) == (2, "tiffin: the server needs its key: set TIFFIN_API_KEY\n")
     monkeypatch.setenv("TIFFIN_API_KEY", KEY)
     assert "this server has embedder, reranker, chat" in bench(several.url, "--model", "other")[1]
     assert get(several, "/info?model=reranker").status == 200
     code, printed = bench(several.url, "--model", "reranker", "--clients", 2)
     assert code == 0 and printed.startswith("reranker as sentence-ranking") and KEY not in printed
+
+
+def test_whole_requests_name_their_own_model(bench, tmp_path):
+    (file := tmp_path / "in.jsonl").write_text(jsonl([request_line("1", "/predict", inputs="a")]))
+    code, printed = bench(f"127.0.0.1:{free_port()}", "-i", file, "--model", "b")
+    assert code == 2 and "--model cannot apply" in printed
+
+
+def test_a_run_with_no_answer_is_not_a_success(bench, classifier, monkeypatch):
+    outcomes = iter([Outcome(1, [0.1]), Outcome(25, abandoned=1)])
+    monkeypatch.setattr("tiffin.bench.trial.run_load", lambda *_: next(outcomes))
+    code, printed = bench(classifier.url)
+    assert (code, rows_of(printed)[1][-1]) == (2, "1")
 
 
 def test_another_kind_of_server_gets_no_load(bench):
@@ -142,7 +156,7 @@ LONE, WAITED = timed(100, 1), timed(100, 1, queue_ms=600)
 @pytest.mark.parametrize(
     ("model", "outcomes", "wanted"),
     [
-        ({}, {1: LONE, 64: timed(300, 16)}, "held 16.0 items, against 1.0 alone, and the rate was 3.0 times"),
+        ({}, {1: LONE, 64: timed(300, 16)}, "held 16.0 items, against 1.0 alone. The best rate was 3.0 times"),
         ({}, {1: LONE, 8: timed(290, 5), 64: timed(300, 16)}, "Past 8 at a time"),
         ({}, {1: LONE, 8: timed(290, 5), 64: timed(300, 16)}, "TIFFIN_MAX_QUEUE=300"),
         ({"max_batch_size": 1}, {1: LONE, 64: WAITED}, "off, because TIFFIN_MAX_BATCH_SIZE is 1"),
@@ -154,10 +168,11 @@ LONE, WAITED = timed(100, 1), timed(100, 1, queue_ms=600)
         ({}, {1: timed(50, 2), 64: timed(50, 2, queue_ms=600)}, "waited but ran alone"),  # a list is not a batch
         ({}, {1: LONE, 8: timed(800, 1)}, "set TIFFIN_MAX_WAIT_MS"),
         ({"max_wait_ms": 50}, {1: timed(16, 1, queue_ms=51), 8: timed(90, 8)}, "Lower TIFFIN_MAX_WAIT_MS"),
+        ({}, {1: LONE, 64: timed(105, 16)}, "gains little"),
+        ({}, {1: LONE, 8: timed(290, 5), 64: timed(200, 61)}, "a lower TIFFIN_MAX_BATCH_SIZE, near 5"),
         ({}, {1: LONE}, "Only a lone client"),
         ({"engine": "numba"}, {1: LONE}, "TIFFIN_PRECISION=int8"),
         ({"engine_reason": "TIFFIN_ENGINE=onnx"}, {1: LONE}, "Unset it"),
-        ({}, {1: LONE, 8: timed(9, 4, failures=Counter({503: 7}), reasons={503: "full"})}, "raise TIFFIN_MAX_QUEUE"),
         ({}, {1: Outcome(25, abandoned=1)}, "more --seconds"),
         ({}, {1: Outcome(1, [0.1] * 9)}, "did not say how they were batched"),
     ],
@@ -166,4 +181,10 @@ def test_the_advice_follows_the_figures(model, outcomes, wanted):
     said = " ".join(findings(MODEL | model, outcomes, repeats=False))
     assert wanted in said
     grew = outcomes[max(outcomes)].batch_sizes[:1] > outcomes[1].batch_sizes[:1]
-    assert ("Batching works" in said) == grew
+    assert ("Batching works" in said or "Requests are batched" in said) == grew
+
+
+def test_refusals_are_not_taken_for_a_slow_model():
+    refused = timed(70, 4, failures=Counter({503: 7}), reasons={503: "full"})
+    (said,) = findings(MODEL, {1: LONE, 8: refused}, repeats=False)
+    assert said.startswith("7 of the requests got 503") and "raise TIFFIN_MAX_QUEUE" in said

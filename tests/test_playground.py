@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -16,7 +17,22 @@ from tests.files import MEDIA
 from tests.in_process import front
 from tests.jobs import echo_model
 from tests.language import user
-from tests.support import DETR, GPT2, KEY, MINILM, NER, SQUAD, SST2, Loaded, call, close_to, eventually, frozen
+from tests.support import (
+    DETR,
+    GPT2,
+    KEY,
+    MINILM,
+    NER,
+    SQUAD,
+    SST2,
+    Loaded,
+    call,
+    close_to,
+    eventually,
+    frozen,
+    get,
+    serving,
+)
 from tiffin import samples
 
 MARKUP = "<img src=x onerror=alert(1)> </pre><script>alert(2)</script>"
@@ -27,6 +43,12 @@ QUOTES = 'It\'s "lovely", $(touch pwned) `touch pwned` \\ 東京\nand !!'
 def browser():
     with chromium() as driver:
         yield driver
+
+
+@pytest.fixture(autouse=True)
+def metrics_folder(monkeypatch, tmp_path_factory):
+    """For /stats of a front in this process."""
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path_factory.mktemp("metrics")))
 
 
 def run_snippets(page, folder, **env):
@@ -68,6 +90,7 @@ def test_a_mistake_is_shown_in_the_answers_place(browser, classifier):
     page = Page(browser, classifier)
     assert page.send() == "" and page.all(".bars")
     page.set_parameters('{"<b>": 1}')
+    eventually(lambda: "function_to_apply" in page.texts("#names")[0])
     assert page.send().startswith("400: unknown parameter '<b>'") and not page.all(".bars, #error *")
     page.fill("#more", "{")
     assert "not valid JSON" in page.send()
@@ -89,16 +112,20 @@ def test_a_burst_shows_batching(browser, classifier):
     eventually(lambda: browser.execute_script("return document.querySelector('#charts i').style.height"))
     page.one("#burst").click()
     said = eventually(lambda: "passes" in (text := page.texts("#burst-result")[0]) and text)
-    assert said.startswith("60 requests") and "up to 1:" not in said
+    assert said.startswith("60 requests") and int(re.search(r"up to (\d+)", said)[1]) > 1
     eventually(lambda: all(float(x) > least for x, least in zip(page.texts("#charts b"), (1, 0, 0), strict=True)))
 
 
-def test_a_request_can_be_stopped(browser, classifier):
+def test_a_request_and_a_burst_can_be_stopped(browser, classifier):
     page = Page(browser, classifier)
+    assert page.send() == ""
     with frozen(classifier):
         page.one("#send").click()
         page.one("#stop").click()
-        assert page.answered() == "" and page.texts("#answer") == [""]
+        assert page.answered() == "" and page.texts("#answer, #served") == ["", "Stopped."]
+        page.one("#burst").click()
+        page.one("#burst").click()
+        eventually(lambda: page.texts("#burst, #burst-result") == ["Send a burst", ""])
     assert page.send() == "" and page.texts(".bars span") == ["POSITIVE"]
 
 
@@ -180,9 +207,22 @@ def test_other_tasks_are_drawn(browser, loaded, tiny, model, shown):
 def test_custom_code_gets_the_body_as_typed_and_its_answer_stays_text(browser, tmp_path):
     with front(Loaded(echo_model(tmp_path))) as server:
         page = Page(browser, server)
+        page.fill("[name=body]", "[1]")
+        assert page.send() == "The body must be a JSON object, in braces."
+        page.fill("[name=body]", json.dumps({"inputs": 2**53 + 1}))
+        assert page.send() == "" and all(str(2**53 + 1) in text for text in page.texts("#curl, #python"))
         page.fill("[name=body]", json.dumps({"inputs": MARKUP}))
         assert page.send() == ""
     assert json.loads(page.texts("#answer pre")[0]) == {"echo": MARKUP} and not page.all("main img, main script")
+
+
+def test_the_page_follows_a_restart_with_another_model(browser, loaded):
+    with front(loaded(SST2)) as server:
+        page = Page(browser, server)
+        page.one("#send")
+    eventually(lambda: page.texts("#away") == ["The server does not answer."])
+    with front(loaded(MINILM), int(server.url.rpartition(":")[2])):
+        eventually(lambda: "sentence-embeddings" in "".join(page.texts("#about")))
 
 
 def give_key(page, key):
@@ -196,7 +236,7 @@ def keyless(browser, several):
 
 
 def test_it_asks_for_the_key_and_serves_each_of_several_models(browser, several, keyless, smol_reference, tmp_path):
-    page = Page(browser, several)
+    page = Page(browser, several, "/ui/")
     give_key(page, "wrong")
     eventually(lambda: page.texts("#about") == ["That key was refused."])
     give_key(page, KEY)
@@ -222,7 +262,15 @@ def test_it_asks_for_the_key_and_serves_each_of_several_models(browser, several,
     assert all("data: [DONE]" in printed for printed in run_snippets(page, tmp_path, TIFFIN_API_KEY=KEY))
 
 
+@pytest.mark.slow
+def test_the_reference_shows_the_routes_though_the_model_cannot_load(browser, tmp_path):
+    with serving("", TIFFIN_MODELS=str(tmp_path / "none")) as server:
+        page = Page(browser, server, "/docs")
+        assert page.one(".opblock-summary") and eventually(lambda: "could not be loaded" in page.texts("#about")[0])
+
+
 def test_the_reference_runs_its_example_with_the_key(browser, several, keyless):
+    assert get(several, "/info?model=embedder").status == 200  # or the page would be drawn twice
     page = Page(browser, several, "/docs")
     give_key(page, KEY)
     page.one(".opblock-summary-control").click()

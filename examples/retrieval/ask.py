@@ -11,7 +11,8 @@ from pathlib import Path
 
 from openai import OpenAI
 
-NEAREST, KEPT = 5, 2
+NEAREST = 5
+KEPT = 1  # a model this small mixes up several
 
 
 def nearest(client: OpenAI, question: str, passages: list[str]) -> list[str]:
@@ -44,9 +45,11 @@ def main() -> None:
     parser.add_argument("--url", default="http://localhost:3000")
     arguments = parser.parse_args()
 
-    client = OpenAI(base_url=f"{arguments.url}/v1", api_key=os.environ.get("TIFFIN_API_KEY") or "unused")
+    client = OpenAI(base_url=f"{arguments.url.rstrip('/')}/v1", api_key=os.environ.get("TIFFIN_API_KEY") or "unused")
     paragraphs = re.split(r"\n\s*\n", arguments.notes.read_text(encoding="utf-8-sig"))
     passages = [" ".join(paragraph.split()) for paragraph in paragraphs if paragraph.strip()]
+    if not passages:
+        parser.error(f"{arguments.notes} has no text")
     sources = reranked(client, arguments.question, nearest(client, arguments.question, passages))
     print_answer(client, arguments.question, sources)
     for source in sources:

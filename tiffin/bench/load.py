@@ -36,6 +36,10 @@ class Outcome:
     compute_ms: list[float] = field(default_factory=list)
 
     @property
+    def unanswered(self) -> int:
+        return self.failures.total() + self.abandoned
+
+    @property
     def rate(self) -> float:
         return len(self.latencies) / self.seconds
 

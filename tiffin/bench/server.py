@@ -30,7 +30,10 @@ class RunningServer:
     def describe(self) -> dict[str, Any]:
         """The model's /info, once it is loaded. Raises StartupError."""
         default = self._info({}, _ANSWER_SECONDS)["model_id"]
-        return self._info({"model": self._model or default}, LOAD_SECONDS)
+        model = self._info({"model": self._model or default}, LOAD_SECONDS)
+        if "medium" not in model:
+            raise StartupError("that server's Tiffin is older than this command; upgrade it")
+        return model
 
     def _info(self, query: dict[str, str], seconds: float) -> dict[str, Any]:
         try:
@@ -41,7 +44,8 @@ class RunningServer:
         except (aiohttp.ClientError, UnicodeError) as error:
             raise StartupError(f"cannot reach {self.url}; is the server running? ({one_line(error, 150)})") from None
         if status == 401:
-            raise StartupError("the server refused TIFFIN_API_KEY" if self.headers else "set TIFFIN_API_KEY to its key")
+            problem = "refused the key in TIFFIN_API_KEY" if self.headers else "needs its key: set TIFFIN_API_KEY"
+            raise StartupError(f"the server {problem}")
         if status == 503 or (query and status != 200):
             raise StartupError(refusal_text(body))
         with suppress(orjson.JSONDecodeError):

@@ -37,20 +37,22 @@ class Trial:
         self._patience = max(_LEAST_PATIENCE_SECONDS, seconds)
 
     def run(self, file: Path | None, encoding: str | None, asking: Asking, show: Show) -> bool:
-        """Returns whether any request failed. Raises StartupError."""
+        """Returns whether any request went unanswered. Raises StartupError."""
         if not file and (asking.columns or asking.chat or encoding):
             raise StartupError("--column, --chat and --encoding need --input")
         rows = read_rows(file, encoding, asking) if file else None
+        if rows and self._server.path != "/" and any(call.path != "/" for call in rows.calls):
+            raise StartupError("the file's lines are whole requests, so --model cannot apply")
         model = self._server.describe()
         given = cycle(rows.calls) if rows else sample_calls(model, asking.parameters)
         calls = (call._replace(path=self._server.path) if call.path == "/" else call for call in given)
 
         show(f"{model['model_id']} as {model['task']}, with {model['engine']} on {model['device']}.")
-        inputs = f"{len(rows.calls)} rows of {file}" if rows else "sample inputs"
+        inputs = f"the rows of {file} ({len(rows.calls)})" if rows else "sample inputs"
         rounds, most = len(self._counts), len(self._counts) * (self._seconds + self._patience)
         show(f"Sending {inputs} for {rounds} x {self._seconds:g} s; with late answers, at most {most:g} s.")
         if rows and rows.faults:
-            show(f"{len(rows.faults)} rows are left out. The first: {rows.faults[0]}")
+            show(f"Rows left out: {len(rows.faults)}. The first: {rows.faults[0]}")
         self._require_an_answer(calls, bool(rows))
 
         show("\n" + _line(_COLUMNS))
@@ -63,7 +65,9 @@ class Trial:
         repeats = bool(rows and sum(len(each.latencies) for each in outcomes.values()) > len(rows.calls))
         for finding in verdict.findings(model, outcomes, repeats):
             show("\n" + textwrap.fill(finding, 100, break_on_hyphens=False))
-        return any(each.failures for each in outcomes.values())
+        if not any(each.latencies for each in outcomes.values()):
+            raise StartupError("no round had an answer")
+        return any(each.unanswered for each in outcomes.values())
 
     def _require_an_answer(self, calls: Iterator[Call], from_file: bool) -> None:
         """It also wakes a model that was unloaded."""
@@ -86,7 +90,7 @@ def _cells(clients: int, outcome: Outcome) -> tuple[Any, ...]:
 
     times = [f"{np.percentile(outcome.latencies, at) * 1000:.1f}" if outcome.latencies else "-" for at in (50, 99)]
     served = mean(outcome.batch_sizes), mean(outcome.queue_ms)
-    return clients, f"{outcome.rate:.1f}", *times, *served, outcome.failures.total()
+    return clients, f"{outcome.rate:.1f}", *times, *served, outcome.unanswered
 
 
 def _line(cells: tuple[Any, ...]) -> str:

@@ -8,6 +8,7 @@ from tiffin.bench.load import NO_ANSWER, Outcome
 
 _SHARED = 1.2  # passes this many times a lone client's hold other requests' items too
 _NEARLY = 0.9
+_FELL = 0.75  # of the best rate: more than a busy machine's noise
 _FEW_ANSWERS = 5
 _REMEDIES = {
     503: "Send fewer at a time, or raise TIFFIN_MAX_QUEUE, which also makes answers later.",
@@ -17,15 +18,20 @@ _REMEDIES = {
 
 def findings(model: dict[str, Any], outcomes: dict[int, Outcome], repeats: bool) -> Iterator[str]:
     """`outcomes` are by the count of clients, from 1 upwards. `repeats` is whether inputs were sent again."""
-    answered = {clients: each for clients, each in outcomes.items() if each.batch_sizes}
-    if 1 in answered:
-        yield _batching(model, answered)
-        yield from _tuning(model, answered)
-    elif any(each.latencies for each in outcomes.values()):
-        yield "The answers did not say how they were batched: they were streams, or a proxy drops X-Batch-Size."
     yield from _troubles(outcomes)
+    # A round that was partly turned away says little about batching.
+    judged = {clients: each for clients, each in outcomes.items() if each.batch_sizes and not _overloaded(each)}
+    if 1 in judged and (len(judged) > 1 or len(outcomes) == 1):
+        yield _batching(model, judged)
+        yield from _tuning(model, judged)
+    elif any(each.latencies and not each.batch_sizes for each in outcomes.values()):
+        yield "The answers did not say how they were batched: they were streams, or a proxy drops X-Batch-Size."
     if repeats and model.get("generation_path") in ("native", "paged"):
         yield "Prompts were sent again and found in the cache, which flatters the rates. Use a longer file."
+
+
+def _overloaded(outcome: Outcome) -> bool:
+    return bool(outcome.failures.keys() & _REMEDIES.keys())
 
 
 def _batching(model: dict[str, Any], outcomes: dict[int, Outcome]) -> str:
@@ -44,12 +50,8 @@ def _batching(model: dict[str, Any], outcomes: dict[int, Outcome]) -> str:
     if most == 1:
         return "Only a lone client was timed, so this does not show whether requests are batched."
     if together >= _SHARED * alone:
-        gain = crowd.rate / lone.rate
-        return (
-            f"Batching works: with {most} clients a request's pass held {together:.1f} items, against {alone:.1f} "
-            f"alone, and the rate was {gain:.1f} times a lone client's."
-            + (" So one request nearly fills the machine, or something else is using it." if gain < _SHARED else "")
-        )
+        held = f"with {most} clients a request's pass held {together:.1f} items, against {alone:.1f} alone"
+        return _gain(model, outcomes, held)
     if alone >= _NEARLY * limit:
         return f"Each request fills a pass of {limit} by itself. To let several share one, raise TIFFIN_MAX_BATCH_SIZE."
     if most <= 2 * model["workers"] or median(crowd.queue_ms) < median(crowd.compute_ms):
@@ -65,19 +67,33 @@ def _batching(model: dict[str, Any], outcomes: dict[int, Outcome]) -> str:
     )
 
 
+def _gain(model: dict[str, Any], outcomes: dict[int, Outcome], held: str) -> str:
+    gain = max(each.rate for each in outcomes.values()) / outcomes[1].rate
+    if gain < _SHARED:
+        return (
+            f"Requests are batched: {held}. But that gains little here, because one request nearly fills the machine, "
+            "or something else is using it."
+        )
+    slowed = ", which TIFFIN_MAX_WAIT_MS holds back" if model["max_wait_ms"] else ""
+    return f"Batching works: {held}. The best rate was {gain:.1f} times a lone client's{slowed}."
+
+
 def _tuning(model: dict[str, Any], outcomes: dict[int, Outcome]) -> Iterator[str]:
     most, limit = max(outcomes), model["max_batch_size"]
     best = max(each.rate for each in outcomes.values())
     enough = min(clients for clients, each in outcomes.items() if each.rate >= _NEARLY * best)
-    if 1 < limit < most and fmean(outcomes[1].batch_sizes) < _NEARLY * limit <= fmean(outcomes[most].batch_sizes):
+    alone, together = fmean(outcomes[1].batch_sizes), fmean(outcomes[most].batch_sizes)
+    if outcomes[most].rate < _FELL * best and together >= _SHARED * (at_best := fmean(outcomes[enough].batch_sizes)):
+        yield f"The rate fell as passes grew. Try a lower TIFFIN_MAX_BATCH_SIZE, near {round(at_best)}."
+    elif 1 < limit < most and alone < _NEARLY * limit <= together:
         yield f"Passes are full at {limit} items. Try a higher TIFFIN_MAX_BATCH_SIZE."
-    if enough < most:
+    if enough == most > 1:
+        yield f"The rate was still rising at {most} clients."
+    elif enough < most and best >= _FEW_ANSWERS:
         yield (
             f"Past {enough} at a time, more clients only wait longer. To refuse a request that would wait over a "
             f"second, set TIFFIN_MAX_QUEUE={max(enough, round(best))}."
         )
-    elif most > 1:
-        yield f"The rate was still rising at {most} clients."
     wait = model["max_wait_ms"]
     if wait and median(outcomes[1].queue_ms) >= wait >= median(outcomes[1].latencies) * 1000 / 4:
         yield f"A lone request spends {wait:g} ms waiting for others. Lower TIFFIN_MAX_WAIT_MS if that matters."
@@ -92,12 +108,13 @@ def _troubles(outcomes: dict[int, Outcome]) -> Iterator[str]:
         count = sum(each.failures[status] for each in outcomes.values())
         reason = next(each.reasons[status] for each in outcomes.values() if status in each.reasons)
         what = "no answer" if status == NO_ANSWER else status
-        yield f"{count} requests got {what}. The first: {reason.rstrip('.')}. {_REMEDIES.get(status, '')}".rstrip()
+        remedy = _REMEDIES.get(status, "")
+        yield f"{count} of the requests got {what}. The first: {reason.rstrip('.')}. {remedy}".rstrip()
     clients, last = list(outcomes.items())[-1]
     if last.abandoned:
         yield (
-            f"{last.abandoned} requests were still waiting when the round of {clients} ended, so its figures are too "
-            "rough, and no more clients were tried. Give it more --seconds."
+            f"{last.abandoned} of the requests were still waiting when the round of {clients} ended, so its "
+            "figures are rough, and no more clients were tried. Give it more --seconds."
         )
     elif any(0 < len(each.latencies) < _FEW_ANSWERS for each in outcomes.values()):
         yield "Some rounds had only a few answers. Give them more --seconds."

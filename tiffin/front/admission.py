@@ -115,7 +115,7 @@ class Ticket:
             self._timer = None
 
 
-class Upload:
+class CountedBody:
     """A request's body, counted as it arrives."""
 
     def __init__(self, http: Request, ticket: Ticket) -> None:

@@ -15,7 +15,7 @@ from starlette.responses import Response, StreamingResponse
 
 from tiffin import errors, logs
 from tiffin.disconnects import KEEPS_WORKING
-from tiffin.front.admission import Ticket, Upload
+from tiffin.front.admission import CountedBody, Ticket
 from tiffin.front.events import EventStream, event
 from tiffin.front.gateway import Gateway
 from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
@@ -57,7 +57,7 @@ class Exchange:
         self.reply = Reply()
         self._row: JobRow | None = http.scope.get("state", {}).get("row")  # if the caller is a batch job
         self._ticket: Ticket | None = None
-        self._upload: Upload | None = None
+        self._upload: CountedBody | None = None
         self._started = time.perf_counter()
         self._queue_seconds = 0.0
 
@@ -69,7 +69,7 @@ class Exchange:
         if status and not status.listed and not self.http.path_params:  # otherwise the model is not known yet
             self.line.guard.check()
         ticket = self._ticket = self.gateway.admission.enter()
-        self._upload, value = Upload(self.http, ticket), None
+        self._upload, value = CountedBody(self.http, ticket), None
         self.http = HttpRequest(self.http.scope, self._upload.receive)
         try:
             async with ticket.in_time():

@@ -24,13 +24,13 @@ class Fields(BaseModel):
             raise invalid_field(error, "field", cls.model_fields) from None
 
     @classmethod
-    async def read(cls, http: HttpRequest) -> Self:
-        return cls.parse(json_object(await read_text(http)))
+    async def read(cls, http: HttpRequest, takes_media: bool = False) -> Self:
+        return cls.parse(json_object(await read_text(http, takes_media)))
 
     @classmethod
-    async def read_for(cls, exchange: Exchange) -> Self:
+    async def read_for(cls, exchange: Exchange, takes_media: bool = False) -> Self:
         """Also turns the exchange to the model that the body names."""
-        body = await cls.read(exchange.http)
+        body = await cls.read(exchange.http, takes_media)
         await exchange.choose_model(body.model)
         return body
 

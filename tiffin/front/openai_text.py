@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tiffin.choices import Choice, Token
-from tiffin.formats.jsons import json_object
-from tiffin.front.bodies import read_text
 from tiffin.front.exchange import Exchange, model_route
 from tiffin.front.openai import envelope
 from tiffin.front.openai_bodies import ChatBody, CompletionBody
@@ -36,8 +34,7 @@ async def chat(exchange: Exchange) -> Any:
     """OpenAI's chat completions."""
     # Among several models, the body must be read to know whose it is.
     takes_media = (await exchange.gateway.watch.known_status()).listed or (await exchange.description())["takes_media"]
-    body = ChatBody.parse(json_object(await read_text(exchange.http, bool(takes_media))))
-    await exchange.choose_model(body.model)
+    body = await ChatBody.read_for(exchange, bool(takes_media))
     begun: set[int] = set()
 
     def common(choice: Choice) -> Json:

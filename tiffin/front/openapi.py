@@ -60,10 +60,10 @@ async def document(http: HttpRequest) -> Response:
     for route in (route for route in http.app.routes if route.include_in_schema):
         for method in route.methods - {"HEAD"}:
             paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, gateway, schemas)
-    for line in gateway.lines:
-        if line.target.model and not line.target.task and line.described:
-            own = {"tags": [_FITTING], **_task_operation(line.described, schemas)}
-            paths[f"/models/{line.target.model.lstrip('/')}"] = {"post": own}
+    for name, model in list(_models(gateway).items())[1:]:
+        unknown = paths["/models/{id}"]["post"] | {"parameters": [], "summary": "Its task shows once it is loaded"}
+        own = _task_operation(model, schemas) if model else unknown
+        paths[f"/models/{name.lstrip('/')}"] = {"post": own | {"tags": [_FITTING]}}
     for path, summary in _OF_BENTOML.items():
         paths[path] = {"get": {"tags": [_SERVER], "summary": summary, "responses": _RESPONSES}}
     found: Json = {
@@ -96,7 +96,10 @@ def _operation(route: Route, gateway: Gateway, schemas: Json) -> Json:
     if note.media_type == FORM_TYPE:
         schema["properties"]["file"] = {"type": "string", "format": "binary"}
         schema["required"] = [*schema.get("required", ()), "file"]
-    content = {"schema": schema} | ({"example": note.example} if note.example else {})
+    content: Json = {"schema": schema}
+    if note.example:
+        names = _able(gateway, note.tasks) or list(_models(gateway))
+        content["example"] = ({"model": names[0]} if len(_models(gateway)) > 1 else {}) | note.example
     return operation | {"requestBody": {"required": True, "content": {note.media_type: content}}}
 
 
@@ -117,6 +120,21 @@ def _group(route: Route, gateway: Gateway) -> str:
         return _SERVER
     if OWN_TASK in note.tasks:
         return _OTHERS if route.param_convertors else _FITTING
-    model = gateway.default.described or {}
-    abilities = {model.get("task"), *model.get("other_tasks", ()), *(["chat"] if model.get("chats") else [])}
-    return _FITTING if abilities & set(note.tasks) else _OTHERS
+    return _FITTING if _able(gateway, note.tasks) else _OTHERS
+
+
+def _models(gateway: Gateway) -> dict[str, Json | None]:
+    """By name, the default first, each with its description if it has been loaded."""
+    status = gateway.watch.status
+    known = {line.target.model: line.described for line in gateway.lines if not line.target.task}
+    default, *others = (status.listed or [status.model_id]) if status else [""]
+    return {default: known[""], **{name: known.get(name) for name in others}}
+
+
+def _able(gateway: Gateway, tasks: tuple[str, ...]) -> list[str]:
+    """The names of the loaded models that answer any of these."""
+    return [
+        name
+        for name, model in _models(gateway).items()
+        if model and {model["task"], *model["other_tasks"], "chat" if model["chats"] else ""} & set(tasks)
+    ]

@@ -14,14 +14,16 @@ def bodies(model: Json, schemas: Json) -> Json:
     """By media type. The classes that they refer to are added to `schemas`."""
     example, medium = model["example"], model["medium"]
     if model["custom_code"]:
-        return {JSON: {"schema": {"type": "object", "description": "Whatever the model's own code reads"}}}
+        schema: Json = {"type": "object", "description": "Whatever the model's own code reads"}
+        return {JSON: {"schema": schema, "example": example}}
     one = _shape(example["inputs"])
     if medium:
         one |= {"contentEncoding": "base64", "description": f"A file of {medium}, as base64 or a data: URI"}
     parameters = shared(orjson.loads(model["parameter_schema"].replace('"#/$defs/', '"#/components/schemas/')), schemas)
     # Synonyms are taken too, and a required parameter may stand in the input's own object.
     parameters = {"type": "object", "properties": parameters.get("properties", {})}
-    inputs = {"anyOf": [one, {"type": "array", "items": one}]}
+    others = {"type": ["string", "array", "object"], "description": "The task's other forms, which the manual lists"}
+    inputs = {"anyOf": [one, {"type": "array", "items": one}, others]}
     schema = {"type": "object", "required": ["inputs"], "properties": {"inputs": inputs, "parameters": parameters}}
     sendable = samples.sendable(example)
     found: Json = {JSON: {"schema": schema} | ({"example": sendable} if sendable else {})}

@@ -53,7 +53,8 @@ class Watch:
 
     def _announce(self, status: Status) -> None:
         if not (loaded := status.loaded):
-            logger.info("Ready: %s, loaded by the first request", ", ".join(status.listed or [status.model_id]))
+            names = ", ".join(status.listed or [status.model_id])
+            logger.info("Ready: %s, loaded by the first request. Open %s/ui", names, self._own_url)
             return
         example, url = loaded["example"], self._own_url
         body = f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(example))}"

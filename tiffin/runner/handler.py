@@ -77,6 +77,10 @@ class Handler(ABC, Generic[State]):
     def example(self, task: str) -> Any:
         return self.tasks.get(task) or next(iter(self.tasks.values()), "a text")
 
+    def example_request(self, task: str) -> dict[str, Any]:
+        parameters = {"parameters": self.example_parameters} if self.example_parameters else {}
+        return {"inputs": self.example(task), **parameters}
+
     def assign(self, request: Request) -> "Assignment | None":
         """Work for the engine, or None if the request goes through `prepare`, `compute` and `finish`."""
         return None

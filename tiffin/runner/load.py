@@ -43,7 +43,7 @@ def load_handler(
         task, example = settings.hf_task or "custom", {"inputs": "a text"}
     else:
         handler, task = _open_own(source, before_loading)
-        example = {"inputs": handler.example(task)}
+        example = handler.example_request(task)
     rows, described = handler.costs.fixed_rows, handler.describe()
     precision = settings.tiffin_precision if described.get("engine") == "numba" else "auto"
     if precision != settings.tiffin_precision:
@@ -69,7 +69,7 @@ def load_handler(
         "max_batch_size": settings.tiffin_max_batch_size,
         # As text, which each poll of the status copies at no cost.
         "parameter_schema": json.dumps(handler.parameters.model_json_schema() if handler.parameters else {}),
-        "example": example | ({"parameters": handler.example_parameters} if handler.example_parameters else {}),
+        "example": example,
     }
 
 

@@ -40,7 +40,10 @@ class Served:
 
     def _require_task(self, request: Request) -> None:
         if request.task and not self._handler.answers(request.task):
-            raise BadInput(f"this server runs {self._task}; start it with HF_TASK={request.task} for this route")
+            raise BadInput(
+                f"this model runs {self._task}, and this route needs one that runs with HF_TASK={request.task}; "
+                'if the server has several, name it in "model"'
+            )
 
     def compute(self, items: Sequence[Item]) -> Sequence[Any]:
         return self._handler.compute(items)

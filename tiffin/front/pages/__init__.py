@@ -19,7 +19,7 @@ _ASSETS = {
 }
 _SWAGGER = ("/static_content/swagger-ui.css", "/static_content/swagger-ui-bundle.js")
 # They hold nothing of the server's, and a browser cannot send a key for them.
-OPEN_PATHS = ("/ui", "/docs", *(f"/ui/{name}" for name in _ASSETS), *_SWAGGER)
+OPEN_PATHS = ("/ui", "/ui/", "/docs", "/docs/", *(f"/ui/{name}" for name in _ASSETS), *_SWAGGER)
 
 # Should a caller's text ever become markup, it could neither run nor reach another host.
 _POLICY = "default-src 'self'; img-src 'self' data: blob:; media-src 'self' blob:; base-uri 'none'; object-src 'none'"

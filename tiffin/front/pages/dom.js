@@ -18,5 +18,7 @@ export const rounded = (number) => (number >= 10 ? Math.round(number).toString()
 export function media(blob, description) {
   const src = URL.createObjectURL(blob);
   if (blob.type.startsWith("audio/")) return make("audio", { src, controls: true, ariaLabel: description });
-  return make("img", { src, alt: description, onload: () => URL.revokeObjectURL(src) });
+  const image = make("img", { src, alt: description, onload: () => URL.revokeObjectURL(src) });
+  image.onerror = () => image.replaceWith(make("small", {}, "This browser cannot show the image."));
+  return image;
 }

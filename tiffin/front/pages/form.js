@@ -1,6 +1,7 @@
 // The fields for a model, made from its example request. No task is known by name, so a new one needs no code here.
 
 import { byId, make, media } from "./dom.js";
+import { call } from "./server.js";
 
 const CHAT_PARAMETERS = { max_tokens: 256, temperature: 0.3 };
 
@@ -29,15 +30,17 @@ export async function makeFields(model, isDefault) {
     const message = add("message", inputs.at(-1).content, 3);
     const readOwn = addAll(CHAT_PARAMETERS, 1);
     read = (turns) => {
+      if (!message().trim()) throw new Error("Write a message first.");
       const messages = [...turns, { role: "user", content: message() }];
       const json = { model: model.model_id, messages, ...readOwn(), ...more(), stream: true };
       return { path: "v1/chat/completions", json };
     };
   } else if (model.custom_code) {
     const body = add("body", { inputs }, 5);
+    nodes.push(make("small", {}, "The model has code of its own, so this body is only a guess."));
     read = () => {
       const [file, parameters] = [readFile && readFile(), orNothing(more())];
-      return file ? { path, file, parameters } : { path, json: { parameters, ...body() } };
+      return file ? { path, file, parameters } : { path, json: { parameters, ...object(body(), "The body") } };
     };
   } else {
     const readInputs = !readFile && (isObject(inputs) ? addAll(inputs, 2) : add("inputs", inputs, 4));
@@ -52,6 +55,13 @@ export async function makeFields(model, isDefault) {
   return { nodes, read };
 }
 
+export async function parameterNames(model, isDefault) {
+  const { paths } = await (await call("docs.json")).json();
+  const path = isChat(model) ? "/v1/chat/completions" : isDefault ? "/" : `/models/${model.model_id.replace(/^\/+/, "")}`;
+  const { properties } = paths[path].post.requestBody.content["application/json"].schema;
+  return Object.keys(isChat(model) ? properties : properties.parameters.properties).sort();
+}
+
 // A browser would resolve the dots in a folder's name.
 const pathOf = (name) =>
   /(^|\/)\.\.?(\/|$)/.test(name) ? encodeURIComponent(name) : name.split("/").map(encodeURIComponent).join("/");
@@ -64,18 +74,22 @@ function required(file) {
 }
 
 function parsed(text, name) {
+  // A long integer, such as a seed, would be rounded.
+  const exact = (_, value, { source } = {}) =>
+    /^-?\d{16,}$/.test(source) && JSON.rawJSON ? JSON.rawJSON(source) : value;
   try {
-    return JSON.parse(text);
+    return JSON.parse(text, exact);
   } catch (error) {
     throw new Error(`${name} is not valid JSON: ${error.message}`);
   }
 }
 
-function more() {
-  const given = parsed(byId("more").value.trim() || "{}", "More parameters");
-  if (!isObject(given)) throw new Error('More parameters must be a JSON object, such as {"top_k": 3}');
-  return given;
+function object(value, name) {
+  if (!isObject(value)) throw new Error(`${name} must be a JSON object, in braces.`);
+  return value;
 }
+
+const more = () => object(parsed(byId("more").value.trim() || "{}", "More parameters"), "More parameters");
 
 // Adds the control that suits the example, and returns a function that reads it.
 function field(nodes, name, example, rows) {
@@ -106,8 +120,9 @@ async function fileField(nodes, medium) {
     preview.replaceChildren(/^(image|audio)\//.test(file?.type) ? media(file, "The input") : "");
   };
   input.onchange();
-  const hint = sample ? "or try the sample" : medium ? "" : "in place of the body";
-  nodes.push(make("label", {}, `${medium || "file"} `, make("small", {}, hint), input), preview);
+  const link = sample && make("a", { href: `ui/sample-${medium}`, download: sample.name }, "the sample");
+  const hint = link ? ["until you choose one, it is ", link] : [medium ? "" : "in place of the body"];
+  nodes.push(make("label", {}, `${medium || "file"} `, make("small", {}, ...hint), input), preview);
   return chosen;
 }
 

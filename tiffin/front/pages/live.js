@@ -6,7 +6,7 @@ import { call, pause, post } from "./server.js";
 const SECONDS_SHOWN = 30;
 const LANES = 6; // a browser opens no more connections to one server
 const PLOTS = [
-  { title: "Batch size", unit: "items", of: (change) => change.items / change.forward_passes },
+  { title: "Mean batch size", unit: "items", of: (change) => change.items / change.forward_passes },
   { title: "Queue time", unit: "ms", of: (change) => (1000 * change.queue_seconds) / change.requests },
   { title: "Throughput", unit: "requests/s", of: (change) => change.requests / change.time },
 ];
@@ -28,10 +28,13 @@ function chart({ title, unit, of }) {
   };
 }
 
-export async function keepPlotting() {
+// `onAway` is called while the server does not answer, and `onBack` after any gap.
+export async function keepPlotting(onAway, onBack) {
   const charts = PLOTS.map(chart);
   for (let before; ; await pause(1000)) {
     const now = document.hidden ? undefined : await totals();
+    if (!now && !document.hidden) onAway();
+    if (now && !before) onBack();
     if (now && before) {
       const change = Object.fromEntries(Object.keys(now).map((name) => [name, now[name] - before[name]]));
       charts.forEach((add) => add(change));
@@ -43,20 +46,21 @@ export async function keepPlotting() {
 async function totals() {
   try {
     return { ...(await (await call("stats")).json()), time: performance.now() / 1000 };
-  } catch {
-    return undefined; // the server is away, and may come back
+  } catch (error) {
+    if (error.status === 401) location.reload(); // it has a new key
+    return undefined;
   }
 }
 
 // Sends the request alone, then many times over, and says how the two compare.
-export async function burst(request, count) {
+export async function burst(request, count, signal) {
   const whole = request.json?.stream ? { ...request, json: { ...request.json, stream: false } } : request;
   async function timed(requests, lanes) {
     const [started, sizes] = [performance.now(), []];
     let left = requests;
     async function lane() {
       while (left-- > 0) {
-        const response = await post(whole).catch((error) => ((left = 0), Promise.reject(error)));
+        const response = await post(whole, signal).catch((error) => ((left = 0), Promise.reject(error)));
         await response.arrayBuffer();
         sizes.push(Number(response.headers.get("X-Batch-Size")));
       }

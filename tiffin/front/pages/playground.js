@@ -1,21 +1,23 @@
 // Wires the page: describe the model, show its fields, send, and draw the answer.
 
 import { byId, make, media, rounded } from "./dom.js";
-import { isChat, makeFields } from "./form.js";
+import { isChat, makeFields, parameterNames } from "./form.js";
 import { burst, keepPlotting } from "./live.js";
 import { describe, events, hasKey, post } from "./server.js";
 import { snippets } from "./snippets.js";
 import { draw } from "./views.js";
 
 const MOST_JSON_CHARACTERS = 50_000;
+const CUT_SHORT = "a token limit stopped the output";
 const BURST = { light: 60, slow: 12 };
 
 const server = await describe();
-let model, readRequest, sending, opening;
+let model, readRequest, sending, bursting, opening;
 let turns = [];
 
 async function open(name) {
   opening?.abort();
+  bursting?.abort();
   const { signal } = (opening = new AbortController());
   clear();
   document.querySelector("main").hidden = true;
@@ -30,6 +32,9 @@ async function open(name) {
   byId("more").value = "{}";
   byId("restart").hidden = !isChat(model);
   document.querySelector("main").hidden = false;
+  byId("names").textContent = "";
+  const names = await parameterNames(model, name === server.model_id).catch(() => []);
+  if (names.length && !signal.aborted) byId("names").textContent = `This task takes ${names.join(", ")}.`;
 }
 
 function clear() {
@@ -43,27 +48,26 @@ function clear() {
 async function send() {
   if (sending) return;
   sending = new AbortController();
-  byId("error").textContent = "";
+  byId("error").textContent = byId("served").textContent = "";
   setBusy(true);
+  let streamed = false;
   try {
     const request = readRequest(turns);
     byId("snippets").replaceChildren(...snippets(request, hasKey()));
     const started = performance.now();
     const response = await post(request, sending.signal);
-    const streamed = response.headers.get("Content-Type")?.startsWith("text/event-stream");
-    await (streamed ? showStream : showWhole)(response, request);
-    byId("served").textContent = served(response.headers, performance.now() - started);
+    streamed = response.headers.get("Content-Type")?.startsWith("text/event-stream");
+    byId("answer-title").scrollIntoView({ block: matchMedia("(max-width: 48rem)").matches ? "center" : "nearest" });
+    const notes = streamed ? await showStream(response, request, started) : await showWhole(response, request);
+    byId("served").textContent = served(response.headers, performance.now() - started, notes);
   } catch (error) {
-    if (error.name !== "AbortError") fail(error);
+    if (!streamed && !isChat(model)) clear(); // or the last answer would seem to be this request's
+    if (error.name === "AbortError") byId("served").textContent = "Stopped.";
+    else byId("error").textContent = error.message;
   } finally {
     sending = undefined;
     setBusy(false);
   }
-}
-
-function fail(error) {
-  if (!isChat(model)) clear(); // or the last answer would seem to be this request's
-  byId("error").textContent = error.message;
 }
 
 function setBusy(busy) {
@@ -75,7 +79,7 @@ function setBusy(busy) {
 async function showWhole(response, request) {
   const blob = await response.blob();
   byId("raw").hidden = true;
-  if (/^(image|audio)\//.test(blob.type)) return byId("answer").replaceChildren(media(blob, "The answer"));
+  if (/^(image|audio)\//.test(blob.type)) return void byId("answer").replaceChildren(media(blob, "The answer"));
   const text = await blob.text();
   const answer = blob.type.includes("json") ? JSON.parse(text) : undefined;
   const listing = (answer === undefined ? text : JSON.stringify(answer, null, 2)) || "(empty)";
@@ -94,7 +98,8 @@ function drawn(answer, request) {
   }
 }
 
-async function showStream(response, { json }) {
+// Returns notes on how it went.
+async function showStream(response, { json }, started) {
   const [pane, reply] = [byId("answer"), make("span")];
   byId("raw").hidden = true;
   if (json.messages) {
@@ -104,42 +109,53 @@ async function showStream(response, { json }) {
   } else {
     pane.replaceChildren(make("p", { className: "text", dir: "auto" }, make("small", {}, json.inputs), reply));
   }
-  const chat = turns;
+  const [chat, notes] = [turns, []];
   try {
     for await (const { choices, token } of events(response)) {
       reply.append(choices?.[0]?.delta.content ?? (token && !token.special ? token.text : ""));
       pane.scrollTop = pane.scrollHeight;
+      if (!notes.length && reply.textContent) notes.push(`begun in ${rounded(performance.now() - started)} ms`);
+      if (choices?.[0]?.finish_reason === "length") notes.push(CUT_SHORT);
     }
+    return notes;
   } finally {
     // Also after Stop, since the page shows what was written.
     if (json.messages) chat.push(json.messages.at(-1), { role: "assistant", content: reply.textContent });
   }
 }
 
-function served(headers, milliseconds) {
-  const time = (name) => rounded(Number(headers.get("Server-Timing").match(`${name};dur=([\\d.]+)`)[1]));
-  const notes = [`${rounded(milliseconds)} ms`];
-  const size = headers.get("X-Batch-Size"); // a stream has none
-  if (size) notes.push(`${time("compute")} ms in the model`, `in a batch of ${size}`);
+function served(headers, milliseconds, more = []) {
+  const notes = [`${rounded(milliseconds)} ms`, ...more];
+  const computed = headers.get("Server-Timing")?.match(/compute;dur=([\d.]+)/); // a stream has neither header
+  if (computed) notes.push(`${rounded(Number(computed[1]))} ms in the model`);
+  if (headers.has("X-Batch-Size")) notes.push(`in a batch of ${headers.get("X-Batch-Size")}`);
   if (headers.has("X-Truncated")) notes.push("the input was too long, and was cut");
-  if (headers.has("X-Output-Truncated")) notes.push("a token limit stopped the output");
+  if (headers.has("X-Output-Truncated")) notes.push(CUT_SHORT);
   return notes.join(" · ");
 }
 
 async function sendBurst() {
   const [button, result] = [byId("burst"), byId("burst-result")];
-  if (button.ariaDisabled === "true") return;
-  button.ariaDisabled = "true";
+  if (bursting) return bursting.abort();
+  [bursting, button.textContent] = [new AbortController(), "Stop the burst"];
   result.textContent = "Sending…";
   try {
-    const request = readRequest([]);
-    // A chat's box is empty after each turn.
-    if (isChat(model)) Object.assign(request.json, { messages: model.example.inputs, max_tokens: 32 });
-    result.textContent = await burst(request, model.slow ? BURST.slow : BURST.light);
+    // A chat's box is empty after each turn, so it sends the example.
+    const chat = { model: model.model_id, messages: model.example.inputs, max_tokens: 32 };
+    const request = isChat(model) ? { path: "v1/chat/completions", json: chat } : readRequest();
+    const found = await burst(request, model.slow ? BURST.slow : BURST.light, bursting.signal);
+    result.textContent = isChat(model) ? `Each asked for a joke of ${chat.max_tokens} tokens. ${found}` : found;
   } catch (error) {
-    result.textContent = error.message;
+    result.textContent = error.name === "AbortError" ? "" : error.message;
   }
-  button.ariaDisabled = "false";
+  [bursting, button.textContent] = [undefined, "Send a burst"];
+}
+
+async function reloadIfChanged() {
+  byId("away").textContent = "";
+  const now = await describe();
+  const changed = (key) => server[key] && now[key] && server[key] !== now[key];
+  if (changed("model_id") || changed("task")) location.reload();
 }
 
 byId("request").onsubmit = (event) => {
@@ -160,5 +176,5 @@ byId("models").onchange = (event) => open(event.target.value);
 const names = Object.keys(server.models ?? {});
 byId("models").append(...names.map((name) => make("option", { value: name }, name)));
 byId("choice").hidden = names.length < 2;
-keepPlotting();
+keepPlotting(() => (byId("away").textContent = "The server does not answer."), reloadIfChanged);
 open(server.model_id);

@@ -9,7 +9,7 @@ function inPython(value) {
   if (Array.isArray(value)) return `[${value.map(inPython).join(", ")}]`;
   if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
-  if (typeof value !== "object") return JSON.stringify(value);
+  if (typeof value !== "object" || JSON.isRawJSON?.(value)) return JSON.stringify(value);
   const members = Object.entries(value).filter(([, each]) => each !== undefined);
   return `{${members.map(([key, each]) => `${inPython(key)}: ${inPython(each)}`).join(", ")}}`;
 }

@@ -46,8 +46,8 @@ function passage(each) {
 
 function scoreBars(found, text) {
   const characters = Array.from(text ?? "");
-  const name = (each) =>
-    text && each.answer === undefined ? `${characters.slice(each.start, each.end).join("")} · ${labelOf(each)}` : labelOf(each);
+  const words = (each) => (text && each.answer === undefined ? characters.slice(each.start, each.end).join("") : "");
+  const name = (each) => (words(each) ? `${words(each)} · ${labelOf(each)}` : labelOf(each));
   return bars(found.filter((each) => typeof each.score === "number").map((each) => [name(each), each.score]));
 }
 
@@ -120,7 +120,8 @@ function vector(numbers) {
   if (typeof row?.[0] !== "number") return undefined;
   const first = row.slice(0, MOST_CELLS);
   const largest = Math.max(...first.map(Math.abs)) || 1;
-  const cell = (x) => make("i", { style: { height: percent(Math.abs(x) / largest / 2), [x < 0 ? "top" : "bottom"]: "50%" } });
+  const cell = (x) =>
+    make("i", { style: { height: percent(Math.abs(x) / largest / 2), [x < 0 ? "top" : "bottom"]: "50%" } });
   return [
     make("p", {}, `${shape.join(" × ")} numbers. The first ${first.length}:`),
     make("div", { className: "vector", ariaHidden: "true" }, ...first.map((x) => make("span", {}, cell(x)))),
