@@ -45,8 +45,8 @@ def test_schemathesis_finds_no_server_error(model, tmp_path):
     with serving(model, TIFFIN_PROMPTS="examples/prompts/prompts.yaml", ENABLE_TASK_ROUTE="1") as server:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/docs.json", "--seed", "0"]
         options = ["--checks", "not_a_server_error", "--max-examples", "25", "--request-timeout", "120"]
-        # Each new task name starts a process, and /pipeline reads its body as POST / does.
-        options += ["--phases", "coverage,fuzzing", "--exclude-path-regex", "pipeline"]
+        # These read their bodies as POST / does, and each new task name would start a process.
+        options += ["--phases", "coverage,fuzzing", "--exclude-path-regex", "pipeline|^/predict$|^/score$"]
         done = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stdout[-6000:]
         assert "status=500" not in server.log and "status=200" in server.log
