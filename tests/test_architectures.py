@@ -74,7 +74,7 @@ def test_a_device_map_places_the_model(tiny_classifier):
 @pytest.mark.parametrize(
     ("pooling", "engine"),
     [
-        ({"pooling_mode": "cls"}, "onnx"),
+        pytest.param({"pooling_mode": "cls"}, "onnx", marks=pytest.mark.slow),
         ({"pooling_mode": "max"}, "torch"),
         ({"pooling_mode": "lasttoken"}, "torch"),
         ({"pooling_mode": "mean", "include_prompt": False}, "torch"),

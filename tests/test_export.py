@@ -86,6 +86,7 @@ def test_an_export_that_runs_out_of_time_is_remembered(tiny_classifier, tmp_path
         Loaded(tiny_classifier, tiffin_cache_dir=tmp_path, tiffin_engine="onnx")
 
 
+@pytest.mark.slow
 def test_a_graph_that_is_wrong_only_at_the_longest_length_is_rejected(tiny_classifier, tmp_path, monkeypatch):
     real = export.open_torch
 

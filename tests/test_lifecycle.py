@@ -63,12 +63,14 @@ def test_info_and_the_logged_curl_line(classifier):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_only_the_runner_holds_model_libraries(classifier):
+def test_only_the_runner_holds_model_libraries():
     def libraries(role):
-        paths = " ".join(each.path for each in processes(classifier, role)[0].memory_maps())
+        paths = " ".join(each.path for each in processes(server, role)[0].memory_maps())
         return [name for name in ("llvmlite", "onnxruntime", "libtorch", "tokenizers") if name in paths]
 
-    assert [libraries(role) for role in ("front", "model", "runner")] == [[], [], ["llvmlite", "tokenizers"]]
+    with serving(SST2) as server:  # its own, because /tokenize brings torch into a shared one
+        assert (call(server, FINE).status, get(server, "/docs.json").status) == (200, 200)
+        assert [libraries(role) for role in ("front", "model", "runner")] == [[], [], ["llvmlite", "tokenizers"]]
 
 
 @pytest.mark.parametrize(

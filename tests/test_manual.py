@@ -27,6 +27,7 @@ def test_the_readme(reader):
     assert {"entity": "B-LOC", "word": "London"}.items() <= json.loads(found)["output"][-1].items()
 
 
+@pytest.mark.slow
 def test_the_page_of_clients(reader):
     reader.follow(blocks("docs/clients.md"))
 
