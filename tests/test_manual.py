@@ -21,6 +21,7 @@ def reader(tmp_path):
         yield reader
 
 
+@pytest.mark.slow
 def test_the_readme(reader):
     reader.follow(blocks("README.md"))
     found = (reader.folder / "entities.jsonl").read_text()
@@ -32,6 +33,7 @@ def test_the_page_of_clients(reader):
     reader.follow(blocks("docs/clients.md"))
 
 
+@pytest.mark.slow
 def test_a_task_is_added_with_one_file(reader):
     (_, handler), (_, test), *commands = blocks("CONTRIBUTING.md")
     (reader.folder / "handlers/sentences.py").write_text(handler)
