@@ -10,16 +10,18 @@ from typing import Any
 import bentoml
 
 from tiffin import glue, metrics, shutdown, supervisor, watchdog
+from tiffin.cpus import front_workers
 from tiffin.front import calls, monitoring
 from tiffin.front.app import build_app
 from tiffin.front.gateway import Gateway
+from tiffin.front.siblings import Siblings
 from tiffin.host.pool import Pool
 from tiffin.jobs.batches import Batches
 from tiffin.jobs.routes import ROUTES
 from tiffin.jobs.store import Store
 from tiffin.messages import Parcel
 from tiffin.prompts import read_templates
-from tiffin.settings import read_settings, settings_or_defaults
+from tiffin.settings import GPU_BATCH_SIZE, read_settings, settings_or_defaults
 
 GATEWAY_TIMEOUT_SECONDS = 3600  # for BentoCloud's gateway; TIFFIN_REQUEST_TIMEOUT is our own deadline
 
@@ -47,7 +49,7 @@ class Model:
         self.beat = asyncio.create_task(watchdog.keep_beating(own))
         shutdown.outlast_front(own)
 
-    @bentoml.api(batchable=True, max_batch_size=max(256, settings.tiffin_max_batch_size))
+    @bentoml.api(batchable=True, max_batch_size=max(GPU_BATCH_SIZE, settings.tiffin_max_batch_size or 0))
     async def predict(self, requests: list[Parcel]) -> list[bytes]:
         """The default model's light requests. The dispatcher merges concurrent calls."""
         return await self.pool.predict(requests)
@@ -90,6 +92,7 @@ class Model:
 
 @bentoml.service(
     service_class=glue.TunedService,
+    workers=front_workers(settings),
     http={"port": settings.listen_port},
     traffic={"timeout": GATEWAY_TIMEOUT_SECONDS},
     logging={"access": {"enabled": False}},  # ours has request ids
@@ -109,8 +112,11 @@ class Front:
     async def connect(self) -> None:
         app.state.templates = read_templates(settings.tiffin_prompts)
         model = calls.connect(self.model, settings)
-        self.gateway = app.state.gateway = Gateway(model, settings, Front.url)  # type: ignore[attr-defined]
-        self.batches = app.state.batches = Batches(app, Store(settings.data_dir))
+        siblings = Siblings(settings.tiffin_run_dir, glue.worker_number())
+        leads = siblings.worker == 0  # it alone announces the server and works through the stored batches
+        own_url = Front.url if leads else None  # type: ignore[attr-defined]
+        self.gateway = app.state.gateway = Gateway(model, settings, own_url, siblings)
+        self.batches = app.state.batches = Batches(app, Store(settings.data_dir), leads)
         self.beat = asyncio.create_task(watchdog.keep_beating(settings))
         shutdown.drain_first(settings, self.gateway.admission.drain)
         gc.freeze()  # or each full collection holds every caller while it walks the libraries' objects

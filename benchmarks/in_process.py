@@ -15,7 +15,7 @@ class Engine:
 
     def answer(self, requests: list[Request]) -> list[Any]:
         replies: dict[int, Reply] = {}
-        work = Work(self._handler, self.info["task"], 64, replies.__setitem__, lambda _: None)
+        work = Work(self._handler, self.info["task"], self.info["max_batch_size"], replies.__setitem__, lambda _: None)
         for number, request in enumerate(requests):
             work.submit(number, request)
         while work.delay() is not None:

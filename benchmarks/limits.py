@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tiffin.engines.native.cpu import LANES, PANEL_VECTORS
-from tiffin.engines.native.vectors import fma, kernel, splat, total
+from tiffin.engines.cpu.kernels.features import LANES, PANEL_VECTORS
+from tiffin.engines.cpu.kernels.vectors import fma, kernel, splat, total
 
 _ROUNDS = 20
 _STEPS = 10_000_000

@@ -28,7 +28,7 @@ class ForeignHandler(Handler[State]):
     batches = False
 
     def __init__(self, source: ModelSource) -> None:
-        size = source.settings.tiffin_max_batch_size
+        size = source.max_batch_size
         self.costs = Costs(size, pass_overhead=size, lingers=self.batches, passes_per_round=1)
 
     def describe(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The base of handlers with a generation engine: from a request's parameters to its writers."""
+"""The base of handlers with a generation engine: from a request's parameters to its sequences."""
 
 import math
 import time
@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 from tiffin.errors import BadInput, StartupError, quoted
 from tiffin.messages import Reply, Request
 from tiffin.prompts import read_templates
+from tiffin.runner.generation import Assignment
 from tiffin.runner.handler import Item, State
-from tiffin.runner.writing import Assignment
 
 from ._generation import USUAL_NEW_TOKENS, GenerateParameters
+from ._intercepted import InterceptedHandler
 from ._language_parameters import LanguageParameters, Tool
-from ._tapped import TappedHandler
 
 if TYPE_CHECKING:
     from tiffin.engines.generation.grammar import Guide
-    from tiffin.engines.generation.load import Path
-    from tiffin.engines.generation.writer import Options, Prompt, Writer
+    from tiffin.engines.generation.paths import GenerationPath
+    from tiffin.engines.generation.sequence_state import Options, Prompt, SequenceState
 
 _SHAPE_CHANCES = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _LIBRARY_TOP_K = 50
@@ -44,11 +44,11 @@ class Asked:
         return self.settings.get("num_return_sequences", 1)
 
 
-class LanguageHandler(TappedHandler[State]):
+class LanguageHandler(InterceptedHandler[State]):
     _in_library_pass = False
     _engine_ran = 0.0
 
-    def start_engine(self, path: "Path", tokenizer: Any) -> None:
+    def start_engine(self, path: "GenerationPath", tokenizer: Any) -> None:
         from torch.nn import ModuleList
 
         from tiffin.engines.generation.engine import Engine
@@ -56,7 +56,7 @@ class LanguageHandler(TappedHandler[State]):
 
         model, settings = path.model, self.source.settings
         self.path, self.tokenizer = path, tokenizer
-        self.engine = Engine(path.batcher, settings.tiffin_max_batch_size, settings.tiffin_max_wait_ms / 1000)
+        self.engine = Engine(path.batcher, self.source.max_batch_size, settings.tiffin_max_wait_ms / 1000)
         self.vocabulary = Vocabulary(tokenizer, path.vocabulary_size)
         self.max_characters = _MAX_CHARACTERS_PER_TOKEN * path.context
         usual = (getattr(model.config, "task_specific_params", None) or {}).get("text-generation", {})
@@ -80,10 +80,11 @@ class LanguageHandler(TappedHandler[State]):
     def describe(self) -> dict[str, Any]:
         path = self.path
         return {
-            "engine": "numba" if path.name == "native" else "torch",
+            "engine": path.engine,
+            **({"precision": str(path.model.dtype).removeprefix("torch.")} if path.engine == "triton" else {}),
             "generation_path": path.name,
             "engine_reason": path.reason,
-            "batch_sharing": path.sharing,
+            "batch_sharing": path.batching,
             "max_total_tokens": path.context,
             "kv_cache_tokens": path.cache_tokens,
         }
@@ -148,27 +149,27 @@ class LanguageHandler(TappedHandler[State]):
     def assignment(self, asked: Asked) -> Assignment:
         """Its result is the list of Choices, and its events are their pieces."""
         reply, streams = Reply(), asked.request.stream
-        writers = self._writers(asked, self.options(asked), reply)
+        states = self._states(asked, self.options(asked), reply)
         return Assignment(
-            writers,
+            states,
             None if streams else list,
             (lambda piece: piece) if streams else None,
             reply,
             asked.request.background,
         )
 
-    def _writers(self, asked: Asked, options: "Options", reply: Reply) -> Iterator["Writer"]:
-        from tiffin.engines.generation.writer import Writer
+    def _states(self, asked: Asked, options: "Options", reply: Reply) -> Iterator["SequenceState"]:
+        from tiffin.engines.generation.sequence_state import SequenceState
 
         for at, (where, value) in enumerate(asked.inputs):
             prompt, cut = self.prompt(asked, value, where)
             reply.truncated += cut
             for draw in range(asked.draws):
-                yield Writer(prompt, options, self.vocabulary, at * asked.draws + draw, draw)
+                yield SequenceState(prompt, options, self.vocabulary, at * asked.draws + draw, draw)
 
     def prompt(self, asked: Asked, value: Any, where: str) -> tuple["Prompt", bool]:
         """And whether it was cut."""
-        from tiffin.engines.generation.writer import Prompt
+        from tiffin.engines.generation.sequence_state import Prompt
 
         parameters, settings = asked.parameters, asked.settings
         context = min(self.path.context, asked.request.max_context or self.path.context)
@@ -201,8 +202,8 @@ class LanguageHandler(TappedHandler[State]):
         return Prompt(ids, min(most, context - len(ids)), least, echo, media), len(ids) < whole
 
     def options(self, asked: Asked) -> "Options":
-        from tiffin.engines.generation.sampling import Sampling
-        from tiffin.engines.generation.writer import Options
+        from tiffin.engines.generation.batcher import Sampling
+        from tiffin.engines.generation.sequence_state import Options
 
         request, parameters, settings = asked.request, asked.parameters, asked.settings
         values = {**settings, **parameters.given("presence_penalty", "frequency_penalty", "logit_bias")}

@@ -9,7 +9,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from tiffin.engines.model import Facts
-from tiffin.engines.tokens import Side, TokenOptions
+from tiffin.engines.tokenization.tokens import Side, TokenOptions
 from tiffin.errors import BadInput, invalid_field, quoted
 
 Truncation = bool | Literal["longest_first", "only_first", "only_second", "do_not_truncate"]

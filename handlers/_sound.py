@@ -13,12 +13,12 @@ def long_enough(samples: Samples) -> Samples:
     return np.pad(samples, (0, _MIN_SAMPLES - len(samples))) if len(samples) < _MIN_SAMPLES else samples
 
 
-def sound_sharing(model: Any, per_frame: bool) -> Any:
-    from tiffin.engines.library.sharing import Padding, Sharing
+def sound_batching(model: Any, per_frame: bool) -> Any:
+    from tiffin.engines.pipelines.batching import Batching, Padding
 
     # wav2vec2-base and its kin normalize over time with no mask, so padding changes their answers.
     # A compiled model pads a lone recording just as much.
     if getattr(model.config, "feat_extract_norm", None) != "layer" and not hasattr(model, "static_length"):
-        return Sharing(model)
+        return Batching(model)
     fillers = {"input_values": 0, "attention_mask": 0}
-    return Sharing(model, Padding(fillers, False, ("logits",) * per_frame, model._get_feat_extract_output_lengths))
+    return Batching(model, Padding(fillers, False, ("logits",) * per_frame, model._get_feat_extract_output_lengths))

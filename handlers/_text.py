@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
 from tiffin.engines.choice import open_encoder
 from tiffin.engines.encoder import Floats
 from tiffin.engines.model import ModelSource, Recipe
-from tiffin.engines.parts import load_part
-from tiffin.engines.tokens import Text, TokenOptions
+from tiffin.engines.tokenization.parts import load_part
+from tiffin.engines.tokenization.tokens import Text, TokenOptions
 from tiffin.errors import BadInput
 from tiffin.runner.handler import Handler, Item, State
-from tiffin.runner.plan import CPU_COSTS, GPU_COSTS, PACKED_COSTS
+from tiffin.runner.plan import CPU_COSTS, GPU_COSTS, PACKED_COSTS, PACKED_GPU_COSTS
 
 from ._parameters import PromptParameters
+
+if TYPE_CHECKING:
+    from tiffin.engines.cuda.text_model import TritonEncoder
 
 
 class _TokenizeParameters(PromptParameters):
@@ -39,13 +42,19 @@ class EncoderHandler(Handler[State]):
         self.costs = CPU_COSTS if source.device == "cpu" else GPU_COSTS
         if self.encoder.engine == "numba":
             self.costs = PACKED_COSTS
+        self._on_device = cast("TritonEncoder", self.encoder) if self.encoder.engine == "triton" else None
+        if self._on_device:
+            self.costs = PACKED_GPU_COSTS
+            if type(self).compute is EncoderHandler.compute:  # a task's own must not be passed over
+                self.launch = self._launch
 
     def describe(self) -> dict[str, Any]:
         return {
             "engine": self.encoder.engine,
             "engine_reason": self._engine_reason,
             "max_input_length": self.facts.max_tokens,
-            "batch_sharing": self.facts.sharing,
+            "batch_sharing": self.facts.batching,
+            **({"precision": self._on_device.network.precision} if self._on_device else {}),
         }
 
     @cached_property
@@ -54,12 +63,12 @@ class EncoderHandler(Handler[State]):
         return load_part(self.source, "tokenizer")
 
     def compute(self, items: Sequence[Item]) -> list[Any]:
-        given = [item.data for item in items]
-        outputs = self.encoder.run([data.data if isinstance(data, Reduced) else data for data in given])
-        return [
-            data.reduce(output) if isinstance(data, Reduced) else output
-            for data, output in zip(given, outputs, strict=True)
-        ]
+        return _reduced(items, self.encoder.run(_unwrapped(items)))
+
+    def _launch(self, items: Sequence[Item]) -> Callable[[], list[Any]]:
+        assert self._on_device
+        wait = self._on_device.launch(_unwrapped(items))
+        return lambda: _reduced(items, wait())
 
     def tokenize(self, text: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
         asked = _TokenizeParameters.parse(parameters)
@@ -86,11 +95,23 @@ class EncoderHandler(Handler[State]):
         ]
 
     def items(self, texts: Iterable[Text], options: TokenOptions, first: int = 0) -> Iterator[Item]:
-        for index, text in enumerate(texts, first):
-            try:
-                yield Item(*self.encoder.encode(text, options))
-            except BadInput as error:
-                raise BadInput(f"input {index}: {error}") from None
+        one_by_one = (self.encoder.encode(text, options) for text in texts)
+        index = first
+        try:
+            for encoded in self._on_device.encode_all(texts, options) if self._on_device else one_by_one:
+                yield Item(*encoded)
+                index += 1
+        except BadInput as error:
+            raise BadInput(f"input {index}: {error}") from None
+
+
+def _unwrapped(items: Sequence[Item]) -> list[Any]:
+    return [item.data.data if isinstance(item.data, Reduced) else item.data for item in items]
+
+
+def _reduced(items: Sequence[Item], outputs: list[Floats]) -> list[Any]:
+    pairs = zip(items, outputs, strict=True)
+    return [item.data.reduce(output) if isinstance(item.data, Reduced) else output for item, output in pairs]
 
 
 def softmax(logits: Floats) -> Floats:

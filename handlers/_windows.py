@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tiffin.engines.encoder import TokenEncoder
 from tiffin.engines.model import ModelSource
-from tiffin.engines.tokens import SECOND, Layout, Tokens
+from tiffin.engines.tokenization.tokens import SECOND, Layout, Tokens
 from tiffin.runner.handler import Item, State
 
 from ._text import EncoderHandler, Reduced
@@ -52,7 +52,7 @@ class WindowHandler(EncoderHandler[State]):
 
     def item(self, reduced: Reduced, truncated: bool = False) -> Item:
         size = len(reduced.data.ids)
-        return Item(reduced, size, self.facts.sharing_key(size), truncated)
+        return Item(reduced, size, self.facts.batching_key(size), truncated)
 
 
 def read_tokens(tokenizer: Any, text: str) -> Iterator[Token]:

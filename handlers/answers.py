@@ -71,7 +71,7 @@ class QuestionAnswering(WindowHandler[Asked]):
     def _items(self, asked: Asked) -> Iterator[Item]:
         context_first = self.layout.padding_side == "left"
         for at, (question, context, parameters) in enumerate(asked.questions):
-            length = min(parameters.max_seq_len or min(self.layout.usual_limit, _USUAL_LENGTH), self.facts.max_tokens)
+            length = min(parameters.max_seq_len or min(self.layout.default_limit, _USUAL_LENGTH), self.facts.max_tokens)
             asking = [token.id for token in islice(read_tokens(self.tokenizer, question), length)]
             if not self.tokenizer.is_fast:
                 asking = asking[: parameters.max_question_len or 64]

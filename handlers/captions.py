@@ -5,14 +5,14 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, field_validator
 
 from tiffin.engines.model import ModelSource
-from tiffin.engines.parts import load_part
+from tiffin.engines.tokenization.parts import load_part
 from tiffin.errors import BadInput
 from tiffin.media.images import read_image
 
 from ._generation import GenerateParameters
 from ._inputs import Given
+from ._intercepted import EachInput, Notes
 from ._pictures import pixel_inputs
-from ._tapped import EachInput, Notes
 
 _Text = Annotated[str, Field(max_length=100_000)]
 _Place = Annotated[int, Field(ge=0, le=1000)]
@@ -52,16 +52,16 @@ class ImageAndText(EachInput):
     model_class: ClassVar[str]
 
     def load(self, source: ModelSource) -> None:
-        from tiffin.engines.library.generation import GenerationSharing
-        from tiffin.engines.library.sharing import Sharing, text_padding
+        from tiffin.engines.pipelines.batching import Batching, text_padding
+        from tiffin.engines.pipelines.generation import GenerationBatching
         from tiffin.engines.torch.pretrained import load_model
 
         self.model = load_model(source, [self.model_class, "AutoModelForImageTextToText"])
         self.processor, self.tokenizer = load_part(source, "image_processor"), load_part(source, "tokenizer")
         if self.model.can_generate():
-            self.sharing = GenerationSharing(self.model, self.tokenizer, pads=False)  # their positions ignore a mask
+            self.batching = GenerationBatching(self.model, self.tokenizer, pads=False)  # their positions ignore a mask
         else:
-            self.sharing = Sharing(self.model, text_padding(self.tokenizer))
+            self.batching = Batching(self.model, text_padding(self.tokenizer))
 
     def text_inputs(self, text: str, **options: Any) -> dict[str, Any]:
         return dict(self.tokenizer(text, return_tensors="pt", **options).to(self.model.device))
@@ -117,15 +117,15 @@ class DocumentQuestionAnswering(EachInput):
     takes_media = True
 
     def load(self, source: ModelSource) -> None:
-        from tiffin.engines.library.generation import GenerationSharing
-        from tiffin.engines.library.sharing import Sharing, text_padding
+        from tiffin.engines.pipelines.batching import Batching, text_padding
+        from tiffin.engines.pipelines.generation import GenerationBatching
         from tiffin.engines.torch.pretrained import load_pipeline
 
         self._pipeline = pipeline = load_pipeline(source, source.task)
         if pipeline.model.can_generate():
-            self.sharing = GenerationSharing(pipeline.model, pipeline.tokenizer, pads=False)
+            self.batching = GenerationBatching(pipeline.model, pipeline.tokenizer, pads=False)
         else:
-            self.sharing = Sharing(pipeline.model, text_padding(pipeline.tokenizer, ("start_logits", "end_logits")))
+            self.batching = Batching(pipeline.model, text_padding(pipeline.tokenizer, ("start_logits", "end_logits")))
 
     def answer(self, given: Given[DocumentParameters], notes: Notes) -> Any:
         parameters, model = given.parameters, self._pipeline.model

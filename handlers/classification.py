@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tiffin.engines.encoder import Floats, sigmoid
 from tiffin.engines.model import Recipe
-from tiffin.engines.tokens import Text
+from tiffin.engines.tokenization.tokens import Text
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
 

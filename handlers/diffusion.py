@@ -18,9 +18,9 @@ from tiffin.runner.plan import slow_costs
 
 from ._generation import Seed
 from ._inputs import Given, each_input, require_one_file, string, unlisted
+from ._intercepted import callers_fault
 from ._parameters import Parameters
 from ._pictures import PICTURE_TYPES, picture
-from ._tapped import callers_fault
 
 MAX_PIXELS = 2048 * 2048
 _MAX_PROMPT_CHARACTERS = 20_000
@@ -83,7 +83,7 @@ class Diffusion(Handler[bool]):
         return (folder / "model_index.json").is_file()
 
     def __init__(self, source: ModelSource) -> None:
-        from tiffin.engines.library.diffusion import load_diffusion
+        from tiffin.engines.pipelines.diffusion import load_diffusion
 
         self._source = source
         self._pipeline = pipeline = load_diffusion(source)

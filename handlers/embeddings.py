@@ -9,7 +9,7 @@ from pydantic import Field
 
 from tiffin.engines.encoder import Floats
 from tiffin.engines.model import Recipe
-from tiffin.engines.tokens import Text
+from tiffin.engines.tokenization.tokens import Text
 from tiffin.errors import BadInput
 from tiffin.messages import Request, TokenIds
 from tiffin.runner.handler import Item

@@ -60,7 +60,7 @@ class TokenClassification(WindowHandler[Asked]):
         self._library = TokenClassificationPipeline.__new__(TokenClassificationPipeline)
         self._library.tokenizer = self.tokenizer
         self._library.model = SimpleNamespace(config=SimpleNamespace(id2label=dict(enumerate(self.facts.labels))))
-        self._room = self.layout.usual_limit - len(self.layout.single) + 1
+        self._room = self.layout.default_limit - len(self.layout.single) + 1
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "labels": self.facts.labels}

@@ -32,7 +32,7 @@ class FeatureExtraction(EncoderHandler[Asked]):
         parameters = FeatureParameters.parse({**client_extras(request), **given})
         pads = parameters.padding not in (False, "do_not_pad")
         options = parameters.token_options(
-            pad_to=(parameters.max_length or "usual_limit") if parameters.padding == "max_length" else 0,
+            pad_to=(parameters.max_length or "default_limit") if parameters.padding == "max_length" else 0,
             pad_to_multiple_of=parameters.pad_to_multiple_of if pads else None,
             padding_side=parameters.padding_side,
         )

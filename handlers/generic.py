@@ -17,7 +17,7 @@ from tiffin.runner.handler import Item
 
 from ._generation import GenerateParameters
 from ._inputs import unlisted
-from ._tapped import Notes, TappedHandler
+from ._intercepted import InterceptedHandler, Notes
 
 # What a lone input is, where it is no text.
 _MEDIUM_BY_TASK = {"mask-generation": "image", "keypoint-matching": "image", "video-classification": "video"}
@@ -35,14 +35,14 @@ _MAX_AUDIO_SECONDS = 600
 _USUAL_FRAMES = 16
 
 
-class AnyPipeline(TappedHandler[bool]):
+class AnyPipeline(InterceptedHandler[bool]):
     takes_media = True
 
     def load(self, source: ModelSource) -> None:
         import transformers
 
-        from tiffin.engines.library.generation import GenerationSharing
-        from tiffin.engines.library.sharing import Sharing
+        from tiffin.engines.pipelines.batching import Batching
+        from tiffin.engines.pipelines.generation import GenerationBatching
         from tiffin.engines.torch.pretrained import load_pipeline, loading
 
         own = read_json(source.weights / "config.json", {}).get("custom_pipelines", {}).get(source.task)
@@ -63,7 +63,7 @@ class AnyPipeline(TappedHandler[bool]):
         self._generates = bool(
             not own and tokenizer and model.can_generate() and self._pipeline._pipeline_calls_generate
         )
-        self.sharing = GenerationSharing(model, tokenizer) if self._generates else Sharing(model)
+        self.batching = GenerationBatching(model, tokenizer) if self._generates else Batching(model)
         self._medium = own.get("type", "") if own else _MEDIUM_BY_TASK.get(source.task, "")
         self._own_names = {
             name
@@ -97,7 +97,7 @@ class AnyPipeline(TappedHandler[bool]):
         options = self._decoded({**given, **value} if isinstance(value, dict) else given, None, "the request")
         positional = [] if isinstance(value, dict) else [self._decoded(value, self._medium, "inputs")]
         if self._generates:
-            if _characters([positional, options]) > (limit := 16 * (self.sharing.positions or 1 << 16)):
+            if _characters([positional, options]) > (limit := 16 * (self.batching.positions or 1 << 16)):
                 raise BadInput(f"the prompt has more than {limit} characters, which is past the model's context")
             rest = GenerateParameters.parse({k: v for k, v in options.items() if k not in self._own_names})
             notes.seed = rest.seed

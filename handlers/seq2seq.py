@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-from tiffin.engines.layouts import require_vocabulary
 from tiffin.engines.model import ModelSource
-from tiffin.engines.parts import load_part
+from tiffin.engines.tokenization.layouts import require_vocabulary
+from tiffin.engines.tokenization.parts import load_part
 from tiffin.errors import BadInput, quoted
 from tiffin.hub.files import read_json
 from tiffin.messages import Request
@@ -15,8 +15,8 @@ from tiffin.runner.handler import Item
 
 from ._generation import GenerateParameters
 from ._inputs import Given, each_input, in_groups, string
+from ._intercepted import InterceptedHandler, Notes
 from ._parameters import Truncation
-from ._tapped import Notes, TappedHandler
 
 _LIMIT_WITHOUT_POSITIONS = 2048  # T5 takes any length, at a memory that grows with its square
 _LONG_T5_LIMIT = 16384
@@ -39,7 +39,7 @@ class Asked(NamedTuple):
     breaks: list[list[str]]  # for each input, what stood between its paragraphs
 
 
-class Seq2Seq(TappedHandler[Asked]):
+class Seq2Seq(InterceptedHandler[Asked]):
     tasks: ClassVar = {
         "summarization": "The council voted on Monday to build a bridge. Work starts in May and will take three years.",
         "translation": "The train leaves at nine.",
@@ -48,16 +48,16 @@ class Seq2Seq(TappedHandler[Asked]):
     parameters = Seq2SeqParameters
 
     def load(self, source: ModelSource) -> None:
-        from tiffin.engines.library.generation import GenerationSharing
+        from tiffin.engines.pipelines.generation import GenerationBatching
         from tiffin.engines.torch.pretrained import load_model
 
         self._model = load_model(source, ["AutoModelForSeq2SeqLM"])
         self._tokenizer = load_part(source, "tokenizer")
         require_vocabulary(self._tokenizer, source.folder)
-        self.sharing = sharing = GenerationSharing(self._model, self._tokenizer, source=source)
-        self._tuned = sharing.tuned
+        self.batching = batching = GenerationBatching(self._model, self._tokenizer, source=source)
+        self._tuned = batching.tuned
         config = self._model.config
-        own = getattr(config, "max_encoder_position_embeddings", None) or self.sharing.positions
+        own = getattr(config, "max_encoder_position_embeddings", None) or self.batching.positions
         self._limit = own or (_LONG_T5_LIMIT if config.model_type == "longt5" else _LIMIT_WITHOUT_POSITIONS)
         self._by_task = (
             read_json(source.folder_with("config.json") / "config.json", {}).get("task_specific_params") or {}

@@ -7,9 +7,9 @@ from tiffin.engines.model import ModelSource
 from tiffin.media.audio import Samples, read_audio, windows
 
 from ._inputs import Given
+from ._intercepted import EachInput, Notes, run_steps
 from ._parameters import HypothesisParameters, Parameters, RankedParameters
-from ._sound import long_enough, sound_sharing
-from ._tapped import EachInput, Notes, run_steps
+from ._sound import long_enough, sound_batching
 
 _MAX_SECONDS = 180
 _SAMPLES_PER_FRAME = 160
@@ -25,7 +25,7 @@ class AudioClassification(EachInput):
         from tiffin.engines.torch.pretrained import load_pipeline
 
         self.pipeline = load_pipeline(source, source.task)
-        self.sharing = self.open_sharing()
+        self.batching = self.open_batching()
         extractor = self.pipeline.feature_extractor
         self._rate = extractor.sampling_rate
         # The length that Whisper's, CLAP's or AST's extractor would cut at. CLAP's would pick a piece at random.
@@ -34,8 +34,8 @@ class AudioClassification(EachInput):
         own = getattr(self.pipeline.model, "static_length", own)
         self._limit = own or (frames and (frames + 2) * _SAMPLES_PER_FRAME) or _MAX_SECONDS * self._rate
 
-    def open_sharing(self) -> Any:
-        return sound_sharing(self.pipeline.model, per_frame=False)
+    def open_batching(self) -> Any:
+        return sound_batching(self.pipeline.model, per_frame=False)
 
     def answer(self, given: Given[Any], notes: Notes) -> Any:
         return run_steps(self.pipeline, partial(self._start_of, given, notes), **given.parameters.given())
@@ -52,7 +52,7 @@ class ZeroShotAudioClassification(AudioClassification):
     example_parameters: ClassVar = {"candidate_labels": "speech,music"}
     parameters = HypothesisParameters
 
-    def open_sharing(self) -> Any:
-        from tiffin.engines.library.sharing import DualSharing, text_padding
+    def open_batching(self) -> Any:
+        from tiffin.engines.pipelines.batching import DualBatching, text_padding
 
-        return DualSharing(self.pipeline.model, text_padding(self.pipeline.tokenizer))
+        return DualBatching(self.pipeline.model, text_padding(self.pipeline.tokenizer))

@@ -13,8 +13,8 @@ from tiffin.hub.files import read_json
 from tiffin.media.audio import Samples, Window, find_pause, windows
 from tiffin.runner.handler import Item
 
-from ._sound import long_enough, sound_sharing
-from ._tapped import Notes, TappedHandler
+from ._intercepted import InterceptedHandler, Notes
+from ._sound import long_enough, sound_batching
 from ._transcripts import Asked, Clip, Recognizer, SpeechParameters, spans
 
 # Up to the first, a recording is heard whole, as in the toolkit. Memory grows quickly with the length.
@@ -26,7 +26,7 @@ _PAUSE_SECONDS = 0.5
 _SEGMENT_SECONDS = 7
 
 
-class SpeechRecognition(Recognizer, TappedHandler[Asked]):
+class SpeechRecognition(Recognizer, InterceptedHandler[Asked]):
     tasks: ClassVar = {"automatic-speech-recognition": "@speech.wav"}
 
     @classmethod
@@ -34,7 +34,7 @@ class SpeechRecognition(Recognizer, TappedHandler[Asked]):
         return read_json(folder / "config.json", {}).get("model_type") != "whisper"
 
     def load(self, source: ModelSource) -> None:
-        from tiffin.engines.library.generation import GenerationSharing
+        from tiffin.engines.pipelines.generation import GenerationBatching
         from tiffin.engines.torch.pretrained import load_pipeline
 
         self._pipeline = pipeline = load_pipeline(source, source.task)
@@ -42,9 +42,9 @@ class SpeechRecognition(Recognizer, TappedHandler[Asked]):
         self._ctc = pipeline.type.startswith("ctc")
         self._unit = getattr(pipeline, "_align_to", getattr(pipeline.model.config, "inputs_to_logits_ratio", 1))
         if self._ctc:
-            self.sharing = sound_sharing(pipeline.model, per_frame=True)
+            self.batching = sound_batching(pipeline.model, per_frame=True)
         else:
-            self.sharing = GenerationSharing(pipeline.model, pipeline.tokenizer, pads=False)
+            self.batching = GenerationBatching(pipeline.model, pipeline.tokenizer, pads=False)
 
     def check(self, parameters: SpeechParameters) -> None:
         if parameters.task == "translate" or parameters.return_language:

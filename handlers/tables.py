@@ -11,7 +11,7 @@ from tiffin.messages import Request
 
 from ._generation import GenerateParameters
 from ._inputs import Given, wrong_shape
-from ._tapped import EachInput, Notes
+from ._intercepted import EachInput, Notes
 
 # TAPAS numbers rows and columns up to this, and no model reads so much text.
 _MAX_SIDE = 255
@@ -38,16 +38,16 @@ class TableQuestionAnswering(EachInput):
     parameters = TableParameters
 
     def load(self, source: ModelSource) -> None:
-        from tiffin.engines.library.generation import GenerationSharing
-        from tiffin.engines.library.sharing import Sharing, text_padding
+        from tiffin.engines.pipelines.batching import Batching, text_padding
+        from tiffin.engines.pipelines.generation import GenerationBatching
         from tiffin.engines.torch.pretrained import load_pipeline
 
         self._pipeline = pipeline = load_pipeline(source, source.task)
         self._selects = pipeline.model.config.model_type == "tapas"
         if self._selects:
-            self.sharing = Sharing(pipeline.model, text_padding(pipeline.tokenizer, cropped=("logits",)))
+            self.batching = Batching(pipeline.model, text_padding(pipeline.tokenizer, cropped=("logits",)))
         else:
-            self.sharing = GenerationSharing(pipeline.model, pipeline.tokenizer)
+            self.batching = GenerationBatching(pipeline.model, pipeline.tokenizer)
 
     def read(self, request: Request) -> tuple[list[Given[Any]], bool]:
         # In a list, so that a table is not taken for an input's object, nor its rows for inputs.

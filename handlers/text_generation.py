@@ -9,16 +9,16 @@ from tiffin.choices import Choice
 from tiffin.engines.model import ModelSource
 from tiffin.errors import BadInput, TooLarge
 from tiffin.messages import Request, TokenIds
+from tiffin.runner.generation import Assignment
 from tiffin.runner.handler import Item
-from tiffin.runner.writing import Assignment
 
 from . import _tgi
 from ._chat import for_template, is_chat
 from ._generation import MAX_NEW_TOKENS
 from ._inputs import spread, wrong_shape
+from ._intercepted import Notes, callers_fault
 from ._language import Asked, LanguageHandler
 from ._language_parameters import LanguageParameters
-from ._tapped import Notes, callers_fault
 
 # Each with the value that turns it off.
 _LIBRARY_ONLY = {
@@ -40,16 +40,16 @@ class TextGeneration(LanguageHandler[Asked]):
 
     def load(self, source: ModelSource) -> None:
         from tiffin.engines.generation.load import load_causal_model
-        from tiffin.engines.layouts import require_vocabulary
-        from tiffin.engines.library.generation import GenerationSharing
-        from tiffin.engines.parts import load_part
+        from tiffin.engines.pipelines.generation import GenerationBatching
+        from tiffin.engines.tokenization.layouts import require_vocabulary
+        from tiffin.engines.tokenization.parts import load_part
 
         tokenizer = load_part(source, "tokenizer")
         require_vocabulary(tokenizer, source.folder)
         self.start_engine(load_causal_model(source), tokenizer)
         self.chats = bool(tokenizer.chat_template)
-        pads = self.path.sharing == "any" and not getattr(self.path.batcher, "rotary_switch", 0)
-        self.sharing = GenerationSharing(self.path.model, tokenizer, pads)
+        pads = self.path.batching == "any" and not getattr(self.path.batcher, "rotary_switch", 0)
+        self.batching = GenerationBatching(self.path.model, tokenizer, pads)
 
     def example(self, task: str) -> Any:
         return [{"role": "user", "content": "Tell me a joke."}] if self.chats else self.tasks[task]
@@ -119,7 +119,7 @@ class TextGeneration(LanguageHandler[Asked]):
     def _search(self, asked: Asked, at: int, notes: Notes) -> list[Choice]:
         import torch
 
-        from tiffin.engines.generation.writer import Writer
+        from tiffin.engines.generation.sequence_state import SequenceState
 
         where, value = asked.inputs[at]
         (prompt, notes.truncated), options = self.prompt(asked, value, where), self.options(asked)
@@ -136,10 +136,12 @@ class TextGeneration(LanguageHandler[Asked]):
         rows = self.path.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
         choices = []
         for draw, row in enumerate(rows[:, len(prompt.ids) :].tolist()):
-            writer = Writer(replace(prompt, max_tokens=len(row)), options, self.vocabulary, at * asked.draws + draw)
-            choices.append(whole := writer.push(row[0]))
+            state = SequenceState(
+                replace(prompt, max_tokens=len(row)), options, self.vocabulary, at * asked.draws + draw
+            )
+            choices.append(whole := state.push(row[0]))
             while not whole.finish:
-                whole.extend(writer.push(row[writer.written]))
+                whole.extend(state.push(row[state.generated]))
         return choices
 
     def finish(self, state: Asked, outputs: list[Any]) -> Any:

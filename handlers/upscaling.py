@@ -8,21 +8,21 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from tiffin.engines.model import ModelSource
-from tiffin.engines.parts import load_part
+from tiffin.engines.tokenization.parts import load_part
 from tiffin.errors import TooLarge
 from tiffin.media.images import read_detailed_image
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
 from ._inputs import Given, each_input, require_one_file, unlisted
+from ._intercepted import InterceptedHandler, Notes
 from ._parameters import Parameters
 from ._pictures import PICTURE_TYPES, picture, pixel_inputs
-from ._tapped import Notes, TappedHandler
 
 _MAX_PIXELS = 1 << 20  # each is a token to these models
 
 
-class Upscaling(TappedHandler[bool]):
+class Upscaling(InterceptedHandler[bool]):
     tasks: ClassVar = {"image-to-image": "@photo.jpg"}
     takes_media = True
     answer_types = PICTURE_TYPES
@@ -32,12 +32,12 @@ class Upscaling(TappedHandler[bool]):
         return not (folder / "model_index.json").is_file()
 
     def load(self, source: ModelSource) -> None:
-        from tiffin.engines.library.sharing import Sharing
+        from tiffin.engines.pipelines.batching import Batching
         from tiffin.engines.torch.pretrained import load_model
 
         self._model = load_model(source, ["AutoModelForImageToImage"])
         self._processor = load_part(source, "image_processor")
-        self.sharing = Sharing(self._model)
+        self.batching = Batching(self._model)
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], bool]:
         given, single = each_input(request, ["image", "images"], Parameters)

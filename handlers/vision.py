@@ -13,8 +13,8 @@ from tiffin.errors import BadInput
 from tiffin.media.images import image_base64, read_detailed_image, read_image
 
 from ._inputs import Given
+from ._intercepted import Asked, EachInput, Notes, run_steps
 from ._parameters import HypothesisParameters, LabelParameters, Parameters, RankedParameters
-from ._tapped import Asked, EachInput, Notes, run_steps
 
 # The library scales a score for every class or query up to the image's size.
 _MAX_MASK_SCORES = 1 << 27
@@ -50,12 +50,12 @@ class ImagePipeline(EachInput):
         from tiffin.engines.torch.pretrained import load_pipeline
 
         self.pipeline = load_pipeline(source, source.task)
-        self.sharing = self.open_sharing()
+        self.batching = self.open_batching()
 
-    def open_sharing(self) -> Any:
-        from tiffin.engines.library.sharing import Sharing
+    def open_batching(self) -> Any:
+        from tiffin.engines.pipelines.batching import Batching
 
-        return Sharing(self.pipeline.model)
+        return Batching(self.pipeline.model)
 
     def answer(self, given: Given[Any], notes: Notes) -> Any:
         return run_steps(self.pipeline, partial(read_image, given.value, given.where), **given.parameters.given())
@@ -75,7 +75,7 @@ class ImageClassification(ImagePipeline):
 
             torch.set_num_threads(1)  # its idle threads would spin against ONNX Runtime's
             self.costs = replace(self.costs, token_budget=_ONNX_BUDGET)
-            self.sharing.methods["forward"] = partial(self._forward, self.sharing.methods["forward"])
+            self.batching.methods["forward"] = partial(self._forward, self.batching.methods["forward"])
 
     def describe(self) -> dict[str, Any]:
         engine = "onnx" if self._export else "torch"
@@ -120,10 +120,10 @@ class ZeroShotImageClassification(ImagePipeline):
     example_parameters: ClassVar = {"candidate_labels": "cat,dog"}
     parameters = HypothesisParameters
 
-    def open_sharing(self) -> Any:
-        from tiffin.engines.library.sharing import DualSharing, text_padding
+    def open_batching(self) -> Any:
+        from tiffin.engines.pipelines.batching import DualBatching, text_padding
 
-        return DualSharing(self.pipeline.model, text_padding(self.pipeline.tokenizer))
+        return DualBatching(self.pipeline.model, text_padding(self.pipeline.tokenizer))
 
 
 class ZeroShotObjectDetection(ImagePipeline):
@@ -131,12 +131,12 @@ class ZeroShotObjectDetection(ImagePipeline):
     example_parameters: ClassVar = {"candidate_labels": "cat,dog"}
     parameters = ZeroShotDetectionParameters
 
-    def open_sharing(self) -> Any:
-        from tiffin.engines.library.sharing import Sharing, text_padding
+    def open_batching(self) -> Any:
+        from tiffin.engines.pipelines.batching import Batching, text_padding
 
         # Grounding DINO's logits are per token, and its text attends to the image.
         pads = self.pipeline.model.config.model_type.startswith("owl")
-        return Sharing(self.pipeline.model, text_padding(self.pipeline.tokenizer) if pads else None)
+        return Batching(self.pipeline.model, text_padding(self.pipeline.tokenizer) if pads else None)
 
     def answer(self, given: Given[Any], notes: Notes) -> Any:
         return self.pipeline(read_image(given.value, given.where), **given.parameters.given())

@@ -8,14 +8,14 @@ from tiffin.engines.model import ModelSource
 from tiffin.errors import BadInput, TooLarge, quoted
 from tiffin.media.images import read_image
 from tiffin.messages import Request
-from tiffin.runner.writing import Assignment
+from tiffin.runner.generation import Assignment
 
 from ._chat import for_template, is_chat
 from ._generation import GenerateParameters
 from ._inputs import Given, string, wrong_shape
+from ._intercepted import EachInput, Notes, callers_fault
 from ._language import Asked, LanguageHandler
 from ._language_parameters import LanguageParameters
-from ._tapped import EachInput, Notes, callers_fault
 
 _MAX_IMAGES = 32
 _MAX_CHARACTERS = 1 << 20
@@ -40,8 +40,8 @@ class VisionChat(LanguageHandler[Any], EachInput):
     takes_media = True
 
     def load(self, source: ModelSource) -> None:
-        from tiffin.engines.generation.load import general_path
-        from tiffin.engines.library.generation import GenerationSharing
+        from tiffin.engines.generation.paths import general_path
+        from tiffin.engines.pipelines.generation import GenerationBatching
         from tiffin.engines.torch.pretrained import load_pipeline
 
         self._pipeline = load_pipeline(source, source.task)
@@ -49,7 +49,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
         if not model.config.is_encoder_decoder:
             self.start_engine(general_path(source, model, "the model reads images"), tokenizer)
             self.chats = bool(getattr(self._pipeline.processor, "chat_template", None))
-        self.sharing = GenerationSharing(model, tokenizer)
+        self.batching = GenerationBatching(model, tokenizer)
 
     def describe(self) -> dict[str, Any]:
         return (super().describe() if self.engine else {}) | EachInput.describe(self)
@@ -71,7 +71,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
         )
 
     def encode(self, value: Any, where: str, parameters: LanguageParameters) -> tuple[list[int], dict[str, Any]]:
-        from tiffin.engines.library.tap import Call
+        from tiffin.engines.pipelines.intercept import ModelCall
 
         processor = self._pipeline.processor
         messages, options = for_template(value, parameters, processor.chat_template, where, keep_parts=True)
@@ -84,7 +84,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
             tensors = dict(
                 processor(text=[text], images=images or None, add_special_tokens=framed, return_tensors="pt")
             )
-        self.sharing.fit(Call("forward", {name: each for name, each in tensors.items() if name != "input_ids"}))
+        self.batching.fit(ModelCall("forward", {name: each for name, each in tensors.items() if name != "input_ids"}))
         tensors.pop("attention_mask", None)
         return tensors.pop("input_ids")[0].tolist(), tensors
 

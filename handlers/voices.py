@@ -18,7 +18,7 @@ from tiffin.runner.handler import Item
 
 from ._generation import GenerateParameters
 from ._inputs import Given, each_input, in_groups, require_one_file, string, unlisted
-from ._tapped import Notes, TappedHandler
+from ._intercepted import InterceptedHandler, Notes
 
 _MAX_CHARACTERS = 20_000
 # Speech models are trained on sentences: longer texts make them stop early or run out of memory.
@@ -42,26 +42,26 @@ class Asked(NamedTuple):
     accept: str
 
 
-class TextToAudio(TappedHandler[Asked]):
+class TextToAudio(InterceptedHandler[Asked]):
     tasks: ClassVar = {"text-to-audio": "Good morning.", "text-to-speech": "Good morning."}
     parameters = VoiceParameters
     answer_types = (JSON, *AUDIO_TYPES)
 
     def load(self, source: ModelSource) -> None:
-        from tiffin.engines.library.generation import GenerationSharing
-        from tiffin.engines.library.sharing import Sharing
-        from tiffin.engines.library.vits import VitsSharing
+        from tiffin.engines.pipelines.batching import Batching
+        from tiffin.engines.pipelines.generation import GenerationBatching
+        from tiffin.engines.pipelines.vits import VitsBatching
         from tiffin.engines.torch.pretrained import load_pipeline
 
         self._pipeline = pipeline = load_pipeline(source, "text-to-audio")
         self._kind = pipeline.model.config.model_type
         if self._kind == "vits":
-            self.sharing = VitsSharing(pipeline.model, pipeline.tokenizer)
+            self.batching = VitsBatching(pipeline.model, pipeline.tokenizer)
         elif self._kind == "musicgen":
-            self.sharing = GenerationSharing(pipeline.model, pipeline.tokenizer)
+            self.batching = GenerationBatching(pipeline.model, pipeline.tokenizer)
         else:  # in a batch, the others do not say where each sound ends
-            self.sharing = Sharing(pipeline.model)
-            self.sharing.level = "none"
+            self.batching = Batching(pipeline.model)
+            self.batching.level = "none"
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
         given, single = each_input(request, ["text", "text_inputs"], VoiceParameters)

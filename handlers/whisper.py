@@ -11,14 +11,14 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import Field, model_validator
 
 from tiffin.engines.model import ModelSource
-from tiffin.engines.parts import load_part
+from tiffin.engines.tokenization.parts import load_part
 from tiffin.errors import BadInput, quoted
 from tiffin.hub.files import read_json
 from tiffin.media.audio import Samples, Window, find_pause
 from tiffin.runner.handler import Item
 from tiffin.runner.plan import slow_costs
 
-from ._tapped import callers_fault, seeded
+from ._intercepted import callers_fault, seeded
 from ._transcripts import Clip, Recognizer, SpeechParameters, spans
 
 _WINDOW_SIZE = 1000  # in tokens: eight to a pass on a CPU
@@ -62,7 +62,7 @@ class WhisperRecognition(Recognizer):
     def __init__(self, source: ModelSource) -> None:
         from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-        from tiffin.engines.library.whisper import Whisper
+        from tiffin.engines.pipelines.whisper import Whisper
         from tiffin.engines.torch.pretrained import load_model
 
         self._model = load_model(source, ["AutoModelForSpeechSeq2Seq"])

@@ -7,7 +7,7 @@ import numpy as np
 
 from tiffin.engines.encoder import Floats
 from tiffin.engines.model import ModelSource, Recipe
-from tiffin.engines.tokens import TokenOptions
+from tiffin.engines.tokenization.tokens import TokenOptions
 from tiffin.errors import TooLarge
 from tiffin.messages import MAX_INPUTS, Request
 from tiffin.runner.handler import Item

@@ -21,6 +21,7 @@ KEPT = {"hf_home", "xdg_cache_home", "hf_token", "hf_hub_token", "tiffin_cache_d
 for name in Settings.model_fields.keys() - KEPT:
     os.environ.pop(name.upper(), None)
 os.environ["HF_DEVICE"] = "cpu"
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 
 def pytest_configure(config):

@@ -176,7 +176,7 @@ class Loaded:
         def on_reply(number, reply):
             replies[number].append(pickle.loads(pickle.dumps(reply)))
 
-        size = self.settings.tiffin_max_batch_size
+        size = self.info["max_batch_size"]
         return Work(self.handler, self.info["task"], size, on_reply, self.passes.append), replies
 
     def all_replies(self, requests):

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -15,8 +14,9 @@ def test_the_benchmark_compares_us_with_the_baseline():
 
 
 @pytest.mark.slow
-def test_the_gpu_check_needs_no_bentoml_and_no_network():
-    code = "import sys; sys.modules['bentoml'] = None; from benchmarks import gpu; sys.exit(gpu.main(sys.argv[1:]))"
-    command = [sys.executable, "-c", code, "--device", "cpu", "--tiny"]
-    done = subprocess.run(command, cwd=ROOT, env={**os.environ, "HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.count("| yes |")) == (0, 4), done.stdout + done.stderr
+def test_the_gpu_check_is_rehearsed_on_a_cpu():
+    command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--tiny"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    counts = [done.stdout.count(cell) for cell in ("| yes |", "| triton |")]
+    assert (done.returncode, counts) == (0, [5, 4]), done.stdout + done.stderr
+    assert done.stdout.count("| met |") + done.stdout.count("| missed |") == 8

@@ -4,25 +4,25 @@ import weakref
 
 from tests.language import tiny_language_model
 from tests.support import Loaded
-from tiffin.engines.generation import load
-from tiffin.engines.generation.torch_network import TorchNetwork
+from tiffin.engines.generation import paths
+from tiffin.engines.torch.paged import TorchDecoder
 
 
 def test_a_failed_paths_cache_is_freed_before_the_next_is_sized(tmp_path, monkeypatch):
-    forward, cache_blocks = TorchNetwork.forward, load.cache_blocks
+    forward, cache_blocks = TorchDecoder.forward, paths.cache_blocks
     caches, held = [], []
 
     def wrong_forward(network, packed):
         logits = forward(network, packed)
-        caches.extend(map(weakref.ref, network._cache.values()))
+        caches.extend(map(weakref.ref, network._caches.values()))
         return -logits
 
     def watched_cache_blocks(*given):
         held.append(sum(cache() is not None for cache in caches))
         return cache_blocks(*given)
 
-    monkeypatch.setattr(TorchNetwork, "forward", wrong_forward)
-    monkeypatch.setattr(load, "cache_blocks", watched_cache_blocks)
+    monkeypatch.setattr(TorchDecoder, "forward", wrong_forward)
+    monkeypatch.setattr(paths, "cache_blocks", watched_cache_blocks)
     info = Loaded(tiny_language_model(tmp_path, "LlamaForCausalLM"), tiffin_engine="torch").info
     assert info["generation_path"] == "general"
     assert caches and held == [0, 0]

@@ -15,11 +15,12 @@ from scipy.stats import chisquare
 from tokenizers import decoders
 
 from tests.language import byte_tokenizer
-from tiffin.engines.generation.sampling import Sampler, Sampling
+from tiffin.engines.generation.batcher import Sampling
+from tiffin.engines.generation.sampling import SequenceSampler
+from tiffin.engines.generation.sequence_state import Options, Prompt, SequenceState
 from tiffin.engines.generation.text import Detokenizer, Needles
 from tiffin.engines.generation.tool_calls import ToolCallReader
 from tiffin.engines.generation.vocabulary import Vocabulary
-from tiffin.engines.generation.writer import Options, Prompt, Writer
 
 
 @functools.cache
@@ -71,10 +72,10 @@ def test_a_stop_is_found_however_the_text_is_cut(pieces, stops):
 def written(text, least=0, **options):
     tokenizer = byte_tokenizer()
     ids = tokenizer.encode(text)
-    writer = Writer(Prompt([20], len(ids), least), Options(**options), Vocabulary(tokenizer, len(tokenizer)))
-    whole = writer.push(ids[0])
+    state = SequenceState(Prompt([20], len(ids), least), Options(**options), Vocabulary(tokenizer, len(tokenizer)))
+    whole = state.push(ids[0])
     while not whole.finish:
-        whole.extend(writer.push(ids[writer.written]))
+        whole.extend(state.push(ids[state.generated]))
     return whole.text, whole.finish
 
 
@@ -128,7 +129,7 @@ def test_the_chances_are_transformers(seed, temperature, top_k, top_p, min_p, ty
     steps += [t.TopKLogitsWarper(top_k), t.TopPLogitsWarper(top_p), t.MinPLogitsWarper(min_p)]
     steps += [t.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []
     wanted = t.LogitsProcessorList(steps)(torch.tensor([prompt]), torch.tensor(logits[None])).softmax(-1)[0]
-    sampler = Sampler(Sampling(temperature, top_k, top_p, min_p, typical_p, penalty), prompt, [0])
+    sampler = SequenceSampler(Sampling(temperature, top_k, top_p, min_p, typical_p, penalty), prompt, [0])
     scores = sampler.scores(logits, None)
     weights = sampler.weights(scores - scores.max())
     assert np.allclose(weights / weights.sum(), wanted, atol=1e-5)
@@ -138,13 +139,13 @@ def test_tokens_are_drawn_by_their_chances():
     chances = {0: 0.4, 255: 0.1, 256: 0.25, 300: 0.05, 699: 0.2}
     logits = np.full(700, -np.inf, np.float32)
     logits[list(chances)] = np.log(list(chances.values()))
-    sampler = Sampler(Sampling(temperature=1), [], [0])
+    sampler = SequenceSampler(Sampling(temperature=1), [], [0])
     drawn = Counter(sampler.pick(logits, None) for _ in range(4000))
     assert chisquare([drawn[token] for token in chances], [4000 * each for each in chances.values()]).pvalue > 0.01
 
 
 def test_presence_and_frequency_count_only_what_was_written():
-    sampler = Sampler(Sampling(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={2: -1}), [1], [0])
+    sampler = SequenceSampler(Sampling(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={2: -1}), [1], [0])
     logits = np.array([9, 1, 1], np.float32)
     assert [sampler.pick(logits, None) for _ in range(3)] == [0, 0, 0]
     assert sampler.scores(logits, None).tolist() == [9 - 0.5 - 3 * 0.25, 1, 0]

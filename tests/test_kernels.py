@@ -12,23 +12,25 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from benchmarks.servers import ROOT
-from tiffin.engines.native import codes, cpu
-from tiffin.engines.native.design import ACTIVATIONS, Design
-from tiffin.engines.native.support import keep_machine_code_in
+from tiffin.engines.architectures.spec import MLP, Attention, Embeddings, Layer, Norm, Spec, activation
+from tiffin.engines.cpu.kernels import codes
+from tiffin.engines.cpu.kernels.features import FEATURES
+from tiffin.engines.cpu.support import keep_machine_code_in
 from tiffin.settings import Settings
 
 keep_machine_code_in(Settings().cache_dir)
 
-from tiffin.engines.native.encoding import Encoding, Sequences  # noqa: E402
-from tiffin.engines.native.matrices import pack  # noqa: E402
-from tiffin.engines.native.program import Linear  # noqa: E402
-from tiffin.engines.native.stack import Stack  # noqa: E402
+from tiffin.engines.cpu.bidirectional import BidirectionalPass, Sequences  # noqa: E402
+from tiffin.engines.cpu.matrices import pack  # noqa: E402
+from tiffin.engines.cpu.ops import ACTIVATIONS  # noqa: E402
+from tiffin.engines.cpu.program import Linear  # noqa: E402
+from tiffin.engines.cpu.stack import Stack  # noqa: E402
 
 
 @pytest.fixture(autouse=True, scope="module")
 def helpers_for_any_work():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tiffin.engines.native.program._LONE_WORK", 0)
+        patch.setattr("tiffin.engines.cpu.program._LONE_WORK", 0)
         yield
 
 
@@ -65,12 +67,12 @@ def test_a_nan_stays_in_its_own_row(quantized):
     np.testing.assert_allclose(got, [[20] * 4, [np.nan] * 4, [20] * 4], rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", ["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "swish"])
 def test_activations(name):
     from transformers.activations import ACT2FN
 
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e4, 1e4, 0])])[:, None]
-    got = Linear(pack([(torch.ones(1, 1), None)]), 1, ACTIVATIONS[name])(x.numpy())
+    got = Linear(pack([(torch.ones(1, 1), None)]), 1, ACTIVATIONS[activation(name)])(x.numpy())
     np.testing.assert_allclose(got, ACT2FN[name](x.double()).numpy(), atol=1e-6, rtol=1e-6)
 
 
@@ -80,12 +82,11 @@ def test_a_layer_gives_each_sequence_what_torch_gives_it_alone(lengths, head_siz
     torch.manual_seed(0)
     hidden = 2 * head_size
     layer = torch.nn.TransformerEncoderLayer(hidden, 2, 40, 0, batch_first=True).eval()
-    modules = {"out": layer.self_attn.out_proj, "up": layer.linear1, "down": layer.linear2}
-    modules |= {"attention_norm": layer.norm1, "mlp_norm": layer.norm2}
-    tensors = {f"0.{name}.{part}": x for name, module in modules.items() for part, x in module.named_parameters()}
-    tensors["0.qkv.weight"] = layer.self_attn.in_proj_weight
-    design = Design(1, hidden, 2, 2, head_size, head_size**-0.5, 1e-5, "relu", norms_first=False)
-    encoding = Encoding(Stack(design, tensors, threads, False, narrows=False))
+    tensors = {**layer.state_dict(), "qkv.weight": layer.self_attn.in_proj_weight}
+    attention = Attention(("qkv",), "self_attn.out_proj", 2, 2, head_size, head_size**-0.5)
+    first, second = (Norm(name, "layer", 1e-5) for name in ("norm1", "norm2"))
+    spec = Spec(hidden, Embeddings(None), (Layer(attention, first, MLP("linear1", "linear2", "relu"), second, False),))
+    encoding = BidirectionalPass(Stack(spec, tensors, threads, False, wanted_only=False))
 
     def run(inputs):
         x = encoding.stack.rows(sum(map(len, inputs)))
@@ -112,7 +113,7 @@ AVX = "+64bit,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+avx,+fma,+f16c"
     ],
 )
 def test_the_code_for_other_cpus(features):
-    if not {*f"{AVX},{features}".replace("+", "").split(",")} <= cpu.FEATURES:
+    if not {*f"{AVX},{features}".replace("+", "").split(",")} <= FEATURES:
         pytest.skip("this CPU cannot run it")
     env = {**os.environ, "NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": f"{AVX},{features}"}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not other_cpus and not activations"]

@@ -15,7 +15,8 @@ from PIL import Image
 from tests.language import Reference, byte_tokenizer, choices, completion, tiny_language_model, user
 from tests.support import GPT2, SMOL, Loaded, close_to, refusal
 from tests.test_generation_text import llama_tokenizer
-from tiffin.engines.generation import load, torch_network
+from tiffin.engines.cpu import support
+from tiffin.engines.torch.paged import TorchDecoder
 from tiffin.errors import BadInput, StartupError
 from tiffin.messages import Request
 from tiffin.runner.load import load_handler
@@ -41,6 +42,7 @@ PAGED = {
     "granite": ("GraniteForCausalLM", {"attention_multiplier": 0.1}),
     "mixtral": ("MixtralForCausalLM", {**WINDOW, "num_local_experts": 3}),
     "olmo2": ("Olmo2ForCausalLM", {}),
+    "opt": ("OPTForCausalLM", {**NO_GROUPS, "ffn_dim": 32, "init_std": 0.3}),
     "phi": ("PhiForCausalLM", {}),
     "phi3": ("Phi3ForCausalLM", WINDOW),
     "qwen3_moe": ("Qwen3MoeForCausalLM", {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
@@ -48,8 +50,8 @@ PAGED = {
 }
 GENERAL = {
     "bloom": ("BloomForCausalLM", NO_GROUPS),
-    "opt": ("OPTForCausalLM", {**NO_GROUPS, "ffn_dim": 32, "init_std": 0.3}),
-    "gemma2": ("Gemma2ForCausalLM", WINDOW),
+    "xglm": ("XGLMForCausalLM", {**NO_GROUPS, "ffn_dim": 32, "init_std": 0.3}),
+    "phimoe": ("PhimoeForCausalLM", {**WINDOW, "num_local_experts": 3}),  # only its mask has the window
     "mamba": ("MambaForCausalLM", {**NO_GROUPS, "intermediate_size": "unset"}),
     "dynamic rope": ("LlamaForCausalLM", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
 }
@@ -97,7 +99,7 @@ def test_the_native_step_with_other_weights_and_a_tight_cache(dtype, tmp_path):
     assert model.handler.engine.report().preemptions
 
 
-@pytest.mark.parametrize("name", torch_network.MODEL_TYPES)
+@pytest.mark.parametrize("name", PAGED)
 def test_paged_attention_in_torch(name, tmp_path):
     class_name, changes = PAGED[name]
     folder = tiny_language_model(tmp_path, class_name, **changes)
@@ -113,7 +115,7 @@ def test_the_general_path(name, tmp_path):
 
 
 def test_the_general_path_keeps_to_its_budget_and_merges_cohorts(tmp_path):
-    class_name, changes = GENERAL["opt"]
+    class_name, changes = GENERAL["xglm"]
     model = Loaded(tiny_language_model(tmp_path, class_name, **changes), tiffin_kv_cache_mb=0.2)
     reference, (work, replies) = Reference(tmp_path), model.work()
     cases, fullest, preemptions = prompts(2, 3, 4, 5, 6, 7), 0, 0
@@ -130,9 +132,9 @@ def test_the_general_path_keeps_to_its_budget_and_merges_cohorts(tmp_path):
 
 
 def test_a_path_that_fails_its_check_gives_way(tmp_path, monkeypatch):
-    forward = torch_network.TorchNetwork.forward
-    monkeypatch.setattr(torch_network.TorchNetwork, "forward", lambda *given: -forward(*given))
-    monkeypatch.setattr(load, "native_obstacle", lambda *_: "no AVX2")
+    forward = TorchDecoder.forward
+    monkeypatch.setattr(TorchDecoder, "forward", lambda *given: -forward(*given))
+    monkeypatch.setattr(support, "prepare_kernels", lambda _: 1 / 0)
     model = assert_like_transformers(tiny_language_model(tmp_path, "LlamaForCausalLM"), "general")
     assert "failed its check" in model.info["engine_reason"]
 
@@ -238,7 +240,7 @@ def test_a_beam_search_stalls_nobody_and_ends_when_its_caller_leaves(loaded, gpt
 def test_suspects_of_a_crash_are_written_one_after_another(loaded):
     model, shown = loaded(GPT2), []
     work, replies = model.work()
-    work._writing._focus = lambda numbers: nullcontext(shown.append(set(numbers)))
+    work._generation._focus = lambda numbers: nullcontext(shown.append(set(numbers)))
     for number in range(4):
         work.submit(number, replace(completion("Once upon a", 3, do_sample=False), suspect=number < 3))
     while work.delay() is not None:

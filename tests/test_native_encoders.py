@@ -18,8 +18,9 @@ from benchmarks.servers import ROOT
 from tests import tiny_models
 from tests.support import SST2, TEXTS, Loaded, close_to
 from tiffin.engines import choice
+from tiffin.engines.architectures import bert
+from tiffin.engines.cpu import support
 from tiffin.engines.exports import cache, main
-from tiffin.engines.native import export, support
 from tiffin.engines.onnx import session
 
 FAMILIES = ["Bert", "Camembert", "DistilBert", "Electra", "MPNet", "Roberta", "XLMRoberta"]
@@ -99,8 +100,7 @@ def test_cross_encoders(tmp_path, labels):
 
 
 def spoil_the_head(monkeypatch, _):
-    real = export._head
-    monkeypatch.setattr(export, "_head", lambda model: ("first", real(model)[1][::2]))
+    monkeypatch.setattr(bert, "CLASSIFIER", bert.CLASSIFIER[::2])
 
 
 def break_numba(monkeypatch, _):
@@ -109,13 +109,13 @@ def break_numba(monkeypatch, _):
 
 def damage_the_export(_, folder):
     native(folder)
-    np.save(next(folder.parent.rglob("0.down.weight.npy")), np.zeros((48, 7), np.float32))
+    np.save(next(folder.parent.rglob("encoder.layer.0.output.dense.weight.npy")), np.zeros((48, 7), np.float32))
 
 
 @pytest.mark.parametrize(
     ("changes", "harm", "reason"),
     [
-        ({"hidden_act": "mish"}, None, "lacks this model's activation"),
+        ({"hidden_act": "mish"}, None, "no kernel computes this model's activation"),
         ({"num_attention_heads": 4}, None, "lacks this model's head size"),
         ({}, break_numba, "the kernels failed with UnpicklingError"),
         ({}, spoil_the_head, "answers differ from torch's"),

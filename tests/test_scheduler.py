@@ -41,9 +41,16 @@ class Doubler(Handler):
 
 
 class Bench:
-    def __init__(self, max_items=8):
+    def __init__(self, max_items=8, launches=False):
         self.handler, self.replies, self.passes = Doubler(), {}, []
-        self.scheduler = scheduling.Scheduler(self.handler, max_items, self._on_reply, self.passes.append)
+        self.launched, launch = [], self._launch if launches else None
+        self.scheduler = scheduling.Scheduler(
+            self.handler, max_items, self._on_reply, self.passes.append, launch=launch
+        )
+
+    def _launch(self, items):
+        self.launched.append([item.data for item in items])
+        return lambda: self.handler.compute(items)
 
     def _on_reply(self, request_id, reply):
         self.replies.setdefault(request_id, []).append(reply)
@@ -60,9 +67,9 @@ class Bench:
 arrivals = st.lists(st.tuples(st.lists(st.integers(-1, 120), max_size=20), st.integers(0, 3), st.booleans()))
 
 
-@given(arrivals, st.integers(1, 8))
-def test_each_request_gets_its_own_answer_once(arrivals, max_items):
-    bench, cancelled = Bench(max_items), set()
+@given(arrivals, st.integers(1, 8), st.booleans())
+def test_each_request_gets_its_own_answer_once(arrivals, max_items, launches):
+    bench, cancelled = Bench(max_items, launches), set()
     for number, (inputs, steps, leaves) in enumerate(arrivals):
         bench.submit(number, inputs)
         bench.step(steps)
@@ -81,6 +88,16 @@ def test_each_request_gets_its_own_answer_once(arrivals, max_items):
         else:
             assert (reply.result, reply.tokens) == ([each * 2 for each in inputs], sum(inputs))
     assert all(forward.items <= max_items for forward in bench.passes)
+
+
+def test_the_next_pass_is_launched_before_the_last_one_is_finished():
+    bench = Bench(launches=True)
+    for number in range(2):
+        bench.submit(number, [number + 1])
+        bench.step(1)
+    assert (bench.launched, list(bench.replies)) == ([[1], [2]], [0])
+    bench.step(1)
+    assert list(bench.replies) == [0, 1] and not bench.scheduler.busy
 
 
 def test_waiting_requests_share_a_pass():

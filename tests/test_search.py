@@ -9,10 +9,11 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tiffin.engines.library import packing, search
-from tiffin.engines.library.generation import GenerationSharing
-from tiffin.engines.library.tap import Call
+from tiffin.engines.architectures.families import families
 from tiffin.engines.model import ModelSource
+from tiffin.engines.pipelines import tuning
+from tiffin.engines.pipelines.generation import GenerationBatching
+from tiffin.engines.pipelines.intercept import ModelCall
 from tiffin.settings import Settings
 
 TOKENIZER = SimpleNamespace(pad_token_id=0, eos_token_id=1, sep_token_id=None)
@@ -59,6 +60,9 @@ def written(output):
     return [[token for token in row if token > 1 and token != 5] for row in output.tolist()]
 
 
+TEXT_TYPES = sorted(families("seq2seq").keys() - {"whisper"})
+
+
 def cases(kinds, way):
     return [pytest.param(kind, way, marks=[pytest.mark.slow] * (kind not in ("t5", "bart"))) for kind in kinds]
 
@@ -66,17 +70,19 @@ def cases(kinds, way):
 @pytest.mark.parametrize(
     ("kind", "way"),
     [
-        *cases(search.MODEL_TYPES, "oneDNN"),
+        *cases(TEXT_TYPES, "oneDNN"),
         ("t5", "plain"),
-        *cases(sorted({*packing.NATIVE_TYPES} - {"whisper"}), "native"),
+        *cases(TEXT_TYPES, "native"),
     ],
 )
 def test_each_row_gets_what_the_library_finds_for_it_alone(monkeypatch, tmp_path, kind, way):
     if way == "plain":
-        monkeypatch.setattr(packing, "_works", lambda: False)
+        monkeypatch.setattr(tuning, "_works", lambda: False)
     reference = tiny_model(kind, 16 if way == "native" else 8)
-    sharing = GenerationSharing(copy.deepcopy(reference), TOKENIZER, source=ModelSource(tmp_path, "cpu", 2, Settings()))
-    assert bool(sharing.tuned.native) == (way == "native"), sharing.tuned.reason
+    batching = GenerationBatching(
+        copy.deepcopy(reference), TOKENIZER, source=ModelSource(tmp_path, "cpu", 2, Settings())
+    )
+    assert bool(batching.tuned.native) == (way == "native"), batching.tuned.reason
 
     @settings(max_examples=25)
     @given(
@@ -89,9 +95,9 @@ def test_each_row_gets_what_the_library_finds_for_it_alone(monkeypatch, tmp_path
             {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=int), **given_options}
             for ids in texts
         ]
-        outputs = sharing.run([Call("generate", each) for each in asked])
+        outputs = batching.run([ModelCall("generate", each) for each in asked])
         assert list(map(written, outputs)) == [written(reference.generate(**each)) for each in asked]
-        assert sharing.level == "any"
+        assert batching.level == "any"
 
     check()
 
@@ -102,7 +108,7 @@ def test_each_row_gets_what_the_library_finds_for_it_alone(monkeypatch, tmp_path
 def test_a_model_that_the_native_engine_leaves_alone_still_answers(tmp_path, engine, reason):
     reference = tiny_model("bart", 16, max_position_embeddings=12)  # fewer than the check reads
     source = ModelSource(tmp_path, "cpu", 2, Settings(tiffin_engine=engine))
-    sharing = GenerationSharing(copy.deepcopy(reference), TOKENIZER, source=source)
-    assert reason in sharing.tuned.reason
+    batching = GenerationBatching(copy.deepcopy(reference), TOKENIZER, source=source)
+    assert reason in batching.tuned.reason
     asked = {"input_ids": torch.tensor([[4, 5, 6]]), "max_new_tokens": 6}
-    assert written(sharing.run([Call("generate", asked)])[0]) == written(reference.generate(**asked))
+    assert written(batching.run([ModelCall("generate", asked)])[0]) == written(reference.generate(**asked))

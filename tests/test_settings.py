@@ -167,6 +167,20 @@ def test_memory_follows_the_limit_of_any_group_above_us(tmp_path, groups, file):
     assert memory.usable_bytes(tmp_path) == 4096
 
 
+@pytest.mark.parametrize(
+    ("device", "cores", "fronts", "batch"),
+    [("cpu", 64, 1, 64), ("cuda", 2, 1, 256), ("0", 8, 2, 256), ("cuda:1", 64, 4, 256), ("mps", 16, 1, 64)],
+)
+def test_front_workers_and_batches_suit_the_device(monkeypatch, tmp_path, device, cores, fronts, batch):
+    monkeypatch.setattr(cpus, "_visible_cores", lambda: cores)
+    default, chosen = (
+        Settings(hf_device=device),
+        Settings(hf_device=device, tiffin_front_workers=3, tiffin_max_batch_size=5),
+    )
+    assert (cpus.front_workers(default, tmp_path), default.max_batch_size()) == (fronts, batch)
+    assert (cpus.front_workers(chosen, tmp_path), chosen.max_batch_size()) == (3, 5)
+
+
 def test_workers_take_gpus_in_turn(monkeypatch):
     monkeypatch.setattr(devices, "_may_have_gpu", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)

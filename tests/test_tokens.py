@@ -3,13 +3,13 @@
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tests.support import MINILM
-from tiffin.engines.layouts import fastest_split, read_layout
-from tiffin.engines.tokens import Tokenizer, TokenOptions
+from tiffin.engines.tokenization.layouts import fastest_split, read_layout
+from tiffin.engines.tokenization.tokens import Tokenizer, TokenOptions
 from tiffin.errors import BadInput
 from tiffin.messages import TokenIds
 
@@ -50,6 +50,18 @@ def test_ids_equal_the_references(tokenizers, first, second, limit, strategy, si
     assert tokens.ids == wanted["input_ids"]
     assert tokens.types == wanted.get("token_type_ids", tokens.types)
     assert tokens.truncated == (len(reference(first, second, add_special_tokens=specials)["input_ids"]) > limit)
+
+
+@settings(max_examples=15)
+@given(st.lists(texts, min_size=2, max_size=5), st.booleans())
+def test_texts_that_are_split_in_parallel_get_the_references_ids(tokenizers, inputs, specials_as_text):
+    ours, reference = tokenizers
+    reference.truncation_side = "right"
+    options = TokenOptions(max_length=40, truncation_side="right", split_special_tokens=specials_as_text, prompt="Q: ")
+    wanted = reference(
+        ["Q: " + each for each in inputs], truncation=True, max_length=40, split_special_tokens=specials_as_text
+    )
+    assert [each.ids for each in ours.encode_all(inputs, options)] == wanted["input_ids"]
 
 
 def test_a_huge_text_is_read_only_as_far_as_needed(tokenizers):

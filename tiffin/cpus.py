@@ -1,4 +1,4 @@
-"""How many threads are worth starting."""
+"""How many threads and processes are worth starting."""
 
 import math
 import os
@@ -10,14 +10,26 @@ import psutil
 from tiffin import cgroups
 from tiffin.settings import Settings
 
+_CORES_PER_FRONT = 4  # the others are for the model worker, the runner and its tokenizer
+_MAX_FRONTS = 4
+
 
 def compute_threads(settings: Settings, worker: int, root: Path = Path("/")) -> int:
     """One worker's share of the usable cores. Workers count from 0."""
     if settings.omp_num_threads:
         return settings.omp_num_threads
-    cores = min([_visible_cores(), *(math.floor(quota) for quota in _quotas(root))])
-    share, spare = divmod(cores, settings.workers)
+    share, spare = divmod(_usable_cores(root), settings.workers)
     return max(1, share + (worker < spare))
+
+
+def front_workers(settings: Settings, root: Path = Path("/")) -> int:
+    """On a CPU the model needs every core. A GPU answers faster than one process can speak HTTP."""
+    on_gpu = settings.likely_device.startswith("cuda")
+    return settings.tiffin_front_workers or max(1, min(_MAX_FRONTS, on_gpu * _usable_cores(root) // _CORES_PER_FRONT))
+
+
+def _usable_cores(root: Path) -> int:
+    return min([_visible_cores(), *(math.floor(quota) for quota in _quotas(root))])
 
 
 def _visible_cores() -> int:

@@ -55,7 +55,7 @@ class PromptDispatcher(CorkDispatcher):
             batch_dim=stock.batch_dim,
         )
         self._max_wait = settings.tiffin_max_wait_ms / 1000
-        self._full = min(settings.tiffin_max_batch_size, stock.max_batch_size)
+        self._full = min(settings.max_batch_size(), stock.max_batch_size)
 
     async def controller(self) -> None:
         while True:

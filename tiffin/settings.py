@@ -18,11 +18,15 @@ BAKED_MODEL_DIR = Path(__file__).parent.parent / "baked-model"  # in a bento
 BAKED_SETTINGS = ".tiffin-settings.json"
 RUN_DIR_VARIABLE = "TIFFIN_RUN_DIR"
 START_DIR_VARIABLE = "TIFFIN_STARTED_IN"
+NVIDIA_DEVICE_FILE = Path("/dev/nvidiactl")
+GPU_BATCH_SIZE = 256
+_DEFAULT_BATCH_SIZE = 64
 
 
 class Settings(Model, Speed, Requests, Files, Access, Overload, Lifetimes, Traces, Clouds):
     tiffin_run_dir: Path | None = None  # set by the supervisor for its workers, not by users
     tiffin_started_in: Path | None = None  # set by `tiffin serve`, whose workers run in another folder
+    tiffin_triton_failure: str | None = None  # set by a model worker whose runner died while it tried Triton
 
     @field_validator("*", mode="before")
     @classmethod
@@ -55,6 +59,17 @@ class Settings(Model, Speed, Requests, Files, Access, Overload, Lifetimes, Trace
         if self.on_vertex and not (self.aip_health_route and self.aip_predict_route):
             raise ValueError("AIP_MODE=PREDICTION needs AIP_HEALTH_ROUTE and AIP_PREDICT_ROUTE")
         return self
+
+    @property
+    def likely_device(self) -> str:
+        """A guess for the services, which must not load torch to find out."""
+        if self.hf_device != "auto":
+            return self.hf_device
+        return "cuda" if self.hf_device_map != "cpu" and NVIDIA_DEVICE_FILE.exists() else "cpu"
+
+    def max_batch_size(self, device: str | None = None) -> int:
+        on_gpu = (device or self.likely_device).startswith("cuda")
+        return self.tiffin_max_batch_size or (GPU_BATCH_SIZE if on_gpu else _DEFAULT_BATCH_SIZE)
 
     @property
     def on_vertex(self) -> bool:

@@ -71,23 +71,27 @@ class Model(Group):
 class Speed(Group):
     """Speed and devices"""
 
-    tiffin_max_batch_size: int = Field(default=64, ge=1)
-    """The most items in a pass, also for one long list, or sequences that a language model writes at once. 1 turns
-    [batching](batching.md) off"""
+    tiffin_max_batch_size: int | None = Field(default=None, ge=1)
+    """The most items in a pass, also for one long list, or sequences that a language model decodes at once. Otherwise
+    64, or 256 on an NVIDIA GPU. 1 turns [batching](batching.md) off"""
     tiffin_max_wait_ms: float = Field(default=0, ge=0, le=60_000)
     """How long a light request, or an idle language model, waits for a full batch. At most 60,000"""
-    tiffin_precision: Annotated[Literal["auto", "int8"], _ANY_CASE] = "auto"
-    """`int8` is [faster, and moves the answers a little](#precision)"""
-    tiffin_engine: Annotated[Literal["auto", "onnx", "torch"], _ANY_CASE] = "auto"
-    """`auto` takes the fastest [engine](architecture.md#engines) that passes its check. `torch` and `onnx` choose one;
-    with `onnx`, a failed export ends the start"""
+    tiffin_precision: Annotated[Literal["auto", "int8", "float32", "float16", "bfloat16"], _ANY_CASE] = "auto"
+    """On a CPU, `int8` is [faster, and moves the answers a little](#precision). On a GPU, `auto` is half precision
+    [where that is safe](accelerators.md#precision), and `float32`, `float16` and `bfloat16` choose one"""
+    tiffin_engine: Annotated[Literal["auto", "onnx", "torch", "triton"], _ANY_CASE] = "auto"
+    """`auto` takes the fastest [engine](architecture.md#engines) that passes its check. The others choose one. With
+    `onnx`, a failed export ends the start"""
     workers: int = Field(default=1, ge=1)
     """Copies of the model, which split the CPU's threads and batch separately"""
+    tiffin_front_workers: int | None = Field(default=None, ge=1, le=256)
+    """Processes that share the port and do the HTTP work. Otherwise 1, or beside an NVIDIA GPU one for every four
+    cores, up to 4"""
     omp_num_threads: int | None = Field(default=None, ge=1)
     """Compute threads for each worker. Otherwise its share of the CPU quota"""
     tiffin_kv_cache_mb: _Positive | None = None
     """Each worker's [key-value cache](language-models.md#batching-and-memory). Otherwise its share of a quarter of the
-    memory, up to 4 GiB, or 70% of a GPU's free memory"""
+    memory, up to 4 GiB, or [most of a GPU's free memory](accelerators.md#memory)"""
     hf_device: str = "auto"
     """`cpu` or `-1`, `cuda`, `cuda:N` or `N`, `mps`. With `auto` or `cuda`, workers take GPUs in turn"""
     hf_device_map: str | dict[str, int | str] | None = None

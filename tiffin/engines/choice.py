@@ -1,17 +1,20 @@
-"""Picks the engine for a model: on a CPU our own, then ONNX Runtime, where each is proven equal; else torch."""
+"""Picks an encoder's engine: our own for the device, then on a CPU ONNX Runtime, where each is proven; else torch."""
 
 import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from tiffin.engines.architectures.spec import Unsupported
+from tiffin.engines.cpu.support import prepare_kernels, require_supported
+from tiffin.engines.cuda import support as cuda
 from tiffin.engines.encoder import Encoder
 from tiffin.engines.exports.cache import Kind, NoExport, NoExportOfAnyKind, damaged, exported
+from tiffin.engines.heads import describe_saved
 from tiffin.engines.model import ModelSource, Recipe
-from tiffin.engines.native.design import Unsupported
-from tiffin.engines.native.support import prepare_kernels, require_native_encoder
 from tiffin.errors import StartupError
 from tiffin.hub.files import has_remote_code
+from tiffin.memory import release_device_memory
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +22,17 @@ Opened = TypeVar("Opened")
 
 
 def open_encoder(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | None]:
-    """The encoder and, unless the native engine runs it, the reason. Each engine's import is paid only if it serves."""
+    """Returns the encoder and, unless our own engine runs it, the reason. Only the engine that serves is imported."""
+    if cuda.wants_triton(source):
+        return _open_on_gpu(source, recipe)
     not_native = reason_against_native(source)
     if not not_native and not source.static_shape:
         try:
-            require_native_encoder(source, recipe)
+            if spec := describe_saved(source, recipe):
+                require_supported(spec)
             prepare_kernels(source)
 
-            from tiffin.engines.native.encoder import open_native
+            from tiffin.engines.cpu.text_model import open_native
 
             return _opened(source, recipe, "tensors", open_native), None
         except NoExportOfAnyKind as error:
@@ -41,6 +47,23 @@ def open_encoder(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | No
     return (encoder, not_native) if encoder else (_open_torch(source, recipe), reason)
 
 
+def _open_on_gpu(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | None]:
+    try:
+        cuda.prepare_triton(source)
+        if source.settings.hf_trust_remote_code and has_remote_code(source.folder):
+            raise Unsupported("the model has remote code")
+        if spec := describe_saved(source, recipe):
+            cuda.require_supported(spec)
+
+        from tiffin.engines.cuda.open_text_model import open_triton
+
+        return open_triton(source, recipe), None
+    except Exception as error:
+        reason = cuda.give_way(source, error)
+    release_device_memory()
+    return _open_torch(source, recipe), reason
+
+
 def _open_torch(source: ModelSource, recipe: Recipe) -> Encoder:
     from tiffin.engines.torch.load import open_torch
 
@@ -50,7 +73,7 @@ def _open_torch(source: ModelSource, recipe: Recipe) -> Encoder:
 def open_onnx(
     source: ModelSource, recipe: Recipe, opener: Callable[[Path, ModelSource], Opened]
 ) -> tuple[Opened | None, str | None]:
-    """The opened export, or the reason why torch must serve."""
+    """Returns the opened export, or the reason why torch must serve."""
     if source.static_shape:
         return None, None
     reason = _reason_for_torch(source)
@@ -74,14 +97,14 @@ def _opened(source: ModelSource, recipe: Recipe, kind: Kind, opener: Callable[[P
 
 
 def reason_against_native(source: ModelSource) -> str | None:
-    """Whatever the model's architecture."""
+    """This holds whatever the model's architecture is."""
     return _reason_for_torch(source) or ("TIFFIN_ENGINE=onnx" if source.settings.tiffin_engine == "onnx" else None)
 
 
 def _reason_for_torch(source: ModelSource) -> str | None:
     settings = source.settings
-    if settings.tiffin_engine == "torch":
-        return "TIFFIN_ENGINE=torch"
+    if settings.tiffin_engine in ("torch", "triton"):
+        return f"TIFFIN_ENGINE={settings.tiffin_engine}"
     if settings.hf_device_map:
         return "HF_DEVICE_MAP is set"
     if source.device != "cpu":

@@ -4,9 +4,9 @@ import platform
 from pathlib import Path
 
 from tiffin.errors import StartupError
-from tiffin.settings import Settings
+from tiffin.settings import NVIDIA_DEVICE_FILE, Settings
 
-_GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, WSL
+_GPU_DEVICE_FILES = (NVIDIA_DEVICE_FILE, "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, WSL
 
 
 def pick_device(settings: Settings, worker: int) -> str:

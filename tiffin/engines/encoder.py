@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiffin.engines.model import Facts
-from tiffin.engines.tokens import Text, Tokenizer, TokenOptions, Tokens
+from tiffin.engines.tokenization.tokens import Text, Tokenizer, TokenOptions, Tokens
 
 Floats = NDArray[np.float32]
 Batch = dict[str, NDArray[np.int64]]
@@ -43,7 +43,7 @@ class TokenEncoder(ABC):
     def encode(self, text: Text, options: TokenOptions) -> Encoded:
         tokens = self.tokenizer.encode(text, options)
         size = len(tokens.ids)
-        return Encoded(tokens, size, self.facts.sharing_key(size), tokens.truncated)
+        return Encoded(tokens, size, self.facts.batching_key(size), tokens.truncated)
 
     @abstractmethod
     def run(self, batch: Sequence[Tokens]) -> list[Floats]: ...

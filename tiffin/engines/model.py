@@ -31,8 +31,17 @@ class ModelSource:
 
     @property
     def quantized(self) -> bool:
-        """If the native engine runs it."""
+        """This holds only if the native engine runs the model."""
         return self.settings.tiffin_precision == "int8"
+
+    @property
+    def may_halve(self) -> bool:
+        """Whether float32 weights may become float16, if the start's check finds that safe."""
+        return self.device.startswith("cuda") and self.settings.tiffin_precision in ("auto", "int8")
+
+    @property
+    def max_batch_size(self) -> int:
+        return self.settings.max_batch_size(self.device)
 
     def folder_with(self, *names: str) -> Path:
         """An adapter may bring its own tokenizer or configuration."""
@@ -53,7 +62,7 @@ class Facts:
 
     max_tokens: int
     # Whose answer stays the same beside whom: padded to any length, at equal lengths only, or never.
-    sharing: Literal["any", "equal", "none"] = "any"
+    batching: Literal["any", "equal", "none"] = "any"
     per_token: bool = False  # whether the output has a row for each token
     labels: list[str] = field(default_factory=list)
     problem_type: str | None = None
@@ -62,8 +71,8 @@ class Facts:
     dimensions: int | None = None
     truncate_dim: int | None = None
 
-    def sharing_key(self, size: int) -> Hashable:
-        return {"any": None, "equal": size, "none": object()}[self.sharing]
+    def batching_key(self, size: int) -> Hashable:
+        return {"any": None, "equal": size, "none": object()}[self.batching]
 
 
 def from_pretrained_options(source: ModelSource) -> dict[str, Any]:
@@ -79,6 +88,8 @@ def from_pretrained_options(source: ModelSource) -> dict[str, Any]:
 def weight_options(source: ModelSource, attention: str | None) -> dict[str, Any]:
     settings = source.settings
     options: dict[str, Any] = {"dtype": "float32" if source.device == "cpu" else "auto"}
+    if "float" in settings.tiffin_precision and (source.device != "cpu" or settings.tiffin_engine == "triton"):
+        options["dtype"] = settings.tiffin_precision
     if settings.hf_device_map:
         options["device_map"] = settings.hf_device_map
     if attention:

@@ -16,6 +16,10 @@ TEXTS = (
 PAIRS = tuple(pairwise(TEXTS))
 
 
+class Mismatch(ArithmeticError):
+    """An engine's answers are not the reference's."""
+
+
 def longest_text(max_tokens: int) -> str:
     return "A long road runs by the river, past old mills and new houses. " * (max_tokens // 10 + 1)
 

@@ -3,13 +3,14 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
 from tiffin.errors import TiffinError, TooLarge, TooLate, Unavailable
+from tiffin.front.siblings import BYTES, QUEUED, Siblings
 from tiffin.settings import Settings
 
 _SMALL_BYTES = 64 << 10
@@ -18,13 +19,18 @@ _LARGE_SHARE = 0.9  # of the bytes, so that a few huge requests cannot shut out 
 
 
 class Admission:
-    def __init__(self, settings: Settings) -> None:
-        self.queued = 0
+    """The limits hold for all front workers together."""
+
+    def __init__(self, settings: Settings, siblings: Siblings | None = None) -> None:
         self.stopping = False
         self._settings = settings
         self._max_bytes = settings.tiffin_max_queue_mb * 2**20
-        self._bytes = 0
+        self._siblings = siblings or Siblings()
         self._tickets: set[Ticket] = set()
+
+    @property
+    def queued(self) -> int:
+        return self._siblings.total(QUEUED)
 
     @property
     def accepting(self) -> bool:
@@ -34,7 +40,7 @@ class Admission:
         """Raises Unavailable, before any of the body is read. The ticket must be closed."""
         if self.stopping:
             raise Unavailable("the server is stopping")
-        self._require_place()
+        self._require_place(1)
         ticket = Ticket(self, self._settings.tiffin_request_timeout)
         self._tickets.add(ticket)
         return ticket
@@ -48,15 +54,25 @@ class Admission:
         while self._tickets:
             await asyncio.sleep(0.02)
 
-    def _require_place(self) -> None:
-        if self.queued >= self._settings.tiffin_max_queue:
+    @contextmanager
+    def _taking(self, column: int, amount: int) -> Iterator[None]:
+        """Counts before the check, so that two workers cannot both take the last place."""
+        self._siblings.add(column, amount)
+        try:
+            yield
+        except TiffinError:
+            self._siblings.add(column, -amount)
+            raise
+
+    def _require_place(self, more: int) -> None:
+        if self.queued + more > self._settings.tiffin_max_queue:
             raise Unavailable("too many requests are waiting")
 
     def _require_room(self, held: int, wanted: int) -> None:
         limit = self._max_bytes * (1 if wanted <= _SMALL_BYTES else _LARGE_SHARE)
         if wanted > limit:
             raise TooLarge(f"the request is larger than the {limit / 2**20:g} MiB that TIFFIN_MAX_QUEUE_MB allows one")
-        if self._bytes - held + wanted > limit:
+        if self._siblings.total(BYTES) - held + wanted > limit:
             raise Unavailable("too many bytes of requests are waiting")
 
 
@@ -75,20 +91,20 @@ class Ticket:
 
     def hold(self, more: int, expected: int = 0) -> None:
         """Refuses early if all that is `expected` would not fit."""
-        self._admission._require_room(self.bytes, max(self.bytes + more, expected))
-        self._admission._bytes += more
+        with self._admission._taking(BYTES, more):
+            self._admission._require_room(self.bytes + more, max(self.bytes + more, expected))
         self.bytes += more
 
     def queue(self) -> None:
         if not self._queued:
-            self._admission._require_place()
-            self._admission.queued += 1
+            with self._admission._taking(QUEUED, 1):
+                self._admission._require_place(0)
             self._queued = True
 
     def close(self) -> None:
         self._admission._tickets.discard(self)
-        self._admission._bytes -= self.bytes
-        self._admission.queued -= self._queued
+        self._admission._siblings.add(BYTES, -self.bytes)
+        self._admission._siblings.add(QUEUED, -self._queued)
         self.bytes, self._queued = 0, False
 
     def limit(self, seconds: float, lateness: TiffinError) -> None:

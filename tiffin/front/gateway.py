@@ -7,6 +7,7 @@ from tiffin.errors import NotFound, quoted
 from tiffin.front.admission import Admission
 from tiffin.front.calls import ModelService
 from tiffin.front.line import Line
+from tiffin.front.siblings import FROZEN, REFUSING, Siblings
 from tiffin.front.watch import Watch
 from tiffin.messages import Readiness, Target
 from tiffin.metrics import queue_histogram
@@ -16,13 +17,16 @@ _MAX_TASK_LINES = 64
 
 
 class Gateway:
-    def __init__(self, model: ModelService, settings: Settings, own_url: str | None = None) -> None:
+    def __init__(
+        self, model: ModelService, settings: Settings, own_url: str | None = None, siblings: Siblings | None = None
+    ) -> None:
         self.model = model
         self.settings = settings
-        self.watch = Watch(model, own_url)
-        self.admission = Admission(settings)
+        self.siblings = siblings or Siblings()
+        self.watch = Watch(model, own_url, self.publish_guards)
+        self.admission = Admission(settings, self.siblings)
         self.queue_seconds = queue_histogram()
-        self.default = Line(model, self.watch, Target(), settings)
+        self.default = Line(model, self.watch, Target(), settings, self.siblings)
         self._lines = {Target(): self.default}
 
     @property
@@ -32,6 +36,12 @@ class Gateway:
     @property
     def lines(self) -> list[Line]:
         return list(self._lines.values())
+
+    def publish_guards(self) -> None:
+        """Any front worker may be the one that is scraped."""
+        guards = [line.guard for line in self.lines]
+        self.siblings.put(FROZEN, any(guard.frozen for guard in guards))
+        self.siblings.put(REFUSING, not all(guard.accepting for guard in guards))
 
     async def find_model(self, name: str) -> str:
         """Its name in the list. A folder's first slash may be lost in a path."""
@@ -60,5 +70,5 @@ class Gateway:
 
     def _line(self, target: Target) -> Line:
         if target not in self._lines:
-            self._lines[target] = Line(self.model, self.watch, target, self.settings)
+            self._lines[target] = Line(self.model, self.watch, target, self.settings, self.siblings)
         return self._lines[target]

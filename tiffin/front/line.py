@@ -11,6 +11,7 @@ from tiffin.errors import BadInput, TooLarge, Unavailable, Unloadable
 from tiffin.front.calls import ModelService
 from tiffin.front.guard import LatencyGuard
 from tiffin.front.merging import MergedCalls
+from tiffin.front.siblings import Siblings
 from tiffin.front.watch import Watch
 from tiffin.messages import CALLS_PER_WORKER, LENGTH, MAX_INPUTS, Blob, Parcel, Reply, Request, Target
 from tiffin.settings import Settings
@@ -25,11 +26,14 @@ _numbers = itertools.count(secrets.randbits(62))  # several fronts may share a m
 
 
 class Line:
-    def __init__(self, model: ModelService, watch: Watch, target: Target, settings: Settings) -> None:
+    def __init__(
+        self, model: ModelService, watch: Watch, target: Target, settings: Settings, siblings: Siblings
+    ) -> None:
         self.target = target
         self.guard = LatencyGuard(settings)
         self._model = model
         self._watch = watch
+        self._siblings = siblings
         self._merges = settings.tiffin_merge_calls
         self._described: dict[str, Any] | None = None
         self._is_default = target == Target()
@@ -97,7 +101,7 @@ class Line:
         # A batch that waits to fill must be sent all there is.
         if not self._merges or (status and status.max_wait_ms and self._is_default):
             return float("inf")
-        return CALLS_PER_WORKER * (status.workers if status else 1)
+        return max(1, CALLS_PER_WORKER * (status.workers if status else 1) // self._siblings.count)
 
     def _background_call_limit(self) -> float:
         return _BACKGROUND_CALLS_PER_WORKER * (self._watch.status.workers if self._watch.status else 1)

@@ -9,6 +9,7 @@ from starlette.responses import PlainTextResponse, Response
 from tiffin import __version__, metrics
 from tiffin.front.exchange import Exchange, json_route
 from tiffin.front.gateway import Gateway
+from tiffin.front.siblings import FROZEN, REFUSING
 from tiffin.messages import Status
 
 
@@ -41,13 +42,15 @@ async def info(exchange: Exchange) -> dict[str, Any]:
 
 def toolkit_gauges(gateway: Gateway) -> str:
     """Read at each scrape, because a freeze ends by the clock."""
-    admission, status, guards = gateway.admission, gateway.watch.status, [line.guard for line in gateway.lines]
-    computing = min(admission.queued, status.computing if status else 0)
-    accepting = admission.accepting and all(guard.accepting for guard in guards)
+    gateway.publish_guards()
+    admission, status, siblings = gateway.admission, gateway.watch.status, gateway.siblings
+    queued = admission.queued
+    computing = min(queued, status.computing if status else 0)
+    accepting = admission.accepting and not siblings.total(REFUSING)
     gauges = (
         ("inf_accepting", "Whether new requests are taken", accepting),
-        ("inf_auto_frozen", "Whether the latency guard sees an overload", any(guard.frozen for guard in guards)),
-        ("inf_queue_size", "Accepted requests that are not in a running pass", admission.queued - computing),
+        ("inf_auto_frozen", "Whether the latency guard sees an overload", bool(siblings.total(FROZEN))),
+        ("inf_queue_size", "Accepted requests that are not in a running pass", queued - computing),
         ("inf_batch_current_size", "Requests in the running passes", computing),
     )
     return "".join(f"# HELP {name} {text}\n# TYPE {name} gauge\n{name} {value:d}\n" for name, text, value in gauges)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import shlex
+from collections.abc import Callable
 from urllib.parse import urlencode
 
 from tiffin.errors import Unavailable
@@ -16,9 +17,10 @@ _STATUS_TIMEOUT_SECONDS = 10
 
 
 class Watch:
-    def __init__(self, model: ModelService, own_url: str | None) -> None:
+    def __init__(self, model: ModelService, own_url: str | None, on_poll: Callable[[], None]) -> None:
         self._model = model
         self._own_url = own_url
+        self._on_poll = on_poll
         self.status: Status | None = None
         self.state: Readiness = "loading"
         self._poller = asyncio.create_task(self._poll())
@@ -49,6 +51,7 @@ class Watch:
                 if status.state == "ready" and self.state != "ready" and self._own_url:
                     self._announce(status)
                 self.state = status.state
+            self._on_poll()
             await asyncio.sleep(0.25 if self.state == "ready" else 0.1)
 
     def _announce(self, status: Status) -> None:

@@ -64,6 +64,7 @@ class Host:
         self._describers: list[asyncio.Future[dict[str, Any]]] = []
         self._runner: Runner | None = None
         self._gpu_bytes = 0
+        self._tries_triton = False  # in the load that is under way
         self._leaving = False  # it takes no more requests, and ends when it has answered those that it has
         self._left = asyncio.Event()
         self._backoff = Backoff()
@@ -165,7 +166,10 @@ class Host:
             self._left.set()
             self._left = asyncio.Event()
         if not loaded:
-            if not runner.was_terminated:
+            if self._tries_triton and not runner.was_terminated:
+                failure = f"the model's process {runner.fate} while it tried the Triton engine"
+                self._settings = self._settings.model_copy(update={"tiffin_triton_failure": failure})
+            elif not runner.was_terminated:
                 raise StartupError(f"while it was loading, the model's process {runner.fate}")
         elif ended_by_us:
             logger.info("Unloaded %s", self.name)
@@ -174,11 +178,13 @@ class Host:
             self._recover(runner)
 
     async def _load(self, runner: Runner) -> bool:
+        self._tries_triton = False
         while True:
             match await runner.receive():
                 case Fetched() as needs:
                     if not self.description:  # otherwise it has been measured
                         self.needs = needs
+                    self._tries_triton = needs.tries_triton
                     await self._keeper.make_room(self)
                     runner.send(Proceed())
                 case Loaded(description, gpu_bytes):

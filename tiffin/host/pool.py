@@ -54,7 +54,8 @@ class Pool:
 
     async def status(self) -> dict[str, Any]:
         own = self._catalog[self._default]
-        status = Status(self._default, own.workers, own.tiffin_max_batch_size, own.tiffin_max_wait_ms)
+        device = (self._main.description or {}).get("device")
+        status = Status(self._default, own.workers, own.max_batch_size(device), own.tiffin_max_wait_ms)
         status.state, status.loaded = self._readiness(), self._main.description
         status.computing = sum(host.computing for host in self._hosts.values())
         if self._settings.tiffin_models:

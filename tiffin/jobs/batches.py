@@ -22,7 +22,7 @@ from tiffin.messages import Json
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 2  # for batches that another server has made or left
+_POLL_SECONDS = 2  # for batches that another server or front worker has made or left
 _RETRY_SECONDS = 30
 _SWEEP_SECONDS = 600
 _LIGHT_WINDOW = 128
@@ -33,19 +33,21 @@ class _Stopped(Exception):
 
 
 class Batches:
-    def __init__(self, app: Starlette, store: Store) -> None:
+    def __init__(self, app: Starlette, store: Store, works: bool = True) -> None:
         self.store = store
         self._app = app
         self._woken = asyncio.Event()
         self._working: dict[str, asyncio.Task[None]] = {}
         self._answering: str | None = None  # only one batch at a time asks the model
         self._retry_at: dict[str, float] = {}
-        self._keeper = asyncio.create_task(self._keep_working())
+        self._keeper = asyncio.create_task(self._keep_working()) if works else None
 
     def wake(self) -> None:
         self._woken.set()
 
     async def close(self) -> None:
+        if not self._keeper:
+            return
         tasks = [self._keeper, *self._working.values()]
         for task in tasks:
             task.cancel()

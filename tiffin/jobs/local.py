@@ -48,7 +48,7 @@ class LocalModel:
     @property
     def window(self) -> int:
         """How many rows to keep in flight."""
-        size = self.settings.tiffin_max_batch_size
+        size = self.description["max_batch_size"]
         return min(2048, max(2 * size, 16 if self.description["slow"] else _LIGHT_WINDOW))
 
     async def answer(self, call: Call) -> Answer:

@@ -1,5 +1,6 @@
 """How much of its device's memory a model takes."""
 
+from tiffin.engines.cuda.support import wants_triton
 from tiffin.engines.model import ModelSource
 from tiffin.hub.files import list_folder, needed_files
 from tiffin.memory import usable_bytes
@@ -12,11 +13,12 @@ def expected(source: ModelSource) -> Fetched:
     """A guess, until there is a loaded model to measure."""
     names = needed_files(list_folder(source.folder), "pytorch")
     weights = sum((source.folder / name).stat().st_size for name in names)
+    tries_triton = wants_triton(source) and not source.settings.tiffin_triton_failure
     if not source.device.startswith("cuda"):
-        return Fetched("cpu", usable_bytes(), weights + _LIBRARY_BYTES)
+        return Fetched("cpu", usable_bytes(), weights + _LIBRARY_BYTES, tries_triton)
     import torch
 
-    return Fetched(source.device, torch.cuda.get_device_properties(source.device).total_memory, weights)
+    return Fetched(source.device, torch.cuda.get_device_properties(source.device).total_memory, weights, tries_triton)
 
 
 def gpu_bytes(device: str) -> int:

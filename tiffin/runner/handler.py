@@ -13,7 +13,7 @@ from tiffin.runner.plan import Costs
 
 if TYPE_CHECKING:
     from tiffin.engines.generation.engine import Engine
-    from tiffin.runner.writing import Assignment
+    from tiffin.runner.generation import Assignment
 
 State = TypeVar("State")
 
@@ -28,6 +28,9 @@ class Item:
     # `compute` may set these too.
     truncated: bool = False  # its input was cut
     unfinished: bool = False  # a token limit stopped its output
+
+
+Launch = Callable[[Sequence[Item]], Callable[[], Sequence[Any]]]
 
 
 class Steps(Protocol):
@@ -60,6 +63,8 @@ class Handler(ABC, Generic[State]):
     takes_media = False
     answer_types: Sequence[str] = (JSON,)
     slow = False  # a short request may take long, so none is light
+    # Starts what `compute` does on the device, and returns a function that waits for the outputs.
+    launch: Launch | None = None
 
     # For language models.
     engine: "Engine | None" = None

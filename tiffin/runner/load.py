@@ -45,9 +45,6 @@ def load_handler(
         handler, task = _open_own(source, before_loading)
         example = handler.example_request(task)
     rows, described = handler.costs.fixed_rows, handler.describe()
-    precision = settings.tiffin_precision if described.get("engine") == "numba" else "auto"
-    if precision != settings.tiffin_precision:
-        logger.warning("TIFFIN_PRECISION is not used: only the native engine has int8, and it does not run this model")
     return handler, {
         "model_dir": str(folder),
         "task": task,
@@ -56,7 +53,7 @@ def load_handler(
         "discard_left": settings.discard_left or not code,  # custom code may have side effects
         "device": source.device,
         "threads": source.threads,
-        "precision": precision,
+        "precision": _precision(source, described.get("engine")),
         **described,
         **({"engine": "neuron", "device": "neuron", "static_batch_size": rows} if rows else {}),
         "reads": handler.reads,
@@ -66,11 +63,24 @@ def load_handler(
         "slow": handler.slow,
         "streams": handler.engine is not None,
         "chats": handler.chats,
-        "max_batch_size": settings.tiffin_max_batch_size,
+        "max_batch_size": source.max_batch_size,
         # As text, which each poll of the status copies at no cost.
         "parameter_schema": json.dumps(handler.parameters.model_json_schema() if handler.parameters else {}),
         "example": example,
     }
+
+
+def _precision(source: ModelSource, engine: str | None) -> str:
+    """Returns TIFFIN_PRECISION if it has an effect."""
+    wanted = source.settings.tiffin_precision
+    if wanted == "int8" and engine != "numba":
+        reason = "only the native engine has int8, and it does not run this model"
+    elif wanted.endswith("16") and source.device == "cpu" and source.settings.tiffin_engine != "triton":
+        reason = "a CPU computes in float32"
+    else:
+        return wanted
+    logger.warning("TIFFIN_PRECISION is not used: %s", reason)
+    return "auto"
 
 
 def _task_of(source: ModelSource) -> str:

@@ -66,7 +66,7 @@ def _load_and_serve(worker: socket.socket, pulse: Pulse) -> None:
         return
     gc.freeze()  # or each full collection walks the libraries' objects again
     worker.sendall(frame(Loaded(description, footprint.gpu_bytes(description["device"]))))
-    _Conversation(worker, focus, handler, description["task"], settings.tiffin_max_batch_size).serve()
+    _Conversation(worker, focus, handler, description["task"], description["max_batch_size"]).serve()
 
 
 def _keep_beating(pulse: Pulse, seconds: float) -> None:

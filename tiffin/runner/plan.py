@@ -25,6 +25,7 @@ class Costs:
 CPU_COSTS = Costs(token_budget=512, pass_overhead=24, passes_per_round=8)
 PACKED_COSTS = replace(CPU_COSTS, pads=False)
 GPU_COSTS = Costs(token_budget=16384, pass_overhead=1024)
+PACKED_GPU_COSTS = replace(GPU_COSTS, pads=False, passes_per_round=1)
 
 
 def slow_costs(device: str) -> Costs:

@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from tiffin.errors import TooLarge
 from tiffin.memory import is_out_of_memory
 from tiffin.messages import MAX_RESULT_BYTES, ForwardPass, Reply, Request
 from tiffin.runner.faults import Focus, presentable
-from tiffin.runner.handler import Item, Steps
+from tiffin.runner.handler import Item, Launch, Steps
 from tiffin.runner.plan import plan_batches
 
 _BACKGROUND_PASS_SHARE = 4  # its passes are this much smaller, because a newcomer must wait for the running one
@@ -44,6 +44,12 @@ class _Slot(NamedTuple):
         return object() if self.job.suspect else self.item.key
 
 
+class _Launched(NamedTuple):
+    slots: list[_Slot]
+    wait: Callable[[], Sequence[Any]]
+    started: float
+
+
 @dataclass
 class _Lane:
     jobs: deque[_Job] = field(default_factory=deque)
@@ -68,7 +74,12 @@ class Scheduler:
         on_reply: Callable[[int, Reply], None],
         on_pass: Callable[[ForwardPass], None],
         focus: Focus = nullcontext,
+        launch: Launch | None = None,
     ) -> None:
+        """With `launch`, the host prepares the next pass, and finishes the last one, while the device computes."""
+        self._launch = launch
+        self._in_flight: _Launched | None = None
+        self._collected = 0.0  # when the last launched pass ended
         self._handler = handler
         self._max_items = max_items
         self._on_reply = on_reply
@@ -83,7 +94,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._light or self._heavy or self._background)
+        return bool(self._light or self._heavy or self._background or self._in_flight)
 
     @property
     def pass_abandoned(self) -> bool:
@@ -104,7 +115,13 @@ class Scheduler:
             job.state, job.undrawn, job.drawn, job.outputs = None, None, [], []  # its lane may hold it for a while
 
     def step(self) -> None:
-        """Runs the next forward pass."""
+        """Runs the next forward pass or, if passes are launched, starts it and ends the one before."""
+        previous, self._in_flight = self._in_flight, None
+        self._next_pass()
+        if previous:
+            self._collect(previous)
+
+    def _next_pass(self) -> None:
         contested = bool(self._light and self._heavy)
         if not contested:
             self._light_lead = 0
@@ -115,7 +132,8 @@ class Scheduler:
             self._plan_round(lane)
         if lane.passes:
             slots = lane.passes.popleft()
-            self._compute(slots)
+            if not self._launched(slots):
+                self._compute(slots)
             tokens = sum(slot.item.size for slot in slots)
             if lane is self._background:
                 self._background_debt = _BACKGROUND_TIME_SHARE * max(1, tokens)
@@ -169,6 +187,25 @@ class Scheduler:
         for batch in plan_batches(sizes, keys, costs, self._max_items):
             lane.passes.append([slots[index] for index in batch])
 
+    def _launched(self, slots: list[_Slot]) -> bool:
+        """A pass that fails, here or on the device, is computed again in the plain way, which finds the cause."""
+        slots = [slot for slot in slots if not slot.job.over]
+        if self._launch and slots and not any(slot.job.suspect for slot in slots):
+            with suppress(Exception), self._focus(list({slot.job.id for slot in slots})):
+                started = time.perf_counter()
+                self._in_flight = _Launched(slots, self._launch([slot.item for slot in slots]), started)
+        return self._in_flight is not None
+
+    def _collect(self, launched: _Launched) -> None:
+        slots, outputs = launched.slots, None
+        with suppress(Exception), self._focus(list({slot.job.id for slot in slots})):
+            outputs = list(zip(slots, launched.wait(), strict=True))
+        started, self._collected = max(launched.started, self._collected), time.perf_counter()
+        if outputs is None:
+            self._compute(slots)
+        else:
+            self._hand_out(outputs, self._collected - started)
+
     def _compute(self, slots: list[_Slot]) -> None:
         slots = [slot for slot in slots if not slot.job.over]
         jobs = self._computing = list(dict.fromkeys(slot.job for slot in slots))
@@ -186,11 +223,12 @@ class Scheduler:
             for half in halves:
                 self._compute(half)
             return
-        seconds = time.perf_counter() - started
+        self._hand_out(outputs, time.perf_counter() - started)
 
-        sizes = [slot.item.size for slot in slots]
+    def _hand_out(self, outputs: list[tuple[_Slot, Any]], seconds: float) -> None:
+        sizes, jobs = [slot.item.size for slot, _ in outputs], dict.fromkeys(slot.job for slot, _ in outputs)
         padding = max(sizes) * len(sizes) - sum(sizes) if self._handler.costs.pads else 0
-        forward = ForwardPass(len(slots), len(jobs), sum(sizes), padding, seconds)
+        forward = ForwardPass(len(sizes), len(jobs), sum(sizes), padding, seconds)
         self._on_pass(forward)
         largest = max((self._take(slot, output) for slot, output in outputs if not slot.job.over), default=0)
         for job in jobs:

@@ -8,7 +8,7 @@ from tiffin.messages import Request
 from tiffin.runner.handler import Handler, Item
 
 if TYPE_CHECKING:
-    from tiffin.runner.writing import Assignment
+    from tiffin.runner.generation import Assignment
 
 _MAX_CHARACTERS_TO_TOKENIZE = 1 << 20
 

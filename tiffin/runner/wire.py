@@ -36,6 +36,7 @@ class Fetched:
     device: str
     device_bytes: int
     expected_bytes: int
+    tries_triton: bool = False
 
 
 @dataclass

@@ -8,10 +8,10 @@ from typing import Any
 from tiffin.errors import Unavailable
 from tiffin.messages import ForwardPass, Reply, Request
 from tiffin.runner.faults import Focus, presentable
+from tiffin.runner.generation import GenerationJobs
 from tiffin.runner.handler import Handler
 from tiffin.runner.scheduler import Scheduler
 from tiffin.runner.served import Served
-from tiffin.runner.writing import Writing
 
 _LINGER_SHARE = 0.05
 _MAX_LINGER_SECONDS = 0.05
@@ -33,8 +33,8 @@ class Work:
         self._served = Served(handler, task)
         self._on_reply = on_reply
         self._exchange_messages = exchange_messages
-        self._scheduler = Scheduler(self._served, max_items, self._answered, on_pass, focus)
-        self._writing = Writing(handler.engine, on_reply, on_pass, focus) if handler.engine else None
+        self._scheduler = Scheduler(self._served, max_items, self._answered, on_pass, focus, handler.launch)
+        self._generation = GenerationJobs(handler.engine, on_reply, on_pass, focus) if handler.engine else None
         self._expected = 0  # callers who have just been answered, and may be back in a moment
         self._linger_until = 0.0
         handler.between_tokens = self._between_tokens
@@ -45,21 +45,21 @@ class Work:
         except Exception as error:
             self._on_reply(request_id, Reply(error=presentable(error)))
             return
-        if assignment and self._writing:
-            self._writing.submit(request_id, assignment, request.suspect)
+        if assignment and self._generation:
+            self._generation.submit(request_id, assignment, request.suspect)
         else:
             self._expected -= 1
             self._scheduler.submit(request_id, request)
 
     def cancel(self, request_id: int) -> None:
         self._scheduler.cancel(request_id)
-        if self._writing:
-            self._writing.cancel(request_id)
-            self._writing.open_waiting()
+        if self._generation:
+            self._generation.cancel(request_id)
+            self._generation.open_waiting()
 
     def delay(self) -> float | None:
         """How long to wait for another message before the next step; None if there is no work."""
-        delays = [self._writing.engine.delay() if self._writing else None]
+        delays = [self._generation.engine.delay() if self._generation else None]
         if self._scheduler.busy:
             delays.append(max(0, self._linger_until - time.monotonic()) if self._expected > 0 else 0)
         return min((each for each in delays if each is not None), default=None)
@@ -71,18 +71,18 @@ class Work:
             # Or the first caller to come back would start a pass alone, and split the callers in two for good.
             linger = min(_LINGER_SHARE * (time.monotonic() - started), _MAX_LINGER_SECONDS)
             self._linger_until = time.monotonic() + (linger if self._handler.costs.lingers else 0)
-        self._write()
+        self._decode()
 
     def _answered(self, request_id: int, reply: Reply) -> None:
         self._expected += 1
         self._on_reply(request_id, reply)
 
-    def _write(self) -> None:
-        if self._writing and self._writing.engine.delay() == 0:
-            self._writing.step()
+    def _decode(self) -> None:
+        if self._generation and self._generation.engine.delay() == 0:
+            self._generation.step()
 
     def _between_tokens(self) -> None:
         self._exchange_messages()
         if self._scheduler.pass_abandoned:
             raise Unavailable("the callers have left")
-        self._write()
+        self._decode()

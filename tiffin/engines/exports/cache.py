@@ -87,7 +87,9 @@ def _cache_key(source: ModelSource, recipe: Recipe) -> str:
     key = hashlib.sha256(repr((recipe, settings.hf_trust_remote_code, list(map(release, LIBRARIES)))).encode())
     engines = Path(__file__).parent.parent
     paths = (path.relative_to(engines) for path in engines.rglob("*.py"))
-    code = sorted(path.as_posix() for path in paths if path.parts[0] not in ("library", "generation", "neuron"))
+    code = sorted(
+        path.as_posix() for path in paths if path.parts[0] not in ("cuda", "generation", "neuron", "pipelines")
+    )
     # transformers prefers safetensors, whichever format was downloaded last.
     models = {folder: needed_files(list_folder(folder), "pytorch") for folder in (source.folder, source.weights)}
     for root, names in {engines: code, **models}.items():

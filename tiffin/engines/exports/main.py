@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 
 from tiffin.engines import probes
+from tiffin.engines.architectures.spec import Unsupported
+from tiffin.engines.cpu.support import prepare_kernels
 from tiffin.engines.encoder import Encoder, run_apart, run_together
 from tiffin.engines.exports.cache import LIBRARY_ONLY, NAMES, VERDICT, Kind, NoExport
 from tiffin.engines.exports.texts import write_text_side
 from tiffin.engines.model import IMAGE_CLASSIFIER, ModelSource, Recipe
-from tiffin.engines.native.design import Unsupported
-from tiffin.engines.native.support import prepare_kernels
-from tiffin.engines.tokens import Text
+from tiffin.engines.tokenization.tokens import Text
 from tiffin.engines.torch.load import open_torch
 from tiffin.engines.torch.network import TorchEncoder
 from tiffin.engines.torch.pretrained import load_pipeline
@@ -70,8 +70,8 @@ def _write_encoder(encoder: Encoder, recipe: Recipe, kind: Kind, source: ModelSo
         return write_graph(encoder, source, folder, _checker(encoder, kind))
     prepare_kernels(source)
 
-    from tiffin.engines.native.encoder import open_native
-    from tiffin.engines.native.export import write_network
+    from tiffin.engines.cpu.export import write_network
+    from tiffin.engines.cpu.text_model import open_native
 
     write_network(encoder.network.model, recipe, folder)
     exact = replace(source, settings=source.settings.model_copy(update={"tiffin_precision": "auto"}))

@@ -8,9 +8,9 @@ from typing import Any
 from tokenizers import Tokenizer as RustTokenizer
 
 from tiffin.engines.encoder import TokenEncoder
-from tiffin.engines.layouts import rust_copy
 from tiffin.engines.model import Facts, ModelSource, from_pretrained_options
-from tiffin.engines.tokens import Layout, Split, Tokenizer, library_split, rust_split
+from tiffin.engines.tokenization.layouts import rust_copy
+from tiffin.engines.tokenization.tokens import Layout, RustSplit, Split, Tokenizer, library_split
 
 FACTS = "facts.json"
 _RUST_TOKENIZER = "tokenizer.json"
@@ -34,7 +34,7 @@ def read_text_side(folder: Path, source: ModelSource) -> tuple[Facts, Tokenizer]
 
 def _split(folder: Path, source: ModelSource) -> Split:
     if not (folder / _LIBRARY_TOKENIZER).is_dir():
-        return rust_split(RustTokenizer.from_file(str(folder / _RUST_TOKENIZER)))
+        return RustSplit(RustTokenizer.from_file(str(folder / _RUST_TOKENIZER)))
 
     from transformers import AutoTokenizer
 

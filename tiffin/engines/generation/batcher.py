@@ -1,7 +1,7 @@
-"""What the engine asks of whatever runs the model."""
+"""What the engine asks of whatever runs the model: a step takes sequences, and returns their tokens."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -9,41 +9,100 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+Bits = NDArray[np.uint8]  # a bit for each token of the vocabulary, lowest first
 
 _arrivals = itertools.count()
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0  # counts the prompt too; the next two do not
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    """A prompt and what has been written after it."""
+    """A prompt, the tokens decoded after it, and the rules for the next one."""
 
     tokens: list[int]
-    owner: Hashable = None  # owners share the places evenly
-    scores_prompt: bool = False  # it needs the logits of every position, until its first new token
+    max_length: int = 1 << 62  # of the prompt and the answer together
+    sampling: Sampling = Sampling()
+    seed: tuple[int, int] = (0, 0)  # the request's, and the number of this draw from the prompt
+    logprobs: int | None = None  # how many alternatives come with each token's
+    scores_prompt: bool = False  # it needs the logprob of every position, until its first new token
+    banned: tuple[int, ...] = ()
+    allowed: Bits | None = None
     media: dict[str, Any] = field(default_factory=dict)  # the processor's other tensors
-    reused: int = 0  # the prompt's tokens that were found in the cache
-    number: int = field(default_factory=_arrivals.__next__)
+
+    owner: Hashable = None  # owners share the places evenly
     background: bool = False
+    number: int = field(default_factory=_arrivals.__next__)
+    reused: int = 0  # the prompt's tokens that were found in the cache
+    in_flight: int = 0  # while its next token is only on the device, which of the step's draws it is, from 1
+    prompt_length: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + bool(self.in_flight)
 
     def send_to_background(self) -> None:
-        """Behind all others, whenever they come, and with one share of the places for all that are."""
+        """It goes behind all others, whenever they come. All such sequences have one share of the places."""
         self.background, self.owner, self.number = True, "background", self.number + (1 << 62)
 
 
-class Logits(NamedTuple):
+class LogitsRow(NamedTuple):
+    """Says what a row of logits predicts: a token of the prompt, which is scored, or a new one, which is drawn."""
+
     sequence: Sequence
-    start: int  # the position of the first row
-    rows: Floats | Exception
+    position: int
+
+    @property
+    def draws(self) -> bool:
+        return self.position >= len(self.sequence.tokens)
+
+
+class Logprobs(NamedTuple):
+    """These are the model's own, before any sampling parameter."""
+
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+
+class Sample(NamedTuple):
+    sequence: Sequence
+    position: int
+    token: int | Exception
+    logprobs: Logprobs | None = None
+
+
+class Sampler(Protocol):
+    def sample(self, logits: Any, rows: list[LogitsRow | None]) -> Callable[[], list[Sample]]:
+        """Starts the work, and returns a function that waits for it. It may overwrite the logits."""
 
 
 class Stepped(NamedTuple):
-    logits: list[Logits]
+    samples: list[Sample]
     sequences: int
     tokens: int
     padding: int = 0
 
 
-class Load(NamedTuple):
+class Occupancy(NamedTuple):
     running: int
     waiting: int
     cache_used: float  # from 0 to 1
@@ -51,11 +110,13 @@ class Load(NamedTuple):
 
 
 class Batcher(Protocol):
+    sampler: Sampler
+
     def add(self, sequence: Sequence) -> None: ...
 
     def remove(self, sequence: Sequence) -> None: ...
 
     def step(self) -> Stepped:
-        """Each sequence whose last position gets logits must be given a token, or removed, before the next step."""
+        """Each sequence that gets a new token must have it appended, or be removed, before the next step."""
 
-    def load(self) -> Load: ...
+    def occupancy(self) -> Occupancy: ...

@@ -8,7 +8,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from transformers import GenerationConfig, LogitsProcessorList
 
-from tiffin.engines.generation.batcher import Floats, Sequence
+from tiffin.engines.generation.batcher import Sequence
 
 # Some models keep these on their modules from one token to the next.
 _MODULE_STATE = ("rope_deltas", "conv1d_state", "recurrent_states")
@@ -36,8 +36,8 @@ class Cohort:
     def members(self) -> list[Sequence]:
         return [row for row in self.rows if row]
 
-    def advance(self, context: int) -> Floats:
-        """Logits for each row."""
+    def advance(self, context: int) -> torch.Tensor:
+        """Returns logits for each row."""
         with self._own_state():
             if self.started:
                 self.width += 1
@@ -46,21 +46,21 @@ class Cohort:
                 self.started = True
                 # The caller's settings are applied by our sampler, so the model's must not be.
                 blank = GenerationConfig(pad_token_id=self._filler)
-                usual, self._model.generation_config = self._model.generation_config, blank
+                default, self._model.generation_config = self._model.generation_config, blank
                 try:
                     scores = self._call.switch(self._model, self._inputs(), context - self.width + 1)
                 finally:
-                    self._model.generation_config = usual
+                    self._model.generation_config = default
         if self._call.dead:
             raise RuntimeError("the model's generate ended early")
-        return scores.cpu().float().numpy()
+        return scores.clone()  # a sampler may overwrite them
 
-    def prompt_logits(self) -> Floats:
-        """Of a lone member, for all positions but the last."""
+    def prompt_logits(self) -> torch.Tensor:
+        """Returns a lone member's logits for all positions but the last."""
         with self._own_state():
             logits = self._model(**self._inputs(), use_cache=False).logits
         self._state = [None] * len(self._holders)
-        return logits[0, :-1].cpu().float().numpy()
+        return logits[0, :-1]
 
     def close(self) -> None:
         with self._own_state():

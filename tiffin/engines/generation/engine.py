@@ -1,4 +1,4 @@
-"""Continuous batching: writers join and leave at every token."""
+"""Continuous batching: sequences join and leave at every token."""
 
 import time
 from collections.abc import Callable, Hashable
@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 from tiffin.choices import Choice
 from tiffin.engines.generation.batcher import Batcher, Sequence
-from tiffin.engines.generation.writer import Writer
+from tiffin.engines.generation.sequence_state import SequenceState
 from tiffin.messages import ForwardPass, GenerationReport
 
 
 @dataclass(slots=True)
 class _Member:
-    writer: Writer
+    state: SequenceState
     owner: Hashable
     since: float  # its arrival, and then its last token
 
 
-class Written(NamedTuple):
+class Output(NamedTuple):
     owner: Hashable
-    piece: Choice | Exception  # after an error or a piece with a `finish`, its writer has left
+    piece: Choice | Exception  # after an error or a piece with a `finish`, its sequence has left
 
 
 class Engine:
@@ -36,17 +36,17 @@ class Engine:
         self._report = GenerationReport()
         self._preemptions = 0
 
-    def add(self, writer: Writer, owner: Hashable, background: bool = False) -> None:
-        writer.sequence.owner = owner
+    def add(self, state: SequenceState, owner: Hashable, background: bool = False) -> None:
+        state.sequence.owner = owner
         if background:
-            writer.sequence.send_to_background()
+            state.sequence.send_to_background()
         self._idle |= not self._members
-        self._members[writer.sequence] = _Member(writer, owner, self._clock())
-        self._batcher.add(writer.sequence)
+        self._members[state.sequence] = _Member(state, owner, self._clock())
+        self._batcher.add(state.sequence)
 
-    def remove(self, writer: Writer) -> None:
-        if self._members.pop(writer.sequence, None):
-            self._batcher.remove(writer.sequence)
+    def remove(self, state: SequenceState) -> None:
+        if self._members.pop(state.sequence, None):
+            self._batcher.remove(state.sequence)
 
     def delay(self) -> float | None:
         """The seconds until a step is due, or None if there is no work. Only an idle engine waits for company."""
@@ -56,40 +56,40 @@ class Engine:
             return 0
         return max(0, next(iter(self._members.values())).since + self._max_wait - self._clock())
 
-    def step(self) -> tuple[list[Written], ForwardPass]:
+    def step(self) -> tuple[list[Output], ForwardPass]:
         self._idle = False
         started = self._clock()
         stepped = self._batcher.step()
         found, owners = [], set()
-        for sequence, start, rows in stepped.logits:
-            if not (member := self._members.get(sequence)):
+        for sample in stepped.samples:
+            if not (member := self._members.get(sample.sequence)):
                 continue
             owners.add(member.owner)
             piece: Choice | Exception | None
             try:
-                piece = rows if isinstance(rows, Exception) else member.writer.read(start, rows)
+                piece = member.state.take(sample)
             except Exception as error:
                 piece = error
             if isinstance(piece, Choice):
                 self._count(member, piece)
             if piece:
-                found.append(Written(member.owner, piece))
+                found.append(Output(member.owner, piece))
                 if isinstance(piece, Exception) or piece.finish:
-                    self.remove(member.writer)
+                    self.remove(member.state)
         requests = min(max(1, len(owners)), stepped.sequences)
         return found, ForwardPass(stepped.sequences, requests, stepped.tokens, stepped.padding, self._clock() - started)
 
     def report(self) -> GenerationReport:
         """The present load, and what has happened since the last report."""
         report, self._report = self._report, GenerationReport()
-        report.running, report.waiting, report.cache_used, preemptions = self._batcher.load()
+        report.running, report.waiting, report.cache_used, preemptions = self._batcher.occupancy()
         report.preemptions, self._preemptions = preemptions - self._preemptions, preemptions
         return report
 
     def _count(self, member: _Member, piece: Choice) -> None:
         report, now = self._report, self._clock()
         report.output_tokens += len(piece.ids)
-        if member.writer.written > 1:
+        if member.state.generated > 1:
             report.token_gaps.append(now - member.since)
         else:
             report.first_token_times.append(now - member.since)

@@ -8,16 +8,19 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from tiffin.engines.generation.batcher import Load, Logits, Sequence, Stepped
+from tiffin.engines.generation.batcher import LogitsRow, Occupancy, Sample, Sampler, Sequence, Stepped
 from tiffin.engines.generation.cohort import PER_TOKEN, Cohort, state_holders
 
-_MAX_START_TOKENS = 8192  # for a cohort of several: their prompts are read in one pass
+_MAX_START_TOKENS = 8192  # for a cohort of several: their prompts are prefilled in one pass
 _ROOM_TO_GROW = 32
 
 
 class GeneralBatcher:
-    def __init__(self, model: Any, filler: int, capacity: int, context: int, max_running: int) -> None:
-        self.sharing = "any"  # or "equal" lengths only, or "none"
+    def __init__(
+        self, model: Any, sampler: Sampler, filler: int, capacity: int, context: int, max_running: int
+    ) -> None:
+        self.sampler = sampler
+        self.batching = "any"  # or "equal" lengths only, or "none"
         self.rotary_switch = _rotary_switch(model.config.get_text_config(decoder=True))
         self._model = model
         self._holders = state_holders(model)
@@ -42,44 +45,46 @@ class GeneralBatcher:
             if not cohort.members:
                 self._dissolve(cohort)
 
-    def load(self) -> Load:
+    def occupancy(self) -> Occupancy:
         running = sum(len(cohort.members) for cohort in self._cohorts)
-        return Load(running, len(self._waiting), self._used() / self._capacity, self._preemptions)
+        return Occupancy(running, len(self._waiting), self._used() / self._capacity, self._preemptions)
 
     def step(self) -> Stepped:
         self._make_room()
         self._regroup()
         self._admit()
-        logits: list[Logits] = []
+        samples: list[Sample] = []
         largest = tokens = padding = 0
         for cohort in list(self._cohorts):
             members = cohort.members
-            read = len(members) if cohort.started else sum(len(member.tokens) for member in members)
-            padding += len(cohort.rows) * (1 if cohort.started else cohort.width) - read
-            largest, tokens = max(largest, len(members)), tokens + read
-            logits += self._advance(cohort)
-        return Stepped(logits, largest, tokens, padding)
+            computed = len(members) if cohort.started else sum(len(member.tokens) for member in members)
+            padding += len(cohort.rows) * (1 if cohort.started else cohort.width) - computed
+            largest, tokens = max(largest, len(members)), tokens + computed
+            samples += self._advance(cohort)
+        return Stepped(samples, largest, tokens, padding)
 
-    def _advance(self, cohort: Cohort) -> list[Logits]:
-        members = cohort.members
+    def _advance(self, cohort: Cohort) -> list[Sample]:
+        members, scored = cohort.members, []
         try:
-            found = [Logits(members[0], 0, cohort.prompt_logits())] if members[0].scores_prompt else []
-            rows = cohort.advance(self._context)
+            if (first := members[0]).scores_prompt:
+                prompt: list[LogitsRow | None] = [LogitsRow(first, at) for at in range(1, len(first.tokens))]
+                scored = self.sampler.sample(cohort.prompt_logits(), prompt)()
+            rows = [LogitsRow(each, len(each.tokens)) if each else None for each in cohort.rows]
+            return scored + self.sampler.sample(cohort.advance(self._context), rows)()
         except Exception as error:
             self._dissolve(cohort)
             self._suspects.update(members)
-            return [Logits(members[0], 0, error)] if len(cohort.rows) == 1 else []
-        return found + [Logits(x, len(x.tokens) - 1, rows[at : at + 1]) for at, x in enumerate(cohort.rows) if x]
+            return [Sample(members[0], 0, error)] if len(cohort.rows) == 1 else []
 
     def _used(self, growth: int = 0) -> int:
         return sum(len(cohort.rows) * (cohort.width + growth) for cohort in self._cohorts)
 
     def _kind(self, sequence: Sequence) -> Hashable:
-        """Equal for those that may share a cohort."""
-        if self.sharing == "none" or sequence.scores_prompt or sequence in self._suspects:
+        """Sequences of equal kind may share a cohort."""
+        if self.batching == "none" or sequence.scores_prompt or sequence in self._suspects:
             return sequence
         media = tuple((name, name in PER_TOKEN or each.shape[1:]) for name, each in sorted(sequence.media.items()))
-        return media, self.sharing == "any" or len(sequence.tokens), len(sequence.tokens) > self.rotary_switch
+        return media, self.batching == "any" or len(sequence.tokens), len(sequence.tokens) > self.rotary_switch
 
     def _dissolve(self, cohort: Cohort) -> None:
         self._cohorts.remove(cohort)

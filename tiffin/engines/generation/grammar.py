@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher
-from numpy.typing import NDArray
 
+from tiffin.engines.generation.batcher import Bits
 from tiffin.engines.generation.vocabulary import Vocabulary
 from tiffin.errors import BadInput, TooLarge
 
@@ -67,14 +67,16 @@ class Guide:
     def copy(self) -> "Guide":
         return Guide(self._matcher.deep_copy(), self._vocabulary)
 
-    def banned(self, ends: list[int], early: bool = False) -> NDArray[np.bool_]:
-        bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
+    def allowed(self, ends: tuple[int, ...], early: bool) -> Bits:
+        """An end token is allowed only where the text is whole and, if it is `early`, nothing else is."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)[: -(-self._vocabulary.size // 8)].copy()
         self._require_sound()
-        banned = bits[: self._vocabulary.size] == 0
-        banned[[at for at in self._vocabulary.guided.eos_tokens if at < len(banned)]] = True
-        if self._matcher.is_accepting() and (not early or banned.all()):
-            banned[ends] = False
-        return banned
+        for token in self._vocabulary.guided.eos_tokens:
+            bits[token // 8 : token // 8 + 1] &= 0xFF ^ 1 << token % 8
+        if self._matcher.is_accepting() and (not early or not bits.any()):
+            for token in ends:
+                bits[token // 8] |= 1 << token % 8
+        return bits
 
     @property
     def done(self) -> bool:

@@ -1,4 +1,4 @@
-"""How many tokens the key-value cache may hold."""
+"""How many tokens the KV cache may hold, and a step may prefill."""
 
 from typing import Any
 
@@ -9,25 +9,47 @@ from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError
 from tiffin.memory import usable_bytes
 
+# A CPU is no faster on more, and each of them delays every stream's next token.
+_CPU_PREFILL_TOKENS = 64
+_GPU_PREFILL_TOKENS = 2048
+
 _MAX_DEFAULT_CPU_BYTES = 4 << 30
+_GPU_SHARE = 0.85  # the rest is for CUDA graphs, beam searches and fragments
+_GPU_SHARE_AMONG_MODELS = 0.7  # a model that loads later needs room for its weights
+_BYTES_PER_LOGIT = 16  # in half precision, in float32, and twice more for logprobs
+_BYTES_PER_PREFILL_FEATURE = 64  # the widest activations, which are those of the MLP
+
+
+def prefill_budget(source: ModelSource) -> int:
+    return _CPU_PREFILL_TOKENS if source.device == "cpu" else _GPU_PREFILL_TOKENS
+
+
+def kv_width(config: Any) -> int:
+    """Counts the features of one token's keys in one layer."""
+    hidden, heads = getattr(config, "hidden_size", 1024), getattr(config, "num_attention_heads", 1) or 1
+    kv_heads, size = getattr(config, "num_key_value_heads", None) or heads, getattr(config, "head_dim", None)
+    return kv_heads * (size or hidden // heads) if isinstance(kv_heads, int) else hidden
 
 
 def cache_blocks(source: ModelSource, model: Any, positions: int) -> int:
     settings, config = source.settings, model.config.get_text_config(decoder=True)
-    hidden, heads = getattr(config, "hidden_size", 1024), getattr(config, "num_attention_heads", 1) or 1
-    key_heads, size = getattr(config, "num_key_value_heads", None) or heads, getattr(config, "head_dim", None)
-    width = key_heads * (size or hidden // heads) if isinstance(key_heads, int) else hidden
     item = 4 if source.device == "cpu" else model.dtype.itemsize
-    block_bytes = 2 * getattr(config, "num_hidden_layers", 1) * width * item * BLOCK_TOKENS
-    budget = settings.tiffin_kv_cache_mb * 2**20 if settings.tiffin_kv_cache_mb else _default_bytes(source)
+    block_bytes = 2 * getattr(config, "num_hidden_layers", 1) * kv_width(config) * item * BLOCK_TOKENS
+    budget = settings.tiffin_kv_cache_mb * 2**20 if settings.tiffin_kv_cache_mb else _default_bytes(source, config)
     if budget < 2 * block_bytes:
         raise StartupError(f"{settings.model_name} needs TIFFIN_KV_CACHE_MB of at least {2 * block_bytes / 2**20:.2g}")
     # Twice what the running sequences can fill leaves as much again for prefixes.
-    return min(int(budget // block_bytes), 2 * max(16, settings.tiffin_max_batch_size) * blocks_for(positions))
+    return min(int(budget // block_bytes), 2 * max(16, source.max_batch_size) * blocks_for(positions))
 
 
-def _default_bytes(source: ModelSource) -> float:
-    if source.device.startswith("cuda"):
-        sharers = -(-source.settings.workers // (1 if ":" in source.settings.hf_device else torch.cuda.device_count()))
-        return 0.7 * torch.cuda.mem_get_info(source.device)[0] / sharers
-    return min(usable_bytes() / 4 / source.settings.workers, _MAX_DEFAULT_CPU_BYTES)
+def _default_bytes(source: ModelSource, config: Any) -> float:
+    settings = source.settings
+    if not source.device.startswith("cuda"):
+        return min(usable_bytes() / 4 / settings.workers, _MAX_DEFAULT_CPU_BYTES)
+    torch.cuda.empty_cache()  # what torch keeps for reuse does not count as free
+    sharers = -(-settings.workers // (1 if ":" in settings.hf_device else torch.cuda.device_count()))
+    share = _GPU_SHARE_AMONG_MODELS if settings.tiffin_models else _GPU_SHARE
+    usable = share * torch.cuda.mem_get_info(source.device)[0] / sharers
+    step = source.max_batch_size * config.vocab_size * _BYTES_PER_LOGIT
+    step += _GPU_PREFILL_TOKENS * getattr(config, "hidden_size", 1024) * _BYTES_PER_PREFILL_FEATURE
+    return max(usable - step, usable / 2)  # on a full card, steps shrink to fit what is left

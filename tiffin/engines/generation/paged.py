@@ -1,82 +1,134 @@
-"""The tuned paths: a step's tokens lie end to end, and attend to a cache of blocks."""
+"""The paged paths: a step's tokens lie end to end, and attend to a cache of blocks."""
 
-from typing import NamedTuple, Protocol
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tiffin.engines.generation.batcher import Floats, Load, Logits, Sequence, Stepped
+from tiffin.engines.generation.batcher import LogitsRow, Occupancy, Sample, Sampler, Sequence, Stepped
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
-from tiffin.engines.generation.scheduler import Chunk, Scheduler
+from tiffin.engines.generation.scheduler import Chunk, StepScheduler
+from tiffin.memory import is_out_of_memory
 
-Ints = NDArray[np.int64]
+logger = logging.getLogger(__name__)
+
+Ints = NDArray[np.int32]
 
 
-class Packed(NamedTuple):
-    # For each token.
-    ids: Ints
+class PackedStep(NamedTuple):
+    # These have an entry for each token.
+    ids: Ints  # -n stands for the nth draw of the step in flight
     positions: Ints
     slots: Ints  # its place in the cache
-    # For each chunk.
+    # These have an entry for each chunk.
     counts: Ints
-    tables: Ints  # its sequence's blocks
+    lengths: Ints  # of its sequence, up to the chunk's end
+    table_starts: Ints
 
+    tables: Ints  # the blocks of all the sequences, end to end
     wanted: Ints  # the tokens that need logits
 
 
-class Network(Protocol):
-    def forward(self, packed: Packed) -> Floats:
-        """Writes the tokens to the cache, and returns a row of logits for each of the wanted."""
+class PagedNetwork(Protocol):
+    def forward(self, step: PackedStep) -> Any:
+        """Writes the tokens to the KV cache, and returns a row of logits for each of the wanted, on its device."""
 
 
 class PagedBatcher:
-    def __init__(self, network: Network, scheduler: Scheduler) -> None:
+    """With `overlaps`, the next forward pass starts before this step's tokens have reached the host.
+
+    Its sampling starts only in the next call, when stops, grammars and cancellations have seen those tokens.
+    """
+
+    def __init__(
+        self, network: PagedNetwork, sampler: Sampler, scheduler: StepScheduler, overlaps: bool = False
+    ) -> None:
+        self.sampler = sampler
         self._network = network
         self._scheduler = scheduler
+        self._overlaps = overlaps
+        self._ahead: tuple[list[Chunk], Any] | None = None  # a started forward pass, and its logits
 
     def add(self, sequence: Sequence) -> None:
         self._scheduler.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
+        if self._ahead and not any(self._scheduler.runs(chunk.sequence) for chunk in self._ahead[0]):
+            self._ahead = None
 
-    def load(self) -> Load:
-        return self._scheduler.load()
+    def occupancy(self) -> Occupancy:
+        return self._scheduler.occupancy()
 
     def step(self) -> Stepped:
-        chunks = self._scheduler.plan()
-        return Stepped(self._compute(chunks), len(chunks), sum(chunk.end - chunk.start for chunk in chunks))
+        chunks = self._ahead[0] if self._ahead else self._scheduler.plan()
+        samples = self._compute(chunks, self._overlaps)
+        return Stepped(samples, len(chunks), sum(chunk.end - chunk.start for chunk in chunks))
 
-    def _compute(self, chunks: list[Chunk]) -> list[Logits]:
-        rows: Floats | None
+    def _compute(self, chunks: list[Chunk], looks_ahead: bool = False) -> list[Sample]:
         try:
-            rows = self._network.forward(_pack(chunks))
+            result, draws = self._start(chunks)
         except Exception as error:
-            if len(chunks) == 1:
-                return [Logits(chunks[0].sequence, chunks[0].start, error)]
-            rows = None
-        if rows is None:  # halve until the guilty one stands alone, once the error has let go of the pass's tensors
-            return self._compute(chunks[: len(chunks) // 2]) + self._compute(chunks[len(chunks) // 2 :])
+            chunks = [chunk for chunk in chunks if self._scheduler.runs(chunk.sequence)]
+            if not (smaller := _halves(chunks, error)):
+                return [Sample(chunk.sequence, chunk.end, error) for chunk in chunks]
+        else:
+            if looks_ahead:
+                self._start_next(draws)
+            return result()
+        # The error has let go of the pass's tensors only now.
+        return [sample for half in smaller for sample in self._compute(half)]
+
+    def _start(self, chunks: list[Chunk]) -> tuple[Callable[[], list[Sample]], list[Sequence]]:
+        ahead, self._ahead = self._ahead, None
+        logits = ahead[1] if ahead else self._network.forward(pack_step(chunks))
+        runs = self._scheduler.runs
+        rows = [
+            LogitsRow(chunk.sequence, position + 1) if runs(chunk.sequence) else None
+            for chunk in chunks
+            for position in range(chunk.first_wanted, chunk.end)
+        ]
+        result = self.sampler.sample(logits, rows)
         self._scheduler.advance(chunks)
-        found, at = [], 0
-        for chunk in chunks:
-            if count := chunk.end - chunk.first_wanted:
-                found.append(Logits(chunk.sequence, chunk.first_wanted, rows[at : at + count]))
-                at += count
-        return found
+        return result, [row.sequence for row in rows if row and row.draws]
+
+    def _start_next(self, draws: list[Sequence]) -> None:
+        for number, sequence in enumerate(draws, 1):
+            sequence.in_flight = number
+        try:
+            if chunks := self._scheduler.plan():
+                self._ahead = chunks, self._network.forward(pack_step(chunks))
+        except Exception:  # the next call tries again with nothing in flight, and finds the cause
+            logger.debug("A step could not start ahead", exc_info=True)
+        for sequence in draws:
+            sequence.in_flight = 0
 
 
-def _pack(chunks: list[Chunk]) -> Packed:
+def _halves(chunks: list[Chunk], error: Exception) -> list[list[Chunk]]:
+    """A failed step is halved until the guilty sequence stands alone, or until it fits the memory."""
+    if len(chunks) > 1:
+        return [chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]]
+    (chunk,) = chunks
+    if chunk.end - chunk.start == 1 or not is_out_of_memory(error):
+        return []
+    middle = (chunk.start + chunk.end) // 2
+    return [[chunk._replace(end=middle, first_wanted=min(chunk.first_wanted, middle))]]
+
+
+def pack_step(chunks: list[Chunk]) -> PackedStep:
     ids: list[int] = []
-    positions: list[int] = []
-    wanted: list[int] = []
-    tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int64)
-    for table, chunk in zip(tables, chunks, strict=True):
-        ids += chunk.sequence.tokens[chunk.start : chunk.end]
-        positions += range(chunk.start, chunk.end)
-        wanted += range(len(ids) - (chunk.end - chunk.first_wanted), len(ids))
-        table[: len(chunk.blocks)] = chunk.blocks
-    counts = np.array([chunk.end - chunk.start for chunk in chunks])
+    for sequence, start, end, _, _ in chunks:
+        ids += sequence.tokens[start:end]
+        if end > len(sequence.tokens):
+            ids.append(-sequence.in_flight)
+    columns = [(chunk.start, chunk.end, chunk.first_wanted, len(chunk.blocks)) for chunk in chunks]
+    starts, ends, first_wanted, blocks = np.array(columns, np.int32).T
+    tables = np.frombuffer(bytearray().join(chunk.blocks for chunk in chunks), np.int32)
+    counts, table_starts = ends - starts, blocks.cumsum(dtype=np.int32) - blocks
+    positions = np.arange(len(ids), dtype=np.int32) + (ends - counts.cumsum(dtype=np.int32)).repeat(counts)
     index, offset = np.divmod(positions, BLOCK_TOKENS)
-    slots = tables[np.repeat(np.arange(len(chunks)), counts), index] * BLOCK_TOKENS + offset
-    return Packed(np.array(ids), np.array(positions), slots, counts, tables, np.array(wanted, np.int64))
+    slots = tables[table_starts.repeat(counts) + index] * BLOCK_TOKENS + offset
+    wanted = np.flatnonzero(positions >= first_wanted.repeat(counts)).astype(np.int32)
+    return PackedStep(np.array(ids, np.int32), positions, slots, counts, ends, table_starts, tables, wanted)

@@ -1,54 +1,78 @@
-"""Turns one row of logits into a token. Nothing here reads another row."""
+"""Samples on the host, a row of logits at a time. Nothing here reads another row."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tiffin.engines.generation.batcher import Floats
+from tiffin.engines.generation.batcher import Floats, LogitsRow, Logprobs, Sample, Sampling, Sequence
 from tiffin.errors import BadInput
 
+LEAST_LOGPROB = -9999  # JSON has no infinity
 _GROUP = 256
 
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    repetition_penalty: float = 1.0  # counts the prompt too; the next two do not
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] = field(default_factory=dict)
+def ruled_out() -> Exception:
+    return BadInput("the parameters rule out every token")
 
 
-class Sampler:
+def not_finite() -> Exception:
+    return ArithmeticError("no token has a finite score")
+
+
+class HostSampler:
+    def __init__(self) -> None:
+        self._samplers: WeakKeyDictionary[Sequence, SequenceSampler] = WeakKeyDictionary()
+
+    def sample(self, logits: Any, rows: list[LogitsRow | None]) -> Callable[[], list[Sample]]:
+        logits = logits if isinstance(logits, np.ndarray) else logits.cpu().float().numpy()
+        samples = [self._sample(own, row) for own, row in zip(logits, rows, strict=True) if row]
+        return lambda: samples
+
+    def _sample(self, logits: Floats, row: LogitsRow) -> Sample:
+        sequence, position = row
+        try:
+            token = self._draw(logits, sequence) if row.draws else sequence.tokens[position]
+        except (BadInput, ArithmeticError) as error:
+            return Sample(sequence, position, error)
+        if row.draws and sequence.logprobs is None:
+            return Sample(sequence, position, token)
+        return Sample(sequence, position, token, _logprobs(logits, token, sequence.logprobs or 0))
+
+    def _draw(self, logits: Floats, sequence: Sequence) -> int:
+        if sequence not in self._samplers:
+            self._samplers[sequence] = SequenceSampler(sequence.sampling, sequence.tokens, list(sequence.seed))
+        if sequence.allowed is None:
+            return self._samplers[sequence].pick(logits, list(sequence.banned) or None)
+        banned = np.unpackbits(sequence.allowed, count=len(logits), bitorder="little") == 0
+        banned[list(sequence.banned)] = True
+        return self._samplers[sequence].pick(logits, banned)
+
+
+class SequenceSampler:
     def __init__(self, sampling: Sampling, prompt: list[int], seed: list[int]) -> None:
         self._sampling = sampling
         self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
-        self._written: Counter[int] = Counter()
-        self._chance = np.random.default_rng(seed)
+        self._generated: Counter[int] = Counter()
+        self._rng = np.random.default_rng(seed)
 
     def pick(self, logits: Floats, banned: NDArray[np.bool_] | list[int] | None) -> int:
         scores = self.scores(logits, banned)
         token = int(scores.argmax())
         if not np.isfinite(scores[token]):
-            if np.isfinite(logits).all():
-                raise BadInput("the parameters rule out every token")
-            raise ArithmeticError("no token has a finite score")
+            raise ruled_out() if np.isfinite(logits).all() else not_finite()
         if self._sampling.temperature:
             token = self._draw(self.weights(scores - scores[token]))
-        self._written[token] += 1
+        self._generated[token] += 1
         self._seen.add(token)
         return token
 
     def scores(self, logits: Floats, banned: NDArray[np.bool_] | list[int] | None) -> Floats:
         sampling = self._sampling
-        penalizes = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        if banned is None and not sampling.logit_bias and not penalizes:
+        if banned is None and not sampling.logit_bias and not sampling.penalizes:
             return logits
         scores = logits.copy()
         if sampling.logit_bias:
@@ -56,15 +80,15 @@ class Sampler:
         if (penalty := sampling.repetition_penalty) != 1:
             seen = np.fromiter(self._seen, np.int64)
             scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
-        if self._written and (sampling.presence_penalty or sampling.frequency_penalty):
-            counts = np.fromiter(self._written.values(), np.float32)
-            scores[list(self._written)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if self._generated and (sampling.presence_penalty or sampling.frequency_penalty):
+            counts = np.fromiter(self._generated.values(), np.float32)
+            scores[list(self._generated)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         if banned is not None:
             scores[banned] = -np.inf
         return scores
 
     def weights(self, scores: Floats) -> Floats:
-        """For scores whose highest is 0. The filters come in transformers' order."""
+        """The highest score must be 0. The filters come in transformers' order."""
         sampling = self._sampling
         weights = np.exp(scores / np.float32(sampling.temperature))
         if 0 < sampling.top_k < len(weights):
@@ -82,7 +106,7 @@ class Sampler:
         return weights
 
     def _draw(self, weights: Floats) -> int:
-        """Two races: among groups of tokens, then within one.
+        """Runs two races: among groups of tokens, then within one.
 
         In a running sum over the vocabulary, rounding that differs with the batch would often pick a neighbour.
         """
@@ -90,19 +114,22 @@ class Sampler:
         return start + self._race(weights[start : start + _GROUP])
 
     def _race(self, weights: Floats) -> int:
-        return int((weights / (self._chance.standard_exponential(len(weights)) + 1e-300)).argmax())
+        return int((weights / (self._rng.standard_exponential(len(weights)) + 1e-300)).argmax())
 
 
 def _keep_typical(weights: Floats, mass: float) -> None:
     alive = np.flatnonzero(weights)
-    chances = weights[alive] / weights.sum(dtype=np.float64)
-    surprise = -np.log(chances)
-    distance = np.abs(surprise - (chances * surprise).sum())
+    probabilities = weights[alive] / weights.sum(dtype=np.float64)
+    surprise = -np.log(probabilities)
+    distance = np.abs(surprise - (probabilities * surprise).sum())
     order = distance.argsort()
-    last = min(int(np.searchsorted(chances[order].cumsum(), mass)), len(order) - 1)
+    last = min(int(np.searchsorted(probabilities[order].cumsum(), mass)), len(order) - 1)
     weights[alive[distance > distance[order[last]]]] = 0
 
 
-def log_probabilities(logits: Floats) -> Floats:
+def _logprobs(logits: Floats, token: int, count: int) -> Logprobs:
     shifted = logits - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())
+    logprobs, count = np.maximum(shifted - np.log(np.exp(shifted).sum()), LEAST_LOGPROB), min(count, len(logits))
+    best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
+    top = sorted(((each, float(logprobs[each])) for each in best), key=lambda each: -each[1])
+    return Logprobs(float(logprobs[token]), 1 + int(np.count_nonzero(logprobs > logprobs[token])), top)

@@ -1,12 +1,13 @@
 """Chooses the tokens of each step, and their places in the cache. It knows counts and token ids, not tensors."""
 
 import heapq
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tiffin.engines.generation.batcher import Load, Sequence
+from tiffin.engines.generation.batcher import Occupancy, Sequence
 from tiffin.engines.generation.blocks import BLOCK_TOKENS, BlockPool, blocks_for, prefix_key
 
 # Smaller sequences may go before one that the cache has no room for, but only so often.
@@ -20,26 +21,29 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
-    blocks: list[int]
-
-    @property
-    def first_wanted(self) -> int:
-        """The positions from here to `end` need logits."""
-        return self.start if self.sequence.scores_prompt else min(self.end, len(self.sequence.tokens) - 1)
+    first_wanted: int  # the positions from here to `end` need logits
+    blocks: "array[int]"
 
 
 @dataclass(eq=False, slots=True)
 class _Entry:
     sequence: Sequence
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
     keys: list[bytes] = field(default_factory=list)
     passed_over: int = 0
     preempted: bool = False
 
     @property
     def pending(self) -> int:
-        return len(self.sequence.tokens) - self.computed
+        """A last token that is in flight needs no step after it."""
+        sequence = self.sequence
+        return 0 if sequence.in_flight and sequence.length >= sequence.max_length else sequence.length - self.computed
+
+    def chunk(self, count: int) -> Chunk:
+        sequence, end = self.sequence, self.computed + count
+        first_wanted = self.computed if sequence.scores_prompt else min(end, sequence.length - 1)
+        return Chunk(sequence, self.computed, end, first_wanted, self.blocks)
 
     def key(self, index: int) -> bytes:
         while (at := len(self.keys)) <= index:
@@ -48,18 +52,18 @@ class _Entry:
         return self.keys[index]
 
     def reusable_keys(self) -> Iterator[bytes]:
-        """Of the blocks still to compute. The last token is always computed, for its logits."""
-        end = 0 if self.sequence.scores_prompt else (len(self.sequence.tokens) - 1) // BLOCK_TOKENS
+        """Yields the keys of the blocks still to compute. The last token is always computed, for its logits."""
+        end = 0 if self.sequence.scores_prompt else (self.sequence.length - 1) // BLOCK_TOKENS
         return map(self.key, range(self.computed // BLOCK_TOKENS, end))
 
 
-class Scheduler:
+class StepScheduler:
     """No sequence may outgrow the whole cache. The oldest is never preempted, so each ends in its turn."""
 
-    def __init__(self, blocks: int, max_running: int, prompt_budget: int) -> None:
+    def __init__(self, blocks: int, max_running: int, prefill_budget: int) -> None:
         self._pool = BlockPool(blocks)
         self._max_running = max_running
-        self._prompt_budget = prompt_budget
+        self._prefill_budget = prefill_budget
         self._running: dict[Sequence, _Entry] = {}
         self._waiting: dict[Sequence, _Entry] = {}
         self._preemptions = 0
@@ -70,41 +74,45 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         self._release((self._running if sequence in self._running else self._waiting).pop(sequence))
 
-    def load(self) -> Load:
+    def runs(self, sequence: Sequence) -> bool:
+        return sequence in self._running
+
+    def occupancy(self) -> Occupancy:
         used = 1 - self._pool.available / self._pool.size
-        return Load(len(self._running), len(self._waiting), used, self._preemptions)
+        return Occupancy(len(self._running), len(self._waiting), used, self._preemptions)
 
     def plan(self) -> list[Chunk]:
-        """One token of each sequence that is being written, and a budget's worth of prompts."""
+        """Takes one token of each sequence that decodes, and a budget's worth of prefill."""
         self._grow()
         while self._waiting and self._admit_one():
             pass
         for entry in self._running.values():
-            self._reuse(entry)
-        entries, budget = self._oldest_first(), self._prompt_budget
+            if entry.pending > 1:
+                self._reuse(entry)
+        entries, budget = self._oldest_first(), self._prefill_budget
         if urgent := [entry for entry in entries if not entry.sequence.background]:
             # The others keep their blocks, and rest.
             entries = entries[: len(urgent) + _BACKGROUND_BESIDE_OTHERS]
             budget = budget if any(entry.pending > 1 for entry in urgent) else max(1, budget // 8)
         counts = {entry: 1 for entry in entries if entry.pending == 1}
-        reading = [entry for entry in entries if entry.pending > 1]
-        counts |= self._share_prompt_budget([x for x in reading if not x.sequence.background] or reading, budget)
-        return [Chunk(each.sequence, each.computed, each.computed + n, each.blocks) for each, n in counts.items()]
+        prefilling = [entry for entry in entries if entry.pending > 1]
+        counts |= self._share_prefill_budget([x for x in prefilling if not x.sequence.background] or prefilling, budget)
+        return [entry.chunk(count) for entry, count in counts.items()]
 
     def advance(self, chunks: list[Chunk]) -> None:
-        """The planned chunks have been computed."""
-        for sequence, start, end, blocks in chunks:
-            entry = self._running[sequence]
-            entry.computed = end
-            for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
-                self._pool.publish(blocks[index], entry.key(index))
+        """The planned chunks have been computed, or the device will have done so before any later step."""
+        for chunk in chunks:
+            if entry := self._running.get(chunk.sequence):
+                entry.computed = chunk.end
+                for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
+                    self._pool.publish(entry.blocks[index], entry.key(index))
 
     def _oldest_first(self) -> list[_Entry]:
         return sorted(self._running.values(), key=lambda entry: entry.sequence.number)
 
     def _grow(self) -> None:
         for entry in self._oldest_first():
-            while entry.sequence in self._running and len(entry.blocks) < blocks_for(len(entry.sequence.tokens)):
+            while len(entry.blocks) * BLOCK_TOKENS < entry.computed + entry.pending and self.runs(entry.sequence):
                 if self._pool.available:
                     entry.blocks.append(self._pool.take())
                 else:
@@ -142,11 +150,11 @@ class Scheduler:
         first.passed_over += entry is not first
         self._running[entry.sequence] = self._waiting.pop(entry.sequence)
         self._reuse(entry)
-        entry.blocks += [self._pool.take() for _ in range(len(entry.blocks), blocks_for(len(entry.sequence.tokens)))]
+        entry.blocks.extend(self._pool.take() for _ in range(len(entry.blocks), blocks_for(entry.sequence.length)))
         return True
 
     def _fits(self, entry: _Entry) -> bool:
-        needed = blocks_for(len(entry.sequence.tokens))
+        needed = blocks_for(entry.sequence.length)
         for key in entry.reusable_keys():
             if (block := self._pool.find(key)) is None:
                 break
@@ -162,12 +170,12 @@ class Scheduler:
             self._pool.share(block)
             for own in entry.blocks[index : index + 1]:
                 self._pool.release(own)
-            entry.blocks[index : index + 1] = [block]
+            entry.blocks[index : index + 1] = array("i", [block])
             if not entry.preempted:
                 entry.sequence.reused += (index + 1) * BLOCK_TOKENS - entry.computed
             entry.computed = (index + 1) * BLOCK_TOKENS
 
-    def _share_prompt_budget(self, oldest_first: list[_Entry], budget: int) -> dict[_Entry, int]:
+    def _share_prefill_budget(self, oldest_first: list[_Entry], budget: int) -> dict[_Entry, int]:
         """The shortest go first, but the oldest is sure of a quarter."""
         counts: Counter[_Entry] = Counter()
         claims: dict[bytes, _Entry] = {}

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from tiffin.engines.generation.batcher import Floats, Load, Logits, Sequence, Stepped
+from tiffin.engines.generation.batcher import Floats, LogitsRow, Occupancy, Sample, Sampler, Sequence, Stepped
+from tiffin.engines.generation.sampling import HostSampler
 from tiffin.errors import BadInput
 
 _UNUSED_SAMPLING = (1.0, 1.0, 1.0)  # top-k, top-p and temperature: the graph takes them, and our sampler chooses
@@ -13,6 +14,7 @@ _UNUSED_SAMPLING = (1.0, 1.0, 1.0)  # top-k, top-p and temperature: the graph ta
 
 class SlotBatcher:
     def __init__(self, model: Any, rows: int, vocabulary_size: int) -> None:
+        self.sampler: Sampler = HostSampler()
         self._model = model
         self._vocabulary_size = vocabulary_size  # the compiled one may be padded
         self._slots: list[Sequence | None] = [None] * rows
@@ -25,33 +27,35 @@ class SlotBatcher:
         self._waiting.discard(sequence)
         self._slots = [None if each is sequence else each for each in self._slots]
 
-    def load(self) -> Load:
+    def occupancy(self) -> Occupancy:
         running = len(self._slots) - self._slots.count(None)
-        return Load(running, len(self._waiting), running / len(self._slots), 0)
+        return Occupancy(running, len(self._waiting), running / len(self._slots), 0)
 
     def step(self) -> Stepped:
-        """One newcomer's prompt, and a token for all the others."""
-        logits, tokens = [], 0
+        """Prefills one newcomer, and decodes a token for all the others."""
+        samples: list[Sample] = []
+        tokens = 0
         if self._waiting and None in self._slots:
             places = Counter(each.owner for each in self._slots if each)
             newcomer = min(self._waiting, key=lambda each: (each.background, places[each.owner], each.number))
             self._waiting.remove(newcomer)
             slot, length = self._slots.index(None), len(newcomer.tokens)
             if newcomer.scores_prompt:
-                return Stepped([Logits(newcomer, 0, BadInput("a compiled model cannot score a prompt"))], 0, 0)
+                return Stepped([Sample(newcomer, 0, BadInput("a compiled model cannot score a prompt"))], 0, 0)
             self._slots[slot] = newcomer
             if length > 1:  # the model takes a lone token for a later one, so it goes with the others
                 rows = self._forward([newcomer.tokens], [list(range(length))], [slot])
-                logits, tokens = [Logits(newcomer, length - 1, rows)], length
-        served = logits[0].sequence if logits else None
+                samples, tokens = self.sampler.sample(rows, [LogitsRow(newcomer, length)])(), length
+        served = samples[0].sequence if samples else None
         due = {slot: each for slot, each in enumerate(self._slots) if each and each is not served}
         if due:
             # All rows, in order. The newcomer writes its last token again, and an empty row a cache that nobody reads.
             ids = [[each.tokens[-1] if each else 0] for each in self._slots]
             positions = [[len(each.tokens) - 1 if each else 0] for each in self._slots]
             rows = self._forward(ids, positions, list(range(len(ids))))
-            logits += [Logits(each, positions[slot][0], rows[slot : slot + 1]) for slot, each in due.items()]
-        return Stepped(logits, len(logits), tokens + len(due), len(self._slots) - len(due) if due else 0)
+            drawn = [LogitsRow(due[slot], len(due[slot].tokens)) if slot in due else None for slot in range(len(ids))]
+            samples += self.sampler.sample(rows, drawn)()
+        return Stepped(samples, len(samples), tokens + len(due), len(self._slots) - len(due) if due else 0)
 
     def _forward(self, ids: list[list[int]], positions: list[list[int]], slots: list[int]) -> Floats:
         with torch.no_grad():

@@ -8,12 +8,12 @@ import torch
 
 from tiffin.engines import probes
 from tiffin.engines.encoder import Encoder, run_apart
-from tiffin.engines.layouts import read_layout
 from tiffin.engines.model import Facts, ModelSource, Recipe
 from tiffin.engines.neuron.choice import is_compiled
 from tiffin.engines.neuron.traced import hollow_model, open_traced
-from tiffin.engines.parts import load_part
-from tiffin.engines.torch.network import Network, Tensors, torch_encoder
+from tiffin.engines.tokenization.layouts import read_layout
+from tiffin.engines.tokenization.parts import load_part
+from tiffin.engines.torch.network import PaddedNetwork, Tensors, torch_encoder
 from tiffin.engines.torch.pretrained import load_config, load_model
 from tiffin.errors import StartupError
 from tiffin.hub.files import read_json
@@ -31,7 +31,7 @@ def open_compiled_sentence_model(source: ModelSource, recipe: Recipe) -> Encoder
     prompts = {name: prompt or "" for name, prompt in (own.get("prompts") or {}).items()}
     default_prompt = prompts.get(own.get("default_prompt_name", ""), "")
     facts = Facts(limit, prompts=prompts, default_prompt=default_prompt, truncate_dim=own.get("truncate_dim"))
-    layout = replace(read_layout(network.model, tokenizer, limit, strips=not ranks), usual_limit=limit)
+    layout = replace(read_layout(network.model, tokenizer, limit, strips=not ranks), default_limit=limit)
     encoder = torch_encoder(network, tokenizer, layout, facts)
     width = run_apart(encoder, probes.TEXTS[:1])[0].shape[-1]
     widths: dict[str, Any] = {"labels": list(map(str, range(width)))} if ranks else {"dimensions": width}
@@ -39,7 +39,7 @@ def open_compiled_sentence_model(source: ModelSource, recipe: Recipe) -> Encoder
     return encoder
 
 
-def _embedder(source: ModelSource) -> Network:
+def _embedder(source: ModelSource) -> PaddedNetwork:
     from transformers import AutoModel
 
     name = source.settings.model_name
@@ -50,10 +50,10 @@ def _embedder(source: ModelSource) -> Network:
     config = load_config(source)
     if not is_compiled(source.folder) or str(config.neuron.get("model_type")).endswith("transformer"):
         run = open_traced(source, "NeuronSentenceTransformers", "feature-extraction", "sentence_transformers")
-        return Network(hollow_model(AutoModel, config), lambda _, inputs: run(inputs)["sentence_embedding"])
+        return PaddedNetwork(hollow_model(AutoModel, config), lambda _, inputs: run(inputs)["sentence_embedding"])
     if (source.folder / "modules.json").is_file():
         raise StartupError(f"{name} was compiled without its pooling; serve the original model")
-    return Network(load_model(source, ["AutoModel"]), _mean_of_tokens)  # as the library does with a bare model
+    return PaddedNetwork(load_model(source, ["AutoModel"]), _mean_of_tokens)  # as the library does with a bare model
 
 
 def _mean_of_tokens(model: Any, inputs: Tensors) -> torch.Tensor:
@@ -61,7 +61,7 @@ def _mean_of_tokens(model: Any, inputs: Tensors) -> torch.Tensor:
     return (model(**inputs)[0] * mask).sum(1) / mask.sum(1)
 
 
-def _ranker(source: ModelSource) -> Network:
+def _ranker(source: ModelSource) -> PaddedNetwork:
     model = load_model(source, ["AutoModelForSequenceClassification"])
     named = (
         read_json(source.folder / "config_sentence_transformers.json", {}).get("activation_fn")
@@ -75,4 +75,4 @@ def _ranker(source: ModelSource) -> Network:
         logits = model(**inputs).logits.float()
         return torch.stack([activation(logits), logits], dim=1)
 
-    return Network(model, rank)
+    return PaddedNetwork(model, rank)

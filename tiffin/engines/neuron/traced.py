@@ -9,7 +9,7 @@ import torch
 from tiffin.engines.model import ModelSource
 from tiffin.engines.neuron.cache import compiled_once, instance_type, optimum
 from tiffin.engines.neuron.choice import is_compiled
-from tiffin.engines.parts import load_part
+from tiffin.engines.tokenization.parts import load_part
 from tiffin.engines.torch.network import Tensors
 from tiffin.errors import BadInput, StartupError
 

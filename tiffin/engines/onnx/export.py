@@ -11,7 +11,7 @@ from tiffin.engines import probes
 from tiffin.engines.encoder import Encoder
 from tiffin.engines.model import ModelSource
 from tiffin.engines.onnx import session
-from tiffin.engines.tokens import TokenOptions
+from tiffin.engines.tokenization.tokens import TokenOptions
 from tiffin.engines.torch.network import TorchEncoder
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def write_graph(encoder: TorchEncoder, source: ModelSource, folder: Path, check:
 
 def _trace(encoder: TorchEncoder) -> torch.onnx.ONNXProgram:
     # A dimension of 1 would be taken for a constant.
-    texts = probes.TEXTS[1:2] if encoder.facts.sharing == "none" else probes.TEXTS[:3]
+    texts = probes.TEXTS[1:2] if encoder.facts.batching == "none" else probes.TEXTS[:3]
     example = encoder.pad([encoder.encode(text, TokenOptions()).data for text in texts])
     axes = {1: "tokens"} if len(texts) == 1 else {0: "batch", 1: "tokens"}
     program = torch.onnx.export(

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from tiffin.engines.encoder import Encoder
-from tiffin.engines.layouts import max_tokens, read_layout, require_vocabulary
 from tiffin.engines.model import Facts, ModelSource, Recipe
-from tiffin.engines.parts import load_part
-from tiffin.engines.torch.network import Network, Tensors, torch_encoder
+from tiffin.engines.tokenization.layouts import max_tokens, read_layout, require_vocabulary
+from tiffin.engines.tokenization.parts import load_part
+from tiffin.engines.torch.network import PaddedNetwork, Tensors, torch_encoder
 from tiffin.engines.torch.pretrained import load_model, loading, untrusted
 from tiffin.hub.files import has_remote_modules
 
@@ -48,7 +48,7 @@ def _open_transformers(source: ModelSource, recipe: Recipe, attention: str | Non
     call = {"AutoModelForQuestionAnswering": _starts_and_ends, "AutoModelForMaskedLM": _marked_token}
     if type(model).__name__ in ("BartForSequenceClassification", "MBartForSequenceClassification"):
         call[recipe.class_name] = _last_end_token
-    network = Network(model, call.get(recipe.class_name, _first_output))
+    network = PaddedNetwork(model, call.get(recipe.class_name, _first_output))
     return torch_encoder(network, tokenizer, read_layout(model, tokenizer, limit), facts)
 
 

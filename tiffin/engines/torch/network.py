@@ -9,14 +9,14 @@ import torch
 
 from tiffin.engines import probes
 from tiffin.engines.encoder import Batch, Encoder, Floats, PaddedEncoder, run_apart, run_together
-from tiffin.engines.layouts import fastest_split
 from tiffin.engines.model import Facts
-from tiffin.engines.tokens import Layout, Text, Tokenizer
+from tiffin.engines.tokenization.layouts import fastest_split
+from tiffin.engines.tokenization.tokens import Layout, Text, Tokenizer
 
 Tensors = dict[str, torch.Tensor]
 
 
-class Network(torch.nn.Module):
+class PaddedNetwork(torch.nn.Module):
     """Everything from padded token ids to one output tensor, so that all of it can be exported."""
 
     def __init__(self, model: Any, call: Callable[[Any, Tensors], torch.Tensor]) -> None:
@@ -40,27 +40,27 @@ class Network(torch.nn.Module):
 
 @dataclass
 class TorchEncoder(PaddedEncoder):
-    network: Network
+    network: PaddedNetwork
     library_tokenizer: Any
 
 
-def torch_encoder(network: Network, tokenizer: Any, layout: Layout, facts: Facts) -> TorchEncoder:
+def torch_encoder(network: PaddedNetwork, tokenizer: Any, layout: Layout, facts: Facts) -> TorchEncoder:
     ours = Tokenizer(fastest_split(tokenizer), layout, facts.max_tokens)
     encoder = TorchEncoder(facts, "torch", ours, network.eval().run, network, tokenizer)
-    settle_sharing(encoder, probes.TEXTS, is_half_precision(network))
+    settle_batching(encoder, probes.TEXTS, is_half_precision(network))
     return encoder
 
 
-def settle_sharing(encoder: Encoder, texts: Sequence[Text], half_precision: bool) -> None:
+def settle_batching(encoder: Encoder, texts: Sequence[Text], half_precision: bool) -> None:
     """Finds out, by trying, how freely the model's inputs may share a pass."""
     texts = [*texts, *texts[:2]]
     alone = run_apart(encoder, texts)
-    for sharing in ("any", "equal"):
-        encoder.facts = replace(encoder.facts, sharing=sharing)
+    for batching in ("any", "equal"):
+        encoder.facts = replace(encoder.facts, batching=batching)
         with suppress(ValueError):  # a decoder with no padding token refuses batches
             if probes.agree(run_together(encoder, texts), alone, half_precision):
                 return
-    encoder.facts = replace(encoder.facts, sharing="none")
+    encoder.facts = replace(encoder.facts, batching="none")
 
 
 def is_half_precision(model: torch.nn.Module) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import transformers
 
-from tiffin.engines.layouts import require_vocabulary
 from tiffin.engines.model import ModelSource, from_pretrained_options, weight_options
 from tiffin.engines.neuron.traced import traced_model
-from tiffin.engines.parts import load_part
+from tiffin.engines.tokenization.layouts import require_vocabulary
+from tiffin.engines.tokenization.parts import load_part
 from tiffin.errors import StartupError
 
 # Checkpoints leave these out, and no task but pooled image features reads them.
@@ -57,6 +57,8 @@ def load_model(
         adapter = _adapter_weights(source)
         if heads := [each for name, each in adapter.items() if name.endswith(_HEAD_WEIGHTS)]:
             config.num_labels = len(heads[-1])  # the base may never have had labels
+        if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+            attention = "eager"  # the library's default attention leaves the soft cap out
         options |= weight_options(source, attention) | ({"dtype": dtype} if dtype else {})
         model, report = _model_class(source, config, class_names).from_pretrained(
             source.weights, config=config, output_loading_info=True, **options

@@ -12,15 +12,15 @@ from transformers import PreTrainedTokenizerBase
 
 from tiffin.engines import probes
 from tiffin.engines.encoder import Encoded, Encoder, Floats, run_apart
-from tiffin.engines.layouts import max_tokens, read_layout, require_vocabulary
 from tiffin.engines.model import Facts, ModelSource, Recipe, from_pretrained_options, weight_options
-from tiffin.engines.tokens import MAX_CHARACTERS_READ, Text, TokenOptions, too_long
+from tiffin.engines.tokenization.layouts import max_tokens, read_layout, require_vocabulary
+from tiffin.engines.tokenization.tokens import MAX_CHARACTERS_READ, Text, TokenOptions, too_long
 from tiffin.engines.torch.network import (
-    Network,
+    PaddedNetwork,
     Tensors,
     TorchEncoder,
     is_half_precision,
-    settle_sharing,
+    settle_batching,
     torch_encoder,
 )
 from tiffin.errors import BadInput, StartupError
@@ -51,7 +51,7 @@ class LibraryEncoder:
             raise too_long(self.facts.max_tokens)
         data = (parts[0] if isinstance(text, str) else tuple(parts), options.prompt)
         size = min(size, self.facts.max_tokens)
-        return Encoded(data, size, (options.prompt, self.facts.sharing_key(size)), truncated)
+        return Encoded(data, size, (options.prompt, self.facts.batching_key(size)), truncated)
 
     def run(self, batch: Sequence[tuple[Text, str]]) -> list[Floats]:
         texts, prompt = [text for text, _ in batch], batch[0][1]
@@ -114,7 +114,7 @@ def open_sentence_model(source: ModelSource, recipe: Recipe, attention: str | No
                 raise ValueError("its answers differ from the library's")
     except Exception as error:  # static embeddings, routers, chat templates, pooling that skips the prompt
         logger.debug("The token path does not fit this model: %r", error)
-        settle_sharing(reference, texts, half_precision)
+        settle_batching(reference, texts, half_precision)
         return reference
     return encoder
 
@@ -133,8 +133,8 @@ def _token_path(model: Any, facts: Facts) -> TorchEncoder:
     transformer = model.model if _ranks(model) else model[0].auto_model
     facts = replace(facts, max_tokens=min(facts.max_tokens, max_tokens(transformer, tokenizer)))
     layout = read_layout(transformer, tokenizer, facts.max_tokens, strips=_strips(model))
-    network = Network(model, _rank if _ranks(model) else _embed)
-    return torch_encoder(network, tokenizer, replace(layout, usual_limit=facts.max_tokens), facts)
+    network = PaddedNetwork(model, _rank if _ranks(model) else _embed)
+    return torch_encoder(network, tokenizer, replace(layout, default_limit=facts.max_tokens), facts)
 
 
 def _strips(model: Any) -> bool:

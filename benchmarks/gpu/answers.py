@@ -1,0 +1,91 @@
+"""Holds the engine's answers in half precision against transformers in float32."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sentence_transformers import SentenceTransformer
+
+from benchmarks.gpu.models import BERT, QWEN, Shape, Workshop, texts
+from benchmarks.in_process import Engine
+from benchmarks.tables import row
+from tiffin.memory import release_device_memory
+from tiffin.messages import Request
+
+_SHALLOW = QWEN.but("Qwen3, 4 layers", num_hidden_layers=4)
+_WINDOWED = _SHALLOW.but("Mistral, with a window", "MistralForCausalLM", sliding_window=200)
+_UNDESCRIBED = _SHALLOW.but("Granite, with its own modules", "GraniteForCausalLM", attention_multiplier=0.1)
+_TOP_K = 5
+
+
+def check_answers(workshop: Workshop, settings: dict[str, Any]) -> bool:
+    row("Model", "Precision", "Engine", "Our error", "transformers' error", "Agrees", "Reason", header=True)
+    verdicts = []
+    for precision in ("float16", "bfloat16"):
+        if precision == "bfloat16" and workshop.device == "cpu":
+            row("All", precision, "", "", "", "not run", "Triton's interpreter cannot compute in it")
+            continue
+        own = settings | {"tiffin_precision": precision, "tiffin_kv_cache_mb": 1 if workshop.tiny else 512}
+        verdicts += [_decoder(workshop, shape, own) for shape in (_SHALLOW, _WINDOWED, _UNDESCRIBED)]
+        verdicts.append(_encoder(workshop, own))
+    mapped = {"hf_device": "auto", "hf_device_map": "cpu" if workshop.device == "cpu" else "auto"}
+    verdicts.append(_decoder(workshop, _SHALLOW.but("Qwen3, with HF_DEVICE_MAP"), own | mapped))
+    return all(verdicts)
+
+
+def _decoder(workshop: Workshop, shape: Shape, settings: dict[str, Any]) -> bool:
+    """Rounding may flip a near tie, and all that follows it. So the logprobs of our own tokens are compared."""
+    dtype = getattr(torch, settings["tiffin_precision"])
+    model, folder = workshop.build(shape, dtype)
+    engine, count = Engine(str(folder), settings), 3 if workshop.tiny else 24
+    greedy = {"max_new_tokens": count, "ignore_eos": True, "details": True}
+    sampled = greedy | {"temperature": 0.8, "top_k": _TOP_K, "top_p": 0.95, "seed": 1}
+    prompts = texts(model, (3, 20) if workshop.tiny else range(3, 700, 17))
+    requests = [Request(text, dict(sampled if at % 2 else greedy), detailed=True) for at, text in enumerate(prompts)]
+    choices = [choice for (choice,) in engine.answer(requests)]
+    chosen_well = all(token.rank <= (_TOP_K if at % 2 else 1) for at, x in enumerate(choices) for token in x.tokens)
+
+    def logprobs() -> Any:
+        whole = (torch.tensor([each.prompt_ids + each.ids], device=model.device) for each in choices)
+        rows = [model(ids[:, :-1], logits_to_keep=count).logits[0].float().log_softmax(-1) for ids in whole]
+        return np.array([own[range(count), x.ids].tolist() for own, x in zip(rows, choices, strict=True)])
+
+    ours, halved = np.array([[token.logprob for token in each.tokens] for each in choices]), logprobs()
+    model.float()
+    return _report(shape, settings, engine, ours, halved, logprobs(), chosen_well)
+
+
+def _encoder(workshop: Workshop, settings: dict[str, Any]) -> bool:
+    model, folder = workshop.build(BERT, torch.float32)
+    library, inputs = (
+        sentence_model(folder, workshop.device),
+        list(texts(model, (3, 40) if workshop.tiny else range(1, 510, 7))),
+    )
+    engine = Engine(str(folder), settings)
+    # Some are sent alone, to go through the graphs.
+    results = [
+        engine.answer([Request(some, {})])[0]["embeddings"] for some in (inputs[:1], inputs[1:5], inputs[5:]) if some
+    ]
+    exact = library.encode(inputs)
+    halved = library.to(getattr(torch, settings["tiffin_precision"])).encode(inputs, convert_to_tensor=True)
+    return _report(BERT, settings, engine, np.concatenate(results), halved.float().cpu().numpy(), exact)
+
+
+def sentence_model(folder: Any, device: str) -> Any:
+    """Adds mean pooling to the saved model."""
+    library = SentenceTransformer(str(folder), device=device)
+    library.save(str(folder), create_model_card=False)
+    return library
+
+
+def _report(
+    shape: Shape, settings: dict[str, Any], engine: Engine, ours: Any, halved: Any, exact: Any, chosen_well: bool = True
+) -> bool:
+    """Our answers agree if they are at most twice as far from float32 as the library's in the same precision."""
+    own, theirs = (float(np.sqrt(np.mean(np.square(each - exact)))) for each in (ours, halved))
+    wanted = "torch" if settings["hf_device_map"] or settings["hf_device"] == "mps" else "triton"
+    agrees = chosen_well and own <= 2 * theirs + 1e-3 and engine.info["engine"] == wanted
+    cells = (engine.info["engine"], f"{own:.1e}", f"{theirs:.1e}", "yes" if agrees else "NO")
+    row(shape.name, settings["tiffin_precision"], *cells, engine.info["engine_reason"] or "")
+    release_device_memory()
+    return agrees

@@ -1,0 +1,160 @@
+"""The base of tasks that are written as one caller's straight-line code. Their calls to the model are shared."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from tiffin.engines.model import ModelSource
+from tiffin.errors import BadInput, one_line
+from tiffin.media.results import plain
+from tiffin.messages import Request
+from tiffin.runner.handler import Handler, Item, State
+from tiffin.runner.plan import slow_costs
+
+from ._inputs import Given, each_input, unlisted
+from ._parameters import Parameters
+
+if TYPE_CHECKING:
+    from tiffin.engines.pipelines.batching import Batching
+    from tiffin.engines.pipelines.intercept import Paused
+
+
+@dataclass
+class Notes:
+    """What one input's code tells us."""
+
+    seed: int | None = None  # its passes then run alone, from this seed
+    truncated: bool = False
+    unfinished: bool = False
+
+
+class _Step(NamedTuple):
+    paused: "Paused"
+    notes: Notes
+    call: Any  # or the result, if the code has ended
+
+
+class InterceptedHandler(Handler[State]):
+    slow = True
+    batching: "Batching"
+
+    def __init__(self, source: ModelSource) -> None:
+        self.source = source
+        self.costs = slow_costs(source.device)
+        self.load(source)
+
+    @abstractmethod
+    def load(self, source: ModelSource) -> None:
+        """Sets `batching`."""
+
+    def describe(self) -> dict[str, Any]:
+        return {"engine": "torch", "batch_sharing": self.batching.level}
+
+    def start(self, code: Callable[[Notes], Any]) -> Item:
+        """Runs the code up to its first call to the model."""
+        from tiffin.engines.pipelines.intercept import Paused
+
+        paused, notes = Paused(code), Notes()
+        with callers_fault():
+            return self._item(_Step(paused, notes, paused.advance(notes)))
+
+    def _item(self, step: _Step) -> Item:
+        if step.paused.dead:
+            return Item(step, 0, "ended")
+        self.batching.fit(step.call)
+        key = self.batching.key(step.call) if step.notes.seed is None else object()
+        return Item(step, self.batching.size(step.call), key)
+
+    def compute(self, items: Sequence[Item]) -> list[Any]:
+        first = items[0].data
+        if first.paused.dead:
+            return [self._ended(item, item.data.call) for item in items]
+        # `generate` is where a caller's options are first held against the model.
+        with seeded(first.notes.seed), callers_fault() if first.call.method == "generate" else nullcontext():
+            outputs = self.batching.run([item.data.call for item in items])
+        return [self._resumed(item, output) for item, output in zip(items, outputs, strict=True)]
+
+    def _resumed(self, item: Item, output: Any) -> Any:
+        paused, notes, call = item.data
+        try:
+            notes.unfinished |= self.batching.was_stopped(call, output)
+            with callers_fault():
+                step = _Step(paused, notes, paused.advance(output))
+            return self._ended(item, step.call) if paused.dead else self._item(step)
+        except Exception as error:
+            return error
+
+    def _ended(self, item: Item, result: Any) -> Any:
+        item.truncated, item.unfinished = item.data.notes.truncated, item.data.notes.unfinished
+        return result
+
+
+class Asked(NamedTuple):
+    request: Request
+    single: bool
+
+
+class EachInput(InterceptedHandler[Asked]):
+    """One result for each input."""
+
+    keys: ClassVar[tuple[str, ...]]  # the names that an object may give its input
+    parameters: ClassVar[type[Parameters]] = Parameters
+
+    @abstractmethod
+    def answer(self, given: Given[Any], notes: Notes) -> Any:
+        """May call the model as if it had it to itself."""
+
+    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+        given, single = self.read(request)
+        return (self.start(partial(self._plain_answer, each)) for each in given), Asked(request, single)
+
+    def read(self, request: Request) -> tuple[list[Given[Any]], bool]:
+        return each_input(request, self.keys, self.parameters)
+
+    def read_listed(self, request: Request, inputs: list[Any], single: bool) -> tuple[list[Given[Any]], bool]:
+        """For a task that tells one input from a list by rules of its own."""
+        given, _ = each_input(replace(request, inputs=inputs), self.keys, self.parameters)
+        return ([given[0]._replace(where="inputs")] if single else given), single
+
+    def _plain_answer(self, given: Given[Any], notes: Notes) -> Any:
+        return plain(self.answer(given, notes))
+
+    def finish(self, state: Asked, outputs: list[Any]) -> Any:
+        return unlisted(outputs, state.single)
+
+
+def run_steps(pipeline: Any, make_input: Callable[[], Any], **parameters: Any) -> Any:
+    """As calling the pipeline, but a decoded photo is not held while its tensors wait for a pass."""
+    before, during, after = pipeline._sanitize_parameters(**parameters)
+    return pipeline.postprocess(pipeline.forward(pipeline.preprocess(make_input(), **before), **during), **after)
+
+
+@contextmanager
+def callers_fault() -> Iterator[None]:
+    """The libraries refuse inputs and options with these errors. Rust's tokenizers panic, which is no Exception."""
+    try:
+        yield
+    except BaseException as error:
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        if kinds & {"ValueError", "TypeError", "PanicException", "TemplateError"}:
+            raise BadInput(f"the model cannot take this request: {one_line(error, 300)}") from error
+        raise
+
+
+@contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Later requests must not inherit the seed."""
+    if seed is None:
+        yield
+        return
+
+    import torch
+
+    torch.manual_seed(seed)
+    try:
+        yield
+    finally:
+        torch.seed()

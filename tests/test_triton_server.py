@@ -1,0 +1,50 @@
+"""The Triton engine behind a real server, under the interpreter."""
+
+import os
+import sys
+
+import pytest
+from sentence_transformers import SentenceTransformer
+
+from benchmarks.servers import LOOPBACK, Server
+from tests.language import Reference, tiny_language_model, user
+from tests.support import MINILM, SMOL, TEXTS, call, call_all, close_to, get, serving
+from tests.test_openai import client_of
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
+
+CRASH = """
+import os, sys
+sys.addaudithook(lambda event, given: event == "import" and given[0].endswith("cuda.kernels.attention") and os.abort())
+"""
+
+
+def test_a_real_embedder():
+    command = (os.path.join(os.path.dirname(sys.executable), "tiffin"), "serve", MINILM, *LOOPBACK)
+    with Server({"TIFFIN_ENGINE": "triton"}, command) as server:
+        server.wait_until_ready()
+        assert get(server, "/info").json["engine"] == "triton"
+        got = [answer.json["embeddings"] for answer in call_all(server, [{"inputs": text} for text in TEXTS])]
+    assert got == close_to(SentenceTransformer(MINILM, device="cpu").encode(TEXTS), 1e-4)
+
+
+def test_a_real_chat_model(smol_reference):
+    with serving(SMOL, TIFFIN_ENGINE="triton", TIFFIN_MAX_BATCH_SIZE="2") as server:
+        info, messages = get(server, "/info").json, user("Name a spice.")
+        assert (info["engine"], info["generation_path"]) == ("triton", "native")
+        chunks = client_of(server).chat.completions.create(
+            model=SMOL, messages=messages, max_tokens=6, temperature=0, stream=True
+        )
+        assert "".join(each.choices[0].delta.content or "" for each in chunks) == smol_reference.text(messages, 6)
+
+
+def test_a_kernel_that_kills_the_runner_leaves_torch_serving(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(CRASH)
+    folder = tiny_language_model(tmp_path / "model", "LlamaForCausalLM")
+    with serving(folder, TIFFIN_ENGINE="triton", PYTHONPATH=str(tmp_path)) as server:
+        info = get(server, "/info").json
+        assert info["engine"] == "torch" and "while it tried the Triton engine" in info["engine_reason"]
+        assert server.log.count(info["engine_reason"]) == 1
+        answer = call(server, {"inputs": "fox", "parameters": {"max_new_tokens": 4, "return_full_text": False}})
+    assert answer.json == [{"generated_text": Reference(folder).text("fox", 4)}]

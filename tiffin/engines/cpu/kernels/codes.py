@@ -1,0 +1,22 @@
+"""The form of a program, which Python writes and the compiled code reads."""
+
+import numpy as np
+
+PRODUCT, ATTEND, NORMALIZE, ACTIVATE, QUANTIZE, GATHER, ROTATE, WRITE_KV = range(8)
+ROW_BY_ROW = (NORMALIZE, ACTIVATE, QUANTIZE, GATHER, ROTATE, WRITE_KV)
+FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
+GELU, TANH_GELU, RELU, SILU = range(4)
+
+# Quantized inputs come in groups, each with a scale of its own, so that one outlier spoils few others.
+GROUP = 64
+GROUP_WORDS = GROUP // 4 + 2  # the bytes, their scale, and what takes the weights' offset out of their sums
+SPAN_QUERIES = 48  # the most in one task of attention
+COUNTER_PADDING = 16
+
+# A table in memory. All but the rows are in words.
+OPERAND = np.dtype([(name, np.int64) for name in ("at", "rows", "width", "stride")])
+# These fields of an operation hold the number of an operand. The first operand is empty, and lies at 0.
+OPERAND_FIELDS = ("out", "x", "weights", "bias", "scales", "upcoming", "places", "spans", "tables", "cache", "scratch")
+_NUMBERS = ("kind", "variant", "depth", "heads", "key_heads", "head_size", "window", "layer")
+_FLAGS = ("joins_next", "adds", "gated", "centred", "causal")
+OPERATION = np.dtype([*((name, np.int64) for name in (*OPERAND_FIELDS, *_NUMBERS, *_FLAGS)), ("number", np.float64)])

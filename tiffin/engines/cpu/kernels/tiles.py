@@ -1,0 +1,197 @@
+"""The innermost loops: a few rows of a matrix product, held in registers.
+
+Each sum runs in order, so a row's result is the same to the last bit in any tile.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from tiffin.engines.cpu.kernels.codes import BFLOAT16, FLOAT16, GROUP, GROUP_WORDS, INT8
+from tiffin.engines.cpu.kernels.features import FEATURES, INT8_OFFSET, INT8_TILE_ROWS, LANES, TILE_ROWS
+from tiffin.engines.cpu.kernels.vectors import (
+    FLOAT,
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    INTS,
+    call,
+    emit_prefetch,
+    instruction,
+    pointer,
+    shuffled,
+    spread,
+)
+
+_LINE_WORDS = 16
+
+
+class _Tile(NamedTuple):
+    """The arguments of a tile's product, in order."""
+
+    rows: Any
+    steps: Any  # rows of weights; for int8, groups of them
+    out: Any
+    out_stride: Any
+    x: Any
+    x_stride: Any
+    weights: Any
+    weights_stride: Any
+    gap: Any  # from one vector of a row of float32 weights to the next
+    adds: Any  # to what `out` holds
+    bias: Any
+    scales: Any  # of int8 weights' columns
+    ahead: Any  # what to fetch meanwhile
+    pace: Any  # in bytes, for each line of weights that is read
+
+
+def tile_product(storage: int, vectors: int, of_layer: bool) -> Any:
+    """A layer's adds its bias, and then what `out` held. Attention's goes on from that, as if it had never stopped."""
+
+    def emit(builder: Any, *arguments: Any) -> None:
+        tile, end = _Tile(*arguments), builder.append_basic_block()
+        by_height = builder.switch(tile.rows, end)
+        for height in range(1, 1 + (INT8_TILE_ROWS if storage == INT8 else TILE_ROWS)):
+            by_height.add_case(I64(height), block := builder.append_basic_block())
+            builder.position_at_end(block)
+            _Emitter(builder, tile, storage, height, vectors).product(of_layer)
+            builder.branch(end)
+        builder.position_at_end(end)
+
+    return instruction(types.void, *[types.int64] * len(_Tile._fields))(emit)
+
+
+class _Emitter:
+    def __init__(self, builder: Any, tile: _Tile, storage: int, height: int, vectors: int) -> None:
+        self._builder, self._tile, self._storage, self._vectors = builder, tile, storage, vectors
+        self._x = [pointer(builder, self._row(tile.x, tile.x_stride, row), I32) for row in range(height)]
+        self._weights = pointer(builder, tile.weights, I32)
+        self._sums = self._variables(FLOATS)
+
+    def product(self, of_layer: bool) -> None:
+        builder, tile = self._builder, self._tile
+        adds = builder.icmp_signed("!=", tile.adds, I64(0))
+        if not of_layer:
+            self._if(adds, lambda _, held: held)
+        with cgutils.for_range(builder, tile.steps) as loop:
+            (self._int8_group if self._storage == INT8 else self._float_step)(loop.index)
+        if of_layer:
+            biases, scales = self._columns(tile.bias), self._columns(tile.scales) if self._storage == INT8 else None
+            for total, column, _ in self._cells():
+                value = builder.fmul(builder.load(total), scales[column]) if scales else builder.load(total)
+                builder.store(builder.fadd(value, biases[column]), total)
+            self._if(adds, builder.fadd)
+        for total, _, target in self._cells():
+            builder.store(builder.load(total), target, align=4)
+
+    def _float_step(self, step: Any) -> None:
+        builder, factors = self._builder, self._float_weights(step)
+        for start, sums in zip(self._x, self._sums, strict=True):
+            x = spread(builder, self._read(start, step, FLOAT))
+            for total, factor in zip(sums, factors, strict=True):
+                self._add_product(total, x, factor)
+
+    def _float_weights(self, step: Any) -> list[Any]:
+        builder, vectors = self._builder, range(self._vectors)
+        row = self._weight_row(step, self._vectors * LANES // (2 if self._storage in (FLOAT16, BFLOAT16) else 1))
+        if self._storage == FLOAT16:
+            halves = ir.VectorType(ir.HalfType(), LANES)
+            return [builder.fpext(self._read(row, I64(at * LANES // 2), halves), FLOATS) for at in vectors]
+        if self._storage != BFLOAT16:
+            return [self._read(row, builder.mul(self._tile.gap, I64(at)), FLOATS) for at in vectors]
+        # Each word holds a column of the panel's first half, and its twin from the second.
+        count = self._vectors * LANES // 2
+        both = self._read(row, I64(0), ir.VectorType(I32, count))
+        low = builder.shl(both, spread(builder, I32(16), count))
+        high = builder.and_(both, spread(builder, I32(-(1 << 16)), count))
+        parts = (shuffled(builder, low, high, range(at * LANES, (at + 1) * LANES)) for at in vectors)
+        return [builder.bitcast(part, FLOATS) for part in parts]
+
+    def _int8_group(self, group: Any) -> None:
+        builder, wholes, words = self._builder, self._variables(INTS), GROUP // 4
+        starts = [builder.gep(start, [builder.mul(group, I64(GROUP_WORDS))]) for start in self._x]
+        for start, sums in zip(starts, wholes, strict=True):
+            first = spread(builder, self._read(start, I64(words + 1), I32)) if INT8_OFFSET else INTS(None)
+            for total in sums:
+                builder.store(first, total)
+        with cgutils.for_range(builder, I64(words)) as loop:
+            row = self._weight_row(builder.add(builder.mul(group, I64(words)), loop.index), self._vectors * LANES)
+            factors = [self._read(row, I64(at * LANES), INTS) for at in range(self._vectors)]
+            for start, sums in zip(starts, wholes, strict=True):
+                x = spread(builder, self._read(start, loop.index, I32))
+                for total, factor in zip(sums, factors, strict=True):
+                    builder.store(_add_dots(builder, builder.load(total), factor, x), total)
+        for start, own, sums in zip(starts, wholes, self._sums, strict=True):
+            scale = spread(builder, self._read(start, I64(words), FLOAT))
+            for whole, total in zip(own, sums, strict=True):
+                self._add_product(total, builder.sitofp(builder.load(whole), FLOATS), scale)
+
+    def _weight_row(self, step: Any, words: int) -> Any:
+        builder, tile, lines = self._builder, self._tile, -(-words // _LINE_WORDS)
+        for line in range(lines):
+            offset = builder.mul(builder.add(builder.mul(step, I64(lines)), I64(line)), tile.pace)
+            emit_prefetch(builder, builder.gep(pointer(builder, tile.ahead, I8), [offset]))
+        return builder.gep(self._weights, [builder.mul(step, tile.weights_stride)])
+
+    def _add_product(self, total: Any, x: Any, y: Any) -> None:
+        builder = self._builder
+        builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, builder.load(total)), total)
+
+    def _if(self, condition: Any, combine: Callable[[Any, Any], Any]) -> None:
+        """Combines each sum with what `out` holds."""
+        builder = self._builder
+        with builder.if_then(condition):
+            for total, _, target in self._cells():
+                builder.store(combine(builder.load(total), builder.load(target, align=4)), total)
+
+    def _cells(self) -> Iterator[tuple[Any, int, Any]]:
+        for row, sums in enumerate(self._sums):
+            start = self._row(self._tile.out, self._tile.out_stride, row)
+            for column, total in enumerate(sums):
+                yield total, column, pointer(self._builder, self._builder.add(start, I64(column * LANES)), FLOATS)
+
+    def _columns(self, address: Any) -> list[Any]:
+        start = pointer(self._builder, address, I32)
+        return [self._read(start, I64(at * LANES), FLOATS) for at in range(self._vectors)]
+
+    def _variables(self, kind: Any) -> list[list[Any]]:
+        return [[cgutils.alloca_once_value(self._builder, kind(None)) for _ in range(self._vectors)] for _ in self._x]
+
+    def _row(self, start: Any, stride: Any, row: int) -> Any:
+        return self._builder.add(start, self._builder.mul(stride, I64(row)))
+
+    def _read(self, start: Any, offset: Any, kind: Any) -> Any:
+        builder = self._builder
+        return builder.load(builder.bitcast(builder.gep(start, [offset]), kind.as_pointer()), align=4)
+
+
+def _add_dots(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
+    """Adds the products of each lane's four bytes. Every way is exact."""
+
+    def as_bytes(value: Any) -> Any:
+        return builder.bitcast(value, ir.VectorType(I8, 4 * value.type.count))
+
+    if "avx512vnni" in FEATURES:
+        return call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, sums, as_bytes(weights), as_bytes(x))
+    if "avx2" not in FEATURES:
+        wide = ir.VectorType(I32, 4 * LANES)
+        products = builder.mul(builder.sext(as_bytes(weights), wide), builder.sext(as_bytes(x), wide))
+        for start in range(4):
+            sums = builder.add(sums, shuffled(builder, products, products, range(start, 4 * LANES, 4)))
+        return sums
+
+    def half(start: int) -> Any:
+        own, left, right = (shuffled(builder, each, each, range(start, start + 8)) for each in (sums, weights, x))
+        left, right, shorts = as_bytes(left), as_bytes(right), ir.VectorType(ir.IntType(16), 16)
+        if "avxvnni" in FEATURES:
+            return call(builder, "llvm.x86.avx512.vpdpbusd.256", own.type, own, left, right)
+        # One side must be unsigned, so the weights pass their signs to the other.
+        left, right = (call(builder, "llvm.x86.avx2.psign.b", left.type, each, left) for each in (left, right))
+        pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, left, right)
+        return builder.add(own, call(builder, "llvm.x86.avx2.pmadd.wd", own.type, pairs, ir.Constant(shorts, [1] * 16)))
+
+    return shuffled(builder, half(0), half(8), range(LANES))

@@ -1,0 +1,150 @@
+"""Writes a program of operations on tables, and runs it. The kernels check no bounds, so shapes are checked here."""
+
+import functools
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tiffin.engines.cpu.kernels import codes, machine
+from tiffin.engines.cpu.kernels.features import LANES
+from tiffin.engines.cpu.matrices import Array, Matrix, aligned, padded
+
+_LONE_WORK = 16_000_000  # multiplications, which are done before a helper would have woken
+_READING_ROWS = 8  # fetching a weight takes as long as this many rows' use of it
+
+
+class Columns(NamedTuple):
+    """Some columns of an array that each run is given or, if it has `rows_of`, that the program keeps for itself."""
+
+    name: str
+    width: int = 0  # 0 for an array that says so itself
+    start: int = 0
+    rows_of: str = ""
+
+    def columns(self, start: int, width: int) -> "Columns":
+        return self._replace(start=self.start + start, width=width)
+
+
+class Program:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._written: list[dict[str, Any]] = []
+        self._constants: list[Array] = []
+        self._tables: dict[Columns, int] = {}
+        self._needed: dict[str, int] = {}  # the words of a row that operations touch
+        self._scratch: dict[str, Array] = {}
+        self._operations: Array = None
+        self._weights = 0
+
+    def add(self, kind: int, **fields: Any) -> None:
+        for name in fields.keys() & codes.OPERAND_FIELDS:
+            fields[name] = self._number(fields[name])
+        if self._written and _share_a_phase(self._written[-1]["kind"], kind):
+            self._written[-1]["joins_next"] = True
+        self._written.append({"kind": kind, **fields})
+
+    def multiply(self, out: Columns, x: Columns, matrix: Matrix, adds: bool = False) -> None:
+        if x.width != matrix.depth or out.width != matrix.columns:
+            raise ValueError(f"{x} times {matrix.depth} by {matrix.columns} weights cannot make {out}")
+        steps = matrix.depth
+        self._weights += matrix.depth * matrix.columns
+        if matrix.storage == codes.INT8:
+            steps = -(-matrix.depth // codes.GROUP)
+            given, x = x, Columns(f"{x.name} as int8", steps * codes.GROUP_WORDS, rows_of=x.rows_of or x.name)
+            self.add(codes.QUANTIZE, out=x, x=given)
+        last: dict[str, Any] = next((each for each in reversed(self._written) if each["kind"] == codes.PRODUCT), {})
+        parts = {"weights": matrix.panels, "bias": matrix.bias, "scales": matrix.scales}
+        out = out.columns(0, padded(out.width))
+        self.add(codes.PRODUCT, out=out, x=x, variant=matrix.storage, depth=steps, adds=adds, **parts)
+        last["upcoming"] = self._written[-1]["weights"]  # the product before ends by fetching them
+
+    def run(self, **given: Array) -> None:
+        """`x` is the input. Elements have four bytes, and rows that are written are padded to whole panels."""
+        if self._operations is None:
+            self._assemble()
+        operands = self._operands.copy()  # a helper that comes late must find its own run's
+        found = np.array([self._place(name, rows_of, given) for name, rows_of in self._arrays.items()])[self._array_of]
+        found[:, 0] += self._starts
+        found[:, 2] = np.where(self._widths, self._widths, found[:, 2])
+        operands[self._numbers] = found
+        threads = self._threads if (len(given["x"]) + _READING_ROWS) * self._weights > _LONE_WORK else 1
+        counters = np.zeros((threads + 1, len(self._operations) + codes.COUNTER_PADDING), np.int32)
+        shared = (self._operations, operands.view(codes.OPERAND)[:, 0], counters, threads)
+        for thread in range(1, threads):  # one that comes too late finds no task, so none is waited for
+            _helpers(threads - 1).submit(machine.run, *shared, thread)
+        machine.run(*shared, 0)
+
+    def drop_scratch(self) -> None:
+        self._scratch.clear()
+
+    def _number(self, operand: Columns | Array | None) -> int:
+        if operand is None:
+            return 0
+        if not isinstance(operand, Columns):
+            self._constants.append(operand)
+            return len(self._constants)
+        if operand not in self._tables:
+            self._constants.append(None)
+            self._tables[operand] = len(self._constants)
+            self._needed[operand.name] = max(self._needed.get(operand.name, 0), operand.start + operand.width)
+        return self._tables[operand]
+
+    def _assemble(self) -> None:
+        self._operations = np.zeros(len(self._written), codes.OPERATION)
+        for operation, fields in zip(self._operations, self._written, strict=True):
+            for name, value in fields.items():
+                operation[name] = value
+        self._operands = np.array([(0,) * 4 if each is None else _described(each) for each in (None, *self._constants)])
+        self._arrays = {table.name: table.rows_of for table in self._tables}
+        self._array_of = np.array([list(self._arrays).index(table.name) for table in self._tables])
+        self._starts, self._widths = np.array([(table.start, table.width) for table in self._tables]).T
+        self._numbers = np.array(list(self._tables.values()))
+
+    def _place(self, name: str, rows_of: str, given: dict[str, Array]) -> tuple[int, int, int, int]:
+        if not rows_of:
+            place = _described(given[name])
+            if place[2] < self._needed[name]:
+                raise ValueError(f"{name} needs rows of {self._needed[name]}, and has {place[2]}")
+            return place
+        # An odd number of cache lines, or all of a tile's rows would compete for the same place in the cache.
+        rows, stride = len(given[rows_of]), (-(-self._needed[name] // LANES) | 1) * LANES
+        if len(self._scratch.get(name, ())) <= rows * stride:
+            self._scratch[name] = aligned((2 ** math.ceil(math.log2(rows + 1)) * stride,))
+        return self._scratch[name].ctypes.data // 4, rows, stride, stride
+
+
+def _share_a_phase(first: int, second: int) -> bool:
+    """Whether a row may go on to the second operation before the others have finished the first."""
+    return first in codes.ROW_BY_ROW and second in codes.ROW_BY_ROW and second != codes.GATHER  # it reads other rows
+
+
+def _described(array: Array) -> tuple[int, int, int, int]:
+    """One dimension makes a single row."""
+    if array.itemsize != 4 or not array.flags.c_contiguous:
+        raise ValueError("the kernels need contiguous words")
+    return array.ctypes.data // 4, len(array) if array.ndim > 1 else 1, array.shape[-1], array.shape[-1]
+
+
+@functools.cache
+def _helpers(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "native")
+
+
+class Linear:
+    """One product, as a function."""
+
+    def __init__(self, matrix: Matrix, threads: int, activation: int | None = None) -> None:
+        self._columns, self._program = matrix.columns, Program(threads)
+        self._program.multiply(Columns("out", matrix.columns), Columns("x", matrix.depth), matrix)
+        if activation is not None:
+            self._program.add(codes.ACTIVATE, x=Columns("out", matrix.columns), variant=activation)
+
+    def __call__(self, x: Array) -> Array:
+        rows = aligned((math.prod(x.shape[:-1]), x.shape[-1]))
+        rows.reshape(x.shape)[...] = x
+        out = np.empty((len(rows), padded(self._columns)), np.float32)
+        self._program.run(out=out, x=rows)
+        self._program.drop_scratch()  # a model has hundreds of these
+        return out[:, : self._columns].reshape(*x.shape[:-1], self._columns)

@@ -1,0 +1,24 @@
+"""Lets a torch model compute from the packed weights, so that the library's own code still runs, with no copy."""
+
+from typing import Any
+
+import torch
+
+from tiffin.engines.cpu.matrices import Matrix
+from tiffin.engines.cpu.program import Linear
+
+
+def share(module: Any, matrix: Matrix, threads: int) -> None:
+    """The linear layer or the embedding gives up its own weight."""
+    module.weight = torch.nn.Parameter(torch.empty(0))
+    if isinstance(module, torch.nn.Embedding):
+        module.forward = lambda ids: torch.from_numpy(matrix.look_up(ids.numpy()))  # type: ignore[method-assign,assignment]
+    else:
+        linear = Linear(matrix, threads)
+        module.forward = lambda x: torch.from_numpy(linear(x.detach().numpy()))
+
+
+def keep_the_rest(model: Any) -> None:
+    """The other parameters become float32 copies, so that they do not keep the checkpoint's file in memory."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32, copy=True)

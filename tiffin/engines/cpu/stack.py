@@ -1,0 +1,70 @@
+"""Runs a described model's layers as one program. The tokens of all sequences lie end to end, with no padding."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tiffin.engines.architectures.forward import forward
+from tiffin.engines.architectures.positions import angles
+from tiffin.engines.architectures.spec import Spec
+from tiffin.engines.cpu.kernels import codes
+from tiffin.engines.cpu.kernels.features import LANES
+from tiffin.engines.cpu.matrices import Array, aligned, padded
+from tiffin.engines.cpu.ops import CpuOps
+from tiffin.engines.cpu.support import require_supported
+
+
+class Stack:
+    """A run is given these arrays:
+
+    - `x`, the embedded tokens, and for each of them `positions` and `slots` in the `cache`;
+    - `spans` and `tables`, which say who attends to which blocks;
+    - with `wanted_only`, the `wanted` tokens and their `wanted_spans`;
+    - for cross-attention, `cross_cache`, `cross_spans` and `cross_tables`.
+    """
+
+    def __init__(
+        self, spec: Spec, tensors: Mapping[str, Any], threads: int, quantized: bool, wanted_only: bool
+    ) -> None:
+        require_supported(spec)
+        ops = CpuOps(spec, tensors, threads, quantized)
+        self._result = forward(spec, ops, wanted_only)
+        self.spec, self.wanted_only, self.width = spec, wanted_only, self._result.width
+        self.matrices, self.head_steps = ops.matrices, ops.head_steps
+        self.attention = spec.layers[0].mixer  # all layers have its heads
+        self._program, self._rotaries = ops.program, ops.rotaries
+        self._scores = aligned((threads, 0))
+
+    def new_cache(self, blocks: int) -> Array:
+        rows = 2 * self.attention.kv_heads * (len(self.spec.layers) if self.spec.causal else 1)
+        return aligned((rows, (blocks * self.attention.head_size | 1) * LANES))
+
+    def rows(self, count: int) -> Array:
+        """Makes an `x` of zeros."""
+        return aligned((count, padded(self.spec.hidden)))
+
+    def spans(self, sequences: Iterable[tuple[int, int, int, int, int]]) -> Array:
+        """Takes each sequence's first token and count, the start of its table, and the range of its keys."""
+        group, most = self.attention.heads // self.attention.kv_heads, codes.SPAN_QUERIES
+        spans = [
+            (first * group + at, min(most, count * group - at), *keys)
+            for first, count, *keys in sequences
+            for at in range(0, count * group, most)
+        ]
+        return np.array(spans, np.int32).reshape(-1, 5)
+
+    def run(self, **given: Array) -> Array:
+        keys = max(int(each[:, 4].max(initial=0)) for name, each in given.items() if name.endswith("spans"))
+        words = codes.SPAN_QUERIES * (self.attention.head_size + keys + 4 * LANES)
+        if self._scores.shape[1] < words:
+            self._scores = aligned((len(self._scores), 2 * words))
+        for rotary, name in self._rotaries.items():
+            given[name] = angles(rotary, given["positions"])
+        count = len(given["wanted" if self.wanted_only else "x"])
+        if self.wanted_only:
+            given["wanted x"] = self.rows(count)
+        if self._result.name == "logits":
+            given["logits"] = np.empty((count, padded(self.width)), np.float32)
+        self._program.run(**given, scores=self._scores)
+        return given[self._result.name][:, : self.width]

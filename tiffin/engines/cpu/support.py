@@ -1,0 +1,75 @@
+"""Whether the kernels can run here, and where their machine code is kept."""
+
+import functools
+import hashlib
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tiffin.engines.architectures.spec import Spec, Unsupported
+from tiffin.engines.cpu.kernels.codes import GROUP
+from tiffin.engines.machine_code import machine_code_folder
+from tiffin.engines.model import ModelSource
+from tiffin.errors import one_line
+
+logger = logging.getLogger(__name__)
+
+_VECTOR_FEATURES = 16
+
+
+def require_supported(spec: Spec) -> None:
+    """Raises Unsupported, with the reason, unless the kernels compute all that the description asks for."""
+    mixers = [layer.mixer for layer in spec.layers]
+    if any(each.head_size % _VECTOR_FEATURES or each.heads % each.kv_heads for each in mixers):
+        raise Unsupported("the native engine lacks this model's head size")
+    if len({(each.heads, each.kv_heads, each.head_size) for each in mixers}) > 1:
+        raise Unsupported("the native engine needs the same heads in every layer")
+    if not spec.causal and any((each.back, each.ahead) != (None, None) for each in mixers):
+        raise Unsupported("the native engine has no windows in encoders")
+
+
+def prepare_kernels(source: ModelSource) -> None:
+    """Call this before they are imported. It compiles them if need be, and raises Unsupported if they cannot serve."""
+    try:
+        from tiffin.engines.cpu.kernels.features import FEATURES, IS_ARM
+
+        if not IS_ARM and not {"avx2", "fma", "f16c"} <= FEATURES:
+            raise Unsupported("the native engine needs AVX2 or 64-bit Arm")
+        keep_machine_code_in(source.settings.cache_dir)
+        if not _products_are_right():
+            raise Unsupported("the compiled matrix product disagrees with numpy")
+    except Unsupported:
+        raise
+    except Exception as error:
+        logger.debug("The kernels failed", exc_info=True)
+        folder = source.settings.cache_dir / "native"
+        raise Unsupported(f"the kernels failed with {one_line(error, 200)}; deleting {folder} may help") from None
+
+
+def keep_machine_code_in(cache_dir: Path) -> None:
+    """numba would notice a change only in an entry point's own file."""
+    import numba
+
+    if _products_are_right.cache_info().currsize:  # this process has them already
+        return
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    folder = cache_dir / "native" / hashlib.sha256(sources).hexdigest()[:32]
+    numba.config.CACHE_DIR = str(machine_code_folder(folder))
+
+
+@functools.cache
+def _products_are_right() -> bool:
+    """The later checks of whole models may be against modules that use this very kernel."""
+    from tiffin.engines.cpu.matrices import pack
+    from tiffin.engines.cpu.program import Linear
+
+    rng = np.random.default_rng(0)
+    x, levels = (rng.integers(-127, 128, (rows, 100)).astype(np.float32) for rows in (11, 70))
+    x[:, ::GROUP] = levels[:, 0] = 127  # so that int8 loses nothing
+    cases: list[tuple[Any, bool]] = [(levels, True), (levels, False), (levels * 3 / 4, False), (levels / 3, False)]
+    return all(
+        np.allclose(Linear(pack([(weights, x[0, :70])], quantized), 1)(x), x @ weights.T + x[0, :70], 1e-5, 1)
+        for weights, quantized in cases
+    )

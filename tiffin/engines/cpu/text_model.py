@@ -1,0 +1,81 @@
+"""Runs a text encoder that export.py has written. This imports neither torch nor transformers."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from tiffin.engines.architectures.spec import Spec
+from tiffin.engines.cpu.bidirectional import BidirectionalPass, Sequences
+from tiffin.engines.cpu.embedders import TokenEmbedder
+from tiffin.engines.cpu.matrices import Array
+from tiffin.engines.cpu.ops import HEAD_FUNCTIONS
+from tiffin.engines.cpu.stack import Stack
+from tiffin.engines.encoder import Floats, TokenEncoder
+from tiffin.engines.exports.texts import read_text_side
+from tiffin.engines.model import ModelSource
+from tiffin.engines.packed import pack_tokens
+from tiffin.engines.tokenization.tokens import Tokens
+
+SPEC_FILE = "spec.json"
+STORED_SPEC = TypeAdapter(Spec)
+
+_POOLINGS: dict[str | None, Callable[[Array], Array]] = {
+    "mean": lambda states: states.sum(axis=0) / len(states),
+    "max": lambda states: states.max(axis=0),
+}
+
+
+@dataclass
+class NativeEncoder(TokenEncoder):
+    network: "_ExportedNetwork"
+
+    def run(self, batch: Sequence[Tokens]) -> list[Floats]:
+        return self.network.run(batch)
+
+
+class _Files(Mapping[str, Array]):
+    """The files are mapped, so only the words in use take memory. A map holds a descriptor, so none is kept here."""
+
+    def __init__(self, folder: Path) -> None:
+        self._paths = {path.stem: path for path in folder.glob("*.npy")}
+
+    def __getitem__(self, name: str) -> Array:
+        return np.asarray(np.load(self._paths[name], "r"))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+
+class _ExportedNetwork:
+    def __init__(self, folder: Path, threads: int, quantized: bool, uses_types: bool) -> None:
+        spec, tensors = STORED_SPEC.validate_json((folder / SPEC_FILE).read_bytes()), _Files(folder)
+        self._head, self._uses_types = spec.head, uses_types
+        self._embedder = TokenEmbedder(spec.embeddings, tensors)
+        self._pass = BidirectionalPass(Stack(spec, tensors, threads, quantized, spec.head.pooling == "first"))
+
+    def run(self, batch: Sequence[Tokens]) -> list[Floats]:
+        head, stack, packed = self._head, self._pass.stack, pack_tokens(batch, self._uses_types)
+        x = stack.rows(len(packed.ids))
+        x[:, : stack.spec.hidden] = self._embedder.embed(packed.ids, packed.positions, packed.lengths, packed.types)
+        x = self._pass.run(x, Sequences(packed.lengths.tolist(), packed.seen))
+        if pool := _POOLINGS.get(head.pooling):
+            ranges = zip(packed.starts.tolist(), packed.seen, strict=True)
+            x = np.stack([pool(x[at + start : at + stop]) for at, (start, stop) in ranges])
+        for step in stack.head_steps:
+            x = step(x)
+        return packed.split(np.stack([HEAD_FUNCTIONS[head.scores](x), x], axis=1) if head.scores else x, head)
+
+
+def open_native(folder: Path, source: ModelSource) -> NativeEncoder:
+    facts, tokenizer = read_text_side(folder, source)
+    network = _ExportedNetwork(folder, source.threads, source.quantized, tokenizer.layout.uses_types)
+    return NativeEncoder(facts, "numba", tokenizer, network)

@@ -1,0 +1,59 @@
+"""Runs a described language model on the device: decode steps as graphs, and steps with prefill a launch at a time."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from tiffin.engines.architectures.forward import forward
+from tiffin.engines.architectures.spec import Dense, Spec
+from tiffin.engines.cuda.graphs import Graphs
+from tiffin.engines.cuda.ops import CudaOps, DeviceBatch, heads_of
+from tiffin.engines.cuda.steps import WORDS_PER_ROW, decodes, fed_back, upload_step
+from tiffin.engines.cuda.weights import DeviceWeights
+from tiffin.engines.generation.blocks import BLOCK_TOKENS, blocks_for
+from tiffin.engines.generation.paged import PackedStep
+
+_MAX_GRAPH_ROWS = 512
+_MAX_INTERPRETED_GRAPH_ROWS = 4  # the start checks each size, and the interpreter is slow
+
+
+def decode_sizes(max_running: int, device: torch.device) -> list[int]:
+    most = min(max_running, _MAX_GRAPH_ROWS if device.type == "cuda" else _MAX_INTERPRETED_GRAPH_ROWS)
+    return [*(size for size in (1, 2, 4, 8, *range(16, most, 16)) if size < most), most]
+
+
+class CudaDecoder:
+    def __init__(self, spec: Spec, weights: DeviceWeights, drawn: torch.Tensor, blocks: int, context: int) -> None:
+        """`drawn` is where the sampler leaves its tokens, with a place for each sequence that may run."""
+        (head,), device = spec.head.steps, weights.device
+        assert isinstance(head, Dense)
+        self._spec, self._weights, self._drawn = spec, weights, drawn
+        self._heads = heads = heads_of(spec.layers[0].mixer)
+        shape = (2, blocks * BLOCK_TOKENS, heads.kv * heads.size)
+        self._cache = [torch.empty(shape, device=device, dtype=weights.dtype) for _ in spec.layers]
+        self._sizes = sizes = decode_sizes(len(drawn), device)
+        self._inputs = drawn.new_zeros(sizes[-1] * (WORDS_PER_ROW + blocks_for(context)))
+        self._logits = torch.empty(sizes[-1], len(weights[f"{head.name}.weight"]), device=device)
+        self._graphs = Graphs(device)
+        nothing = PackedStep(*[np.zeros(0, np.int32)] * len(PackedStep._fields))
+        for rows in reversed(sizes):
+            self._graphs.capture(rows, partial(self._decode, self._upload(nothing, rows)))
+
+    def forward(self, step: PackedStep) -> torch.Tensor:
+        count = len(step.wanted)
+        if decodes(step) and (rows := next((size for size in self._sizes if size >= count), 0)):
+            self._upload(step, rows)
+            return self._graphs.replay(rows)[:count]
+        return self._run(upload_step(step, self._heads, self._cache[0]))[:count]
+
+    def _upload(self, step: PackedStep, rows: int) -> DeviceBatch:
+        return upload_step(step, self._heads, self._cache[0], rows, self._inputs)
+
+    def _decode(self, batch: DeviceBatch) -> torch.Tensor:
+        """All graphs write to the same logits, which would otherwise be most of their memory."""
+        return self._logits[: len(batch.ids)].copy_(self._run(batch))
+
+    def _run(self, batch: DeviceBatch) -> torch.Tensor:
+        ops = CudaOps(self._weights, batch._replace(ids=fed_back(batch.ids, self._drawn)), self._cache)
+        return forward(self._spec, ops, wanted_only=not batch.layout.decodes).values

@@ -1,0 +1,37 @@
+"""Captures passes over fixed buffers as CUDA graphs, so that a whole pass costs the host one launch."""
+
+from collections.abc import Callable
+
+import torch
+
+Pass = Callable[[], torch.Tensor]
+
+
+class Graphs:
+    """They share their memory, so an output must be used, or its copy queued, before the next replay.
+
+    Under Triton's interpreter nothing is captured, and a replay runs the same function over the same buffers.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._passes: dict[int, Pass] = {}
+
+    def capture(self, size: int, run: Pass) -> None:
+        """Capture the largest first, so that the others fit into its memory."""
+        self._passes[size] = run if self._pool is None else self._captured(run)
+
+    def replay(self, size: int) -> torch.Tensor:
+        return self._passes[size]()
+
+    def _captured(self, run: Pass) -> Pass:
+        run()  # Triton's compiler and cuBLAS's first call cannot be captured
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            output = run()
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return output
+
+        return replay

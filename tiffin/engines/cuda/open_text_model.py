@@ -1,0 +1,88 @@
+"""Loads a text encoder for the Triton engine, in the lowest precision whose answers are the library's."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, cycle, takewhile
+
+import numpy as np
+import torch
+
+from tiffin.engines import probes
+from tiffin.engines.architectures.spec import Unsupported
+from tiffin.engines.cuda.support import require_supported
+from tiffin.engines.cuda.text_model import CudaTextNetwork, TritonEncoder
+from tiffin.engines.cuda.weights import DeviceWeights
+from tiffin.engines.encoder import Floats, run_apart
+from tiffin.engines.exports.cache import LIBRARY_ONLY
+from tiffin.engines.heads import describe_loaded
+from tiffin.engines.model import ModelSource, Recipe
+from tiffin.engines.probes import Mismatch
+from tiffin.engines.tensors import ModelTensors
+from tiffin.engines.tokenization.tokens import Text, TokenOptions
+from tiffin.engines.torch.load import open_torch
+from tiffin.engines.torch.network import TorchEncoder
+from tiffin.memory import release_device_memory
+
+logger = logging.getLogger(__name__)
+
+# An answer's error may be this share of the size of a typical answer.
+_TOLERANCES = {"float32": 5e-4, "float16": 1e-2, "bfloat16": 8e-2}
+_MAX_INTERPRETED_TOKENS = 70  # more than one tile
+
+
+def open_triton(source: ModelSource, recipe: Recipe) -> TritonEncoder:
+    # The worker turns the tokenizer's threads off, because on a CPU they would compete with the model's.
+    os.environ.update(TOKENIZERS_PARALLELISM="true", RAYON_NUM_THREADS=str(source.threads))
+    exact = source.settings.model_copy(update={"tiffin_precision": "float32"})
+    reference = open_torch(replace(source, settings=exact), recipe)
+    if not isinstance(reference, TorchEncoder):
+        raise Unsupported(LIBRARY_ONLY)
+    model, facts = reference.network.model, reference.facts
+    require_supported(spec := describe_loaded(model, recipe))
+    longest = facts.max_tokens if source.device != "cpu" else min(facts.max_tokens, _MAX_INTERPRETED_TOKENS)
+    texts: list[Text] = [*probes.TEXTS[:2], probes.TEXTS[3], probes.PAIRS[0], probes.longest_text(longest)]
+    options = TokenOptions(max_length=longest)
+    wanted = run_apart(reference, texts, options)
+    model.to("cpu")  # so that the card never holds the weights twice
+
+    def checked(precision: str) -> TritonEncoder:
+        release_device_memory()
+        device, dtype = torch.device(source.device), getattr(torch, precision)
+        network = CudaTextNetwork(spec, DeviceWeights(spec, ModelTensors(model), device, dtype, facts.max_tokens))
+        encoder = TritonEncoder(replace(facts, batching="any"), "triton", reference.tokenizer, network)
+        _check(encoder, texts, options, wanted)
+        return encoder
+
+    *lower, last = precisions(source)
+    for precision in lower:
+        try:
+            return checked(precision)
+        except ArithmeticError as error:
+            logger.info("Serving in %s, because in %s %s", last, precision, error)
+    return checked(last)
+
+
+def precisions(source: ModelSource) -> list[str]:
+    if source.settings.tiffin_precision in _TOLERANCES:
+        return [source.settings.tiffin_precision]
+    return ["float16", "float32"] if source.may_halve else ["float32"]
+
+
+def _check(encoder: TritonEncoder, texts: Sequence[Text], options: TokenOptions, wanted: Sequence[Floats]) -> None:
+    """Fills each graph with the short texts, and then runs all the texts in a batch that is too large for a graph."""
+    inputs, sizes = [encoder.encode(text, options) for text in texts], encoder.network.graph_tokens
+
+    def filled(count: int, tokens: int) -> list[int]:
+        totals = accumulate(inputs[at].size for at in cycle(range(count)))
+        return [at % count for at, _ in enumerate(takewhile(tokens.__ge__, totals))]
+
+    batches = [filled(len(texts) - 1, tokens) for tokens in sizes]
+    batches.append([*range(len(texts)), *filled(len(texts), sizes[-1])])
+    typical = np.sqrt(np.mean([np.mean(np.square(each)) for each in wanted]))
+    tolerance = _TOLERANCES[encoder.network.precision]
+    for batch in filter(None, batches):
+        for at, got in zip(batch, encoder.run([inputs[at].data for at in batch]), strict=True):
+            if (error := np.sqrt(np.mean(np.square(got - wanted[at]))) / typical) > tolerance:
+                raise Mismatch(f"its answers differ from the library's by {error:.2g}, and {tolerance:.2g} is allowed")

@@ -1,0 +1,139 @@
+"""CUDA's operations, which launch cuBLAS and Triton. None of them waits for the device, so a pass can be captured."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from tiffin.engines.architectures.spec import (
+    Activation,
+    Attention,
+    Dense,
+    Embeddings,
+    HeadFunction,
+    Norm,
+    Pooling,
+    Rotary,
+)
+from tiffin.engines.cuda.kernels import rows
+from tiffin.engines.cuda.kernels.attention import Heads, Layout, Scoring, attend
+from tiffin.engines.cuda.kernels.kv_write import Positioning, write_kv
+from tiffin.engines.cuda.weights import DeviceWeights
+
+HEAD_FUNCTIONS: dict[HeadFunction, Callable[[torch.Tensor], torch.Tensor]] = {
+    "identity": lambda x: x,
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "gelu": functional.gelu,
+    "normalize": lambda x: functional.normalize(x, dim=-1),
+}
+
+
+class DeviceBatch(NamedTuple):
+    ids: torch.Tensor
+    table_rows: torch.Tensor  # of each token, in a learned table of positions
+    layout: Layout
+    wanted: torch.Tensor  # the rows that `gather` keeps
+    slots: torch.Tensor | None = None  # of a decoder
+    types: torch.Tensor | None = None  # of an encoder
+    ranges: torch.Tensor | None = None  # of an encoder's sequences, for pooling
+
+
+@dataclass(slots=True)
+class Activations:
+    """Holds a row for each token, and the work on them that the next kernel does on its way."""
+
+    values: torch.Tensor
+    addend: torch.Tensor | None = None  # the next norm adds it
+    by_head: bool = False  # the KV write applies the next two
+    norm: Norm | None = None
+    rotary: Rotary | None = None
+
+    def summed(self) -> torch.Tensor:
+        if self.addend is not None:
+            self.values, self.addend = self.values + self.addend, None
+        return self.values
+
+
+class CudaOps:
+    def __init__(self, weights: DeviceWeights, batch: DeviceBatch, cache: Sequence[torch.Tensor] = ()) -> None:
+        """A decoder has a cache for each layer: keys or values, slot, feature."""
+        self._weights = weights
+        self._batch = batch
+        self._cache = cache
+
+    def embed(self, embeddings: Embeddings) -> Activations:
+        weights, batch = self._weights, self._batch
+        x = functional.embedding(batch.ids, weights[f"{embeddings.words}.weight"])
+        if embeddings.scale != 1:
+            x *= embeddings.scale
+        if embeddings.types and batch.types is not None:
+            x += functional.embedding(batch.types, weights[f"{embeddings.types}.weight"])
+        if not embeddings.positions:
+            return Activations(x)
+        return Activations(x, functional.embedding(batch.table_rows, weights[embeddings.positions]))
+
+    def linear(self, x: Activations, names: Sequence[str], residual: Activations | None = None) -> Activations:
+        product = functional.linear(x.summed(), *self._weights.of(names))
+        return Activations(residual.summed(), product) if residual else Activations(product)
+
+    def split(self, x: Activations, attention: Attention) -> list[Activations]:
+        return [Activations(part, by_head=True) for part in x.values.split(list(attention.widths), 1)]
+
+    def norm(self, x: Activations, norm: Norm, in_place: bool = False) -> Activations:
+        if x.by_head:
+            return replace(x, norm=norm)
+        normed = rows.normalize(x.values, x.addend, *self._weights.of([norm.name]), norm, keeps_sum=not in_place)
+        x.addend = None
+        return Activations(normed)
+
+    def rope(self, x: Activations, rotary: Rotary, head_size: int) -> Activations:
+        return replace(x, rotary=rotary)
+
+    def attention(
+        self,
+        queries: Activations,
+        keys: Activations,
+        values: Activations,
+        attention: Attention,
+        layer: int,
+        wanted_only: bool,
+    ) -> Activations:
+        weights, batch, heads = self._weights, self._batch, heads_of(attention)
+        q, k, v = queries.values, keys.values, values.values
+        if self._cache or keys.rotary or keys.norm:
+            cache = self._cache[layer] if self._cache else k.new_empty(2, *k.shape)
+            norms = (weights[f"{each.name}.weight"] if each else None for each in (queries.norm, keys.norm))
+            query_norm, key_norm = norms
+            angles = weights.angles[keys.rotary] if keys.rotary else None
+            positioning = Positioning(angles, query_norm, key_norm, keys.norm.epsilon if keys.norm else 0)
+            q = write_kv((q, k, v), cache, batch.slots, batch.layout.positions, heads, positioning)
+            k, v = cache
+        bias = weights.distance_biases[attention.distance_bias] if attention.distance_bias else None
+        scoring = Scoring(attention.scale, attention.back, attention.ahead, distance_bias=bias)
+        return Activations(attend(q, k, v, heads, batch.layout, scoring))
+
+    def cross_attention(self, queries: Activations, attention: Attention, layer: int) -> Activations:
+        raise AssertionError("require_supported refuses cross-attention")
+
+    def activate(self, x: Activations, function: Activation, gated: bool) -> Activations:
+        return Activations(rows.activate(x.values, function, gated))
+
+    def gather(self, x: Activations) -> Activations:
+        return Activations(x.summed().index_select(0, self._batch.wanted))
+
+    def pool(self, x: Activations, pooling: Pooling) -> Activations:
+        if pooling in ("none", "first"):  # `gather` has kept the first tokens
+            return Activations(x.summed().float())
+        assert self._batch.ranges is not None
+        return Activations(rows.pool(x.summed(), self._batch.ranges, pooling))
+
+    def head(self, x: Activations, step: Dense | HeadFunction) -> Activations:
+        return self.linear(x, [step.name]) if isinstance(step, Dense) else Activations(HEAD_FUNCTIONS[step](x.values))
+
+
+def heads_of(attention: Attention) -> Heads:
+    return Heads(attention.heads, attention.kv_heads, attention.head_size)

@@ -1,0 +1,162 @@
+"""The start's check of a language model: a path must give the logits of untouched transformers."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from collections.abc import Sequence as Listed
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tiffin.engines.generation.batcher import Batcher, LogitsRow, Sample, Sampler, Sequence
+from tiffin.engines.probes import Mismatch
+
+# In half precision, a path's typical error may be this many times transformers' own worst.
+_ROUNDING_MARGIN = 2.5
+# One row may be further off, because rounding can send a token to another expert.
+_OUTLIER_MARGIN = 4
+_FLOAT32_ERROR = 1e-3
+
+_CPU_PROMPT, _GPU_PROMPT = 21, 150  # the second crosses the tiles of Triton's attention too
+_CPU_DECODE_STEPS, _GPU_DECODE_STEPS = 4, 40  # one for each size of graph
+_MAX_CPU_WINDOW = 128
+_MAX_PAST_WINDOW = 1024
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Holds random tokens, and the reference's logits for those after the prompt."""
+
+    prompt: list[int]
+    answer: list[int]
+    logits: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Reference:
+    probes: list[Probe]  # the shortest prompt is first
+    own_error: float = 0  # how far rounding takes transformers itself from them, in the model's precision
+
+    @property
+    def short(self) -> Probe:
+        return self.probes[0]
+
+    @property
+    def tolerance(self) -> float:
+        return _FLOAT32_ERROR + _ROUNDING_MARGIN * self.own_error
+
+    def in_precision_of(self, model: Any) -> "Reference":
+        if model.dtype == torch.float32:
+            return Reference(self.probes)
+        found = [_last_logits(model, each.prompt + each.answer[:-1], len(each.answer)) for each in self.probes]
+        error = float(_errors(torch.cat(found), torch.cat([each.logits for each in self.probes])).max())
+        return Reference(self.probes, error if math.isfinite(error) else math.inf)
+
+
+def make_reference(model: Any, positions: int, thorough: bool) -> Reference:
+    """The prompts cross a block and the model's window. A CPU would take minutes over a wide window."""
+    window = getattr(model.config, "sliding_window", None) or 0
+    lengths = [5, _GPU_PROMPT if thorough else _CPU_PROMPT]
+    if 0 < window < positions and (thorough or window <= _MAX_CPU_WINDOW):
+        lengths.append(window + min(window, _MAX_PAST_WINDOW))
+    answers = [_GPU_DECODE_STEPS if thorough else _CPU_DECODE_STEPS, 3, 3]
+    sizes = [(min(length, positions - 3), answer) for length, answer in zip(lengths, answers, strict=False)]
+    probes = [
+        make_probe(model, length, min(answer, positions - length), at) for at, (length, answer) in enumerate(sizes)
+    ]
+    return Reference(probes)
+
+
+def make_probe(model: Any, prompt_length: int, answer_length: int, seed: int, in_float32: bool = True) -> Probe:
+    common = min(1000, model.config.get_text_config(decoder=True).vocab_size * 3 // 4)
+    ids = np.random.default_rng(seed).integers(common // 2, common, prompt_length + answer_length).tolist()
+    with ExitStack() as stack:
+        if in_float32:
+            stack.enter_context(_computing_in_float32(model))
+        return Probe(ids[:prompt_length], ids[prompt_length:], _last_logits(model, ids[:-1], answer_length))
+
+
+def check_path(batcher: Batcher, cases: Listed[tuple[Probe, int]], tolerance: float, context: int) -> None:
+    """Decodes the first tokens of each probe's answer, all together and as in serving. Raises if the logits differ."""
+    lengths = [(probe, min(len(probe.prompt) + min(count, len(probe.answer)), context)) for probe, count in cases]
+    probes = {Sequence(list(probe.prompt), length): probe for probe, length in lengths if length > len(probe.prompt)}
+    if not math.isfinite(tolerance):
+        raise Mismatch("the model's own logits are not finite in this precision")
+    sampler = batcher.sampler
+    batcher.sampler = comparing = _ComparingSampler(sampler, probes)
+    running = set(probes)
+    try:
+        for sequence in probes:
+            batcher.add(sequence)
+        while running:
+            for sequence, position, token, _ in batcher.step().samples:
+                if isinstance(token, Exception):
+                    raise token
+                if token != probes[sequence].answer[position - sequence.prompt_length]:
+                    raise Mismatch("its sampler chose a token that was not allowed")
+                sequence.tokens.append(token)
+                if len(sequence.tokens) == sequence.max_length:
+                    running.remove(sequence)
+                    batcher.remove(sequence)
+    finally:
+        batcher.sampler = sampler
+        for sequence in running:
+            batcher.remove(sequence)
+    for errors in (torch.stack(each) for each in comparing.errors.values()):
+        if not (errors.median() <= tolerance and errors.max() <= _OUTLIER_MARGIN * tolerance):  # NaN fails too
+            raise Mismatch(
+                f"its logits differ from the model's own by {errors.max():.2g}, and {tolerance:.2g} is allowed"
+            )
+
+
+class _ComparingSampler:
+    """Measures each row of logits, and then leaves the real sampler only the probe's next token."""
+
+    def __init__(self, sampler: Sampler, probes: dict[Sequence, Probe]) -> None:
+        self.errors: dict[Sequence, list[torch.Tensor]] = {sequence: [] for sequence in probes}
+        self._sampler = sampler
+        self._probes = probes
+
+    def sample(self, logits: Any, rows: list[LogitsRow | None]) -> Callable[[], list[Sample]]:
+        for own, row in zip(torch.as_tensor(logits), rows, strict=False):
+            if row:
+                probe, at = self._probes[row.sequence], row.position - row.sequence.prompt_length
+                self.errors[row.sequence].append(_errors(own.float(), probe.logits[at].to(own.device)))
+                row.sequence.allowed = np.packbits(np.arange(len(own)) == probe.answer[at], bitorder="little")
+        return self._sampler.sample(logits, rows)
+
+
+def _errors(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """Measures each row against the spread of its logits. A shift of a whole row changes no answer."""
+    return (got - wanted).std(-1) / wanted.std(-1).clamp(min=1e-3)
+
+
+@torch.no_grad()
+def _last_logits(model: Any, ids: list[int], count: int) -> torch.Tensor:
+    options = {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False, **options).logits
+    return logits[0, -count:].float()
+
+
+@contextmanager
+def _computing_in_float32(model: Any) -> Iterator[None]:
+    """Each module has float32 weights only while it runs, so the model is never held twice."""
+    stored: dict[Any, list[torch.Tensor]] = {}
+
+    def widen(module: Any, *_: Any) -> None:
+        stored[module] = [each.data for each in module.parameters(recurse=False)]
+        for each in module.parameters(recurse=False):
+            each.data = each.data.float()
+
+    def restore(module: Any, *_: Any) -> None:
+        for each, data in zip(module.parameters(recurse=False), stored.pop(module), strict=True):
+            each.data = data
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(widen))
+            hooks.enter_context(module.register_forward_hook(restore, always_call=True))
+        yield

@@ -1,0 +1,49 @@
+"""An encoder's batch without padding: the tokens of its sequences lie end to end."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiffin.engines.architectures.spec import Head
+from tiffin.engines.encoder import Floats
+from tiffin.engines.tokenization.tokens import Tokens
+
+Int32s = NDArray[np.int32]
+
+
+class PackedTokens(NamedTuple):
+    # These have an entry for each token.
+    ids: Int32s
+    types: Int32s
+    positions: Int32s
+    # These have an entry for each sequence.
+    starts: Int32s
+    lengths: Int32s
+    seen: list[tuple[int, int]]  # the range of its tokens that are not the caller's padding
+
+    def split(self, output: Floats, head: Head) -> list[Floats]:
+        """Each sequence gets a copy, so that a long request's rows do not keep their neighbours' alive."""
+        if head.pooling == "none":
+            return [own.copy() for own in np.split(output[: len(self.ids)], self.starts[1:])]
+        return [own.copy() for own in output[: len(self.starts)]]
+
+
+def pack_tokens(batch: Sequence[Tokens], uses_types: bool) -> PackedTokens:
+    lengths = np.array([len(each.ids) for each in batch], np.int32)
+    starts = lengths.cumsum(dtype=np.int32) - lengths
+    ids = np.fromiter(chain.from_iterable(each.ids for each in batch), np.int32)
+    types = np.zeros_like(ids)
+    if uses_types and any(any(each.types) for each in batch):
+        types = np.fromiter(chain.from_iterable(each.types for each in batch), np.int32)
+    positions = np.arange(len(ids), dtype=np.int32) - starts.repeat(lengths)
+    return PackedTokens(ids, types, positions, starts, lengths, list(map(_unpadded, batch)))
+
+
+def _unpadded(tokens: Tokens) -> tuple[int, int]:
+    """A caller may have asked for padding, on either side."""
+    count = tokens.mask.count(1)
+    start = tokens.mask.index(1) if count else 0
+    return start, start + (count or len(tokens.mask))

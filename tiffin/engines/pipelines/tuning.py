@@ -1,0 +1,79 @@
+"""Makes an encoder-decoder model fast on a CPU: with the native engine or else, for its linear layers, with oneDNN."""
+
+import functools
+import logging
+import platform
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from tiffin.engines.architectures.families import describe_seq2seq
+from tiffin.engines.architectures.spec import Unsupported
+from tiffin.engines.choice import reason_against_native
+from tiffin.engines.cpu.support import prepare_kernels
+from tiffin.engines.model import ModelSource
+from tiffin.errors import one_line
+
+if TYPE_CHECKING:
+    from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
+
+logger = logging.getLogger(__name__)
+
+
+class Tuned(NamedTuple):
+    native: "NativeSeq2Seq | None" = None
+    reason: str | None = None  # why there is none
+
+    def describe(self) -> dict[str, Any]:
+        return {"engine": "numba" if self.native else "torch", "engine_reason": self.reason}
+
+
+def tune(model: Any, source: ModelSource | None) -> Tuned:
+    """The model must only call its linear layers, because their weights cannot be read afterwards."""
+    try:
+        if not source:
+            raise Unsupported("the native engine does not run this task")
+        if reason := reason_against_native(source):
+            raise Unsupported(reason)
+        specs = describe_seq2seq(model.config.to_dict())
+        prepare_kernels(source)
+
+        from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
+
+        return Tuned(NativeSeq2Seq(model, specs, source.threads, source.quantized))
+    except Unsupported as error:
+        reason = str(error)
+    except Exception as error:
+        logger.debug("The native engine failed", exc_info=True)
+        reason = f"the native engine failed its check: {one_line(error, 200)}"
+    if not hasattr(model, "hf_device_map"):
+        _pack_linears(model)
+    return Tuned(reason=reason)
+
+
+def _pack_linears(model: Any) -> None:
+    """That is twice as fast on the few rows of a decoding step."""
+    if not _works():
+        return
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear and layer.weight.device.type == "cpu" and layer.weight.dtype == torch.float32:
+            layer.forward = _packed(layer)  # type: ignore[method-assign]
+            layer.weight = torch.nn.Parameter(layer.weight.new_empty(0))
+
+
+def _packed(layer: torch.nn.Linear) -> Any:
+    weights = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 16)
+    bias = None if layer.bias is None else layer.bias.detach()
+    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, weights, bias, "none", [], "")
+
+
+@functools.cache
+def _works() -> bool:
+    """The operators are private to torch, and we have measured them only on x86."""
+    if platform.machine() not in ("x86_64", "AMD64"):
+        return False
+    layer, rows = torch.nn.Linear(24, 40), torch.rand(2, 3, 24)
+    try:
+        return torch.allclose(_packed(layer)(rows), layer(rows), atol=1e-5)
+    except (AttributeError, RuntimeError):
+        return False

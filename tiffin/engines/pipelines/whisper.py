@@ -1,0 +1,119 @@
+"""Runs Whisper on a batch of windows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from tiffin.engines.model import ModelSource
+from tiffin.engines.pipelines.search import OTHER_SETTINGS, is_off, searcher
+from tiffin.engines.pipelines.tuning import tune
+
+if TYPE_CHECKING:
+    from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
+
+_START_TOKENS = 4  # start, language, task and timestamps
+# These need more of a search than its tokens.
+_LIBRARY_OPTIONS = (
+    *OTHER_SETTINGS, "return_token_timestamps", "condition_on_prev_tokens",
+    "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold", "return_dict_in_generate",
+)  # fmt: skip
+
+
+class Whisper:
+    def __init__(self, model: Any, tokenizer: Any, source: ModelSource) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._settings = model.generation_config
+        self.multilingual = bool(getattr(self._settings, "is_multilingual", False))
+        self.tuned = tune(model, source)
+
+    @torch.no_grad()
+    def transcribe(self, windows: Sequence[Any], options: dict[str, Any], scored: bool) -> list[dict[str, Any]]:
+        """For each of the extractor's outputs, its tokens and language, as the tokenizer's `_decode_asr` takes them."""
+        model, options = self._model, dict(options)
+        features = torch.cat([each["input_features"] for each in windows]).to(model.device, model.dtype)
+        mask = torch.cat([each["attention_mask"] for each in windows]).to(model.device)
+        if prompt := options.pop("prompt", None):
+            marker, *ids = self._tokenizer.get_prompt_ids(prompt).tolist()
+            most = model.config.max_target_positions // 2 - 1
+            options["prompt_ids"] = torch.tensor([marker, *ids[-most:]], device=model.device)
+        room = model.config.max_target_positions - _START_TOKENS - len(options.get("prompt_ids", ()))
+        max_length = options.pop("max_length", None)
+        limit = options["max_new_tokens"] = min(options.get("max_new_tokens") or max_length or room, room)
+
+        is_plain = "temperature" not in options and all(self._is_off(options, name) for name in _LIBRARY_OPTIONS)
+        native = self.tuned.native if is_plain else None
+        if native:
+            options["custom_generate"] = searcher(native)
+        with self._encoding_once(), native.searching() if native else nullcontext():
+            languages = self._languages(features, options.pop("language", None), native)
+            if self.multilingual:
+                options["language"] = languages
+            output = model.generate(features, attention_mask=mask, **options)
+            results = [self._row(output, row, languages[row], limit) for row in range(len(features))]
+            if scored:
+                encoded = model.get_encoder()(features).last_hidden_state
+                for row, result in enumerate(results):
+                    result |= self._scores(encoded[row : row + 1], result, options.get("task") or "transcribe")
+        return results
+
+    def _is_off(self, options: dict[str, Any], name: str) -> bool:
+        return is_off(name, options.get(name, getattr(self._settings, name, None)))
+
+    def _languages(self, features: torch.Tensor, given: str | None, native: "NativeSeq2Seq | None") -> list[str]:
+        if given or not self.multilingual:
+            return [given or "<|en|>"] * len(features)
+        if not native:
+            return self._tokenizer.convert_ids_to_tokens(self._model.detect_language(features).tolist())
+        beams = native.beams(self._model.get_encoder()(features)[0], None, 1)
+        logits = beams.decode(np.full((len(features), 1), self._settings.decoder_start_token_id))
+        names, ids = zip(*self._settings.lang_to_id.items(), strict=True)
+        return [names[best] for best in logits[:, ids].argmax(1)]
+
+    def _row(self, output: Any, row: int, language: str, limit: int) -> dict[str, Any]:
+        tokens = (output if isinstance(output, torch.Tensor) else output["sequences"])[row].cpu()
+        tokens = tokens[tokens != self._settings.pad_token_id]
+        result = {"tokens": tokens[None], "language": language, "unfinished": len(tokens) >= limit}
+        if not isinstance(output, torch.Tensor) and "token_timestamps" in output:
+            times = [segment["token_timestamps"].cpu() for segment in output["segments"][row]]
+            result["token_timestamps"] = torch.cat([torch.zeros(0), *times])[None]
+        return result
+
+    def _scores(self, encoded: torch.Tensor, result: dict[str, Any], task: str) -> dict[str, float]:
+        """The decoder reads its own transcript once more, which costs one step."""
+        start = ["<|startoftranscript|>", *([result["language"], f"<|{task}|>"] if self.multilingual else [])]
+        transcript = [*result["tokens"][0].tolist(), self._settings.eos_token_id]
+        ids = self._tokenizer.convert_tokens_to_ids(start) + transcript
+        tokens = torch.tensor(ids[: self._model.config.max_target_positions], device=encoded.device)
+        logits = self._model(encoder_outputs=(encoded,), decoder_input_ids=tokens[None, :-1]).logits[0].float()
+        log_probabilities = logits.log_softmax(-1)
+        no_speech = self._settings.no_timestamps_token_id - 1
+        return {
+            "avg_logprob": float(log_probabilities.gather(1, tokens[1:, None])[len(start) - 1 :].mean()),
+            "no_speech_prob": float(log_probabilities[0, no_speech].exp()),
+        }
+
+    @contextmanager
+    def _encoding_once(self) -> Iterator[None]:
+        """Finding the language, transcribing and scoring each run the encoder, which is half of the work."""
+        encoder, config = self._model.get_encoder(), self._model.config
+        own, attention = encoder.forward, config._attn_implementation
+        first: list[Any] = []
+
+        def forward(input_features: torch.Tensor, *others: Any, **options: Any) -> Any:
+            if not first:
+                first.extend((input_features, own(input_features)))
+            same = torch.equal(first[0], input_features)
+            output = first[1] if same else own(input_features)
+            # A copy, because beam search expands it in place. Word timestamps need only the decoder's attentions.
+            return type(output)(last_hidden_state=output.last_hidden_state)
+
+        encoder.forward = forward
+        try:
+            yield
+        finally:
+            encoder.forward = own
+            config._attn_implementation = attention  # word timestamps switch it to the slow one

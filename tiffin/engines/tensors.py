@@ -1,0 +1,34 @@
+"""Finds a description's modules and tensors in a model that a library has loaded."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+
+class ModelTensors(Mapping[str, Any]):
+    """A linear layer's weight has a row for each output."""
+
+    def __init__(self, model: Any) -> None:
+        """The model is transformers', or one of sentence-transformers' around it."""
+        self.transformer = next(module for module in model.modules() if hasattr(module, "base_model_prefix"))
+        self._roots = (self.transformer.base_model, self.transformer, model)
+
+    def find(self, name: str) -> Any:
+        for root in self._roots:
+            with suppress(AttributeError):
+                if (found := attrgetter(name)(root)) is not None:
+                    return found
+        raise KeyError(name)
+
+    def __getitem__(self, name: str) -> Any:
+        module, _, part = name.rpartition(".")
+        # GPT-2's layers store their weights the other way round.
+        flipped = part == "weight" and type(self.find(module)).__name__ == "Conv1D"
+        return self.find(name).T if flipped else self.find(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._roots[-1].state_dict())
+
+    def __len__(self) -> int:
+        return len(self._roots[-1].state_dict())

@@ -1,0 +1,1 @@
+"""Turns text into the token ids that a model expects."""

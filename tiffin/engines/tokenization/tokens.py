@@ -1,0 +1,221 @@
+"""Turns a text or a pair into a model's token ids.
+
+The model's own tokenizer splits the text. Cutting and framing are done here, so that we know when an input was
+cut, and read no more of a huge text than the model will see.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal
+
+from tiffin.errors import BadInput
+from tiffin.messages import TokenIds
+
+Text = str | tuple[str, str] | TokenIds
+Side = Literal["left", "right"]
+# Text to ids, without special tokens. The flag says to read "[SEP]" and the like as ordinary text.
+Split = Callable[[str, bool], list[int]]
+# Each slot is a token id, FIRST or SECOND, with its token type.
+Template = list[tuple[int, int]]
+FIRST, SECOND = -1, -2
+
+MAX_CHARACTERS_READ = 1 << 20
+# Tokens next to a cut in the text may differ from the whole text's. WordPiece's longest word is 100.
+_CUT_MARGIN = 128
+_CHARACTERS_PER_TOKEN = 8  # few texts have more
+_PARALLEL_TEXTS = 64
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model wants its tokens."""
+
+    single: Template
+    pair: Template
+    vocab_size: int
+    pad_id: int
+    uses_types: bool
+    default_limit: int  # the tokenizer's own, which `truncation: true` means; the model may take more
+    truncation_side: Side = "right"
+    padding_side: Side = "right"
+    strips: bool = False
+
+
+@dataclass(frozen=True)
+class TokenOptions:
+    # None cuts only what the model cannot take.
+    truncation: Literal["longest_first", "only_first", "only_second", "do_not_truncate"] | None = None
+    max_length: int | None = None
+    truncation_side: Side | None = None
+    add_special_tokens: bool = True
+    split_special_tokens: bool = False
+    token_types: bool = True
+    prompt: str = ""
+    pad_to: int | Literal["default_limit"] = 0
+    pad_to_multiple_of: int | None = None
+    padding_side: Side | None = None
+
+    def limit(self, max_tokens: int, default_limit: int) -> int:
+        if self.truncation == "do_not_truncate":
+            return max_tokens
+        return min(max_tokens, self.max_length or (default_limit if self.truncation else max_tokens))
+
+
+@dataclass(slots=True)
+class Tokens:
+    ids: list[int]
+    types: list[int]
+    mask: list[int]
+    truncated: bool = False
+
+
+class RustSplit:
+    def __init__(self, backend: Any) -> None:
+        """Takes over a `tokenizers.Tokenizer`."""
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+
+    def __call__(self, text: str, specials_as_text: bool) -> list[int]:
+        self._backend.encode_special_tokens = specials_as_text
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def in_parallel(self, texts: list[str], specials_as_text: bool) -> list[list[int]]:
+        self._backend.encode_special_tokens = specials_as_text
+        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def library_split(tokenizer: Any) -> Split:
+    """This works with any transformers tokenizer."""
+
+    def split(text: str, specials_as_text: bool) -> list[int]:
+        options = {"split_special_tokens": True} if specials_as_text else {}
+        return tokenizer.encode(text, add_special_tokens=False, verbose=False, **options)
+
+    return split
+
+
+def too_long(limit: int) -> BadInput:
+    return BadInput(f"it is longer than the model's limit of {limit} tokens, and truncation is off")
+
+
+class Tokenizer:
+    def __init__(self, split: Split, layout: Layout, max_tokens: int) -> None:
+        self._split = functools.lru_cache(maxsize=2)(split)  # a ranking repeats its query in every pair
+        self._rust = split if isinstance(split, RustSplit) else None
+        self.layout = layout
+        self._max_tokens = max_tokens
+
+    def encode_all(self, texts: Iterable[Text], options: TokenOptions) -> Iterator[Tokens]:
+        """Splits a few texts at a time on all cores, which a GPU leaves free."""
+        texts, most = iter(texts), _CHARACTERS_PER_TOKEN * options.limit(self._max_tokens, self.layout.default_limit)
+        while group := list(islice(texts, _PARALLEL_TEXTS)):
+            parts = {part for text in group if not isinstance(text, TokenIds) for part in self._parts(text, options)}
+            short, known = [part for part in parts if len(part) <= most], {}  # a longer one is read only in part
+            if self._rust and len(short) > 1:
+                known = dict(zip(short, self._rust.in_parallel(short, options.split_special_tokens), strict=True))
+            yield from (self.encode(text, options, known) for text in group)
+
+    def encode(self, text: Text, options: TokenOptions, known: Mapping[str, list[int]] | None = None) -> Tokens:
+        """`known` holds texts that have been split already."""
+        layout = self.layout
+        template = layout.pair if isinstance(text, tuple) else layout.single
+        if not options.add_special_tokens:
+            template = [slot for slot in template if slot[0] < 0]
+        limit = options.limit(self._max_tokens, layout.default_limit)
+        room = limit - sum(token >= 0 for token, _ in template)
+        if room < 1:
+            raise BadInput(f"max_length={limit} leaves no room beside the model's special tokens")
+
+        side = options.truncation_side or layout.truncation_side
+        if isinstance(text, TokenIds):
+            parts, whole = [self._given_ids(text.ids, options)], True
+        else:
+            parts, whole = self._read(self._parts(text, options), room, side, options, known or {})
+        truncated = not whole or sum(map(len, parts)) > room
+        if truncated:
+            kept = _kept_lengths([len(part) for part in parts], room, options, limit)
+            parts = [p[:n] if side == "right" else p[len(p) - n :] for p, n in zip(parts, kept, strict=True)]
+
+        ids: list[int] = []
+        types: list[int] = []
+        for token, token_type in template:
+            piece = [token] if token >= 0 else parts[token == SECOND]
+            ids += piece
+            types += [token_type if options.token_types else 0] * len(piece)
+        if not ids:
+            raise BadInput("it is empty, and this model needs at least one token")
+        return self._padded(Tokens(ids, types, [1] * len(ids), truncated), options)
+
+    def _parts(self, text: str | tuple[str, str], options: TokenOptions) -> list[str]:
+        first, *second = (text,) if isinstance(text, str) else text
+        return [part.strip() if self.layout.strips else part for part in (options.prompt + first, *second)]
+
+    def _read(
+        self, texts: list[str], room: int, side: Side, options: TokenOptions, known: Mapping[str, list[int]]
+    ) -> tuple[list[list[int]], bool]:
+        """Returns each text's ids, as far as is needed to cut them exactly, and whether that was to the end."""
+        reach = _CHARACTERS_PER_TOKEN * (room + _CUT_MARGIN)
+        while True:
+            pieces = (text[:reach] if side == "right" else text[-reach:] for text in texts)
+            parts = [known.get(piece) or self._split(piece, options.split_special_tokens) for piece in pieces]
+            cut = [len(part) for part, text in zip(parts, texts, strict=True) if len(text) > reach]
+            if not cut:
+                return parts, True
+            # Of a pair, the longer text gets the odd token, so we must know which that is.
+            shorter = min(map(len, parts)) if len(parts) == 2 else 0
+            if min(cut) >= max(room, shorter) + _CUT_MARGIN or reach >= MAX_CHARACTERS_READ:
+                return parts, False
+            reach = min(4 * reach, MAX_CHARACTERS_READ)
+
+    def _given_ids(self, ids: list[int], options: TokenOptions) -> list[int]:
+        size = self.layout.vocab_size
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            raise BadInput(
+                f"its token ids are outside this model's vocabulary of {size}, so another tokenizer made them. "
+                "Send text: with LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
+            )
+        # Callers send ids with and without the special tokens. The template puts them back.
+        frame = [token for token, _ in self.layout.single]
+        before, after = frame[: frame.index(FIRST)], frame[frame.index(FIRST) + 1 :]
+        if ids[: len(before)] == before:
+            ids = ids[len(before) :]
+        if after and ids[-len(after) :] == after:
+            ids = ids[: -len(after)]
+        return self._split(options.prompt, False) + ids if options.prompt else ids
+
+    def _padded(self, tokens: Tokens, options: TokenOptions) -> Tokens:
+        """Padding that the caller asked for, which shows in an answer with a row for each token."""
+        length = max(
+            len(tokens.ids), self.layout.default_limit if options.pad_to == "default_limit" else options.pad_to
+        )
+        if options.pad_to_multiple_of:
+            length += -length % options.pad_to_multiple_of
+        if length > self._max_tokens:
+            raise BadInput(f"padding to {length} tokens passes the model's limit of {self._max_tokens}")
+        if extra := length - len(tokens.ids):
+            at = 0 if (options.padding_side or self.layout.padding_side) == "left" else len(tokens.ids)
+            for values, filler in ((tokens.ids, self.layout.pad_id), (tokens.types, 0), (tokens.mask, 0)):
+                values[at:at] = [filler] * extra
+        return tokens
+
+
+def _kept_lengths(lengths: list[int], room: int, options: TokenOptions, limit: int) -> list[int]:
+    """transformers' truncation strategies."""
+    strategy = options.truncation
+    if strategy == "do_not_truncate":
+        raise too_long(limit)
+    if strategy in ("only_first", "only_second"):
+        index = int(strategy == "only_second")
+        if index == len(lengths) or sum(lengths) - lengths[index] >= room:
+            raise BadInput(f"truncation={strategy} cannot fit it into {limit} tokens")
+        kept = list(lengths)
+        kept[index] -= max(0, sum(lengths) - room)
+        return kept
+    if len(lengths) == 1:
+        return [min(lengths[0], room)]
+    shorter = min(*lengths, room // 2)
+    longer = min(max(lengths), room - shorter)
+    return [longer, shorter] if lengths[0] > lengths[1] else [shorter, longer]

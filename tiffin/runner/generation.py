@@ -1,0 +1,159 @@
+"""Takes requests through the generation engine, a step at a time."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from tiffin.choices import Choice
+from tiffin.errors import TooLarge
+from tiffin.messages import MAX_RESULT_BYTES, ForwardPass, Reply
+from tiffin.runner.faults import Focus, presentable
+
+if TYPE_CHECKING:
+    from tiffin.engines.generation.engine import Engine
+    from tiffin.engines.generation.sequence_state import SequenceState
+
+
+_MAX_MEDIA_BYTES = 512 << 20
+
+
+@dataclass
+class Assignment:
+    """What a handler makes of a request for the engine."""
+
+    states: Iterator["SequenceState"]  # drawn as there is room for them
+    result: Callable[[list[Choice]], Any] | None = None
+    event: Callable[[Choice], Any] | None = None  # in place of `result`, for a stream: what to send for a piece
+    reply: Reply = field(default_factory=Reply)
+    background: bool = False
+
+
+@dataclass
+class _Job:
+    assignment: Assignment
+    states: dict[int, "SequenceState"] = field(default_factory=dict)  # those in the engine, by index
+    choices: dict[int, Choice] = field(default_factory=dict)
+
+
+class GenerationJobs:
+    """A stream gets a reply at once, one for each piece, and a last one. All but the last say `more`."""
+
+    def __init__(
+        self,
+        engine: "Engine",
+        on_reply: Callable[[int, Reply], None],
+        on_pass: Callable[[ForwardPass], None],
+        focus: Focus,
+    ) -> None:
+        self.engine = engine
+        self._on_reply = on_reply
+        self._on_pass = on_pass
+        self._focus = focus
+        self._running: set[int] = set()  # the requests of the last step and the new ones: most likely of the next
+        self._suspects: OrderedDict[int, Assignment] = OrderedDict()  # only the first is open
+        self._jobs: dict[int, _Job] = {}
+        self._unopened: OrderedDict[int, Assignment] = OrderedDict()
+        self._media_bytes: dict[int, int] = {}
+
+    def submit(self, request_id: int, assignment: Assignment, suspect: bool) -> None:
+        """Suspects run one after another, so that a second crash tells which of them is guilty."""
+        if suspect:
+            self._suspects[request_id] = assignment
+        if not suspect or len(self._suspects) == 1:
+            self._unopened[request_id] = assignment
+        self.open_waiting()
+
+    def open_waiting(self) -> None:
+        """While there is room. An image's tensors are far larger than its file."""
+        while self._unopened and sum(self._media_bytes.values()) < _MAX_MEDIA_BYTES:
+            request_id, assignment = self._unopened.popitem(last=False)
+            with self._focus([request_id]):
+                self._open(request_id, assignment)
+
+    def _open(self, request_id: int, assignment: Assignment) -> None:
+        job = self._jobs[request_id] = _Job(assignment)
+        self._running.add(request_id)
+        try:
+            self._draw(request_id, job)
+        except Exception as error:
+            self._fail(request_id, error)
+            return
+        if assignment.event:
+            self._on_reply(request_id, Reply(more=True, truncated=assignment.reply.truncated))
+        self._finish_if_whole(request_id, job)
+
+    def cancel(self, request_id: int) -> None:
+        self._unopened.pop(request_id, None)
+        self._media_bytes.pop(request_id, None)
+        self._running.discard(request_id)
+        if self._suspects.pop(request_id, None) and self._suspects:
+            first, assignment = next(iter(self._suspects.items()))
+            if first not in self._jobs:
+                self._unopened[first] = assignment
+        if job := self._jobs.pop(request_id, None):
+            for state in job.states.values():
+                self.engine.remove(state)
+
+    def step(self) -> None:
+        with self._focus([*self._running.union(islice(self._suspects, 1))]):
+            outputs, forward = self.engine.step()
+        self._on_pass(forward)
+        served: dict[int, _Job] = {}
+        for owner, piece in outputs:
+            assert isinstance(owner, int)
+            if job := self._jobs.get(owner):
+                served[owner] = job
+                try:
+                    self._take(owner, job, piece)
+                except Exception as error:
+                    with self._focus([owner]):
+                        self._fail(owner, error)
+        for request_id, job in served.items():
+            job.assignment.reply.count(forward)
+            if request_id in self._jobs:
+                self._finish_if_whole(request_id, job)
+        self._running = served.keys() & self._jobs.keys()
+        self.open_waiting()
+
+    def _draw(self, request_id: int, job: _Job) -> None:
+        # One more than can run, so that the engine is never idle between two of them.
+        while len(job.states) <= self.engine.max_running and (state := next(job.assignment.states, None)):
+            job.states[state.index] = state
+            self.engine.add(state, request_id, job.assignment.background)
+            if media := state.sequence.media:
+                self._media_bytes[request_id] = sum(each.nbytes for each in media.values())
+
+    def _take(self, request_id: int, job: _Job, piece: Choice | Exception) -> None:
+        if isinstance(piece, Exception):
+            raise piece
+        assignment, reply = job.assignment, job.assignment.reply
+        reply.output_bytes += piece.nbytes
+        if reply.output_bytes > MAX_RESULT_BYTES:
+            raise TooLarge(f"the result would be larger than {MAX_RESULT_BYTES >> 20} MiB; ask for less")
+        if assignment.event:
+            self._on_reply(request_id, Reply(assignment.event(piece), more=True))
+        elif (whole := job.choices.setdefault(piece.index, piece)) is not piece:
+            whole.extend(piece)
+        if piece.finish:
+            reply.unfinished += piece.finish == "length"
+            del job.states[piece.index]
+            self._draw(request_id, job)
+
+    def _finish_if_whole(self, request_id: int, job: _Job) -> None:
+        if job.states:
+            return
+        assignment = job.assignment
+        try:
+            if assignment.result:
+                assignment.reply.result = assignment.result([job.choices[index] for index in sorted(job.choices)])
+        except Exception as error:
+            self._fail(request_id, error)
+        else:
+            self.cancel(request_id)
+            self._on_reply(request_id, assignment.reply)
+
+    def _fail(self, request_id: int, error: Exception) -> None:
+        self.cancel(request_id)
+        self._on_reply(request_id, Reply(error=presentable(error)))
