@@ -14,6 +14,8 @@ from benchmarks.servers import ROOT
 from tests.language import user
 from tests.support import MINILM, SMOL, TEXTS, close_to
 from tiffin import LLM, SamplingParams
+from tiffin.llm.options import with_dtype
+from tiffin.settings import Settings
 
 PROMPTS = ["The capital of France is", "One, two,", "Water boils at"]
 
@@ -131,3 +133,8 @@ def test_a_script_among_modules_of_the_same_names(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (done.stdout, done.returncode) == ("384 True True\nset()\n", 0), done.stderr
+
+
+@pytest.mark.parametrize(("device", "precision"), [("cuda", "float16"), ("cpu", "auto")])
+def test_dtype_sets_the_precision_on_a_gpu(device, precision):
+    assert with_dtype(Settings(hf_device=device), "half").tiffin_precision == precision

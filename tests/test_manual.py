@@ -35,7 +35,7 @@ def test_the_page_of_clients(reader):
 
 @pytest.mark.slow
 def test_a_task_is_added_with_one_file(reader):
-    (_, handler), (_, test), *commands = blocks("CONTRIBUTING.md")
+    (_, handler), (_, test), *commands = blocks("CONTRIBUTING.md")[:3]
     (reader.folder / "handlers/sentences.py").write_text(handler)
     (reader.folder / "tests/test_sentences.py").write_text(test)
     assert "1 passed" in reader.run("python -m pytest tests/test_sentences.py")
@@ -47,10 +47,20 @@ def test_a_task_is_added_with_one_file(reader):
     assert "as sentence-classification" in reader.run("tiffin bench localhost:3000 --clients 1 --seconds 0.1")
 
 
+@pytest.mark.slow
+def test_a_family_is_added_with_one_file(reader):
+    (_, family), (_, row), (_, command) = blocks("CONTRIBUTING.md")[3:]
+    (reader.folder / "tiffin/engines/architectures/smollm3.py").write_text(family)
+    table = reader.folder / "tests/test_language_models.py"
+    table.write_text(table.read_text().replace("NATIVE = {\n", "NATIVE = {\n" + row))
+    printed = reader.run(command.strip() + " -v")
+    assert "test_the_native_step[smollm3] PASSED" in printed and "test_described_decoders[smollm3] PASSED" in printed
+
+
 def test_the_settings_reference_is_current():
     assert reference.PAGE.read_text() == reference.page(), "run `make docs`"
     unlisted = {name for name in Settings.model_fields if f"| `{name.upper()}`" not in reference.page()}
-    assert unlisted == {"tiffin_run_dir", "tiffin_started_in"}  # our own processes set these
+    assert unlisted == {"tiffin_run_dir", "tiffin_started_in", "tiffin_triton_failure"}  # our own processes set these
 
 
 def test_each_task_is_in_the_manual():

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from tiffin.errors import BadInput, StartupError, TiffinError
 from tiffin.jobs.local import ModelThread
 from tiffin.llm.meter import Meter
-from tiffin.llm.options import check_options, task_named
+from tiffin.llm.options import check_options, task_named, with_dtype
 from tiffin.llm.translation import inputs_of, output_of, parameters_of
 from tiffin.llm_types import EmbeddingOutput, EmbeddingRequestOutput, RequestOutput, SamplingParams
 from tiffin.messages import Reply, Request, TokenIds
@@ -68,7 +68,7 @@ class LLM:
             raise ValueError(str(error)) from None
         self._meter = Meter()
         try:
-            self._thread = ModelThread(settings, self._meter.observe)
+            self._thread = ModelThread(with_dtype(settings, dtype), self._meter.observe)
         except TiffinError as error:
             raise RuntimeError(str(error)) from None
         weakref.finalize(self, self._thread.close)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tiffin.settings import Settings
+
 # They tune vLLM's own machinery, and change no answer.
 _UNUSED_OPTIONS = frozenset({
     "block_size", "compilation_config", "disable_custom_all_reduce", "disable_log_stats", "enable_chunked_prefill",
@@ -10,6 +12,7 @@ _UNUSED_OPTIONS = frozenset({
 _ONLY_VALUES = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "quantization": None, "tokenizer_mode": "auto"}
 _TASKS = {"generate": "text-generation", "embed": "sentence-embeddings", "pooling": "sentence-embeddings"}
 _DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
+_PRECISIONS = {"half": "float16", "float": "float32"}
 
 
 def check_options(options: dict[str, Any], dtype: Any) -> None:
@@ -20,6 +23,14 @@ def check_options(options: dict[str, Any], dtype: Any) -> None:
             raise ValueError(f"Tiffin supports only {name}={_ONLY_VALUES[name]!r}")
     if str(dtype).removeprefix("torch.") not in _DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}")
+
+
+def with_dtype(settings: Settings, dtype: Any) -> Settings:
+    """Programs for vLLM name a half precision as a matter of course, and a CPU computes in float32 anyway."""
+    name = str(dtype).removeprefix("torch.")
+    if name == "auto" or not settings.likely_device.startswith("cuda"):
+        return settings
+    return settings.model_copy(update={"tiffin_precision": _PRECISIONS.get(name, name)})
 
 
 def task_named(kind: str) -> str | None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Listed
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,15 @@ import torch
 from tiffin.engines.generation.batcher import Batcher, LogitsRow, Sample, Sampler, Sequence
 from tiffin.engines.probes import Mismatch
 
-# In half precision, a path's typical error may be this many times transformers' own worst.
-_ROUNDING_MARGIN = 2.5
-# One row may be further off, because rounding can send a token to another expert.
-_OUTLIER_MARGIN = 4
+# In half precision, a path's error is held against transformers' own. Over all rows, the two are about equal.
+_OVERALL_MARGIN = 1.6  # times its error in the same row
+_SEQUENCE_MARGIN = 2.5  # times its worst error
+_OUTLIER_MARGIN = 4  # times that again, because rounding can send one token to another expert
 _FLOAT32_ERROR = 1e-3
 
+DECODED = 4  # tokens of each answer
 _CPU_PROMPT, _GPU_PROMPT = 21, 150  # the second crosses the tiles of Triton's attention too
-_CPU_DECODE_STEPS, _GPU_DECODE_STEPS = 4, 40  # one for each size of graph
+_GPU_DECODE_STEPS = 40  # one for each size of graph
 _MAX_CPU_WINDOW = 128
 _MAX_PAST_WINDOW = 1024
 
@@ -33,27 +34,32 @@ class Probe:
     prompt: list[int]
     answer: list[int]
     logits: torch.Tensor
+    own_errors: tuple[float, ...] = ()  # how far half precision takes transformers itself from each row
 
 
 @dataclass(frozen=True)
 class Reference:
     probes: list[Probe]  # the shortest prompt is first
-    own_error: float = 0  # how far rounding takes transformers itself from them, in the model's precision
 
     @property
     def short(self) -> Probe:
         return self.probes[0]
 
     @property
+    def own_error(self) -> float:
+        errors = [error for probe in self.probes for error in probe.own_errors]
+        return max(errors, default=0) if all(map(math.isfinite, errors)) else math.inf
+
+    @property
     def tolerance(self) -> float:
-        return _FLOAT32_ERROR + _ROUNDING_MARGIN * self.own_error
+        return _FLOAT32_ERROR + _SEQUENCE_MARGIN * self.own_error
 
     def in_precision_of(self, model: Any) -> "Reference":
-        if model.dtype == torch.float32:
-            return Reference(self.probes)
-        found = [_last_logits(model, each.prompt + each.answer[:-1], len(each.answer)) for each in self.probes]
-        error = float(_errors(torch.cat(found), torch.cat([each.logits for each in self.probes])).max())
-        return Reference(self.probes, error if math.isfinite(error) else math.inf)
+        def measured(probe: Probe) -> Probe:
+            found = _last_logits(model, probe.prompt + probe.answer[:-1], len(probe.answer))
+            return replace(probe, own_errors=tuple(_errors(found, probe.logits).tolist()))
+
+        return self if model.dtype == torch.float32 else Reference(list(map(measured, self.probes)))
 
 
 def make_reference(model: Any, positions: int, thorough: bool) -> Reference:
@@ -62,8 +68,8 @@ def make_reference(model: Any, positions: int, thorough: bool) -> Reference:
     lengths = [5, _GPU_PROMPT if thorough else _CPU_PROMPT]
     if 0 < window < positions and (thorough or window <= _MAX_CPU_WINDOW):
         lengths.append(window + min(window, _MAX_PAST_WINDOW))
-    answers = [_GPU_DECODE_STEPS if thorough else _CPU_DECODE_STEPS, 3, 3]
-    sizes = [(min(length, positions - 3), answer) for length, answer in zip(lengths, answers, strict=False)]
+    answers = [_GPU_DECODE_STEPS if thorough else DECODED, DECODED, DECODED]
+    sizes = [(min(length, positions - DECODED), answer) for length, answer in zip(lengths, answers, strict=False)]
     probes = [
         make_probe(model, length, min(answer, positions - length), at) for at, (length, answer) in enumerate(sizes)
     ]
@@ -105,11 +111,23 @@ def check_path(batcher: Batcher, cases: Listed[tuple[Probe, int]], tolerance: fl
         batcher.sampler = sampler
         for sequence in running:
             batcher.remove(sequence)
-    for errors in (torch.stack(each) for each in comparing.errors.values()):
-        if not (errors.median() <= tolerance and errors.max() <= _OUTLIER_MARGIN * tolerance):  # NaN fails too
+    _judge(
+        [(probes[sequence], torch.stack(rows).cpu().numpy()) for sequence, rows in comparing.errors.items()], tolerance
+    )
+
+
+def _judge(found: list[tuple[Probe, Any]], tolerance: float) -> None:
+    for _, errors in found:
+        if not (np.quantile(errors, 0.5, method="lower") <= tolerance and errors.max() <= _OUTLIER_MARGIN * tolerance):
             raise Mismatch(
                 f"its logits differ from the model's own by {errors.max():.2g}, and {tolerance:.2g} is allowed"
             )
+    pairs = (pair for probe, errors in found for pair in zip(errors, probe.own_errors, strict=False))
+    ratios = [error / (own + _FLOAT32_ERROR) for error, own in pairs]
+    if ratios and np.median(ratios) > _OVERALL_MARGIN:
+        raise Mismatch(
+            f"its logits differ from the model's own {np.median(ratios):.1f} times as much as rounding explains"
+        )
 
 
 class _ComparingSampler:

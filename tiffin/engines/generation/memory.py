@@ -25,7 +25,9 @@ def prefill_budget(source: ModelSource) -> int:
 
 
 def kv_width(config: Any) -> int:
-    """Counts the features of one token's keys in one layer."""
+    """Counts the features of one token's keys in the widest layer."""
+    if getattr(config, "is_heterogeneous", False):
+        return max(map(kv_width, config.per_layer_config))
     hidden, heads = getattr(config, "hidden_size", 1024), getattr(config, "num_attention_heads", 1) or 1
     kv_heads, size = getattr(config, "num_key_value_heads", None) or heads, getattr(config, "head_dim", None)
     return kv_heads * (size or hidden // heads) if isinstance(kv_heads, int) else hidden

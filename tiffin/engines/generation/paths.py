@@ -11,7 +11,7 @@ from tiffin.engines.architectures.spec import Spec, Unsupported
 from tiffin.engines.cuda import support as cuda
 from tiffin.engines.generation.batcher import Batcher, Sampler
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
-from tiffin.engines.generation.check import Reference, check_path, make_probe
+from tiffin.engines.generation.check import DECODED, Reference, check_path, make_probe
 from tiffin.engines.generation.general import GeneralBatcher
 from tiffin.engines.generation.memory import cache_blocks, prefill_budget
 from tiffin.engines.generation.paged import PagedBatcher, PagedNetwork
@@ -155,5 +155,5 @@ def _checked(
     """The check prefills each long prompt in chunks that end inside a block, beside a sequence that decodes."""
     most, chunk = source.max_batch_size, len(reference.probes[-1].prompt) // 2 | 1
     trial = PagedBatcher(network, sampler, StepScheduler(blocks, most, min(chunk, prefill_budget(source))), overlaps)
-    check_path(trial, [(probe, 3) for probe in reference.probes], tolerance, blocks * BLOCK_TOKENS)
+    check_path(trial, [(probe, DECODED) for probe in reference.probes], tolerance, blocks * BLOCK_TOKENS)
     return PagedBatcher(network, sampler, StepScheduler(blocks, most, prefill_budget(source)), overlaps)
