@@ -141,10 +141,10 @@ def test_tokens_are_drawn_by_their_probabilities():
 def test_penalties_follow_a_sequence_that_loses_its_place_to_others():
     logits, sampler = np.array([4, 3.1, 2.9, 0.3], np.float32), DeviceSampler(4, 2, CPU)
     sampling = Sampling(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={3: 2})
-    sequences = [Sequence([1], sampling=sampling) for _ in range(3)]
+    sequences = [Sequence([1, 4], sampling=sampling) for _ in range(3)]  # an image's token may have no logit
     for batch in [(0, 1), (1, 0), (2, 1), (0,), (2, 1), (0, 2)] * 2:
         for sequence, _, token, _ in sampled(logits, [sequences[at] for at in batch], sampler):
-            counts = np.bincount(np.array(sequence.tokens[1:], int), minlength=4)
+            counts = np.bincount(np.array(sequence.tokens[2:], int), minlength=4)
             assert token == (logits + np.array([0, 0, 0, 2]) - 0.5 * (counts > 0) - 0.25 * counts).argmax()
             sequence.tokens.append(token)
 

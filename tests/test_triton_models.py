@@ -18,7 +18,7 @@ from tests.support import Loaded, close_to
 from tests.test_language_models import GENERAL, HALF_WINDOWED, NATIVE, PAGED, prompts
 from tests.test_native_encoders import FAMILIES, INPUTS, saved
 from tiffin.engines.model import ModelSource
-from tiffin.errors import InternalError, StartupError, TooLarge
+from tiffin.errors import BadInput, InternalError, StartupError, TooLarge
 from tiffin.messages import Request
 
 triton = pytest.importorskip("triton")
@@ -214,6 +214,25 @@ def test_an_encoder_is_halved_where_that_is_safe(precision, tmp_path, as_on_a_ca
     model = on_triton(folder)
     assert model.info["precision"] == precision
     assert model.ask(INPUTS[:2]) == close_to(pipeline("text-classification", folder, device="cpu")(INPUTS[:2]), 1e-2)
+
+
+@pytest.mark.slow
+def test_torch_takes_over_from_a_halved_decoder_with_the_checkpoints_weights(tmp_path, as_on_a_card, monkeypatch):
+    no_compiler(monkeypatch)
+    model = Loaded(tiny_language_model(tmp_path, "LlamaForCausalLM", **ONE_LAYER), tiffin_engine="triton")
+    assert (model.info["engine"], model.handler.path.model.dtype) == ("torch", torch.float32)
+
+
+@pytest.mark.parametrize("engine", quick(["auto", "torch", "triton"], "triton"))
+def test_a_token_or_a_type_that_the_model_has_no_embedding_for_is_refused_alone(tmp_path, engine):
+    folder = saved(tmp_path / "model", "BertForSequenceClassification", type_vocab_size=1, **ONE_LAYER)
+    reference = pipeline("text-classification", folder, device="cpu")
+    reference.tokenizer.add_tokens(["tiffin"])
+    reference.tokenizer.save_pretrained(folder)
+    model = Loaded(folder, tiffin_engine=engine, tiffin_cache_dir=tmp_path / "cache")
+    assert model.info["engine"] == engine.replace("auto", "numba")
+    token, fine, pair = model.replies([Request(x, {}) for x in ("a tiffin", "tea", {"text": "a", "text_pair": "b"})])
+    assert (type(token.error), type(pair.error), fine.result) == (BadInput, BadInput, close_to(reference("tea")))
 
 
 def test_a_planted_fault_never_serves_an_encoder(tmp_path, monkeypatch, caplog):

@@ -8,7 +8,21 @@ from sentence_transformers import SentenceTransformer
 
 from benchmarks.servers import LOOPBACK, Server
 from tests.language import Reference, tiny_language_model, user
-from tests.support import MINILM, SMOL, TEXTS, call, call_all, close_to, get, serving
+from tests.support import (
+    MINILM,
+    SMOL,
+    TEXTS,
+    call,
+    call_all,
+    close_to,
+    eventually,
+    frozen,
+    get,
+    metric,
+    receive,
+    send,
+    serving,
+)
 from tests.test_openai import client_of
 
 pytest.importorskip("triton")
@@ -17,6 +31,23 @@ pytestmark = pytest.mark.slow
 CRASH = """
 import os, sys
 sys.addaudithook(lambda event, given: event == "import" and given[0].endswith("cuda.kernels.attention") and os.abort())
+"""
+FAULTY_ACCESS = """
+import sys
+
+def plant(event, given):
+    if event == "import" and given[0].endswith("cuda.decoder"):
+        from tiffin.engines.generation import paged
+        pack = paged.pack_step
+
+        def faulty(chunks):
+            if any(chunk.sequence.tokens[:3] == [7, 7, 7] for chunk in chunks):
+                raise RuntimeError("CUDA error: an illegal memory access was encountered")
+            return pack(chunks)
+
+        paged.pack_step = faulty
+
+sys.addaudithook(plant)
 """
 
 
@@ -48,3 +79,15 @@ def test_a_kernel_that_kills_the_runner_leaves_torch_serving(tmp_path):
         assert server.log.count(info["engine_reason"]) == 1
         answer = call(server, {"inputs": "fox", "parameters": {"max_new_tokens": 4, "return_full_text": False}})
     assert answer.json == [{"generated_text": Reference(folder).text("fox", 4)}]
+
+
+def test_a_request_that_breaks_the_device_fails_alone(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_ACCESS)
+    folder = tiny_language_model(tmp_path / "model", "LlamaForCausalLM", num_hidden_layers=1)
+    with serving(folder, TIFFIN_ENGINE="triton", PYTHONPATH=str(tmp_path)) as server:
+        with frozen(server):
+            bodies = [{"prompt": ids, "max_tokens": 3, "temperature": 0} for ids in ([30, 31], [7, 7, 7], [40])]
+            waiting = [send(server, body, "/v1/completions") for body in bodies]
+            eventually(lambda: metric(server, "inf_queue_size") == 3)
+        assert [receive(each).status for each in waiting] == [200, 500, 200]
+        assert get(server, "/info").json["engine"] == "triton"

@@ -36,6 +36,7 @@ def check_answers(workshop: Workshop, settings: dict[str, Any]) -> bool:
 def _decoder(workshop: Workshop, shape: Shape, settings: dict[str, Any]) -> bool:
     """Rounding may flip a near tie, and all that follows it. So the logprobs of our own tokens are compared."""
     dtype = getattr(torch, settings["tiffin_precision"])
+    release_device_memory()
     model, folder = workshop.build(shape, dtype)
     engine, count = Engine(str(folder), settings), 3 if workshop.tiny else 24
     greedy = {"max_new_tokens": count, "ignore_eos": True, "details": True}
@@ -56,6 +57,7 @@ def _decoder(workshop: Workshop, shape: Shape, settings: dict[str, Any]) -> bool
 
 
 def _encoder(workshop: Workshop, settings: dict[str, Any]) -> bool:
+    release_device_memory()
     model, folder = workshop.build(BERT, torch.float32)
     library, inputs = (
         sentence_model(folder, workshop.device),
@@ -87,5 +89,4 @@ def _report(
     agrees = chosen_well and own <= 2 * theirs + 1e-3 and engine.info["engine"] == wanted
     cells = (engine.info["engine"], f"{own:.1e}", f"{theirs:.1e}", "yes" if agrees else "NO")
     row(shape.name, settings["tiffin_precision"], *cells, engine.info["engine_reason"] or "")
-    release_device_memory()
     return agrees

@@ -67,6 +67,7 @@ class PaddedEncoder(TokenEncoder):
         for row, tokens in enumerate(batch):
             end = len(tokens.ids)
             ids[row, :end], mask[row, :end], types[row, :end] = tokens.ids, tokens.mask, tokens.types
+        layout.require_embedded(ids, types)
         inputs = {"input_ids": ids, "attention_mask": mask}
         return {**inputs, "token_type_ids": types} if layout.uses_types else inputs
 

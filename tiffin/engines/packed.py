@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tiffin.engines.architectures.spec import Head
 from tiffin.engines.encoder import Floats
-from tiffin.engines.tokenization.tokens import Tokens
+from tiffin.engines.tokenization.tokens import Layout, Tokens
 
 Int32s = NDArray[np.int32]
 
@@ -31,13 +31,14 @@ class PackedTokens(NamedTuple):
         return [own.copy() for own in output[: len(self.starts)]]
 
 
-def pack_tokens(batch: Sequence[Tokens], uses_types: bool) -> PackedTokens:
+def pack_tokens(batch: Sequence[Tokens], layout: Layout) -> PackedTokens:
     lengths = np.array([len(each.ids) for each in batch], np.int32)
     starts = lengths.cumsum(dtype=np.int32) - lengths
     ids = np.fromiter(chain.from_iterable(each.ids for each in batch), np.int32)
     types = np.zeros_like(ids)
-    if uses_types and any(any(each.types) for each in batch):
+    if layout.uses_types and any(any(each.types) for each in batch):
         types = np.fromiter(chain.from_iterable(each.types for each in batch), np.int32)
+    layout.require_embedded(ids, types)
     positions = np.arange(len(ids), dtype=np.int32) - starts.repeat(lengths)
     return PackedTokens(ids, types, positions, starts, lengths, list(map(_unpadded, batch)))
 

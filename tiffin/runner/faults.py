@@ -11,9 +11,6 @@ from tiffin.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
-# After these, every later CUDA call in the process fails too.
-_LOST_DEVICE = ("an illegal memory access", "device-side assert", "unspecified launch failure", "misaligned address")
-
 Focus = Callable[[Sequence[int]], AbstractContextManager[Any]]  # is told which requests are being worked on
 
 
@@ -22,8 +19,6 @@ def presentable(error: Exception) -> TiffinError:
     if isinstance(error, TiffinError):
         return error
     log_fault(logger, "A request failed in the model", error)
-    if any(words in str(error) for words in _LOST_DEVICE):
-        raise SystemExit("The GPU is lost to this process")  # the worker starts another, and finds the guilty request
     if is_out_of_memory(error):
         return TooLarge("the model has not enough memory for one of the inputs, even alone")
     return InternalError(f"the model failed with {type(error).__name__}")

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 from tiffin import logs
+from tiffin.engines.lost_device import exit_if_device_is_lost
 from tiffin.engines.model import ModelSource
 from tiffin.errors import load_failure
 from tiffin.messages import LENGTH, ForwardPass, Reply, Request
@@ -89,6 +90,9 @@ class _Focus:
         self._pulse.show(numbers)
         try:
             yield
+        except Exception as error:
+            exit_if_device_is_lost(error)
+            raise
         finally:
             self._numbers = outer
             self._pulse.show(outer)

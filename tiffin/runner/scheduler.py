@@ -117,11 +117,11 @@ class Scheduler:
     def step(self) -> None:
         """Runs the next forward pass or, if passes are launched, starts it and ends the one before."""
         previous, self._in_flight = self._in_flight, None
-        self._next_pass()
+        self._next_pass(previous.slots if previous else [])
         if previous:
             self._collect(previous)
 
-    def _next_pass(self) -> None:
+    def _next_pass(self, running: list[_Slot]) -> None:
         contested = bool(self._light and self._heavy)
         if not contested:
             self._light_lead = 0
@@ -132,7 +132,7 @@ class Scheduler:
             self._plan_round(lane)
         if lane.passes:
             slots = lane.passes.popleft()
-            if not self._launched(slots):
+            if not self._launched(slots, running):
                 self._compute(slots)
             tokens = sum(slot.item.size for slot in slots)
             if lane is self._background:
@@ -187,11 +187,12 @@ class Scheduler:
         for batch in plan_batches(sizes, keys, costs, self._max_items):
             lane.passes.append([slots[index] for index in batch])
 
-    def _launched(self, slots: list[_Slot]) -> bool:
+    def _launched(self, slots: list[_Slot], running: list[_Slot]) -> bool:
         """A pass that fails, here or on the device, is computed again in the plain way, which finds the cause."""
         slots = [slot for slot in slots if not slot.job.over]
         if self._launch and slots and not any(slot.job.suspect for slot in slots):
-            with suppress(Exception), self._focus(list({slot.job.id for slot in slots})):
+            # A fault of the pass that is still running may show only now.
+            with suppress(Exception), self._focus(list({slot.job.id for slot in (*running, *slots)})):
                 started = time.perf_counter()
                 self._in_flight = _Launched(slots, self._launch([slot.item for slot in slots]), started)
         return self._in_flight is not None

@@ -17,7 +17,7 @@ from tiffin.engines.encoder import Floats, TokenEncoder
 from tiffin.engines.exports.texts import read_text_side
 from tiffin.engines.model import ModelSource
 from tiffin.engines.packed import pack_tokens
-from tiffin.engines.tokenization.tokens import Tokens
+from tiffin.engines.tokenization.tokens import Layout, Tokens
 
 SPEC_FILE = "spec.json"
 STORED_SPEC = TypeAdapter(Spec)
@@ -56,14 +56,14 @@ class _Files(Mapping[str, Array]):
 
 
 class _ExportedNetwork:
-    def __init__(self, folder: Path, threads: int, quantized: bool, uses_types: bool) -> None:
+    def __init__(self, folder: Path, threads: int, quantized: bool, layout: Layout) -> None:
         spec, tensors = STORED_SPEC.validate_json((folder / SPEC_FILE).read_bytes()), _Files(folder)
-        self._head, self._uses_types = spec.head, uses_types
+        self._head, self._layout = spec.head, layout
         self._embedder = TokenEmbedder(spec.embeddings, tensors)
         self._pass = BidirectionalPass(Stack(spec, tensors, threads, quantized, spec.head.pooling == "first"))
 
     def run(self, batch: Sequence[Tokens]) -> list[Floats]:
-        head, stack, packed = self._head, self._pass.stack, pack_tokens(batch, self._uses_types)
+        head, stack, packed = self._head, self._pass.stack, pack_tokens(batch, self._layout)
         x = stack.rows(len(packed.ids))
         x[:, : stack.spec.hidden] = self._embedder.embed(packed.ids, packed.positions, packed.lengths, packed.types)
         x = self._pass.run(x, Sequences(packed.lengths.tolist(), packed.seen))
@@ -77,5 +77,5 @@ class _ExportedNetwork:
 
 def open_native(folder: Path, source: ModelSource) -> NativeEncoder:
     facts, tokenizer = read_text_side(folder, source)
-    network = _ExportedNetwork(folder, source.threads, source.quantized, tokenizer.layout.uses_types)
+    network = _ExportedNetwork(folder, source.threads, source.quantized, tokenizer.layout)
     return NativeEncoder(facts, "numba", tokenizer, network)

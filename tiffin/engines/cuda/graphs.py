@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from tiffin.engines.lost_device import abandon_device
+
 Pass = Callable[[], torch.Tensor]
 
 
@@ -27,8 +29,11 @@ class Graphs:
     def _captured(self, run: Pass) -> Pass:
         run()  # Triton's compiler and cuBLAS's first call cannot be captured
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            output = run()
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+                output = run()
+        except Exception as error:  # torch may leave its stream and its allocator in the middle of the capture
+            abandon_device(error)
 
         def replay() -> torch.Tensor:
             graph.replay()

@@ -42,7 +42,8 @@ def open_triton(source: ModelSource, recipe: Recipe) -> TritonEncoder:
     model, facts = reference.network.model, reference.facts
     require_supported(spec := describe_loaded(model, recipe))
     longest = facts.max_tokens if source.device != "cpu" else min(facts.max_tokens, _MAX_INTERPRETED_TOKENS)
-    texts: list[Text] = [*probes.TEXTS[:2], probes.TEXTS[3], probes.PAIRS[0], probes.longest_text(longest)]
+    pairs = probes.PAIRS[:1] if reference.tokenizer.layout.takes_pairs else ()
+    texts: list[Text] = [*probes.TEXTS[:2], probes.TEXTS[3], *pairs, probes.longest_text(longest)]
     options = TokenOptions(max_length=longest)
     wanted = run_apart(reference, texts, options)
     model.to("cpu")  # so that the card never holds the weights twice

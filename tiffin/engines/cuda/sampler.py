@@ -94,7 +94,8 @@ class DeviceSampler:
             if counted != len(sequence.tokens):
                 tokens = np.array(sequence.tokens)
                 counts = 2 * np.bincount(tokens[sequence.prompt_length :], minlength=self._histories.shape[1])
-                counts[tokens[: sequence.prompt_length]] |= 1
+                prompt = tokens[: sequence.prompt_length]
+                counts[prompt[prompt < len(counts)]] |= 1  # an image's token may have no logit
                 upload(counts.astype(np.int32), self._histories[row])
         finally:
             self._counted[sequence.number] = row, len(sequence.tokens) + 1

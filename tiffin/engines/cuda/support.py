@@ -5,6 +5,7 @@ import os
 from importlib.metadata import PackageNotFoundError, version
 
 from tiffin.engines.architectures.spec import Spec, Unsupported
+from tiffin.engines.lost_device import abandon_device
 from tiffin.engines.machine_code import machine_code_folder
 from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError, one_line
@@ -77,19 +78,14 @@ def give_way(source: ModelSource, error: Exception) -> str:
     logger.debug("The Triton engine failed", exc_info=error)
     reason = str(error) if isinstance(error, Unsupported) else f"the Triton engine failed: {one_line(error, 300)}"
     if source.device.startswith("cuda") and not isinstance(error, Unsupported):
-        _exit_if_device_is_lost()
+        import torch
+
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as second:  # the worker then starts a process that does not try Triton
+            abandon_device(second)
     logger.warning("Serving with torch: %s", reason)
     return reason
-
-
-def _exit_if_device_is_lost() -> None:
-    """After a faulty access, no CUDA call works in this process again. The worker starts another, without Triton."""
-    import torch
-
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError as error:
-        raise SystemExit(f"The Triton engine has broken this process's GPU: {one_line(error, 200)}") from None
 
 
 def _release(library: str) -> tuple[int, ...]:

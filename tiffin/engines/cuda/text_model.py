@@ -34,7 +34,7 @@ class TritonEncoder(TokenEncoder):
             yield Encoded(tokens, len(tokens.ids), None, tokens.truncated)
 
     def launch(self, batch: Sequence[Tokens]) -> Callable[[], list[Floats]]:
-        return self.network.launch(pack_tokens(batch, self.tokenizer.layout.uses_types))
+        return self.network.launch(pack_tokens(batch, self.tokenizer.layout))
 
     def run(self, batch: Sequence[Tokens]) -> list[Floats]:
         return self.launch(batch)()
@@ -48,7 +48,8 @@ class CudaTextNetwork:
         self._tile = self._heads.tile_queries(weights.dtype, decodes=False)
         most = self.graph_tokens[-1]
         self._inputs = torch.zeros(6 * most + SPAN_WORDS * self._spans(most), dtype=torch.int32, device=weights.device)
-        self._graphs, lone = Graphs(weights.device), pack_tokens([Tokens([0], [0], [1])], uses_types=False)
+        self._graphs, zero = Graphs(weights.device), np.zeros(1, np.int32)
+        lone = PackedTokens(zero, zero, zero, zero, zero + 1, [(0, 1)])
         for tokens in reversed(self.graph_tokens):
             self._graphs.capture(tokens, partial(self._run, self._upload(lone, tokens)))
 

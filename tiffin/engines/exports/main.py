@@ -79,8 +79,8 @@ def _write_encoder(encoder: Encoder, recipe: Recipe, kind: Kind, source: ModelSo
     return "native"
 
 
-def _checker(reference: Encoder, kind: Kind) -> Callable[[Encoder], None]:
-    texts: list[Text] = [*probes.TEXTS, *probes.PAIRS]
+def _checker(reference: TorchEncoder, kind: Kind) -> Callable[[Encoder], None]:
+    texts: list[Text] = [*probes.TEXTS, *(probes.PAIRS if reference.tokenizer.layout.takes_pairs else ())]
     texts += [texts[0], probes.longest_text(reference.facts.max_tokens)]
     wanted = run_apart(reference, texts)
 

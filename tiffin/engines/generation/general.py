@@ -10,6 +10,7 @@ from typing import Any
 
 from tiffin.engines.generation.batcher import LogitsRow, Occupancy, Sample, Sampler, Sequence, Stepped
 from tiffin.engines.generation.cohort import PER_TOKEN, Cohort, state_holders
+from tiffin.engines.lost_device import exit_if_device_is_lost
 
 _MAX_START_TOKENS = 8192  # for a cohort of several: their prompts are prefilled in one pass
 _ROOM_TO_GROW = 32
@@ -72,6 +73,7 @@ class GeneralBatcher:
             rows = [LogitsRow(each, len(each.tokens)) if each else None for each in cohort.rows]
             return scored + self.sampler.sample(cohort.advance(self._context), rows)()
         except Exception as error:
+            exit_if_device_is_lost(error)
             self._dissolve(cohort)
             self._suspects.update(members)
             return [Sample(members[0], 0, error)] if len(cohort.rows) == 1 else []

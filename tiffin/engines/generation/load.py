@@ -40,31 +40,32 @@ def load_causal_model(source: ModelSource) -> GenerationPath:
             return paths.native_path(source, model, spec, _reference(source, model))
         except Exception as error:
             reason, model = _reason("the native step", error), None
-    return _paged_or_general(source, load_model(source, _CLASSES), reason)
+    return _paged_or_general(source, reason)
 
 
-def _paged_or_general(source: ModelSource, model: Any, reason: str | None) -> GenerationPath:
+def _paged_or_general(source: ModelSource, reason: str | None) -> GenerationPath:
+    model = load_model(source, _CLASSES)
     try:
         require_pageable(model)
         reference = _reference(source, model).in_precision_of(model)
-        if source.may_halve and wants_triton(source) and model.dtype.itemsize == 4:
-            for parameter in model.parameters():  # buffers, such as the rotary frequencies, stay exact
-                parameter.data = parameter.data.half()
-            if (halved := reference.in_precision_of(model)).own_error <= _SAFE_HALF_ERROR:
-                reference = halved
-            else:
-                logger.info("Serving in float32, because float16 moves the model's logits by %.2g", halved.own_error)
-                model = None
-                release_device_memory()
-                model = load_model(source, _CLASSES)
     except Exception as error:
-        return paths.general_path(source, model, _reason("paged attention", error))
+        reason, reference = _reason("paged attention", error), None
+    if not reference:
+        return paths.general_path(source, model, str(reason))
     if wants_triton(source):
+        halves = False
         try:
             prepare_triton(source)
+            if halves := source.may_halve and model.dtype.itemsize == 4:
+                _halve(model)
+                if (halved := reference.in_precision_of(model)).own_error <= _SAFE_HALF_ERROR:
+                    return paths.triton_path(source, model, halved)
+                logger.info("Serving in float32, because float16 moves the model's logits by %.2g", halved.own_error)
+                model, halves = _reloaded(source, model), False
             return paths.triton_path(source, model, reference)
         except Exception as error:
             reason = give_way(source, error)
+        model = _reloaded(source, model) if halves else model
     # Each cache is sized by the memory that is free, so a failed path's must go first.
     release_device_memory()
     try:
@@ -75,6 +76,18 @@ def _paged_or_general(source: ModelSource, model: Any, reason: str | None) -> Ge
     if wants_triton(source):
         return paths.general_path(source, model, f"{reason}, and {second}", tries_triton=False)
     return paths.general_path(source, model, second)
+
+
+def _halve(model: Any) -> None:
+    for parameter in model.parameters():  # buffers, such as the rotary frequencies, stay exact
+        parameter.data = parameter.data.half()
+
+
+def _reloaded(source: ModelSource, halved: Any) -> Any:
+    """The halved weights leave the device first."""
+    halved.to("meta")
+    release_device_memory()
+    return load_model(source, _CLASSES)
 
 
 def _reference(source: ModelSource, model: Any) -> Reference:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tiffin.engines.generation.batcher import LogitsRow, Occupancy, Sample, Sampler, Sequence, Stepped
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.scheduler import Chunk, StepScheduler
+from tiffin.engines.lost_device import exit_if_device_is_lost
 from tiffin.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
@@ -71,6 +72,7 @@ class PagedBatcher:
         try:
             result, draws = self._start(chunks)
         except Exception as error:
+            exit_if_device_is_lost(error)
             chunks = [chunk for chunk in chunks if self._scheduler.runs(chunk.sequence)]
             if not (smaller := _halves(chunks, error)):
                 return [Sample(chunk.sequence, chunk.end, error) for chunk in chunks]
@@ -100,7 +102,8 @@ class PagedBatcher:
         try:
             if chunks := self._scheduler.plan():
                 self._ahead = chunks, self._network.forward(pack_step(chunks))
-        except Exception:  # the next call tries again with nothing in flight, and finds the cause
+        except Exception as error:  # the next call tries again with nothing in flight, and finds the cause
+            exit_if_device_is_lost(error)
             logger.debug("A step could not start ahead", exc_info=True)
         for sequence in draws:
             sequence.in_flight = 0

@@ -44,7 +44,8 @@ class HostSampler:
 
     def _draw(self, logits: Floats, sequence: Sequence) -> int:
         if sequence not in self._samplers:
-            self._samplers[sequence] = SequenceSampler(sequence.sampling, sequence.tokens, list(sequence.seed))
+            prompt = [token for token in sequence.tokens if token < len(logits)]  # an image's token may have no logit
+            self._samplers[sequence] = SequenceSampler(sequence.sampling, prompt, list(sequence.seed))
         if sequence.allowed is None:
             return self._samplers[sequence].pick(logits, list(sequence.banned) or None)
         banned = np.unpackbits(sequence.allowed, count=len(logits), bitorder="little") == 0

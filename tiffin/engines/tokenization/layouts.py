@@ -43,6 +43,8 @@ def read_layout(model: Any, tokenizer: Any, limit: int, strips: bool = False) ->
         truncation_side=tokenizer.truncation_side,
         padding_side=tokenizer.padding_side,
         strips=strips,
+        embedded_tokens=getattr(model.config, "vocab_size", None) or 0,
+        embedded_types=getattr(model.config, "type_vocab_size", None) or 0,
     )
 
 

@@ -41,6 +41,23 @@ class Layout:
     truncation_side: Side = "right"
     padding_side: Side = "right"
     strips: bool = False
+    # These are the rows of the model's own tables, which a tokenizer may outgrow. 0 is unknown.
+    embedded_tokens: int = 0
+    embedded_types: int = 0
+
+    @property
+    def takes_pairs(self) -> bool:
+        return not self.uses_types or not 0 < self.embedded_types <= max(kind for _, kind in self.pair)
+
+    def require_embedded(self, ids: Any, types: Any) -> None:
+        """Takes a batch's arrays. On a GPU, an index past a table would end the process."""
+        highest = ids.max()
+        if 0 < self.embedded_tokens <= highest:
+            raise BadInput(
+                f"an input has token {highest}, which the tokenizer knows and the model has no embedding for"
+            )
+        if self.uses_types and 0 < self.embedded_types <= types.max():
+            raise BadInput("this model has no token type for the second text of a pair")
 
 
 @dataclass(frozen=True)
