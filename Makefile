@@ -10,7 +10,8 @@ NAMED_MODEL = $$HF_MODEL_ID$$HF_MODEL_DIR$$TIFFIN_MODELS$$AIP_STORAGE_URI$$AZURE
 .PHONY: serve test test-all test-neuron lint docs bench gpu-check bento
 
 serve: $(VENV)/runnable
-	@[ -n "$(NAMED_MODEL)" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); exec $(BIN)/bentoml serve $(ARGS)
+	@[ -n "$(NAMED_MODEL)" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); \
+	[ -w "$$HOME" ] || export BENTOML_HOME=$${BENTOML_HOME:-$$(mktemp -d)}; exec $(BIN)/bentoml serve $(ARGS)
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest $(ARGS)

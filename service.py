@@ -17,6 +17,7 @@ from tiffin.front.gateway import Gateway
 from tiffin.front.siblings import Siblings
 from tiffin.host.pool import Pool
 from tiffin.jobs.batches import Batches
+from tiffin.jobs.identity import Identities
 from tiffin.jobs.routes import ROUTES
 from tiffin.jobs.store import Store
 from tiffin.messages import Parcel
@@ -32,20 +33,22 @@ app = build_app(settings, ROUTES)
 @bentoml.service(
     service_class=glue.TunedService,
     workers=settings.workers,
+    http={"host": settings.listen_host},
     traffic={"timeout": GATEWAY_TIMEOUT_SECONDS},
     logging={"access": {"enabled": False}},
 )
 class Model:
-    """Holds the model, in a child process of each worker. Requests and replies are pickled: keep it private."""
+    """Holds the model, in a child process of each worker."""
 
     @bentoml.on_deployment
     def prepare_supervisor() -> None:
-        supervisor.prepare()
+        supervisor.prepare(glue.wanted_address(settings))
 
     def __init__(self) -> None:
         own = read_settings()
         give_up = partial(supervisor.end_server, own)
         self.pool = Pool(own, glue.worker_number(), metrics.RunnerMetrics().record, give_up)
+        self.identities = Identities(own)
         self.beat = asyncio.create_task(watchdog.keep_beating(own))
         shutdown.outlast_front(own)
 
@@ -79,6 +82,11 @@ class Model:
         return await self.pool.describe(model, task)
 
     @bentoml.api
+    async def identity(self, model: str) -> dict[str, Any]:
+        """What tells this model from any other, for a stored batch."""
+        return await self.identities.of(model, await self.pool.describe(model))
+
+    @bentoml.api
     async def totals(self) -> dict[str, float]:
         return metrics.totals()
 
@@ -93,7 +101,7 @@ class Model:
 @bentoml.service(
     service_class=glue.TunedService,
     workers=front_workers(settings),
-    http={"port": settings.listen_port},
+    http={"host": settings.listen_host, "port": settings.listen_port},
     traffic={"timeout": GATEWAY_TIMEOUT_SECONDS},
     logging={"access": {"enabled": False}},  # ours has request ids
     runner_probe={"enabled": False},  # __is_ready__ answers from the gateway's cached status
@@ -106,7 +114,7 @@ class Front:
 
     @bentoml.on_deployment
     def prepare_supervisor() -> None:
-        supervisor.prepare()
+        supervisor.prepare(glue.wanted_address(settings))
 
     @bentoml.on_startup
     async def connect(self) -> None:
@@ -116,7 +124,7 @@ class Front:
         leads = siblings.worker == 0  # it alone announces the server and works through the stored batches
         own_url = Front.url if leads else None  # type: ignore[attr-defined]
         self.gateway = app.state.gateway = Gateway(model, settings, own_url, siblings)
-        self.batches = app.state.batches = Batches(app, Store(settings.data_dir), leads)
+        self.batches = app.state.batches = Batches(app, Store(settings.data_dir, settings.api_key), leads)
         self.beat = asyncio.create_task(watchdog.keep_beating(settings))
         shutdown.drain_first(settings, self.gateway.admission.drain)
         gc.freeze()  # or each full collection holds every caller while it walks the libraries' objects

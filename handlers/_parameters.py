@@ -64,6 +64,12 @@ class TextParameters(Parameters):
     truncation_direction: Side | None = None
     max_length: int | None = Field(None, ge=1)
 
+    def cutting_only_if(self, allowed: bool) -> Self:
+        """Leaves the parameters as they are if the caller has said anything about cutting."""
+        has_said = self.truncation is not None or self.truncation_direction
+        is_limited = self.max_length and not getattr(self, "padding", False)
+        return self if allowed or has_said or is_limited else self.model_copy(update={"truncation": False})
+
     def token_options(self, **more: Any) -> TokenOptions:
         truncation = self.truncation
         if isinstance(truncation, bool):

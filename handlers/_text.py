@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 import numpy as np
 
 from tiffin.engines.choice import open_encoder
-from tiffin.engines.encoder import Floats
+from tiffin.engines.encoder import Floats, TokenEncoder
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.engines.tokenization.parts import load_part
 from tiffin.engines.tokenization.tokens import Text, TokenOptions
@@ -72,11 +72,15 @@ class EncoderHandler(Handler[State]):
 
     def tokenize(self, text: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
         asked = _TokenizeParameters.parse(parameters)
-        tokenizer = self.library_tokenizer
-        if not tokenizer.is_fast:
-            return super().tokenize(text, parameters)
         text = asked.prompted_options(self.facts).prompt + text
-        encoded = tokenizer(text, add_special_tokens=asked.add_special_tokens, verbose=False).encodings[0]
+        if isinstance(self.encoder, TokenEncoder) and (rust := self.encoder.tokenizer.rust):  # it needs no torch
+            encoded = rust.encoding(text, asked.add_special_tokens)
+        elif self.library_tokenizer.is_fast:
+            encoded = self.library_tokenizer(
+                text, add_special_tokens=asked.add_special_tokens, verbose=False
+            ).encodings[0]
+        else:
+            return super().tokenize(text, parameters)
         # TEI counts bytes.
         places = np.cumsum([0, *(len(character.encode()) for character in text)]).tolist()
         return [

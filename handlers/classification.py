@@ -51,7 +51,8 @@ class TextClassification(EncoderHandler[Asked]):
         else:
             texts = [_text(inputs, "inputs", parameters)]
         # Padding that a caller asks for cannot change a score, so it is not computed.
-        return self.items(texts, parameters.token_options()), Asked(parameters, type(inputs), request.compat)
+        options = parameters.cutting_only_if(self.source.settings.tiffin_auto_truncate).token_options()
+        return self.items(texts, options), Asked(parameters, type(inputs), request.compat)
 
     def finish(self, state: Asked, outputs: list[Floats]) -> Any:
         parameters = state.parameters

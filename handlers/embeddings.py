@@ -1,5 +1,6 @@
 """sentence-embeddings and sentence-similarity, which one loaded model answers alike."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -17,6 +18,8 @@ from tiffin.runner.handler import Item
 from ._inputs import client_extras, is_pair, spread, string, strings, unlisted, wrong_shape
 from ._parameters import PromptParameters
 from ._text import EncoderHandler
+
+_FILE_URI = re.compile(r"data:[\w.+-]+/[\w.+-]+(;[\w.=-]+)*;base64,[A-Za-z0-9+/=\s]+")
 
 
 class VectorParameters(PromptParameters):
@@ -67,10 +70,15 @@ class SentenceEmbeddings(EncoderHandler[Asked]):
             first = request.inputs[0] if isinstance(request.inputs, list) and request.inputs else request.inputs
             compares = isinstance(first, dict) and "source_sentence" in first
         texts, asked = _read_comparisons(request) if compares else _read_texts(request)
+        if any(isinstance(text, str) and _FILE_URI.fullmatch(text) for text in texts):
+            raise BadInput("an input is a file in a data: URI, and only text can be embedded")
         wanted, full = asked.parameters.truncate_dim, self.facts.dimensions
         if wanted and full and wanted > full:
             raise BadInput(f"{wanted} dimensions were asked for, but this model has {full}")
-        return self.items(texts, asked.parameters.prompted_options(self.facts)), asked._replace(bare=request.compat)
+        parameters = asked.parameters.cutting_only_if(
+            request.cuts_long_input or self.source.settings.tiffin_auto_truncate
+        )
+        return self.items(texts, parameters.prompted_options(self.facts)), asked._replace(bare=request.compat)
 
     def finish(self, state: Asked, outputs: list[Floats]) -> Any:
         parameters = state.parameters

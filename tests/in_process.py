@@ -1,6 +1,5 @@
 """The real front over a model in this process, which starts in a moment where a whole server takes seconds."""
 
-import pickle
 import socket
 import threading
 from contextlib import asynccontextmanager, contextmanager
@@ -8,6 +7,7 @@ from types import SimpleNamespace
 
 import uvicorn
 
+from tiffin.formats.packing import pack, unpack
 from tiffin.front.app import build_app
 from tiffin.front.gateway import Gateway
 from tiffin.messages import LENGTH
@@ -32,10 +32,10 @@ class _ModelService:
                 "state": "ready",
                 "loaded": self._model.info,
             }
-        return list(map(pickle.dumps, self._model.replies([pickle.loads(each[2]) for each in requests])))
+        return list(map(pack, self._model.replies([unpack(each[2]) for each in requests])))
 
     async def stream(self, request):
-        for reply in map(pickle.dumps, self._model.all_replies([pickle.loads(request[2])])[0]):
+        for reply in map(pack, self._model.all_replies([unpack(request[2])])[0]):
             framed = LENGTH.pack(len(reply)) + reply
             yield framed[:5]  # as a network may cut it
             yield framed[5:]

@@ -1,6 +1,5 @@
 import http.client
 import json
-import pickle
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import pytest
 
 from benchmarks.servers import Server
 from tiffin.errors import BadInput
+from tiffin.formats.packing import pack, unpack
 from tiffin.messages import Blob, Request
 from tiffin.runner.load import load_handler
 from tiffin.runner.work import Work
@@ -174,7 +174,7 @@ class Loaded:
         replies, self.passes = defaultdict(list), []
 
         def on_reply(number, reply):
-            replies[number].append(pickle.loads(pickle.dumps(reply)))
+            replies[number].append(unpack(pack(reply)))
 
         size = self.info["max_batch_size"]
         return Work(self.handler, self.info["task"], size, on_reply, self.passes.append), replies

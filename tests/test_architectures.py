@@ -50,7 +50,7 @@ def test_robertas_reserved_positions_are_left_out_of_the_limit(tmp_path):
     model = Loaded(tiny_models.save(tmp_path, "RobertaForSequenceClassification"), tiffin_engine="torch")
     reference = pipeline("text-classification", str(tmp_path), device="cpu")
     wanted = reference("a b " * 200, truncation=True, max_length=tiny_models.POSITIONS - 2)
-    assert model.ask("a b " * 200) == close_to(wanted)
+    assert model.ask("a b " * 200, truncation=True) == close_to(wanted)
 
 
 @pytest.mark.slow

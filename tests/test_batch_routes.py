@@ -198,6 +198,7 @@ def test_a_batch_whose_journal_is_broken_holds_up_no_other(tmp_path):
         broken, sound = stored_batch(store), stored_batch(store)
         store.path(broken).mkdir()
         (store.path(broken) / "job.sqlite").write_bytes(b"not a database" * 100)
+        model._pool.identity = lambda model: asyncio.sleep(0, {"digest": "same"})
         batches = Batches(model._app, store)
         while store.get("batch", sound)["status"] != "completed":
             await asyncio.sleep(0.05)
@@ -218,7 +219,7 @@ def stored_batch(store):
         "expires_at": storing.now() + 3600,
         "request_counts": {"total": 1, "completed": 0, "failed": 0},
     }
-    store.add_batch(batch, {"output_seconds": 3600})
+    store.add_batch(batch, {"output_seconds": 3600, "models": {"model": "same"}})
     return batch["id"]
 
 

@@ -75,6 +75,19 @@ def test_a_lone_call_is_released_at_once_whatever_was_learned():
     assert asyncio.run(ticks_until_answered()) == [(0, 1, b"")]
 
 
+def test_the_dispatcher_outlives_a_fault_in_its_loop(caplog):
+    async def run():
+        dispatcher = PromptDispatcher(CorkDispatcher(1000, 8, fallback=None), Settings())
+        call = dispatcher(lambda batches: asyncio.sleep(0, batches))
+        dispatcher._get_inputs = lambda: 1 / 0
+        with pytest.raises(ZeroDivisionError):
+            await call([1])
+        del dispatcher._get_inputs
+        return await call([2])
+
+    assert asyncio.run(asyncio.wait_for(run(), 20)) == [2] and "The dispatcher failed" in caplog.text
+
+
 def test_a_merged_calls_replies_leave_room_for_other_work():
     class Echo:
         async def call(self, api, requests=(), numbers=()):

@@ -41,15 +41,16 @@ def test_fewer_dimensions_keep_unit_length(client, reference):
 
 def test_token_ids(client, reference):
     ids = reference.tokenizer(TEXTS, add_special_tokens=False)["input_ids"]
-    assert vectors(client, ids) == close_to(reference.encode(TEXTS))
-    assert vectors(client, ids[0]) == close_to(reference.encode(TEXTS[:1]))
+    own = {"model_token_ids": True}
+    assert vectors(client, ids, extra_body=own) == close_to(reference.encode(TEXTS))
+    assert vectors(client, ids[0], extra_body=own) == close_to(reference.encode(TEXTS[:1]))
 
 
 @pytest.mark.parametrize(
     ("given", "options", "cause"),
     [
         ([[9906, 100257]], {}, "check_embedding_ctx_length=False"),
-        ([-1], {}, "vocabulary"),
+        ([-1], {"extra_body": {"model_token_ids": True}}, "vocabulary"),
         ([], {}, "non-empty"),
         ([1.5], {}, "token ids"),
         ("a", {"dimensions": 1536}, "has 384"),

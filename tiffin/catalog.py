@@ -10,8 +10,8 @@ _FILE_ENDINGS = (".yaml", ".yml", ".json")
 _PER_MODEL = {
     *(name for name in Settings.model_fields if name.startswith("hf_") and name != "hf_home"),
     "ignore_custom_handler", "default_top_k", "default_aggregation_strategy", "default_num_inference_steps",
-    "default_guidance_scale", "discard_left", "omp_num_threads", "tiffin_engine", "tiffin_max_batch_size",
-    "tiffin_kv_cache_mb", "tiffin_precision",
+    "default_guidance_scale", "discard_left", "omp_num_threads", "tiffin_auto_truncate", "tiffin_engine",
+    "tiffin_max_batch_size", "tiffin_kv_cache_mb", "tiffin_precision",
 }  # fmt: skip
 
 

@@ -29,6 +29,10 @@ class NotFound(BadInput):
     """The caller named something that is not here."""
 
 
+class Forbidden(BadInput):
+    """The server does not offer this to such a caller."""
+
+
 class Unavailable(TiffinError):
     """The same request may succeed later."""
 

@@ -5,17 +5,18 @@ import functools
 import importlib
 import logging
 import os
-import pickle
 import re
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
 import bentoml
+import click
+import uvicorn.config
 from _bentoml_impl.server.app import ServiceAppFactory
 from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml._internal.marshal.dispatcher import CorkDispatcher
@@ -30,8 +31,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tiffin import logs
 from tiffin.disconnects import CancelOnDisconnect
+from tiffin.formats.packing import MEDIA_TYPE, pack, unpack
 from tiffin.front import middleware
-from tiffin.messages import CALLS_PER_WORKER, PICKLE_TYPE, Parcel
+from tiffin.front.connections import GuardedProtocol
+from tiffin.messages import CALLS_PER_WORKER, Parcel
 from tiffin.settings import Settings, read_settings
 
 logger = logging.getLogger(__name__)
@@ -59,15 +62,24 @@ class PromptDispatcher(CorkDispatcher):
 
     async def controller(self) -> None:
         while True:
-            async with self._wake_event:
-                await self._wake_event.wait_for(self._queue.__len__)
-                if self._max_wait:
-                    await self._wait_to_fill()
-            # Calls whose callers have left.
-            self._queue: deque[Any] = deque(job for job in self._queue if not job.future.done())
-            if self._queue:
-                self._sema.acquire()
-                await self.outbound_call(tuple(self._get_inputs()))
+            waiting: list[Any] = []
+            try:
+                async with self._wake_event:
+                    await self._wake_event.wait_for(self._queue.__len__)
+                    if self._max_wait:
+                        await self._wait_to_fill()
+                # The callers of some have left.
+                waiting = [job for job in self._queue if not job.future.done()]
+                self._queue: deque[Any] = deque(waiting)
+                if waiting:
+                    self._sema.acquire()
+                    await self.outbound_call(tuple(self._get_inputs()))
+            except Exception as error:  # nothing else would ever answer a light request
+                logger.exception("The dispatcher failed, and goes on")
+                for job in (*waiting, *self._queue):
+                    if not job.future.done():
+                        job.future.set_exception(error)
+                self._queue.clear()
 
     async def _wait_to_fill(self) -> None:
         def full() -> bool:
@@ -83,7 +95,7 @@ def _stay_cancelled() -> NoReturn:
 
 
 class BatchShortcut:
-    """Hands the front's calls straight to their dispatcher, or their method.
+    """Reads the front's calls in our own format, and hands them straight to their dispatcher or their method.
 
     It skips routing and four passes of pydantic over bytes that the front has just made, and keeps no copy of them.
     """
@@ -111,13 +123,21 @@ class BatchShortcut:
         return factory.dispatchers["predict"](merged)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        kinds = [value.lower() for name, value in scope.get("headers", ()) if name == b"content-type"]
+        if any(b"pickle" in kind for kind in kinds):  # BentoML would load it, and so run the sender's code
+            return await Response(status_code=415)(scope, receive, send)
         api = scope.get("path", "").removeprefix("/")
-        if api not in ("predict", "predict_heavy") or (b"content-type", PICKLE_TYPE.encode()) not in scope["headers"]:
+        if api not in self._factory.service.apis or MEDIA_TYPE.encode() not in kinds:
             return await self._app(scope, receive, send)
-        arguments = pickle.loads(await Request(scope, receive).body())
+        try:
+            arguments = unpack(await Request(scope, receive).body())
+        except ValueError:
+            return await Response(status_code=400)(scope, receive, send)
+        if api == "stream":
+            return await _send_stream(self._factory._service_instance.stream.local(**arguments), send)
         if api not in self._factory.dispatchers:
             results = await getattr(self._factory._service_instance, api).local(**arguments)
-            return await Response(pickle.dumps(results), media_type=PICKLE_TYPE)(scope, receive, send)
+            return await Response(pack(results), media_type=MEDIA_TYPE)(scope, receive, send)
         self._calls += 1
         # A connection stays with the worker that accepted it, so one with more than its share gives some back.
         headers = {"Connection": "close"} if self._has_siblings and self._calls > CALLS_PER_WORKER else None
@@ -125,7 +145,15 @@ class BatchShortcut:
             results = await self._dispatch(arguments["requests"])
         finally:
             self._calls -= 1
-        return await Response(pickle.dumps(results), headers=headers, media_type=PICKLE_TYPE)(scope, receive, send)
+        return await Response(pack(results), headers=headers, media_type=MEDIA_TYPE)(scope, receive, send)
+
+
+async def _send_stream(pieces: AsyncGenerator[bytes, None], send: Send) -> None:
+    async with aclosing(pieces):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", MEDIA_TYPE.encode())]})
+        async for piece in pieces:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+    await send({"type": "http.response.body"})
 
 
 class _QuickMetrics(RunnerTrafficMetricsMiddleware):
@@ -162,6 +190,9 @@ class TunedService(bentoml.Service):
         if settings.tiffin_run_dir:
             # BentoML's folder is shared by all of a user's servers, and each wipes it when it starts.
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(settings.tiffin_run_dir / "metrics")
+            GuardedProtocol.max_unread_bytes = settings.tiffin_max_queue_mb * 2**20
+            # BentoML's worker makes its uvicorn server after this call, and has no option for the protocol.
+            uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{GuardedProtocol.__module__}:{GuardedProtocol.__name__}"
 
         self.inject_config()
         _set_up_tracing(settings)
@@ -174,7 +205,7 @@ class TunedService(bentoml.Service):
         for mounted, *_ in self.mount_apps:  # or they would never see an unknown route
             app.exception_handlers.update(mounted.exception_handlers)
         app.user_middleware = self._middleware(app.user_middleware, settings, is_main)
-        if not is_main:  # a public service must never read a pickle
+        if not self.mount_apps:  # the model service, even where it is served alone
             app.user_middleware.append(Middleware(BatchShortcut, factory, settings.workers))
         return app
 
@@ -229,6 +260,14 @@ def _set_up_tracing(settings: Settings) -> None:
     tracing.otlp.set({"protocol": protocol, protocol: {}})  # the exporter reads the endpoint itself
     tracing.sample_rate.set(min(1, float(rate)) if re.fullmatch(r"\d+\.?\d*|\.\d+", rate) else 1)
     return tracing.excluded_urls.set([f"{path}$" for path in (*middleware.probes(settings), *_UNTRACED)])
+
+
+def wanted_address(settings: Settings) -> tuple[str, int] | None:
+    """Returns where the command that is running is about to listen, or None if it is not one of BentoML's."""
+    context = click.get_current_context(silent=True)
+    if not context or not {"host", "port"} <= context.params.keys():
+        return None
+    return context.params["host"] or settings.listen_host, context.params["port"] or settings.listen_port
 
 
 def worker_number() -> int:

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 from typing import NoReturn
 
@@ -28,10 +29,20 @@ def serve(model: str | None, task: str | None, port: int | None, host: str | Non
     os.environ.update({name: str(value) for name, value in given.items() if value is not None})
     os.environ[START_DIR_VARIABLE] = os.getcwd()
     read_settings()
+    _give_bentoml_a_home()
     options = [*(["--port", str(port)] if port else []), *(["--host", host] if host else [])]
     # Workers import from their working directory first, and this one holds no Python.
     os.chdir(_PRESETS)
     os.execv(sys.executable, [sys.executable, "-m", "bentoml", "serve", "tiffin.service:Front", *options])
+
+
+def _give_bentoml_a_home() -> None:
+    """It keeps nothing there that we need, but it cannot start unless it can write there."""
+    home = os.path.expanduser("~/bentoml")
+    if "BENTOML_HOME" not in os.environ and not os.access(
+        home if os.path.isdir(home) else os.path.dirname(home), os.W_OK
+    ):
+        os.environ["BENTOML_HOME"] = tempfile.mkdtemp(prefix="tiffin-")
 
 
 def read_env_file(name: str) -> dict[str, str]:

@@ -17,18 +17,18 @@ AUDIO_TYPES = {
     "audio/mpeg": "mp3", "audio/mp3": "mp3", "audio/x-mpeg-3": "mp3", "audio/ogg": "opus", "audio/aac": "aac",
     "audio/pcm": "pcm",
 }  # fmt: skip
-LENGTH = struct.Struct("<Q")  # before each pickle of a series
-PICKLE_TYPE = "application/vnd.bentoml+pickle"
+LENGTH = struct.Struct("<Q")  # before each message of a series
 # Light calls that the front keeps in flight for each model worker. Later requests wait and travel together, which
 # saves a call's overhead for each of them. Several are needed, or the dispatcher would have nothing to merge.
 CALLS_PER_WORKER = 12
+ANSWER_BYTES = "tiffin.answer_bytes"  # in a request's state, the size of the result that is being sent
 MAX_INPUTS = 100_000
 MAX_BODY_BYTES = 64 << 20
 MAX_MEDIA_BODY_BYTES = 256 << 20
 MAX_RESULT_BYTES = 256 << 20
 
 Json = dict[str, Any]
-Parcel = tuple[int, int, bytes]  # a request as it travels: a number of its own, its count of inputs, and its pickle
+Parcel = tuple[int, int, bytes]  # a request as it travels: a number of its own, its count of inputs, and itself, packed
 Readiness = Literal["loading", "ready", "unavailable"]
 
 
@@ -55,6 +55,7 @@ class Request:
     # For OpenAI's routes: a transcript with its scores, n different images as base64, or Choices.
     detailed: bool = False
     stream: bool = False
+    cuts_long_input: bool = True  # whether the server that the route replaces does so unasked
     model_defaults: bool = True  # whether the model's generation config fills in what the parameters leave open
     max_context: int | None = None  # in tokens, if less than the model's
     reads_tool_calls: bool = True  # otherwise they stay in the text

@@ -84,6 +84,12 @@ class Settings(Model, Speed, Requests, Files, Access, Overload, Lifetimes, Trace
         return any((self.aip_storage_uri, self.azureml_model_dir, self.azureml_entry_script, self.has_sagemaker_model))
 
     @property
+    def listen_host(self) -> str:
+        """In one of our images or on a cloud, the platform decides who may reach the port."""
+        on_cloud = self.on_vertex or self.sagemaker_bind_to_port or self.sagemaker_batch or self.azureml_model_dir
+        return "0.0.0.0" if self.bentoml_containerized or on_cloud else "127.0.0.1"
+
+    @property
     def listen_port(self) -> int:
         # SageMaker names no port and sets no variable of its own on an endpoint. Its notebooks are not our container.
         on_sagemaker = self.sagemaker_batch or self.sagemaker_region or os.path.isdir(self.sagemaker_base_dir / "model")

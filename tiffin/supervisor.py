@@ -8,6 +8,7 @@ import functools
 import os
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -22,12 +23,14 @@ from tiffin.watchdog import watch_workers
 
 
 @functools.cache  # both services call it, and they may share a supervisor
-def prepare() -> None:
+def prepare(address: tuple[str, int] | None) -> None:
     """Runs in the supervisor before any worker: checks the settings and makes the run directory."""
     try:
         settings = read_settings()
         read_templates(settings.tiffin_prompts)
         read_catalog(settings)
+        if address:
+            _require_free(*address)
     except StartupError as error:
         raise SystemExit(_last_words(str(error))) from None
     run_dir = Path(tempfile.mkdtemp(prefix="tiffin-"))
@@ -38,6 +41,15 @@ def prepare() -> None:
     logs.use(logs.Formatter(settings, "cli"), "bentoml", "circus")
     if settings.timeout:
         threading.Thread(target=watch_workers, args=(run_dir, settings.timeout), daemon=True).start()
+
+
+def _require_free(host: str, port: int) -> None:
+    """BentoML would find out only with a traceback."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise StartupError(f"cannot listen on {host}:{port}: {reason}; choose another with --port or --host") from None
 
 
 def end_server(settings: Settings, reason: str) -> None:

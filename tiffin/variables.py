@@ -139,6 +139,8 @@ class Requests(Group):
     """For a request with no `Content-Type`"""
     default_accept: str = ""
     """For a request whose `Accept` has no preference"""
+    tiffin_auto_truncate: bool = False
+    """[Cuts a text that is too long](api.md#long-input) for a classifier or for `/v1/embeddings`, in place of a 400"""
     api_inference_compat: bool = False
     """Answers everyone in [InferenceClient's shapes](clients.md#inferenceclient)"""
     default_top_k: int = Field(default=5, ge=1)
@@ -217,7 +219,8 @@ class Overload(Group):
     tiffin_max_queue: int = Field(default=4096, ge=1)
     """Requests that are waiting or running. The next gets 503 and `Retry-After`, before its body is read"""
     tiffin_max_queue_mb: _Positive = 1024
-    """Their bodies, counted as they arrive. Bodies over 64 KiB may fill nine tenths, so small ones always fit"""
+    """Their bodies, counted as they arrive. Bodies over 64 KiB may fill nine tenths, so small ones always fit. Each
+    front worker holds as much again of [answers that nobody reads](operations.md#connections)"""
     tiffin_request_timeout: _Seconds = 0
     """A request's deadline, from its first byte, with any load of the model; 0 is none. Then it gets 504, or its stream
     an error"""

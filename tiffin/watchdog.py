@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import signal
 import time
 from collections import Counter
 from contextlib import suppress
@@ -18,11 +19,17 @@ _LEAST_SECONDS = 10  # reading the largest body may keep the front's loop busy f
 
 
 async def keep_beating(settings: Settings) -> None:
-    """In a worker."""
-    while settings.tiffin_run_dir and settings.timeout:
-        with suppress(OSError):
-            (settings.tiffin_run_dir / f"{os.getpid()}.beat").touch()
+    """Runs in a worker. If the supervisor is killed, the worker stops as it would at a SIGTERM."""
+    if not settings.tiffin_run_dir:
+        return
+    supervisor = int((settings.tiffin_run_dir / "pid").read_text())
+    while os.getppid() == supervisor:
+        if settings.timeout:
+            with suppress(OSError):
+                (settings.tiffin_run_dir / f"{os.getpid()}.beat").touch()
         await asyncio.sleep(1)
+    logger.error("The supervisor has gone, so this worker stops")
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def watch_workers(run_dir: Path, timeout: float) -> None:

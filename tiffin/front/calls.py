@@ -1,11 +1,9 @@
 """Calls to the model service."""
 
 import os
-import pickle
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -14,8 +12,8 @@ import aiohttp
 from opentelemetry import propagate
 
 from tiffin.errors import InternalError, Unavailable
+from tiffin.formats.packing import MEDIA_TYPE, pack, pack_in_pieces, unpack
 from tiffin.front.nearby import NearbyCalls
-from tiffin.messages import PICKLE_TYPE
 from tiffin.settings import Settings
 
 # Below the five seconds after which the model service closes an idle connection.
@@ -58,10 +56,10 @@ class InProcess:
 
 
 class _Remote:
-    """Speaks BentoML's protocol without its proxy, which allows 100 connections and cuts live calls to renew them."""
+    """Calls the service without BentoML's proxy, which allows 100 connections and cuts live calls to renew them."""
 
     def __init__(self, url: str, headers: dict[str, str], run_dir: Path | None) -> None:
-        address, headers = urlsplit(url), {**headers, "Content-Type": PICKLE_TYPE}
+        address, headers = urlsplit(url), {**headers, "Content-Type": MEDIA_TYPE}
         self._nearby: NearbyCalls | None = None
         connector: aiohttp.BaseConnector
         if address.scheme == "file":
@@ -86,9 +84,9 @@ class _Remote:
             except OSError as error:
                 raise Unavailable(_UNREACHABLE) from error
             _require_success(status)
-            return pickle.loads(answer)
+            return unpack(answer)
         async with self._post(api, body, headers) as response:
-            return pickle.loads(await response.read())
+            return unpack(await response.read())
 
     async def stream(self, **arguments: Any) -> AsyncGenerator[bytes, None]:
         async with self._post("stream", *_written(arguments)) as response:
@@ -111,9 +109,10 @@ class _Remote:
 
 
 def _written(arguments: dict[str, Any]) -> tuple[bytes | AsyncIterator[bytes], dict[str, str]]:
-    """A body and its headers. The pickler hands a large request over as it is, so a recording is not held twice."""
-    pieces: list[bytes] = []
-    pickle.dump(arguments, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
+    """Returns a body and its headers."""
+    parcels = [arguments["request"]] if "request" in arguments else arguments.get("requests", ())
+    is_large = sum(len(payload) for _, _, payload in parcels) > _SLICE_BYTES
+    pieces = list(pack_in_pieces(arguments)) if is_large else [pack(arguments)]
     headers = {"Content-Length": str(sum(map(len, pieces)))}
     propagate.inject(headers)
     return pieces[0] if len(pieces) == 1 else _sliced(pieces), headers

@@ -20,7 +20,7 @@ from tiffin.front.events import EventStream, event
 from tiffin.front.gateway import Gateway
 from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
 from tiffin.front.urls import fetch_media
-from tiffin.messages import MAX_RESULT_BYTES, Blob, Reply, Request
+from tiffin.messages import ANSWER_BYTES, MAX_RESULT_BYTES, Blob, Reply, Request
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ _STATUSES = {
     errors.UnreadableType: 415,
     errors.UnwritableType: 406,
     errors.NotFound: 404,
+    errors.Forbidden: 403,
     errors.BadInput: 400,
     errors.Crashed: 500,  # a 503 would invite the caller to crash it again
     errors.Unavailable: 503,
@@ -208,6 +209,8 @@ class Exchange:
         }
         if self.reply.truncated:
             headers["X-Truncated"] = str(self.reply.truncated)
+            if self.http.scope["path"] == "/invocations":  # SageMaker passes on no other header
+                headers["X-Amzn-SageMaker-Custom-Attributes"] = f"truncated={self.reply.truncated}"
         if self.reply.unfinished:
             headers["X-Output-Truncated"] = str(self.reply.unfinished)
         if value is None:  # from custom code
@@ -217,6 +220,7 @@ class Exchange:
                 self._row.is_blob = True
             return Response(value.data, status, {**headers, **NEVER_A_PAGE}, value.media_type)
         if self.reply.output_bytes > PIECE_BYTES:
+            self.http.scope.setdefault("state", {})[ANSWER_BYTES] = self.reply.output_bytes
             return StreamingResponse(json_pieces(value, self.reply.output_bytes), status, headers, "application/json")
         return Response(to_json(value), status, headers, "application/json")
 

@@ -23,7 +23,7 @@ class Gateway:
         self.model = model
         self.settings = settings
         self.siblings = siblings or Siblings()
-        self.watch = Watch(model, own_url, self.publish_guards)
+        self.watch = Watch(model, own_url, bool(settings.api_key), self.publish_guards)
         self.admission = Admission(settings, self.siblings)
         self.queue_seconds = queue_histogram()
         self.default = Line(model, self.watch, Target(), settings, self.siblings)

@@ -1,13 +1,13 @@
 """The way to one model: each request goes by the lane that suits its size."""
 
 import itertools
-import pickle
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 from tiffin.errors import BadInput, TooLarge, Unavailable, Unloadable
+from tiffin.formats.packing import pack, unpack
 from tiffin.front.calls import ModelService
 from tiffin.front.guard import LatencyGuard
 from tiffin.front.merging import MergedCalls
@@ -69,7 +69,7 @@ class Line:
             answer = (await self._model.call("predict_heavy", requests=[parcel], **self._address))[0]
         else:
             answer = await (self._background if request.background else self._light).send(parcel)
-        reply: Reply = pickle.loads(answer)
+        reply: Reply = unpack(answer)
         if not request.background:
             self.guard.observe(reply, len(parcel[2]))
         return reply
@@ -79,7 +79,7 @@ class Line:
         described = await self.description()
         parcels = [_packed(request, described, heavy=len(requests) > _LIGHT_INPUTS) for request in requests]
         answers = await self._model.call("predict_heavy", requests=parcels, **self._address)
-        replies: list[Reply] = list(map(pickle.loads, answers))
+        replies: list[Reply] = list(map(unpack, answers))
         self.guard.observe(replies[-1], len(parcels[-1][2]))
         return replies
 
@@ -119,7 +119,7 @@ def _packed(request: Request, described: dict[str, Any], heavy: bool = False) ->
         or inputs * _count_labels(request) > _LIGHT_INPUTS
         or _bytes_to_read(request, inputs) > _LIGHT_BYTES
     )
-    payload = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
+    payload = pack(request)
     request.inputs = None  # a long recording would otherwise be held twice while it waits
     return next(_numbers), inputs, payload
 
@@ -127,7 +127,7 @@ def _packed(request: Request, described: dict[str, Any], heavy: bool = False) ->
 def _take_replies(unread: bytearray) -> list[Reply]:
     replies = []
     while len(unread) >= LENGTH.size and len(unread) >= (end := LENGTH.size + LENGTH.unpack_from(unread)[0]):
-        replies.append(pickle.loads(unread[LENGTH.size : end]))
+        replies.append(unpack(unread[LENGTH.size : end]))
         del unread[:end]
     return replies
 
@@ -153,4 +153,4 @@ def _bytes_to_read(request: Request, inputs: int) -> int:
     """About how much text the model will read. A query or a prompt is read again with every input."""
     fields = request.inputs if isinstance(request.inputs, dict) else {}
     repeated = sum(len(value) for value in (*fields.values(), *request.parameters.values()) if isinstance(value, str))
-    return len(pickle.dumps((request.inputs, request.parameters))) + repeated * (inputs - 1)
+    return len(pack([request.inputs, request.parameters])) + repeated * (inputs - 1)

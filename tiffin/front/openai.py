@@ -19,6 +19,7 @@ class _EmbeddingsBody(Fields):
     input: Any
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1)
+    model_token_ids: bool = False  # token ids in `input` come from this model's own tokenizer
 
 
 class _ImagesBody(Fields):
@@ -45,10 +46,18 @@ def envelope(message: str, status: int) -> dict[str, Any]:
 async def embeddings(exchange: Exchange) -> dict[str, Any]:
     """OpenAI's embeddings."""
     body = await _EmbeddingsBody.read_for(exchange)
-    parameters = body.rest
-    if body.dimensions:  # OpenAI's shortened vectors have unit length
-        parameters = {"truncate_dim": body.dimensions, "normalize": True, **parameters}
-    result = await exchange.ask(Request(embedding_inputs(body.input, "input"), parameters, task="sentence-embeddings"))
+    inputs, parameters = embedding_inputs(body.input, "input"), body.rest
+    if not body.model_token_ids and any(isinstance(each, TokenIds) for each in inputs):
+        raise BadInput(
+            "input holds token ids, and those of OpenAI's tokenizer are other words to this model. Send text: with "
+            "LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. If the ids are this model's own, "
+            'say so with "model_token_ids": true'
+        )
+    if "normalize_embeddings" not in parameters and parameters.get("normalize") is None:
+        parameters["normalize"] = True  # OpenAI's vectors have unit length
+    if body.dimensions:
+        parameters = {"truncate_dim": body.dimensions, **parameters}
+    result = await exchange.ask(Request(inputs, parameters, task="sentence-embeddings", cuts_long_input=False))
 
     vectors = list(result["embeddings"])
     if body.encoding_format == "base64":

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import orjson
 
+from tiffin.messages import Reply
+
 # Turning this many bytes of numbers into text takes a few milliseconds.
 PIECE_BYTES = 1 << 20
 
@@ -31,3 +33,15 @@ async def json_pieces(value: Any, size: int) -> AsyncIterator[bytes]:
         yield b"]"
     else:
         yield to_json(value)
+
+
+def marked(reply: Reply) -> Any:
+    """Puts the mark of a cut input into the result itself, for platforms that keep nothing else of an answer."""
+    result, mark = reply.result, {"truncated": True}
+    if not reply.truncated:
+        return result
+    if isinstance(result, dict):
+        return result | mark
+    if isinstance(result, list) and result and all(isinstance(each, dict) for each in result):
+        return [each | mark for each in result]
+    return {"output": result, **mark}

@@ -22,7 +22,7 @@ from tiffin.front import toolkit
 from tiffin.front.exchange import Exchange, json_route, model_route
 from tiffin.front.openapi import OWN_TASK, takes
 from tiffin.front.raw import read_body
-from tiffin.front.results import to_json
+from tiffin.front.results import marked, to_json
 from tiffin.messages import JSON, MAX_INPUTS, Blob, Reply, Request
 
 _CSV = "text/csv"
@@ -120,10 +120,12 @@ async def _answer_each(exchange: Exchange, records: list[Any], model: dict[str, 
             requests.append(read(record))
         except BadInput as error:
             refused[index] = Reply(error=error)
-    replies, results = iter(await exchange.ask_each(requests)), []
-    for index in range(len(records)):
-        reply = refused.get(index) or next(replies)
-        results.append(_as_json({"error": str(reply.error)} if reply.error else reply.result))
+    answered, results = iter(await exchange.ask_each(requests)), []
+    replies = [refused.get(index) or next(answered) for index in range(len(records))]
+    if replies and all(reply.error for reply in replies):  # otherwise a job of the wrong format would complete
+        raise BadInput(f"all {len(replies)} records of the call failed; the first: {replies[0].error}")
+    for index, reply in enumerate(replies):
+        results.append(_as_json({"error": str(reply.error)} if reply.error else marked(reply)))
         if index % 256 == 255:
             await asyncio.sleep(0)
     return results

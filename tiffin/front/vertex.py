@@ -10,6 +10,7 @@ from tiffin.front import toolkit
 from tiffin.front.bodies import read_request
 from tiffin.front.exchange import Exchange, model_route
 from tiffin.front.openapi import takes
+from tiffin.front.results import marked
 from tiffin.messages import MAX_INPUTS
 
 
@@ -39,7 +40,7 @@ async def predict(exchange: Exchange) -> Any:
     for index, reply in enumerate(replies):
         if reply.error:
             raise type(reply.error)(f"instances[{index}]: {reply.error}")
-    return {"predictions": [reply.result for reply in replies]}
+    return {"predictions": list(map(marked, replies))}
 
 
 def _unwrapped(instance: Any) -> Any:

@@ -1,11 +1,14 @@
 """Keeps the model service's last known status, so that a health probe never waits for it."""
 
 import asyncio
+import ipaddress
 import json
 import logging
 import shlex
 from collections.abc import Callable
 from urllib.parse import urlencode
+
+import psutil
 
 from tiffin.errors import Unavailable
 from tiffin.front.calls import ModelService
@@ -17,9 +20,10 @@ _STATUS_TIMEOUT_SECONDS = 10
 
 
 class Watch:
-    def __init__(self, model: ModelService, own_url: str | None, on_poll: Callable[[], None]) -> None:
+    def __init__(self, model: ModelService, own_url: str | None, has_key: bool, on_poll: Callable[[], None]) -> None:
         self._model = model
         self._own_url = own_url
+        self._has_key = has_key
         self._on_poll = on_poll
         self.status: Status | None = None
         self.state: Readiness = "loading"
@@ -54,10 +58,23 @@ class Watch:
             self._on_poll()
             await asyncio.sleep(0.25 if self.state == "ready" else 0.1)
 
+    def _reach(self) -> str:
+        """Asks the socket itself, because the command line outranks every setting."""
+        hosts = [each.laddr.ip for each in psutil.Process().net_connections("tcp") if each.status == "LISTEN"]
+        if not hosts:  # another server has mounted us
+            return ""
+        if ipaddress.ip_address(hosts[0]).is_loopback:
+            return (
+                f"It listens on {hosts[0]}, for this machine only; to open it, set TIFFIN_API_KEY and --host 0.0.0.0."
+            )
+        return (
+            f"It listens on {hosts[0]}, for {'callers with the key' if self._has_key else 'anyone who can reach it'}."
+        )
+
     def _announce(self, status: Status) -> None:
         if not (loaded := status.loaded):
             names = ", ".join(status.listed or [status.model_id])
-            logger.info("Ready: %s, loaded by the first request. Open %s/ui", names, self._own_url)
+            logger.info("Ready: %s, loaded by the first request. %s Open %s/ui", names, self._reach(), self._own_url)
             return
         example, url = loaded["example"], self._own_url
         body = f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(example))}"
@@ -66,11 +83,12 @@ class Watch:
             if "parameters" in example:
                 url = shlex.quote(f"{url}/?{urlencode(example['parameters'])}")
         logger.info(
-            "Ready: %s as %s, with %s on %s. Open %s/ui, or try:\n\n  curl %s %s\n",
+            "Ready: %s as %s, with %s on %s. %s Open %s/ui, or try:\n\n  curl %s %s\n",
             status.model_id,
             loaded["task"],
             loaded["engine"],
             loaded["device"],
+            self._reach(),
             self._own_url,
             url,
             body,

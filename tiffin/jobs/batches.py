@@ -11,10 +11,11 @@ from functools import partial
 from filelock import FileLock, Timeout
 from starlette.applications import Starlette
 
-from tiffin.errors import Unavailable
+from tiffin.errors import Unavailable, one_line
 from tiffin.front.gateway import Gateway
 from tiffin.jobs import batch_files, openai_lines
 from tiffin.jobs.calls import answer
+from tiffin.jobs.identity import obstacle
 from tiffin.jobs.journal import Journal
 from tiffin.jobs.pump import Answers, Pump
 from tiffin.jobs.store import OPEN, Store, now
@@ -39,6 +40,7 @@ class Batches:
         self._woken = asyncio.Event()
         self._working: dict[str, asyncio.Task[None]] = {}
         self._answering: str | None = None  # only one batch at a time asks the model
+        self._refused: set[str] = set()  # these wait for a server of another model
         self._retry_at: dict[str, float] = {}
         self._keeper = asyncio.create_task(self._keep_working()) if works else None
 
@@ -63,8 +65,8 @@ class Batches:
                     swept = time.monotonic()
                 for batch in await asyncio.to_thread(self.store.open_batches):
                     self._claim(batch)
-            except Exception:
-                logger.exception("The stored batches cannot be read; trying again soon")
+            except Exception as error:
+                logger.error("%s cannot be read; trying again soon: %s", self.store.index, one_line(error))
                 await asyncio.sleep(_RETRY_SECONDS)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), _POLL_SECONDS)
@@ -76,7 +78,7 @@ class Batches:
         slot_taken = self._answering if asks else self._working.keys() - {self._answering}
         if slot_taken or name in self._working or time.monotonic() < self._retry_at.get(name, 0):
             return
-        if asks and (not status or status.model_id != batch["model"]):
+        if asks and (not status or status.model_id != batch["model"] or name in self._refused):
             return
         (folder := self.store.path(name)).mkdir(exist_ok=True)
         lock = FileLock(folder / "lock")
@@ -94,6 +96,8 @@ class Batches:
                 batch = await asyncio.to_thread(self.store.update, name, lambda _: {"status": "failed", "errors": gone})
             elif batch["status"] == "validating":
                 batch = await asyncio.to_thread(self._validate, batch)
+            elif name == self._answering and not await self._may_answer(batch):
+                self._refused.add(name)
             elif batch["status"] in OPEN:
                 with closing(await asyncio.to_thread(Journal, self.store.path(name))) as journal:
                     if name == self._answering:
@@ -111,6 +115,21 @@ class Batches:
             self._answering = None if name == self._answering else self._answering
             del self._working[name]
             self.wake()
+
+    async def _may_answer(self, batch: Json) -> bool:
+        """A batch that must wait says why in its `errors`, until its own model takes it up."""
+        private = await asyncio.to_thread(self.store.private, batch["id"])
+        errors = None
+        if reason := await obstacle(batch, private, self._app.state.gateway):
+            logger.warning("%s waits: %s", batch["id"], reason)
+            errors = {
+                "object": "list",
+                "data": [{"code": "waiting_for_model", "message": f"the batch waits: {reason}"}],
+            }
+        await asyncio.to_thread(
+            self.store.update, batch["id"], lambda x: {} if x.get("errors") == errors else {"errors": errors}
+        )
+        return not reason
 
     def _validate(self, batch: Json) -> Json:
         total, errors = batch_files.check_requests(self.store, batch)

@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ _APPLICATION_ID = int.from_bytes(b"Tffn")
 class Database:
     """It keeps SQLite's rollback journal, because a write-ahead log does not work over a network."""
 
-    def __init__(self, path: Path, version: int, tables: str) -> None:
+    def __init__(self, path: Path, version: int, tables: str, migrations: Mapping[int, str] | None = None) -> None:
+        """A migration is the statement that leads from its format to the next."""
         self._lock = threading.Lock()
         self._connection = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
         try:
@@ -29,6 +30,10 @@ class Database:
                     sql.execute(f"PRAGMA user_version = {version}")
                 elif kind != _APPLICATION_ID:
                     raise StartupError(f"{path} is not Tiffin's")
+                elif found < version and all(each in (migrations or {}) for each in range(found, version)):
+                    for each in range(found, version):
+                        sql.execute((migrations or {})[each])
+                    sql.execute(f"PRAGMA user_version = {version}")
                 elif found != version:
                     raise StartupError(f"{path} has format {found}, and this Tiffin reads {version}; upgrade it")
         except BaseException:

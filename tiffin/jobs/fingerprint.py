@@ -17,7 +17,7 @@ _SHAPING = (
 
 class Fingerprint(NamedTuple):
     digest: str
-    former: str = ""  # what some checkpoints hold for a folder with baked exports: a digest of none of its files
+    former: str = ""  # what older checkpoints hold: without an adapter's base, or without any file beside baked exports
 
 
 def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
@@ -27,14 +27,21 @@ def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
     if description.get("precision") == "int8":
         chosen.append(("precision", "int8"))
     digest = hashlib.sha256(repr((description["task"], chosen)).encode())
+    former = digest.hexdigest() if (folder / ".tiffin").is_dir() else ""
+    _add_folder(digest, folder)
+    if base := description.get("base_dir"):  # of an adapter
+        former = digest.hexdigest()
+        _add_folder(digest, Path(base))
+    return Fingerprint(digest.hexdigest(), former)
+
+
+def _add_folder(digest: Any, folder: Path) -> None:
     if folder.parent.name == "snapshots":  # of the Hub's cache, named for its commit
         digest.update(folder.name.encode())
-        return Fingerprint(digest.hexdigest())
-    former = digest.hexdigest() if (folder / ".tiffin").is_dir() else ""
+        return
     for name in _model_files(folder):
         with (folder / name).open("rb") as file:
             digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
-    return Fingerprint(digest.hexdigest(), former)
 
 
 def _model_files(folder: Path) -> Iterator[str]:

@@ -3,22 +3,25 @@
 import asyncio
 import errno
 import functools
+import ipaddress
 import shutil
 import sqlite3
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, BinaryIO, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+from starlette.requests import Request
 from starlette.responses import FileResponse
 from starlette.routing import Route
 
-from tiffin.errors import BadInput, NotFound, TooLarge, Unavailable
+from tiffin.errors import BadInput, Forbidden, NotFound, StartupError, TooLarge, Unavailable
 from tiffin.formats.media_types import FORM_TYPE
 from tiffin.front.exchange import NEVER_A_PAGE, Exchange, json_route
 from tiffin.front.fields import Fields
 from tiffin.front.forms import spooled_form
 from tiffin.front.openai import envelope
 from tiffin.front.openapi import takes
+from tiffin.jobs.identity import models_of
 from tiffin.jobs.openai_lines import ENDPOINTS
 from tiffin.jobs.store import DAY, MAX_STORED_BYTES, RETENTION_SECONDS, Store, new_id, now
 from tiffin.messages import Json
@@ -64,16 +67,36 @@ def _route(path: str, method: str, answer: Callable[[Exchange, Store], Awaitable
     async def endpoint(exchange: Exchange) -> Any:
         if method == "POST" and exchange.gateway.admission.stopping:
             raise Unavailable("the server is stopping")
+        if not exchange.gateway.settings.api_key and not _is_local(exchange.http):
+            raise Forbidden("files and batches are only for callers on this machine, unless TIFFIN_API_KEY is set")
+        store = exchange.http.app.state.batches.store
         try:
-            return await answer(exchange, exchange.http.app.state.batches.store)
+            return await answer(exchange, store)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR):
                 raise
             raise Unavailable(f"TIFFIN_DATA_DIR cannot be written: {error.strerror}") from None
-        except sqlite3.OperationalError as error:
-            raise Unavailable(f"TIFFIN_DATA_DIR cannot be used: {error}") from None
+        except (sqlite3.DatabaseError, StartupError) as error:
+            if type(error) not in (sqlite3.OperationalError, sqlite3.DatabaseError, StartupError):  # our own SQL's
+                raise
+            raise Unavailable(f"{store.index.name} in TIFFIN_DATA_DIR cannot be used: {error}") from None
 
     return Route(path, takes(*body)(endpoint) if body else endpoint, methods=[method])
+
+
+def _is_local(http: Request) -> bool:
+    """The name counts too, because another site's page can point a name of its own at this machine."""
+    name = (http.url.hostname or "").rstrip(".")
+    names_us = name in ("localhost", "0.0.0.0") or name.endswith(".localhost") or _is_loopback(name)
+    return names_us and bool(http.client and _is_loopback(http.client.host))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 async def _upload(exchange: Exchange, store: Store) -> Json:
@@ -110,7 +133,7 @@ async def _files(exchange: Exchange, store: Store) -> Json:
 
 async def _file(exchange: Exchange, store: Store) -> Json:
     """Describes a file."""
-    return await asyncio.to_thread(store.get, "file", exchange.http.path_params["id"])
+    return await asyncio.to_thread(store.owned, "file", exchange.http.path_params["id"])
 
 
 async def _content(exchange: Exchange, store: Store) -> FileResponse:
@@ -147,7 +170,11 @@ async def _create(exchange: Exchange, store: Store) -> Json:
         **dict.fromkeys(("output_file_id", "error_file_id", "errors", *(f"{status}_at" for status in _STATUSES))),
         "request_counts": {"total": 0, "completed": 0, "failed": 0},
     }
-    await asyncio.to_thread(store.add_batch, batch, {"output_seconds": body.output_expires_after.seconds})
+    await asyncio.to_thread(store.owned, "file", body.input_file_id)
+    models = await models_of(batch, exchange.gateway, store)
+    await asyncio.to_thread(
+        store.add_batch, batch, {"output_seconds": body.output_expires_after.seconds, "models": models}
+    )
     exchange.http.app.state.batches.wake()
     return batch
 
@@ -160,7 +187,7 @@ async def _batches(exchange: Exchange, store: Store) -> Json:
 
 async def _batch(exchange: Exchange, store: Store) -> Json:
     """A batch's status and counts."""
-    return await asyncio.to_thread(store.get, "batch", exchange.http.path_params["id"])
+    return await asyncio.to_thread(store.owned, "batch", exchange.http.path_params["id"])
 
 
 async def _cancel(exchange: Exchange, store: Store) -> Json:
@@ -171,7 +198,7 @@ async def _cancel(exchange: Exchange, store: Store) -> Json:
             raise BadInput(f"a batch that is {batch['status']} cannot be cancelled")
         return {} if batch["status"].startswith("cancel") else {"status": "cancelling"}
 
-    batch = await asyncio.to_thread(store.update, exchange.http.path_params["id"], cancelling)
+    batch = await asyncio.to_thread(store.update, (await _batch(exchange, store))["id"], cancelling)
     exchange.http.app.state.batches.wake()
     return batch
 

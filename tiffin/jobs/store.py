@@ -1,5 +1,6 @@
 """The files and batches of /v1/files and /v1/batches, in TIFFIN_DATA_DIR. Several servers may share it."""
 
+import hashlib
 import json
 import os
 import re
@@ -19,20 +20,23 @@ from tiffin.messages import Json
 
 Kind = Literal["file", "batch"]
 
-FORMAT = 1
+FORMAT = 2
 DAY = 86_400
 RETENTION_SECONDS = 30 * DAY
 MAX_STORED_BYTES = 20 << 30
 MAX_OPEN_BATCHES = 1000
 OPEN = ("validating", "in_progress", "finalizing", "cancelling")
 
-# An object is kept as the API shows it. `keep_until` is null while a batch is open.
+# An object is kept as the API shows it. `keep_until` is null while a batch is open. `owner` is a digest of the API
+# key, empty for a server without one, and null for an object of format 1, which any server may show.
 _TABLES = """
 CREATE TABLE objects (
     number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE NOT NULL, kind TEXT NOT NULL, keep_until INTEGER,
-    shown TEXT NOT NULL, private TEXT NOT NULL DEFAULT '{}');
+    shown TEXT NOT NULL, private TEXT NOT NULL DEFAULT '{}', owner TEXT);
 CREATE INDEX by_age ON objects (keep_until)
 """
+_MIGRATIONS = {1: "ALTER TABLE objects ADD COLUMN owner TEXT"}
+_OWNED = "coalesce(owner = ?, true)"
 _OWN_NAME = re.compile(r"(file-|batch_)[0-9a-f]{32}")
 
 
@@ -48,9 +52,10 @@ def now() -> int:
 class Store:
     """Every method may wait for the disk. Nothing is made there before the first upload."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, api_key: str | None = None) -> None:
+        self._owner = hashlib.pbkdf2_hmac("sha256", api_key.encode(), b"tiffin", 20_000).hex() if api_key else ""
         self._root = root
-        self._index = root / "index.sqlite"
+        self.index = root / "index.sqlite"
         self._database: Database | None = None
         self._opening = threading.Lock()
 
@@ -63,11 +68,11 @@ class Store:
             if not self._database:
                 self._root.mkdir(0o700, parents=True, exist_ok=True)
                 (self._root / "content").mkdir(exist_ok=True)
-                self._database = Database(self._index, FORMAT, _TABLES)
+                self._database = Database(self.index, FORMAT, _TABLES, _MIGRATIONS)
             return self._database
 
     def _exists(self) -> bool:
-        return bool(self._database) or os.path.exists(self._index)
+        return bool(self._database) or os.path.exists(self.index)
 
     def _select(self, query: str, *values: object) -> list[Any]:
         return self._open().select(query, *values) if self._exists() else []
@@ -75,16 +80,23 @@ class Store:
     def get(self, kind: Kind, object_id: str) -> Json:
         found = self._select("SELECT shown FROM objects WHERE kind = ? AND id = ?", kind, object_id)
         if not found:
-            raise NotFound(f"there is no {kind} {quoted(object_id, 60)}")
+            raise _not_found(kind, object_id)
         return json.loads(found[0][0])
+
+    def owned(self, kind: Kind, object_id: str) -> Json:
+        """Gets an object for a caller, to whom those of another key do not exist."""
+        if not self._select(f"SELECT 1 FROM objects WHERE id = ? AND {_OWNED}", object_id, self._owner):
+            raise _not_found(kind, object_id)
+        return self.get(kind, object_id)
 
     def private(self, batch_id: str) -> Json:
         return json.loads(self._select("SELECT private FROM objects WHERE id = ?", batch_id)[0][0])
 
     def page(self, kind: Kind, after: str | None, limit: int, ascending: bool = False, purpose: str = "") -> Json:
-        query = "SELECT shown FROM objects WHERE kind = ? AND ? IN ('', json_extract(shown, '$.purpose')) AND id "
+        query = f"SELECT shown FROM objects WHERE {_OWNED} AND kind = ? "
+        query += "AND ? IN ('', json_extract(shown, '$.purpose')) AND id "
         query += "> ? ORDER BY id LIMIT ?" if ascending else "< ? ORDER BY id DESC LIMIT ?"
-        found = self._select(query, kind, purpose, after or ("" if ascending else "~"), limit + 1)
+        found = self._select(query, self._owner, kind, purpose, after or ("" if ascending else "~"), limit + 1)
         data = [json.loads(shown) for (shown,) in found[:limit]]
         ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
         return {"object": "list", "data": data, **ends, "has_more": len(found) > limit}
@@ -112,10 +124,10 @@ class Store:
 
     def add_file(self, file: Json) -> None:
         with self._open().transaction() as sql:
-            _insert(sql, file, file["expires_at"])
+            _insert(sql, file, file["expires_at"], self._owner)
 
     def delete_file(self, file_id: str) -> None:
-        self.get("file", file_id)
+        self.owned("file", file_id)
         with self._open().transaction() as sql:
             if users := [batch["id"] for batch in _open_batches(sql.execute) if batch["input_file_id"] == file_id]:
                 raise BadInput(f"{users[0]} is reading this file; cancel it or let it end")
@@ -123,14 +135,14 @@ class Store:
         self.path(file_id).unlink(missing_ok=True)
 
     def add_batch(self, batch: Json, private: Json) -> None:
-        if self.get("file", batch["input_file_id"])["purpose"] != "batch":
+        if self.owned("file", batch["input_file_id"])["purpose"] != "batch":
             raise BadInput("input_file_id must name a file whose purpose is batch")
         with self._open().transaction() as sql:
             if not sql.execute("SELECT 1 FROM objects WHERE id = ?", (batch["input_file_id"],)).fetchone():
                 raise NotFound("the input file has just been deleted")
             if len(_open_batches(sql.execute)) >= MAX_OPEN_BATCHES:
                 raise TooLarge(f"{MAX_OPEN_BATCHES} batches are open already")
-            _insert(sql, batch, None, private)
+            _insert(sql, batch, None, self._owner, private)
 
     def open_batches(self) -> list[Json]:
         """The oldest first."""
@@ -140,7 +152,8 @@ class Store:
         """`change` gets the batch as it is, and returns the fields to set."""
         self.get("batch", batch_id)
         with self._open().transaction() as sql:
-            batch = json.loads(sql.execute("SELECT shown FROM objects WHERE id = ?", (batch_id,)).fetchone()[0])
+            shown, owner = sql.execute("SELECT shown, owner FROM objects WHERE id = ?", (batch_id,)).fetchone()
+            batch = json.loads(shown)
             if not (fields := change(batch)):
                 return batch
             if fields.get("status", batch["status"]) != batch["status"]:
@@ -150,7 +163,7 @@ class Store:
             values = (json.dumps(batch), keep_until, batch_id)
             sql.execute("UPDATE objects SET shown = ?, keep_until = ? WHERE id = ?", values)
             for file in files:
-                _insert(sql, file, file["expires_at"])
+                _insert(sql, file, file["expires_at"], owner)
         return batch
 
     def sweep(self) -> None:
@@ -171,9 +184,13 @@ class Store:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def _insert(sql: Any, shown: Json, keep_until: int | None, private: Json | None = None) -> None:
-    values = (shown["id"], shown["object"], keep_until, json.dumps(shown), json.dumps(private or {}))
-    sql.execute("INSERT INTO objects (id, kind, keep_until, shown, private) VALUES (?, ?, ?, ?, ?)", values)
+def _not_found(kind: Kind, object_id: str) -> NotFound:
+    return NotFound(f"there is no {kind} {quoted(object_id, 60)}")
+
+
+def _insert(sql: Any, shown: Json, keep_until: int | None, owner: str | None, private: Json | None = None) -> None:
+    values = (shown["id"], shown["object"], keep_until, json.dumps(shown), json.dumps(private or {}), owner)
+    sql.execute("INSERT INTO objects (id, kind, keep_until, shown, private, owner) VALUES (?, ?, ?, ?, ?, ?)", values)
 
 
 def _open_batches(select: Callable[[str], Any]) -> list[Json]:

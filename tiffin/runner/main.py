@@ -10,14 +10,15 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from tiffin import logs
 from tiffin.engines.lost_device import exit_if_device_is_lost
 from tiffin.engines.model import ModelSource
-from tiffin.errors import load_failure
+from tiffin.errors import InternalError, load_failure
+from tiffin.formats.packing import pack, unpack
 from tiffin.messages import LENGTH, ForwardPass, Reply, Request
 from tiffin.runner import footprint
 from tiffin.runner.handler import Handler
@@ -120,7 +121,7 @@ class _Conversation:
             self._work.step()
 
     def _on_reply(self, request_id: int, reply: Reply) -> None:
-        self._progress.replies.append((request_id, pickle.dumps(reply, pickle.HIGHEST_PROTOCOL), reply.more))
+        self._progress.replies.append((request_id, pack(reply), reply.more))
         self._streamed[request_id] += 1
         if not reply.more or self._streamed[request_id] <= _PROMPT_REPLIES:
             self._due = 0
@@ -153,7 +154,12 @@ class _Conversation:
 
     def _take_in(self, request_id: int, message: Submit) -> None:
         with self._focus.on([request_id]):
-            request: Request = pickle.loads(message.requests.pop(request_id))  # or a long recording is held twice
+            request = None
+            with suppress(ValueError):
+                request = unpack(message.requests.pop(request_id))  # it is popped so that a recording is not held twice
+            if not isinstance(request, Request):
+                self._on_reply(request_id, Reply(error=InternalError("the two services are of different releases")))
+                return
             request.suspect = request_id in message.suspects
             self._focus.ids[request_id] = request.id
             self._work.submit(request_id, request)

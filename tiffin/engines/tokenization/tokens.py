@@ -99,6 +99,10 @@ class RustSplit:
         self._backend.encode_special_tokens = specials_as_text
         return self._backend.encode(text, add_special_tokens=False).ids
 
+    def encoding(self, text: str, add_special_tokens: bool) -> Any:
+        self._backend.encode_special_tokens = False
+        return self._backend.encode(text, add_special_tokens=add_special_tokens)
+
     def in_parallel(self, texts: list[str], specials_as_text: bool) -> list[list[int]]:
         self._backend.encode_special_tokens = specials_as_text
         return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
@@ -114,14 +118,19 @@ def library_split(tokenizer: Any) -> Split:
     return split
 
 
-def too_long(limit: int) -> BadInput:
-    return BadInput(f"it is longer than the model's limit of {limit} tokens, and truncation is off")
+def too_long(limit: int, length: int, whole: bool = True) -> BadInput:
+    """A huge text is not read to its end, so its length is then a lower bound."""
+    count = length if whole else f"at least {length}"
+    return BadInput(
+        f"it has {count} tokens, which is longer than the model's limit of {limit} tokens. "
+        "To have it cut, set the parameter truncation to true, or start the server with TIFFIN_AUTO_TRUNCATE=1"
+    )
 
 
 class Tokenizer:
     def __init__(self, split: Split, layout: Layout, max_tokens: int) -> None:
         self._split = functools.lru_cache(maxsize=2)(split)  # a ranking repeats its query in every pair
-        self._rust = split if isinstance(split, RustSplit) else None
+        self.rust = split if isinstance(split, RustSplit) else None
         self.layout = layout
         self._max_tokens = max_tokens
 
@@ -131,8 +140,8 @@ class Tokenizer:
         while group := list(islice(texts, _PARALLEL_TEXTS)):
             parts = {part for text in group if not isinstance(text, TokenIds) for part in self._parts(text, options)}
             short, known = [part for part in parts if len(part) <= most], {}  # a longer one is read only in part
-            if self._rust and len(short) > 1:
-                known = dict(zip(short, self._rust.in_parallel(short, options.split_special_tokens), strict=True))
+            if self.rust and len(short) > 1:
+                known = dict(zip(short, self.rust.in_parallel(short, options.split_special_tokens), strict=True))
             yield from (self.encode(text, options, known) for text in group)
 
     def encode(self, text: Text, options: TokenOptions, known: Mapping[str, list[int]] | None = None) -> Tokens:
@@ -152,6 +161,8 @@ class Tokenizer:
         else:
             parts, whole = self._read(self._parts(text, options), room, side, options, known or {})
         truncated = not whole or sum(map(len, parts)) > room
+        if truncated and options.truncation == "do_not_truncate":
+            raise too_long(limit, limit - room + sum(map(len, parts)), whole)
         if truncated:
             kept = _kept_lengths([len(part) for part in parts], room, options, limit)
             parts = [p[:n] if side == "right" else p[len(p) - n :] for p, n in zip(parts, kept, strict=True)]
@@ -222,8 +233,6 @@ class Tokenizer:
 def _kept_lengths(lengths: list[int], room: int, options: TokenOptions, limit: int) -> list[int]:
     """transformers' truncation strategies."""
     strategy = options.truncation
-    if strategy == "do_not_truncate":
-        raise too_long(limit)
     if strategy in ("only_first", "only_second"):
         index = int(strategy == "only_second")
         if index == len(lengths) or sum(lengths) - lengths[index] >= room:

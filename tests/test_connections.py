@@ -1,0 +1,86 @@
+"""Callers who send too much, stop sending or stop reading, against the protocol with a quick clock."""
+
+import asyncio
+import socket
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+import uvicorn
+
+from tests.support import eventually
+from tiffin.front import connections
+from tiffin.front.connections import GuardedProtocol
+
+LARGE = 30 << 20
+
+
+async def app(scope, receive, send):
+    size, more = 0, True
+    while more:
+        message = await receive()
+        size, more = size + len(message.get("body", b"")), message.get("more_body")
+    await asyncio.sleep(0.6 * (scope["path"] == "/slow"))
+    body = b"x" * LARGE if scope["path"] == "/large" else b"%d" % size
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"%d" % len(body))]})
+    await send({"type": "http.response.body", "body": body})
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(connections, "_TICK_SECONDS", 0.02)
+    server = uvicorn.Server(uvicorn.Config(app, http=GuardedProtocol, lifespan="off", log_config=None, loop="asyncio"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server.connect = lambda: socket.create_connection(listener.getsockname(), timeout=20)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        yield server
+        server.should_exit = server.force_exit = True
+        thread.join()
+
+
+def status(server, *pieces, pause=0.0):
+    with server.connect() as caller:
+        with suppress(ConnectionError):
+            for piece in pieces:
+                caller.sendall(piece)
+                time.sleep(pause)
+        return int(caller.recv(100).split()[1])
+
+
+def head(path="/", length=0, filler=0):
+    return f"POST {path} HTTP/1.1\r\nHost: a\r\nX-Filler: {'x' * filler}\r\nContent-Length: {length}\r\n\r\n".encode()
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST / HT", head(length=9000) + b"x" * 8999])
+def test_a_silent_sender_is_dropped(server, sent):
+    assert status(server, sent) == 408
+
+
+def test_a_byte_now_and_then_is_as_good_as_silence(server):
+    assert status(server, head(length=100), *[b"x"] * 100, pause=0.02) == 408
+
+
+def test_a_slow_upload_and_a_slow_answer_are_waited_for(server):
+    assert status(server, head(length=40_000), *[b"x" * 2000] * 20, pause=0.03) == 200
+    assert status(server, head("/slow")) == 200
+
+
+def test_the_head_has_a_limit_and_the_body_does_not_count(server):
+    assert status(server, head(length=1 << 20, filler=127 << 10) + b"x" * (1 << 20)) == 200
+    assert status(server, head(filler=129 << 10)) == 431
+    assert status(server, head(filler=80 << 20)) == 431
+
+
+@pytest.mark.parametrize(("ticks", "most_bytes"), [(30, float("inf")), (10**9, LARGE / 2)])
+def test_a_caller_who_does_not_read_is_dropped_late_or_if_memory_is_short_at_once(
+    server, monkeypatch, ticks, most_bytes
+):
+    monkeypatch.setattr(connections, "_UNREAD_TICKS", ticks)
+    monkeypatch.setattr(GuardedProtocol, "max_unread_bytes", most_bytes)
+    with server.connect() as caller:
+        caller.sendall(head("/large"))
+        assert caller.recv(12) == b"HTTP/1.1 200"
+        eventually(lambda: not server.server_state.connections, timeout=4.5)  # uvicorn's own timer takes five
+    assert GuardedProtocol._unread_bytes == 0

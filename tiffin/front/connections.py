@@ -1,0 +1,107 @@
+"""The limits of one connection: a head of bounded size, and a caller who keeps sending and reading."""
+
+import asyncio
+from http import HTTPStatus
+from typing import Any, ClassVar
+
+import orjson
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from tiffin.messages import ANSWER_BYTES
+
+MAX_HEAD_BYTES = 128 << 10
+
+_TICK_SECONDS = 2.0  # ticks are counted, not time, so that a busy or paused server blames no caller
+_SILENT_TICKS = 15
+_UNREAD_TICKS = 30
+_LEAST_BYTES = 1024  # fewer than these in all those ticks are as good as none
+
+
+class GuardedProtocol(HttpToolsProtocol):
+    """uvicorn's own protocol waits for ever for a request's head, its body, and a reader of its answer."""
+
+    max_unread_bytes: ClassVar[float] = float("inf")
+    _unread_bytes: ClassVar[int] = 0  # of all the connections whose callers have stopped reading
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._unparsed = self._heard = self._silent = self._unread = self._buffered = self._counted = 0
+        self._timer: asyncio.TimerHandle | None = None
+        if self.client:  # a Unix socket is our own front's
+            self._timer = self.loop.call_later(_TICK_SECONDS, self._tick)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._count_unread(0)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed += len(data)
+        self._heard += len(data)
+        super().data_received(data)
+        if self._unparsed > MAX_HEAD_BYTES:
+            self._refuse_head()
+
+    def on_headers_complete(self) -> None:
+        size, self._unparsed = self._unparsed, 0
+        if size > MAX_HEAD_BYTES and len(self.url) + sum(len(a) + len(b) for a, b in self.headers) > MAX_HEAD_BYTES:
+            self._refuse_head()
+            raise ValueError  # which stops the parser
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._heard = self._silent = 0
+        super().on_message_complete()
+
+    def resume_writing(self) -> None:
+        self._buffered = 0
+        super().resume_writing()
+
+    def send_400_response(self, msg: str) -> None:
+        if not self.transport.is_closing():
+            super().send_400_response(msg)
+
+    def _tick(self) -> None:
+        self._timer = self.loop.call_later(_TICK_SECONDS, self._tick)
+        buffered, self._buffered = self._buffered, self.transport.get_write_buffer_size()
+        if 0 < buffered <= self._buffered:
+            self._unread += 1
+            self._count_unread(self._buffered + self.cycle.scope["state"].get(ANSWER_BYTES, 0))
+            if self._unread >= _UNREAD_TICKS or GuardedProtocol._unread_bytes > self.max_unread_bytes:
+                self._count_unread(0)
+                self.transport.abort()
+            return
+        self._unread = 0
+        self._count_unread(0)
+        if self._heard >= _LEAST_BYTES or self._buffered or not self._awaits_caller():
+            self._heard = self._silent = 0
+        elif (silent := self._silent + 1) < _SILENT_TICKS:
+            self._silent = silent
+        else:
+            self._refuse(408, f"less than {_LEAST_BYTES} bytes of the request came in {silent * _TICK_SECONDS:g} s")
+
+    def _awaits_caller(self) -> bool:
+        cycle = self.cycle
+        if cycle is None or cycle.response_complete:
+            return self.timeout_keep_alive_task is None  # between two requests, uvicorn's own timer runs
+        return cycle.more_body and not cycle.waiting_for_100_continue and not self.flow.read_paused
+
+    def _count_unread(self, size: int) -> None:
+        GuardedProtocol._unread_bytes += size - self._counted
+        self._counted = size
+
+    def _refuse_head(self) -> None:
+        self._refuse(431, f"a request's URL and headers may have {MAX_HEAD_BYTES >> 10} KiB")
+
+    def _refuse(self, status: int, message: str) -> None:
+        cycle = self.cycle
+        if not self.transport.is_closing() and (cycle is None or cycle.response_complete or not cycle.response_started):
+            body = orjson.dumps({"error": message})
+            head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
+            self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
+        self.transport.close()
