@@ -78,7 +78,11 @@ def test_a_lone_call_is_released_at_once_whatever_was_learned():
 def test_the_dispatcher_outlives_a_fault_in_its_loop(caplog):
     async def run():
         dispatcher = PromptDispatcher(CorkDispatcher(1000, 8, fallback=None), Settings())
-        call = dispatcher(lambda batches: asyncio.sleep(0, batches))
+
+        @dispatcher
+        async def call(batches):
+            return batches
+
         dispatcher._get_inputs = lambda: 1 / 0
         with pytest.raises(ZeroDivisionError):
             await call([1])
