@@ -3,7 +3,7 @@
 from pathlib import Path
 
 HANDLER = """
-import ctypes, os, pathlib, subprocess, sys, time
+import ctypes, os, pathlib, socket, subprocess, sys, time
 
 class EndpointHandler:
     def __init__(self, path):
@@ -28,6 +28,8 @@ class EndpointHandler:
             raise ValueError(f"cannot read {inputs}")
         if data.get("crash"):
             os._exit(3)
+        if data.get("crash_on_reply"):
+            socket.socket.sendall = lambda *_: os._exit(3)
         if data.get("freeze"):
             ctypes.PyDLL(None).sleep(600)  # with the interpreter's lock held
         while data.get("until") and not (self.folder / data["until"]).exists():

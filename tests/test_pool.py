@@ -14,7 +14,7 @@ import pytest
 
 from tests.puppet import calls, puppet
 from tests.support import as_json, running
-from tiffin.errors import Crashed, Unavailable
+from tiffin.errors import Crashed, InternalError, Unavailable
 from tiffin.host.pool import Pool
 from tiffin.messages import Request
 from tiffin.settings import Settings
@@ -68,12 +68,33 @@ async def test_a_request_that_crashes_the_runner_is_tried_twice_and_harms_no_oth
 
 
 @asynchronous
-async def test_a_killed_runner_takes_its_children_along_and_its_work_is_done_again(tmp_path):
+async def test_unbatched_custom_code_is_not_called_again_after_a_crash(tmp_path):
     model = puppet(tmp_path / "model")
     async with pool_of(hf_model_dir=model) as pool:
+        asked = [ask(pool, name, crash=name == "b") for name in "abc"]
+        before, guilty, after = await asyncio.gather(*asked, return_exceptions=True)
+    assert isinstance(guilty, InternalError) and "ended with code 3" in str(guilty)
+    assert (before["echo"], after["echo"]) == ("a", "c")
+    assert calls(model) == ["load", "a", "b", "load", "c"]
+
+
+@asynchronous
+async def test_unbatched_custom_code_is_not_called_again_when_its_answer_is_lost(tmp_path):
+    model = puppet(tmp_path / "model")
+    async with pool_of(hf_model_dir=model) as pool:
+        with pytest.raises(InternalError, match="not called twice"):
+            await ask(pool, "a", crash_on_reply=True)
+    assert calls(model).count("a") == 1
+
+
+@asynchronous
+async def test_a_killed_runner_takes_its_children_along_and_its_batched_work_is_done_again(tmp_path):
+    model = puppet(tmp_path / "model", batched=True)
+    async with pool_of(hf_model_dir=model) as pool:
         runner, child = [psutil.Process((await ask(pool, "a", child=has))["pid"]) for has in (False, True)]
-        busy, waiting = ask(pool, "busy", until="go"), ask(pool, "waiting")
+        busy = ask(pool, "busy", until="go")
         await until(lambda: "busy" in calls(model))
+        waiting = ask(pool, "waiting")
         assert (await pool.status())["computing"] == 1
         runner.kill()
         await state_becomes(pool, "loading")
@@ -115,7 +136,7 @@ async def test_the_watchdog_ends_a_hang_and_spares_a_slow_request(tmp_path):
         stuck.cancel()
         assert len({first, second, (await ask(pool, "after it"))["pid"]}) == 3
 
-        with pytest.raises(Crashed, match="no sign of life"):
+        with pytest.raises(InternalError, match="no sign of life"):
             await ask(pool, "frozen", freeze=True)
 
 

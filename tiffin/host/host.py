@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from tiffin.errors import Crashed, StartupError, TiffinError, Unavailable, one_line
+from tiffin.errors import Crashed, InternalError, StartupError, TiffinError, Unavailable, one_line
 from tiffin.host.backoff import Backoff
 from tiffin.host.process import Runner, started
 from tiffin.messages import GenerationReport, Reply
@@ -41,6 +41,7 @@ class Call:
     payload: bytes
     deliver: Callable[[bytes, bool], None]  # takes a pickled Reply, and whether more will follow
     submitted: bool = False
+    turn: int = 0  # the runner's, when this was submitted
     replies: int = 0  # a stream's first says only that it is accepted
     suspect: bool = False
     unexplained_deaths: int = 0
@@ -225,7 +226,7 @@ class Host:
     def _pass_on(self, calls: dict[int, Call]) -> None:
         if calls and self._runner and not self._leaving:
             for call in calls.values():
-                call.submitted, call.replies = True, 0
+                call.submitted, call.replies, call.turn = True, 0, self._runner.pulse.turn
             suspects = frozenset(number for number, call in calls.items() if call.suspect)
             self._runner.send(Submit({number: call.payload for number, call in calls.items()}, suspects))
 
@@ -250,16 +251,23 @@ class Host:
             self._runner.kill()
 
     def _recover(self, runner: Runner) -> None:
-        """Those that it was working on get one more try, each alone. The others have not been harmed."""
+        """Those that it was working on get one more try, each alone, unless that could repeat a side effect."""
+        assert self.description
+        runs_once = self.description["custom_code"] and self.description["batch_sharing"] == "none"
         pause = self._backoff.begin_pause(least=0)
         logger.error("The runner of %s %s; starting another in %g s", self.name, runner.fate, pause)
         blamed = set(runner.pulse.numbers)
+        # Between two pieces of work it shows no request, though it may hold an answer that it has not sent.
+        in_doubt = not blamed or runner.lost_replies
         for number, call in list(self._calls.items()):
             if not call.submitted:
                 continue
             call.unexplained_deaths += not blamed
             if call.replies > 1:
                 self._refuse([number], Unavailable("the model's process died while it was writing this stream"))
+            elif runs_once and (number in blamed or (in_doubt and call.turn != runner.pulse.turn)):
+                reason = f"the model's process died, and its custom code is not called twice: it {runner.fate}"
+                self._refuse([number], InternalError(reason))  # a batch job would try a Crashed row again
             elif (call.suspect and number in blamed) or call.unexplained_deaths >= _MAX_UNEXPLAINED_DEATHS:
                 self._refuse([number], Crashed(f"the model's process {runner.fate}, each time that this was tried"))
             call.submitted, call.suspect = False, call.suspect or number in blamed

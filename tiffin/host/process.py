@@ -25,6 +25,7 @@ class Runner:
         self, process: subprocess.Popen[bytes], pulse: Pulse, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self.pulse = pulse
+        self.lost_replies = False  # its socket broke before all of them were read
         self._process = process
         self._usage = psutil.Process(process.pid)
         self._reader = reader
@@ -40,7 +41,8 @@ class Runner:
         try:
             (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
             return pickle.loads(await self._reader.readexactly(length))
-        except (asyncio.IncompleteReadError, ConnectionError):
+        except (asyncio.IncompleteReadError, ConnectionError) as error:
+            self.lost_replies = isinstance(error, BrokenPipeError) or bool(getattr(error, "partial", None))
             for _ in range(100):  # so that its fate is its own
                 if self._process.poll() is None:
                     await asyncio.sleep(0.01)
