@@ -18,12 +18,14 @@ from tiffin.errors import StartupError, TiffinError
 from tiffin.hub.custom import find_custom_code
 from tiffin.hub.fetch import base_model_folder, model_folder
 from tiffin.hub.files import list_folder, needed_files, read_json
+from tiffin.hub.trust import BAKED_DOWNLOADS, downloaded, require_trust
 from tiffin.runner.load import load_handler
 from tiffin.settings import BAKED_MODEL_DIR, BAKED_SETTINGS, Settings, offline_settings
 
 ROOT = Path(__file__).parent.parent
 BAKED = BAKED_MODEL_DIR.name
 
+_KEPT_SETTINGS = {"hf_model_id", "hf_task", "hf_revision", "hf_trust_remote_code", "ignore_custom_handler"}
 _VARIABLES = {
     "cpu": {"UV_TORCH_BACKEND": "cpu"},  # uv installs the image's packages, and then takes torch without CUDA
     # torch brings CUDA with it. Google's machines mount the driver at this path.
@@ -53,18 +55,21 @@ def bentofile(variant: str, base_image: str | None = None, index: str | None = N
 def bake(model: str, task: str | None, folder: Path, exports: bool) -> None:
     settings = offline_settings(hf_model_id=model, hf_model_dir=None, hf_task=task, hf_device="cpu", hf_device_map=None)
     original = model_folder(settings)
+    if code := find_custom_code(original, settings):
+        require_trust(code.file, original, settings)
     _copy_model(original, folder, settings)
+    (folder / BAKED_DOWNLOADS).write_text(json.dumps(downloaded(list_folder(folder), original, settings)))
     if base := base_model_folder(original, settings):
         place = (folder / read_json(folder / "adapter_config.json", {})["base_model_name_or_path"]).resolve()
         if not place.is_relative_to(folder.resolve()):
             raise StartupError(f"the adapter's base model lies outside it, in {base}; merge the two first")
         _copy_model(base, place, settings)
-    if exports and not find_custom_code(folder, settings):
+    if exports and not code:
         load_handler(settings.model_copy(update={"hf_model_dir": folder, "tiffin_cache_dir": folder / BAKED_CACHE}))
         for path in (*(folder / BAKED_CACHE).glob("*/*.lock"), *(folder / BAKED_CACHE).glob("*")):
             if path.name not in NAMES:  # such as machine code for this CPU
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
-    stated = settings.model_dump(include={"hf_model_id", "hf_task", "hf_revision", "hf_trust_remote_code"})
+    stated = settings.model_dump(include=_KEPT_SETTINGS)
     stated |= {"hf_model_id": original.name} if Path(model).is_dir() else {}
     (folder / BAKED_SETTINGS).write_text(json.dumps(stated))
     for path in folder.rglob("*"):  # the image's user is not the builder

@@ -18,6 +18,7 @@ from tests.support import Loaded, as_json, call, close_to
 from tiffin.errors import BadInput, InternalError, StartupError
 from tiffin.hub.custom import find_custom_code
 from tiffin.messages import Blob, Request
+from tiffin.runner.load import load_handler
 from tiffin.settings import Settings
 
 ECHO = """
@@ -184,6 +185,13 @@ def test_hooks_may_leave_the_model_to_us(custom, tmp_path, tiny_classifier, sour
 def test_requirements_that_cannot_be_met_stop_the_start(custom, tmp_path):
     with pytest.raises(StartupError, match="pip could not install"):
         custom({"handler.py": ECHO, "requirements.txt": "./absent.whl"}, tiffin_cache_dir=tmp_path / "cache")
+
+
+def test_the_requirements_of_an_ignored_handler_are_not_installed(tmp_path, tiny_classifier):
+    folder = shutil.copytree(tiny_classifier, tmp_path / "model")
+    (folder / "requirements.txt").write_text("./absent.whl")
+    settings = Settings(hf_model_dir=folder, ignore_custom_handler=True, tiffin_engine="torch")
+    assert load_handler(settings)[1]["task"] == "text-classification"
 
 
 def example_server(name):

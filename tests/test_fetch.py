@@ -5,13 +5,18 @@ import threading
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
 from benchmarks.servers import ROOT, free_port
+from deploy.build import bake
 from tests.fake_hub import FakeHub
 from tests.support import eventually
 from tiffin.errors import StartupError
 from tiffin.hub import progress
+from tiffin.hub.fetch import model_folder
 from tiffin.hub.files import needed_files
+from tiffin.runner.load import load_handler
+from tiffin.settings import read_settings
 
 NEEDED = {"config.json": b"{}", "model.safetensors": b"weights", "1_Pooling/config.json": b"{ }"}
 REPO = {**NEEDED, "pytorch_model.bin": b"old", "tf_model.h5": b"tf", "onnx/model.onnx": b"x", "onnx/config.json": b"y"}
@@ -152,7 +157,7 @@ def test_each_folder_keeps_one_format_of_its_weights():
 def test_a_repository_with_custom_code_is_downloaded_whole(hub, fetch):
     hub.publish("acme/own", {**REPO, "handler.py": b"pass"})
     assert "onnx/model.onnx" not in contents(fetch(HF_MODEL_ID="acme/own", IGNORE_CUSTOM_HANDLER=1))
-    assert contents(fetch(HF_MODEL_ID="acme/own")) == {**REPO, "handler.py": b"pass"}
+    assert contents(fetch(HF_MODEL_ID="acme/own", HF_TRUST_REMOTE_CODE=1)) == {**REPO, "handler.py": b"pass"}
 
 
 def test_a_diffusers_repository_gives_one_set_of_weights_for_each_part(hub, fetch):
@@ -160,3 +165,74 @@ def test_a_diffusers_repository_gives_one_set_of_weights_for_each_part(hub, fetc
     others = ("unet/diffusion_pytorch_model.bin", "unet/diffusion_pytorch_model.fp16.safetensors", "all.safetensors")
     hub.publish("acme/draws", {**needed, **dict.fromkeys(others, b"b")})
     assert contents(fetch(HF_MODEL_ID="acme/draws")) == needed
+
+
+BOTH_SETTINGS = r"HF_TRUST_REMOTE_CODE=1.*IGNORE_CUSTOM_HANDLER=1"
+RUNS = b"model_fn = PreTrainedPipeline = print\nraise RuntimeError('it ran')"
+
+
+@pytest.fixture
+def here(hub, tmp_path, monkeypatch):
+    """Points this process at the fake Hub, and loads a model."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    return lambda **settings: load_handler(read_settings(tiffin_cache_dir=tmp_path / "cache", **settings))
+
+
+@pytest.mark.parametrize("name", ["handler.py", "pipeline.py", "inference.py", "code/inference.py"])
+def test_untrusted_code_stops_the_start_before_the_weights_are_downloaded(hub, here, name):
+    hub.publish("acme/own", {**REPO, name: RUNS})
+    with pytest.raises(StartupError, match=f"{name}.*{BOTH_SETTINGS}"):
+        here(hf_model_id="acme/own")
+    assert set(hub.downloads) <= {name}
+    with pytest.raises(StartupError, match="it ran"):
+        here(hf_model_id="acme/own", hf_trust_remote_code=True)
+
+
+def test_code_that_is_on_the_disk_already_still_needs_trust(hub, here, tmp_path):
+    hub.publish("acme/own", {**REPO, "handler.py": RUNS})
+    folder = tmp_path / "model"
+    for place in ({}, {"hf_model_dir": folder}):
+        with pytest.raises(StartupError, match="it ran"):
+            here(hf_model_id="acme/own", hf_trust_remote_code=True, **place)
+    hub.revisions.clear()
+    (snapshot,) = (tmp_path / "hub").glob("*/snapshots/*")
+    for model_id, place in (("acme/own", None), ("acme/own", folder), (None, folder), (str(snapshot), None)):
+        with pytest.raises(StartupError, match=BOTH_SETTINGS):
+            here(hf_model_id=model_id, hf_model_dir=place)
+    next((tmp_path / "hub").glob("*/.tiffin-*.json")).unlink()  # as if another tool had filled the cache
+    with pytest.raises(StartupError, match=BOTH_SETTINGS):
+        here(hf_model_id="acme/own")
+
+
+def test_the_operators_handler_runs_in_a_downloaded_folder_but_its_requirements_need_trust(hub, here, tmp_path):
+    hub.publish("acme/own", {**REPO, "requirements.txt": b"./absent.whl"})
+    folder = model_folder(read_settings(hf_model_id="acme/own", hf_model_dir=tmp_path / "model"))
+    with pytest.raises(StartupError, match=f"requirements.txt.*{BOTH_SETTINGS}"):
+        here(hf_model_dir=folder)
+    (folder / "code").mkdir()
+    (folder / "code/inference.py").write_bytes(RUNS)
+    with pytest.raises(StartupError, match=f"requirements.txt.*{BOTH_SETTINGS}"):
+        here(hf_model_dir=folder)
+
+    folder = model_folder(read_settings(hf_model_id="acme/first", hf_model_dir=tmp_path / "plain"))
+    (folder / "handler.py").write_bytes(RUNS)
+    with pytest.raises(StartupError, match="it ran"):
+        here(hf_model_dir=folder)
+
+
+def test_baking_does_not_turn_downloaded_code_into_the_operators(hub, here, tmp_path, monkeypatch):
+    hub.publish("acme/own", {**REPO, "handler.py": RUNS})
+    baked = tmp_path / "baked"
+    with pytest.raises(StartupError, match=BOTH_SETTINGS):
+        bake("acme/own", None, baked, exports=False)
+    with monkeypatch.context() as builder:
+        builder.setenv("IGNORE_CUSTOM_HANDLER", "1")
+        bake("acme/own", None, baked, exports=False)
+    with pytest.raises(StartupError, match=BOTH_SETTINGS):
+        here(hf_model_dir=baked)
+    monkeypatch.setattr("tiffin.settings.BAKED_MODEL_DIR", baked)
+    assert read_settings().ignore_custom_handler

@@ -14,6 +14,7 @@ from tiffin.hub.custom import candidates, find_custom_code
 from tiffin.hub.files import has_weights, needed_files
 from tiffin.hub.progress import logged_progress
 from tiffin.hub.receipt import Receipt
+from tiffin.hub.trust import Untrusted
 from tiffin.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -31,8 +32,10 @@ def ask_hub(settings: Settings, model_id: str) -> Receipt:
         hub = HfApi(token=settings.token)
         info = hub.model_info(model_id, revision=revision, files_metadata=True, timeout=_HUB_TIMEOUT_SECONDS)
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-        if _has_custom_code(settings, model_id, str(info.sha), sizes):  # which may read any of the files
-            return Receipt(model_id, revision, str(info.sha), sizes)
+        if code := _custom_code(settings, model_id, str(info.sha), sizes):
+            if not settings.hf_trust_remote_code:
+                raise Untrusted(model_id, code)
+            return Receipt(model_id, revision, str(info.sha), sizes)  # the code may read any of the files
     except StartupError:
         raise
     except Exception as error:  # its HTTP client, and so its errors, change between versions
@@ -44,16 +47,18 @@ def ask_hub(settings: Settings, model_id: str) -> Receipt:
     return Receipt(model_id, revision, str(info.sha), files)
 
 
-def _has_custom_code(settings: Settings, model_id: str, commit: str, names: dict[str, int]) -> bool:
+def _custom_code(settings: Settings, model_id: str, commit: str, names: dict[str, int]) -> str | None:
+    """Returns the name of the file that would serve."""
     with tempfile.TemporaryDirectory(prefix="tiffin-") as scratch:
         for name, kind in candidates(settings).items():
             if name in names and kind == "EndpointHandler":
-                return True
+                return name
             if name in names:
                 hf_hub_download(model_id, name, revision=commit, local_dir=scratch, token=settings.token)
             elif kind == "EndpointHandler" and name != "handler.py":
                 raise StartupError(f"HF_DEFAULT_PIPELINE_NAME names {name}, which is not in {model_id}")
-        return find_custom_code(Path(scratch), settings) is not None
+        code = find_custom_code(Path(scratch), settings)
+        return code.file.relative_to(scratch).as_posix() if code else None
 
 
 def download(settings: Settings, receipt: Receipt, folder: Path, local_dir: Path | None) -> None:

@@ -14,12 +14,12 @@ from tiffin.hub.clouds import cloud_folder
 from tiffin.hub.custom import find_custom_code
 from tiffin.hub.download import ask_hub, disk_failure, download, wanted_revision
 from tiffin.hub.files import has_weights, is_empty, list_folder, needed_files, read_json
-from tiffin.hub.receipt import Receipt
+from tiffin.hub.receipt import FOLDER_RECEIPT, Receipt, cache_receipt
+from tiffin.hub.trust import Untrusted
 from tiffin.settings import DEFAULT_MODEL_DIR, Settings
 
 logger = logging.getLogger(__name__)
 
-_RECEIPT = ".tiffin-download.json"
 _LOCK = ".tiffin-download.lock"
 
 
@@ -28,7 +28,7 @@ def model_folder(settings: Settings) -> Path:
     if not model_id:
         from_cloud = None if folder and not is_empty(folder) else cloud_folder(settings)
         return _given_folder(from_cloud or folder or DEFAULT_MODEL_DIR)
-    if folder and not is_empty(folder) and not (folder / _RECEIPT).exists():
+    if folder and not is_empty(folder) and not (folder / FOLDER_RECEIPT).exists():
         logger.info("%s is not empty, so it is served and HF_MODEL_ID only names it", folder)
         return _given_folder(folder)
     if Path(model_id).is_dir():
@@ -61,7 +61,7 @@ def base_model_folder(folder: Path, settings: Settings) -> Path | None:
 
 
 def _given_folder(folder: Path) -> Path:
-    receipt = Receipt.read(folder / _RECEIPT)
+    receipt = Receipt.read(folder / FOLDER_RECEIPT)
     if receipt and receipt.missing(folder):
         raise StartupError(
             f"{folder} holds an unfinished download; set HF_MODEL_ID={receipt.model_id} too, to finish it"
@@ -74,7 +74,7 @@ def _given_folder(folder: Path) -> Path:
 
 def _fill_folder(settings: Settings, model_id: str, folder: Path) -> Path:
     def own_receipt() -> Receipt | None:
-        receipt = Receipt.read(folder / _RECEIPT)
+        receipt = Receipt.read(folder / FOLDER_RECEIPT)
         revision = wanted_revision(settings)
         if receipt and (receipt.model_id != model_id or revision not in (receipt.revision, receipt.commit)):
             raise StartupError(
@@ -88,7 +88,7 @@ def _fill_folder(settings: Settings, model_id: str, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / _LOCK):
             receipt = own_receipt() or ask_hub(settings, model_id)
-            receipt.write(folder / _RECEIPT)
+            receipt.write(folder / FOLDER_RECEIPT)
             download(settings, receipt, folder, local_dir=folder)
     return folder
 
@@ -97,6 +97,8 @@ def _fill_cache(settings: Settings, model_id: str) -> Path:
     repo = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model_id, repo_type="model")
     try:
         return _current_snapshot(settings, model_id, repo)
+    except Untrusted:  # an older copy would hide the choice from the operator
+        raise
     except StartupError as error:
         snapshot = _whole_snapshot(repo, settings)
         if snapshot is None:
@@ -112,7 +114,7 @@ def _current_snapshot(settings: Settings, model_id: str, repo: Path) -> Path:
     try:
         repo.mkdir(parents=True, exist_ok=True)
         with FileLock(repo / _LOCK):
-            receipt.write(_cache_receipt(repo, receipt.commit))
+            receipt.write(cache_receipt(repo, receipt.commit))
             download(settings, receipt, snapshot, local_dir=None)
             # We download by commit, which leaves out the branch's name that an offline start needs.
             if receipt.revision != receipt.commit:
@@ -126,16 +128,12 @@ def _current_snapshot(settings: Settings, model_id: str, repo: Path) -> Path:
     return snapshot
 
 
-def _cache_receipt(repo: Path, commit: str) -> Path:
-    return repo / f".tiffin-{commit}.json"
-
-
 def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
     revision = wanted_revision(settings)
     ref = repo / "refs" / revision
     commit = ref.read_text().strip() if ref.is_file() else revision
     snapshot = repo / "snapshots" / commit
-    if receipt := Receipt.read(_cache_receipt(repo, commit)):
+    if receipt := Receipt.read(cache_receipt(repo, commit)):
         return None if receipt.missing(snapshot) else snapshot
 
     # Another tool filled it. Loading refuses a model without its tokenizer or some of its weights,

@@ -12,6 +12,11 @@ from tiffin.errors import StartupError
 from tiffin.hub.files import read_json
 
 FORMAT_VERSION = 1
+FOLDER_RECEIPT = ".tiffin-download.json"
+
+
+def cache_receipt(repo: Path, commit: str) -> Path:
+    return repo / f".tiffin-{commit}.json"
 
 
 @dataclass(frozen=True)

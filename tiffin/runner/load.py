@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tiffin import samples
@@ -11,9 +12,10 @@ from tiffin.cpus import compute_threads
 from tiffin.engines.devices import pick_device
 from tiffin.engines.model import ModelSource
 from tiffin.engines.neuron.choice import static_shape
-from tiffin.hub.custom import find_azure_script, find_custom_code
+from tiffin.hub.custom import CustomCode, find_azure_script, find_custom_code
 from tiffin.hub.fetch import base_model_folder, model_folder
 from tiffin.hub.task import infer_task
+from tiffin.hub.trust import require_trust
 from tiffin.runner import registry
 from tiffin.runner.handler import Handler
 from tiffin.runner.plan import fixed_costs
@@ -27,10 +29,9 @@ def load_handler(
     settings: Settings, worker: int = 0, before_loading: Callable[[ModelSource], None] = lambda _: None
 ) -> tuple[Handler[Any], dict[str, Any]]:
     """The handler, and its description for /info."""
-    script = find_azure_script(settings)
-    names_model = settings.hf_model_id or settings.hf_model_dir or settings.azureml_model_dir
-    folder = script.file.parent if script and not names_model else model_folder(settings)
-    code = script or find_custom_code(folder, settings)
+    folder, code = _folder_and_code(settings)
+    if code:
+        require_trust(code.file, folder, settings)
     # As in the toolkit, a Hub repository's requirements count only beside its code.
     if code or not settings.hf_model_id:
         install_requirements(folder, code.file.parent if code else folder, settings)
@@ -68,6 +69,18 @@ def load_handler(
         "parameter_schema": json.dumps(handler.parameters.model_json_schema() if handler.parameters else {}),
         "example": example,
     }
+
+
+def _folder_and_code(settings: Settings) -> tuple[Path, CustomCode | None]:
+    script = find_azure_script(settings)
+    if not script:
+        folder = model_folder(settings)
+        return folder, find_custom_code(folder, settings)
+    if script.kind == "script" and not (settings.hf_model_id or settings.hf_model_dir or settings.azureml_model_dir):
+        return script.file.parent, script
+    # The operator's script serves, so a repository's own code needs no trust: it never runs.
+    ignoring = settings.model_copy(update={"ignore_custom_handler": not settings.hf_trust_remote_code})
+    return model_folder(ignoring), script
 
 
 def _precision(source: ModelSource, engine: str | None) -> str:

@@ -21,6 +21,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from tiffin.errors import StartupError
+from tiffin.hub.trust import require_trust
 from tiffin.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -31,8 +32,9 @@ _INSTALLED = "installed"
 def install_requirements(folder: Path, code_folder: Path, settings: Settings) -> None:
     """Makes them importable in this process and its children."""
     file = next((at / "requirements.txt" for at in (code_folder, folder) if (at / "requirements.txt").is_file()), None)
-    if file is None:
+    if file is None or settings.ignore_custom_handler:
         return
+    require_trust(file, folder, settings)
     try:
         packages = overlay(file, settings.cache_dir / "requirements")
     except OSError as error:
