@@ -236,3 +236,9 @@ def test_baking_does_not_turn_downloaded_code_into_the_operators(hub, here, tmp_
         here(hf_model_dir=baked)
     monkeypatch.setattr("tiffin.settings.BAKED_MODEL_DIR", baked)
     assert read_settings().ignore_custom_handler
+
+
+def test_a_repository_with_only_gguf_weights_is_told_so(hub, here):
+    hub.publish("acme/small", {"README.md": b"", "model-Q4_K_M.gguf": b"GGUF"})
+    with pytest.raises(StartupError, match="only as GGUF"):
+        here(hf_model_id="acme/small")

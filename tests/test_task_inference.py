@@ -5,7 +5,9 @@ import pytest
 
 from tiffin.errors import StartupError
 from tiffin.hub.task import infer_task
+from tiffin.runner.load import load_handler
 from tiffin.runner.registry import find_handler
+from tiffin.settings import Settings
 
 CLASSIFIER = {"architectures": ["BertForSequenceClassification"]}
 ONE_SCORE = {**CLASSIFIER, "id2label": {"0": "LABEL_0"}}
@@ -46,3 +48,28 @@ def test_files_that_do_not_tell_ask_for_hf_task(tmp_path):
 )
 def test_aliases(alias, task):
     assert find_handler(alias, "from HF_TASK", Path())[0] == task
+
+
+@pytest.mark.parametrize("task", [None, "sentence-embeddings", "feature-extraction", "sentence-ranking"])
+@pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        *[
+            ("config_sentence_transformers.json", {"model_type": kind}, kind)
+            for kind in ("SparseEncoder", "MultiVectorEncoder", "ColBERT", "NextYearsEncoder")
+        ],
+        ("config.json", {"architectures": ["HF_ColBERT"]}, "ColBERT"),
+        ("modules.json", [{"type": "sentence_transformers.sparse_encoder.models.SpladePooling"}], "SparseEncoder"),
+    ],
+)
+def test_a_sentence_model_of_another_type_stops_the_start(tmp_path, name, content, kind, task):
+    (tmp_path / name).write_text(json.dumps(content))
+    with pytest.raises(StartupError, match=f"of the type '{kind}'"):
+        load_handler(Settings(hf_model_dir=tmp_path, hf_task=task))
+
+
+@pytest.mark.parametrize("task", [None, "text-generation"])
+def test_a_folder_with_only_gguf_weights_is_told_so(tmp_path, task):
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    with pytest.raises(StartupError, match="only as GGUF"):
+        load_handler(Settings(hf_model_dir=tmp_path, hf_task=task))

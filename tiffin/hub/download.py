@@ -15,6 +15,7 @@ from tiffin.hub.files import has_weights, needed_files
 from tiffin.hub.progress import logged_progress
 from tiffin.hub.receipt import Receipt
 from tiffin.hub.trust import Untrusted
+from tiffin.hub.unserved import refuse_gguf
 from tiffin.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ def ask_hub(settings: Settings, model_id: str) -> Receipt:
         raise _hub_failure(settings, model_id, error) from None
     files = {name: sizes[name] for name in needed_files(sizes, settings.hf_framework)}
     if not has_weights(files):
+        refuse_gguf(sizes, model_id)
         kind = "safetensors" if settings.hf_framework == "safetensors" else "PyTorch or safetensors"
         raise StartupError(f"{model_id} has no {kind} weights")
     return Receipt(model_id, revision, str(info.sha), files)

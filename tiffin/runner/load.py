@@ -16,6 +16,7 @@ from tiffin.hub.custom import CustomCode, find_azure_script, find_custom_code
 from tiffin.hub.fetch import base_model_folder, model_folder
 from tiffin.hub.task import infer_task
 from tiffin.hub.trust import require_trust
+from tiffin.hub.unserved import refuse_unserved
 from tiffin.runner import registry
 from tiffin.runner.handler import Handler
 from tiffin.runner.plan import fixed_costs
@@ -103,6 +104,7 @@ def _task_of(source: ModelSource) -> str:
 def _open_own(
     source: ModelSource, before_loading: Callable[[ModelSource], None] = lambda _: None
 ) -> tuple[Handler[Any], str]:
+    refuse_unserved(source.folder, source.settings.model_name, source.settings.hf_task)
     source = replace(source, base=base_model_folder(source.folder, source.settings))
     origin = "from HF_TASK" if source.settings.hf_task else "inferred from the model"
     task, handler_class = registry.find_handler(_task_of(source), origin, source.weights)
