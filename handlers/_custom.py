@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
@@ -53,6 +54,7 @@ def _imported(code: CustomCode, source: ModelSource) -> ModuleType:
     _stand_in_for_toolkit()
     for folder in dict.fromkeys((source.folder, code.file.parent)):
         sys.path.insert(0, str(folder))
+        _prefer_packages_of(folder)
     name = code.file.stem
     if code.kind == "EndpointHandler":
         name = source.settings.hf_module_name or name
@@ -62,6 +64,21 @@ def _imported(code: CustomCode, source: ModelSource) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _prefer_packages_of(folder: Path) -> None:
+    """A folder with no __init__.py loses to any package of its name on the path, such as our checkout's handlers/."""
+    for own in folder.glob("*/"):
+        found = PathFinder.find_spec(own.name) if own.name.isidentifier() and own.name not in sys.modules else None
+        home = Path(found.origin).parent.parent if found and found.origin else folder
+        if home != folder and _is_checkout(home) and any(own.rglob("*.py")):
+            spec = ModuleSpec(own.name, None, is_package=True)
+            spec.submodule_search_locations = [str(own)]
+            sys.modules[own.name] = importlib.util.module_from_spec(spec)
+
+
+def _is_checkout(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in ("service.py", "tiffin/__init__.py"))
 
 
 def _stand_in_for_toolkit() -> None:

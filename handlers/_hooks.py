@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from tiffin.engines.model import ModelSource
-from tiffin.errors import StartupError, TooLarge
+from tiffin.errors import BadInput, StartupError, TooLarge, quoted
 from tiffin.formats.bodies import Rows, decode_body, is_untyped_json, parameters_of
 from tiffin.formats.media_types import media_type
 from tiffin.formats.text import decode_text
@@ -134,7 +134,12 @@ class ArrayHooks(PlainHooks):
     def prepare(self, request: Request) -> tuple[Iterable[Item], str]:
         items = self.hooks.read("input_array_fn", request.inputs)
         if not self.hooks.has("input_array_fn"):
-            inputs, _ = _inputs_and_parameters(items)
+            inputs, parameters = _inputs_and_parameters(items)
+            if given := [name for name, value in parameters.items() if value is not None]:
+                raise BadInput(
+                    f"the parameter {quoted(given[0])} cannot be used: "
+                    "this model's predict_array_fn gets only the inputs, and it has no input_array_fn to read others"
+                )
             items = inputs if isinstance(inputs, list) else [inputs]
         with their_code():
             items = list(items)

@@ -148,6 +148,42 @@ def test_array_hooks_batch_items_across_requests(custom):
     assert (type(short.error), str(broken.error)) == (InternalError, "KeyError: 'texts'")
 
 
+def test_parameters_that_array_hooks_would_never_see_are_refused(custom):
+    model = custom({"inference.py": "def model_fn(folder): ...\ndef predict_array_fn(items, model): return items"})
+    unset, given = model.replies([raw({"inputs": ["a"], "parameters": {"top_k": value}}) for value in (None, 2)])
+    assert as_json(unset) == ["a"]
+    assert isinstance(given.error, BadInput) and "'top_k'" in str(given.error)
+
+
+SERVE = "def model_fn(folder): return folder\ndef predict_fn(data, model): return [model]"
+
+
+@pytest.mark.parametrize(("name", "program"), [("code/serve.py", "serve.py"), ("serve.py", "serve")])
+def test_sagemaker_program_names_the_hooks(custom, tmp_path, name, program):
+    model = custom({name: SERVE, "handler.py": ECHO}, sagemaker_program=program)
+    assert as_json(model.replies([raw({"inputs": "a"})])[0]) == [str(tmp_path)]
+    with pytest.raises(StartupError, match=r"SAGEMAKER_PROGRAM names code/other\.py"):
+        custom({}, sagemaker_program="other.py")
+
+
+def test_sagemakers_model_data_may_hold_only_the_hooks(custom, tmp_path, tmp_path_factory):
+    base = tmp_path_factory.mktemp("ml")
+    (base / "model/code").mkdir(parents=True)
+    (base / "model/code/serve.py").write_text(SERVE)
+    model = custom({"config.json": "{}"}, sagemaker_base_dir=base, sagemaker_program="serve.py")
+    assert as_json(model.replies([raw({"inputs": "a"})])[0]) == [str(tmp_path)]
+
+
+def test_a_models_own_handlers_folder_wins_over_the_checkouts(custom, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    try:
+        model = custom({"handler.py": "from handlers.mine import EndpointHandler", "handlers/mine.py": ECHO})
+        assert model.ask({"inputs": "a"}) == {"inputs": "a"}
+    finally:
+        for name in ("handlers", "handlers.mine"):
+            sys.modules.pop(name, None)
+
+
 def test_transform_fn_gets_the_raw_body_and_a_context(custom, tmp_path):
     source = """
         def model_fn(folder, context): return context.system_properties["model_dir"]

@@ -293,6 +293,8 @@ class Clouds(Group):
     `google`"""
     sagemaker_base_dir: Path = Path("/opt/ml")
     """[SageMaker's](deploy.md#sagemaker) model is in `model` there"""
+    sagemaker_program: str | None = None
+    """The file of its [hooks](custom-code.md#hooks), in `code` there. Otherwise `inference.py`"""
     sagemaker_bind_to_port: _Port | None = None
     """Its port"""
     sagemaker_region: str = ""

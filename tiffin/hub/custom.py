@@ -31,7 +31,10 @@ def candidates(settings: Settings) -> dict[str, Kind]:
         "inference.py": "hooks",
     }
     handler = str(PurePosixPath(settings.hf_default_pipeline_name))
-    return {handler: "EndpointHandler", **{name: kind for name, kind in others.items() if name != handler}}
+    usual: dict[str, Kind] = {handler: "EndpointHandler"}
+    usual |= {name: kind for name, kind in others.items() if name != handler}
+    named: dict[str, Kind] = dict.fromkeys(_program_names(settings), "hooks")
+    return named | {name: kind for name, kind in usual.items() if name not in named}
 
 
 def find_custom_code(folder: Path, settings: Settings) -> CustomCode | None:
@@ -39,7 +42,7 @@ def find_custom_code(folder: Path, settings: Settings) -> CustomCode | None:
         file = folder / name
         if file.is_file():
             # Many repositories have a pipeline.py or inference.py that is only a demonstration.
-            if kind == "EndpointHandler" or _names(file) & _marks(name, kind):
+            if kind == "EndpointHandler" or name in _program_names(settings) or _names(file) & _marks(name, kind):
                 return CustomCode(kind, file)
         elif kind == "EndpointHandler" and name != "handler.py":
             raise StartupError(f"HF_DEFAULT_PIPELINE_NAME names {name}, which is not in {folder}")
@@ -54,6 +57,26 @@ def find_azure_script(settings: Settings) -> CustomCode | None:
     if not file.is_file():
         raise StartupError(f"AZUREML_ENTRY_SCRIPT names {file}, which is not a file")
     return CustomCode("script", file)
+
+
+def find_sagemaker_script(settings: Settings) -> CustomCode | None:
+    """The model data may hold only code, for a model that HF_MODEL_ID names."""
+    files = (settings.sagemaker_base_dir / "model" / name for name in _program_names(settings))
+    return next((CustomCode("hooks", file) for file in files if file.is_file()), None)
+
+
+def require_program(folder: Path, settings: Settings) -> None:
+    """Without this, the plain model would answer in place of the hooks."""
+    names = _program_names(settings)
+    if names and not any((folder / name).is_file() for name in names):
+        raise StartupError(f"SAGEMAKER_PROGRAM names {names[0]}, which is not in {folder}")
+
+
+def _program_names(settings: Settings) -> list[str]:
+    if not settings.sagemaker_program or settings.ignore_custom_handler:
+        return []
+    name = settings.sagemaker_program.removesuffix(".py") + ".py"  # SageMaker takes a module's name too
+    return [str(PurePosixPath(place, name)) for place in ("code", ".")]
 
 
 def _marks(name: str, kind: Kind) -> frozenset[str]:

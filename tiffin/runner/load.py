@@ -12,7 +12,7 @@ from tiffin.cpus import compute_threads
 from tiffin.engines.devices import pick_device
 from tiffin.engines.model import ModelSource
 from tiffin.engines.neuron.choice import static_shape
-from tiffin.hub.custom import CustomCode, find_azure_script, find_custom_code
+from tiffin.hub.custom import CustomCode, find_azure_script, find_custom_code, find_sagemaker_script, require_program
 from tiffin.hub.fetch import base_model_folder, model_folder
 from tiffin.hub.task import infer_task
 from tiffin.hub.trust import require_trust
@@ -73,15 +73,16 @@ def load_handler(
 
 
 def _folder_and_code(settings: Settings) -> tuple[Path, CustomCode | None]:
-    script = find_azure_script(settings)
+    script = find_azure_script(settings) or find_sagemaker_script(settings)
     if not script:
         folder = model_folder(settings)
+        require_program(folder, settings)
         return folder, find_custom_code(folder, settings)
     if script.kind == "script" and not (settings.hf_model_id or settings.hf_model_dir or settings.azureml_model_dir):
         return script.file.parent, script
     # The operator's script serves, so a repository's own code needs no trust: it never runs.
-    ignoring = settings.model_copy(update={"ignore_custom_handler": not settings.hf_trust_remote_code})
-    return model_folder(ignoring), script
+    ignores = bool(settings.hf_model_id) and not settings.hf_trust_remote_code
+    return model_folder(settings.model_copy(update={"ignore_custom_handler": ignores})), script
 
 
 def _precision(source: ModelSource, engine: str | None) -> str:
