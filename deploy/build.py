@@ -17,7 +17,7 @@ from tiffin.engines.exports.cache import BAKED_CACHE, LIBRARIES, NAMES, release
 from tiffin.errors import StartupError, TiffinError
 from tiffin.hub.custom import find_custom_code
 from tiffin.hub.fetch import base_model_folder, model_folder
-from tiffin.hub.files import list_folder, needed_files, read_json
+from tiffin.hub.files import list_folder, model_files, read_json
 from tiffin.hub.trust import BAKED_DOWNLOADS, downloaded, require_trust
 from tiffin.runner.load import load_handler
 from tiffin.settings import BAKED_MODEL_DIR, BAKED_SETTINGS, Settings, offline_settings
@@ -78,7 +78,7 @@ def bake(model: str, task: str | None, folder: Path, exports: bool) -> None:
 
 def _copy_model(original: Path, folder: Path, settings: Settings) -> None:
     names = [name for name in list_folder(original) if not any(part.startswith(".") for part in name.split("/"))]
-    for name in names if find_custom_code(original, settings) else needed_files(names, settings.hf_framework):
+    for name in names if find_custom_code(original, settings) else model_files(original, settings.hf_framework):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original / name, folder / name)
 

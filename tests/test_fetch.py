@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -242,3 +243,13 @@ def test_a_repository_with_only_gguf_weights_is_told_so(hub, here):
     hub.publish("acme/small", {"README.md": b"", "model-Q4_K_M.gguf": b"GGUF"})
     with pytest.raises(StartupError, match="only as GGUF"):
         here(hf_model_id="acme/small")
+
+
+def test_the_shards_that_an_index_names_are_downloaded_and_baked(hub, here, tmp_path):
+    shards = ["model.safetensors-00001-of-00002.safetensors", "rest.safetensors"]
+    index = json.dumps({"weight_map": dict(zip("ab", shards, strict=True))}).encode()
+    needed = {"config.json": b"{}", "model.safetensors.index.json": index, **dict.fromkeys(shards, b"weights")}
+    hub.publish("acme/shards", {**needed, "consolidated.safetensors": b"again"})
+    assert contents(model_folder(read_settings(hf_model_id="acme/shards"))) == needed
+    bake("acme/shards", None, tmp_path / "baked", exports=False)
+    assert contents(tmp_path / "baked") == needed

@@ -4,6 +4,7 @@ import errno
 import glob
 import logging
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
@@ -11,7 +12,7 @@ from huggingface_hub.errors import RevisionNotFoundError
 
 from tiffin.errors import StartupError, one_line, quoted
 from tiffin.hub.custom import candidates, find_custom_code
-from tiffin.hub.files import has_weights, needed_files
+from tiffin.hub.files import has_weights, needed_files, with_shards
 from tiffin.hub.progress import logged_progress
 from tiffin.hub.receipt import Receipt
 from tiffin.hub.trust import Untrusted
@@ -37,11 +38,14 @@ def ask_hub(settings: Settings, model_id: str) -> Receipt:
             if not settings.hf_trust_remote_code:
                 raise Untrusted(model_id, code)
             return Receipt(model_id, revision, str(info.sha), sizes)  # the code may read any of the files
+        with tempfile.TemporaryDirectory(prefix="tiffin-") as scratch:
+            find = partial(_one_file, settings, model_id, str(info.sha), scratch)
+            needed = with_shards(needed_files(sizes, settings.hf_framework), sizes, find)
     except StartupError:
         raise
     except Exception as error:  # its HTTP client, and so its errors, change between versions
         raise _hub_failure(settings, model_id, error) from None
-    files = {name: sizes[name] for name in needed_files(sizes, settings.hf_framework)}
+    files = {name: sizes[name] for name in needed}
     if not has_weights(files):
         refuse_gguf(sizes, model_id)
         kind = "safetensors" if settings.hf_framework == "safetensors" else "PyTorch or safetensors"
@@ -56,11 +60,15 @@ def _custom_code(settings: Settings, model_id: str, commit: str, names: dict[str
             if name in names and kind == "EndpointHandler":
                 return name
             if name in names:
-                hf_hub_download(model_id, name, revision=commit, local_dir=scratch, token=settings.token)
+                _one_file(settings, model_id, commit, scratch, name)
             elif kind == "EndpointHandler" and name != "handler.py":
                 raise StartupError(f"HF_DEFAULT_PIPELINE_NAME names {name}, which is not in {model_id}")
         code = find_custom_code(Path(scratch), settings)
         return code.file.relative_to(scratch).as_posix() if code else None
+
+
+def _one_file(settings: Settings, model_id: str, commit: str, scratch: str, name: str) -> Path:
+    return Path(hf_hub_download(model_id, name, revision=commit, local_dir=scratch, token=settings.token))
 
 
 def download(settings: Settings, receipt: Receipt, folder: Path, local_dir: Path | None) -> None:

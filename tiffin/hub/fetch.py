@@ -13,7 +13,7 @@ from tiffin.errors import StartupError, quoted
 from tiffin.hub.clouds import cloud_folder
 from tiffin.hub.custom import find_custom_code
 from tiffin.hub.download import ask_hub, disk_failure, download, wanted_revision
-from tiffin.hub.files import has_weights, is_empty, list_folder, needed_files, read_json
+from tiffin.hub.files import has_weights, is_empty, model_files, read_json
 from tiffin.hub.receipt import FOLDER_RECEIPT, Receipt, cache_receipt
 from tiffin.hub.trust import Untrusted
 from tiffin.settings import DEFAULT_MODEL_DIR, Settings
@@ -141,5 +141,5 @@ def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
     modules_known = any((folder / "modules.json").exists() for folder in (snapshot, repo / ".no_exist" / commit))
     if settings.hf_task in ("sentence-embeddings", "sentence-similarity") and not modules_known:
         return None
-    whole = has_weights(needed_files(list_folder(snapshot), settings.hf_framework))
+    whole = has_weights(model_files(snapshot, settings.hf_framework))
     return snapshot if whole or (snapshot.is_dir() and find_custom_code(snapshot, settings)) else None

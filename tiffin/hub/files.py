@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -24,7 +24,7 @@ _SAFETENSORS = re.compile(rf"(adapter_|diffusion_pytorch_)?model{_SHARD}\.safete
 _PICKLED = re.compile(rf"(pytorch|adapter|diffusion_pytorch)_model{_SHARD}\.bin(\.index\.json)?")
 # Some diffusers repositories have no others.
 _HALF = re.compile(rf"(diffusion_pytorch_)?model(\.fp16{_SHARD}\.safetensors|\.safetensors\.index\.fp16\.json)")
-_OTHER_WEIGHTS = re.compile(r".*\.(safetensors|bin|h5|msgpack)\.index(\.\w+)?\.json")
+_INDEX = re.compile(r".*\.(safetensors|bin|h5|msgpack)\.index(\.\w+)?\.json")
 
 
 def needed_files(names: Iterable[str], framework: str) -> list[str]:
@@ -40,12 +40,28 @@ def needed_files(names: Iterable[str], framework: str) -> list[str]:
 
     needed = []
     for paths in folders.values():
-        needed += [p for p in paths if p.suffix not in _UNUSED_SUFFIXES and not _OTHER_WEIGHTS.fullmatch(p.name)]
+        needed += [p for p in paths if p.suffix not in _UNUSED_SUFFIXES and not _INDEX.fullmatch(p.name)]
         for weights in (*formats, _HALF):
             if found := [p for p in paths if weights.fullmatch(p.name)]:
                 needed += found
                 break
     return sorted(map(str, needed))
+
+
+def with_shards(needed: list[str], names: Collection[str], find: Callable[[str], Path]) -> list[str]:
+    """Adds the files that the indexes name, since shards may be called anything. `find` gives an index's path."""
+    shards = {
+        str(PurePosixPath(index).parent / shard)
+        for index in filter(_INDEX.fullmatch, needed)
+        for shard in read_json(find(index), {}).get("weight_map", {}).values()
+    }
+    return sorted({*needed, *shards.intersection(names)})
+
+
+def model_files(folder: Path, framework: str = "pytorch") -> list[str]:
+    """The needed files of a folder on this disk."""
+    names = list_folder(folder)
+    return with_shards(needed_files(names, framework), names, folder.joinpath)
 
 
 def has_weights(names: Iterable[str]) -> bool:

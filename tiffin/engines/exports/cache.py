@@ -19,7 +19,7 @@ from filelock import FileLock
 from tiffin import child
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.errors import StartupError, one_line
-from tiffin.hub.files import list_folder, needed_files
+from tiffin.hub.files import model_files
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def _cache_key(source: ModelSource, recipe: Recipe) -> str:
         path.as_posix() for path in paths if path.parts[0] not in ("cuda", "generation", "neuron", "pipelines")
     )
     # transformers prefers safetensors, whichever format was downloaded last.
-    models = {folder: needed_files(list_folder(folder), "pytorch") for folder in (source.folder, source.weights)}
+    models = {folder: model_files(folder) for folder in (source.folder, source.weights)}
     for root, names in {engines: code, **models}.items():
         for name in names:
             with (root / name).open("rb") as file:
