@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.servers import ROOT
 from tests import tiny_models
+from tests.damage import zero_second_half
 from tests.support import Loaded, close_to
 from tiffin.engines.exports import cache
 from tiffin.engines.exports import main as export
@@ -67,23 +68,50 @@ def test_an_unwritable_cache_still_gives_the_tuned_path(tiny_classifier, tmp_pat
     assert model.ask("fine") == close_to(Loaded(tiny_classifier, tiffin_engine="torch").ask("fine"))
 
 
-@pytest.mark.parametrize("name", ["model.onnx", cache.VERDICT])
-def test_a_damaged_export_falls_back_to_torch(tiny_classifier, tmp_path, exports, name):
-    Loaded(tiny_classifier, tiffin_cache_dir=tmp_path)
-    next(tmp_path.rglob(name)).write_bytes(b"half")
-    info = Loaded(tiny_classifier, tiffin_cache_dir=tmp_path).info
-    assert info["engine"] == "torch"
-    assert "damaged" in info["engine_reason"]
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data", "tokenizer.json", cache.VERDICT])
+def test_a_damaged_export_is_made_again(tiny_classifier, tmp_path, exports, caplog, name):
+    wanted = Loaded(tiny_classifier, tiffin_cache_dir=tmp_path).ask("fine")
+    zero_second_half(next(tmp_path.rglob(name)))
+    for _ in range(2):
+        model = Loaded(tiny_classifier, tiffin_cache_dir=tmp_path)
+        assert (model.info["engine"], model.ask("fine"), len(exports)) == ("onnx", wanted, 2)
+    assert caplog.text.count(f"{name} is damaged") == 1
 
 
-def test_an_export_that_runs_out_of_time_is_remembered(tiny_classifier, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "EXPORT_TIMEOUT_SECONDS", 0.01)
-    info = Loaded(tiny_classifier, tiffin_cache_dir=tmp_path).info
-    assert info["engine"] == "torch"
-    assert "took more than" in info["engine_reason"]
-    monkeypatch.delattr(cache, "_run_exporter")
-    with pytest.raises(StartupError, match=r"TIFFIN_ENGINE=onnx .* took more than"):
-        Loaded(tiny_classifier, tiffin_cache_dir=tmp_path, tiffin_engine="onnx")
+def test_a_damaged_baked_export_gives_way_to_one_in_the_cache(tiny_classifier, tmp_path, exports):
+    folder = shutil.copytree(tiny_classifier, tmp_path / "model")
+    Loaded(folder, tiffin_cache_dir=folder / cache.BAKED_CACHE)
+    wanted = Loaded(folder, tiffin_cache_dir=tmp_path / "cache").ask("fine")
+    assert len(exports) == 1
+    zero_second_half(next(folder.rglob("model.onnx.data")))
+    assert Loaded(folder, tiffin_cache_dir=tmp_path / "cache").ask("fine") == wanted
+    assert exports[1].is_relative_to(tmp_path / "cache")
+
+
+@pytest.mark.parametrize(
+    ("program", "seconds", "reason"),
+    [("exec sleep 60", 0.01, "took more than"), ("kill -9 $$", 60, "killed, probably for lack of memory")],
+)
+def test_an_export_that_was_stopped_is_tried_again(
+    tiny_classifier, tmp_path, monkeypatch, request, program, seconds, reason
+):
+    with monkeypatch.context() as stopping:
+        stopping.setattr(cache, "EXPORT_TIMEOUT_SECONDS", seconds)
+        stopping.setattr(cache.child, "command", lambda *_: ["sh", "-c", program])
+        info = Loaded(tiny_classifier, tiffin_cache_dir=tmp_path).info
+        assert info["engine"] == "torch" and reason in info["engine_reason"]
+        with pytest.raises(StartupError, match=f"TIFFIN_ENGINE=onnx .* {reason}"):
+            Loaded(tiny_classifier, tiffin_cache_dir=tmp_path, tiffin_engine="onnx")
+    request.getfixturevalue("exports")
+    assert Loaded(tiny_classifier, tiffin_cache_dir=tmp_path).info["engine"] == "onnx"
+
+
+def test_a_model_with_long_inputs_is_left_to_torch_and_that_is_remembered(tmp_path, monkeypatch):
+    folder = tiny_models.save(tmp_path / "model", "BertForSequenceClassification", max_position_embeddings=8192)
+    for exporter in (export._verdict, None):
+        monkeypatch.setattr(cache, "_run_exporter", exporter)
+        info = Loaded(folder, tiffin_cache_dir=tmp_path).info
+        assert info["engine"] == "torch" and "more than 2048 tokens" in info["engine_reason"]
 
 
 @pytest.mark.slow

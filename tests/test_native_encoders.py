@@ -6,7 +6,6 @@ import subprocess
 import sys
 from unittest.mock import Mock
 
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -16,6 +15,7 @@ from transformers import pipeline
 
 from benchmarks.servers import ROOT
 from tests import tiny_models
+from tests.damage import zero_second_half
 from tests.support import SST2, TEXTS, Loaded, close_to
 from tiffin.engines import choice
 from tiffin.engines.architectures import bert
@@ -107,11 +107,6 @@ def break_numba(monkeypatch, _):
     monkeypatch.setattr(support, "keep_machine_code_in", lambda _: pickle.loads(b"half"))
 
 
-def damage_the_export(_, folder):
-    native(folder)
-    np.save(next(folder.parent.rglob("encoder.layer.0.output.dense.weight.npy")), np.zeros((48, 7), np.float32))
-
-
 @pytest.mark.parametrize(
     ("changes", "harm", "reason"),
     [
@@ -119,7 +114,6 @@ def damage_the_export(_, folder):
         ({"num_attention_heads": 4}, None, "lacks this model's head size"),
         ({}, break_numba, "the kernels failed with UnpicklingError"),
         ({}, spoil_the_head, "answers differ from torch's"),
-        ({}, damage_the_export, "the export is damaged"),
     ],
 )
 def test_onnx_runtime_takes_over_and_info_says_why(tmp_path, monkeypatch, caplog, changes, harm, reason):
@@ -132,6 +126,14 @@ def test_onnx_runtime_takes_over_and_info_says_why(tmp_path, monkeypatch, caplog
     info = Loaded(folder, tiffin_cache_dir=f"{folder}-cache", tiffin_precision="int8").info
     assert (info["engine"], info["precision"]) == ("onnx", "auto")
     assert reason in info["engine_reason"] and "TIFFIN_PRECISION is not used" in caplog.text
+
+
+def test_a_cached_tensor_that_is_half_zeros_is_exported_again(tmp_path, caplog):
+    folder = saved(tmp_path / "model", "BertForSequenceClassification")
+    native(folder)
+    zero_second_half(next(tmp_path.rglob("encoder.layer.0.output.dense.weight.npy")))
+    assert native(folder).ask(TEXTS[:3]) == close_to(pipeline("text-classification", folder)(TEXTS[:3]), 1e-4)
+    assert "dense.weight.npy is damaged" in caplog.text
 
 
 def test_a_deep_model_needs_few_open_files(tmp_path):

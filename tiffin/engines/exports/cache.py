@@ -6,8 +6,10 @@ import logging
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
@@ -19,7 +21,7 @@ from filelock import FileLock
 from tiffin import child
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.errors import StartupError, one_line
-from tiffin.hub.files import model_files
+from tiffin.hub.files import list_folder, model_files
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +48,11 @@ def exported(source: ModelSource, recipe: Recipe, kind: Kind) -> Iterator[Path]:
     """The folder of a checked export, which may be gone after the block."""
     key = Path(kind, _cache_key(source, recipe))
     baked = source.folder / BAKED_CACHE / key
-    folder = baked if os.path.isfile(baked / VERDICT) else source.settings.cache_dir / key
+    kept = source.settings.cache_dir / key
+    folder = next(filter(_is_usable, (baked, kept)), None)
     with ExitStack() as cleanup:
-        if not os.path.isfile(folder / VERDICT):
+        if not folder:
+            folder = kept
             try:
                 _export_under_lock(source, recipe, kind, folder)
             except OSError as error:
@@ -66,12 +70,37 @@ def damaged(folder: Path, error: Exception) -> NoExport:
     return NoExport(f"the export is damaged ({one_line(error, 200)}); delete {folder}")
 
 
-def _require_success(folder: Path) -> None:
+def _is_usable(folder: Path) -> bool:
+    if not os.path.isfile(folder / VERDICT):
+        return False
+    if name := _damaged_file(folder):
+        logger.warning("%s is damaged, so that export is not used", folder / name)
+    return not name
+
+
+def _damaged_file(folder: Path) -> str | None:
+    """A tensor with wrong bytes still loads, so each file is compared with what the exporter wrote."""
+    name = VERDICT
     try:
-        failure = json.loads((folder / VERDICT).read_text()).get("failure")
-    except (OSError, ValueError) as error:
-        raise damaged(folder, error) from None
-    if failure:
+        for name, checksum in json.loads((folder / VERDICT).read_text())["checksums"].items():
+            if _checksum(folder / name) != checksum:
+                return name
+    except (OSError, ValueError, KeyError):
+        return name
+    return None
+
+
+def _checksum(path: Path) -> int:
+    """CRC-32 finds accidents, and takes less time than the cache key's hash of the same weights."""
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _require_success(folder: Path) -> None:
+    if failure := json.loads((folder / VERDICT).read_text()).get("failure"):
         error_class = NoExportOfAnyKind if failure == LIBRARY_ONLY else NoExport
         raise error_class(f"{failure} (delete {folder} to try again)")
 
@@ -102,7 +131,7 @@ def _cache_key(source: ModelSource, recipe: Recipe) -> str:
 def _export_under_lock(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if (folder / VERDICT).is_file():  # another worker was first
+        if not _damaged_file(folder):  # another worker was first
             return
         draft = folder.with_suffix(".draft")
         for leftover in (draft, folder):
@@ -119,7 +148,9 @@ def _export(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> No
     """In a process of its own, which may crash or hang, and takes torch's memory with it when it ends."""
     logger.info("Making the %s export of %s; later starts will reuse it", NAMES[kind], source.settings.model_name)
     verdict = _run_exporter(source, recipe, kind, folder)
-    # Neither is the exporter's failure, and the operator can mend both, so they are not remembered.
+    # These say nothing about the model, and may not happen again, so they are not remembered.
+    if "interruption" in verdict:
+        raise NoExport(f"{verdict['interruption']}; the next start tries again")
     if "load_error" in verdict:
         raise StartupError(verdict["load_error"])
     if "disk_error" in verdict:
@@ -127,7 +158,8 @@ def _export(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> No
     if "failure" in verdict:
         shutil.rmtree(folder)
         folder.mkdir()
-    (folder / VERDICT).write_text(json.dumps(verdict))
+    checksums = {name: _checksum(folder / name) for name in list_folder(folder) if name != VERDICT}
+    (folder / VERDICT).write_text(json.dumps({**verdict, "checksums": checksums}))
 
 
 def _run_exporter(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> dict[str, str]:
@@ -143,7 +175,8 @@ def _run_exporter(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path)
                 code = process.wait(EXPORT_TIMEOUT_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()
-                return {"failure": f"the {NAMES[kind]} export took more than {EXPORT_TIMEOUT_SECONDS} s"}
+                return {"interruption": f"the {NAMES[kind]} export took more than {EXPORT_TIMEOUT_SECONDS} s"}
     if code:
-        return {"failure": f"the {NAMES[kind]} export crashed with code {code}"}
+        fate = "was killed, probably for lack of memory" if code == -signal.SIGKILL else f"crashed with code {code}"
+        return {"interruption": f"the {NAMES[kind]} export {fate}"}
     return json.loads((folder / VERDICT).read_text())

@@ -21,11 +21,13 @@ from tiffin.engines.torch.load import open_torch
 from tiffin.engines.torch.network import TorchEncoder
 from tiffin.engines.torch.pretrained import load_pipeline
 from tiffin.errors import load_failure, one_line
+from tiffin.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
-# ONNX Runtime's attention takes memory by the square of the length, which torch's does not.
-_MAX_ONNX_TOKENS = 8192
+# ONNX Runtime's attention takes memory by the square of the length, which torch's does not: with 16 heads, a
+# layer's scores take 256 MiB at this length and 4 GiB at 8,192. So does the eager attention that checks the export.
+_MAX_ONNX_TOKENS = 2048
 
 
 def main(descriptor: str) -> None:
@@ -55,6 +57,8 @@ def _verdict(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> d
         return {"disk_error": str(error)}
     except Exception as error:
         logger.exception("The export failed")
+        if is_out_of_memory(error.__cause__ or error):
+            return {"interruption": f"the {NAMES[kind]} export ran out of memory"}
         return {"failure": f"the {NAMES[kind]} export failed with {one_line(error.__cause__ or error, 200)}"}
 
 
