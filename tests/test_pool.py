@@ -165,6 +165,24 @@ async def test_the_least_recently_used_model_makes_room(tmp_path):
 
 
 @asynchronous
+async def test_a_busy_model_goes_on_when_the_caller_of_its_rival_hangs_up(tmp_path):
+    a, b = models = [puppet(tmp_path / name) for name in "ab"]
+    async with pool_of(tiffin_models=",".join(map(str, models)), tiffin_memory_mb=1) as pool:
+        long = ask(pool, "long", a, until="go")
+        await until(lambda: "long" in calls(a))
+        rival = ask(pool, "rival", b)
+        await until(lambda: pool._host(str(a), "")._leaving)
+        held = ask(pool, "held", a)
+        rival.cancel()
+        await until(lambda: pool._host(str(b), "").asleep)
+        later = ask(pool, "later", a)
+        (a / "go").touch()
+        await asyncio.gather(long, held, later)
+        assert (calls(a), calls(b)) == (["load", "long", "held", "later"], [])
+        assert (await ask(pool, "again", b))["model"] == "b"
+
+
+@asynchronous
 async def test_busy_models_take_turns_in_too_little_memory(tmp_path):
     models, chance = [str(puppet(tmp_path / name)) for name in "abc"], random.Random(1)
     async with pool_of(tiffin_models=",".join(models), tiffin_memory_mb=1) as pool:

@@ -22,6 +22,10 @@ _STEADY_SECONDS = 60  # a runner that has lived this long is not in a loop of cr
 _MAX_UNEXPLAINED_DEATHS = 5
 
 
+class Unwanted(Exception):
+    """All who waited for a model have left before it had room."""
+
+
 class Keeper(Protocol):
     """What a host needs of its pool."""
 
@@ -67,6 +71,7 @@ class Host:
         self._gpu_bytes = 0
         self._tries_triton = False  # in the load that is under way
         self._leaving = False  # it takes no more requests, and ends when it has answered those that it has
+        self._unloaders = 0  # who wait for it to leave
         self._left = asyncio.Event()
         self._backoff = Backoff()
         self._failure = ""
@@ -77,6 +82,10 @@ class Host:
     @property
     def idle(self) -> bool:
         return not self._calls and not self._describers
+
+    @property
+    def wanted(self) -> bool:
+        return self._stays_loaded or not self.idle
 
     @property
     def asleep(self) -> bool:
@@ -121,11 +130,24 @@ class Host:
             self._refuse(found, Unavailable("the caller has left"))
 
     async def unload(self) -> None:
-        """Returns when the memory is free. Requests that come meanwhile wait for the next load."""
-        if self.has_place:
-            self._leaving, self._stays_loaded = True, False
+        """Returns when the memory is free. Requests that come meanwhile wait for the next load.
+
+        If this is cancelled while the model still has work, the model stays, and takes those requests.
+        """
+        if not self.has_place:
+            return
+        left, stayed_loaded = self._left, self._stays_loaded
+        self._leaving, self._stays_loaded = True, False
+        self._unloaders += 1
+        try:
             self._end_if_done()
-            await self._left.wait()
+            await left.wait()
+        finally:
+            self._unloaders -= 1
+            is_ending = self._runner and self._is_done()
+            if not (left.is_set() or self._unloaders or is_ending):
+                self._leaving, self._stays_loaded = False, stayed_loaded
+                self._pass_on({number: call for number, call in self._calls.items() if not call.submitted})
 
     async def close(self) -> None:
         if self._life:
@@ -139,9 +161,11 @@ class Host:
 
     async def _live(self) -> None:
         try:
-            while self._stays_loaded or not self.idle or self.state == "restarting":
+            while self.wanted or self.state == "restarting":
                 try:
                     await self._run_runner()
+                except Unwanted:
+                    self.state = "loading"  # for those who have come meanwhile
                 except (StartupError, OSError) as error:
                     self._fail_to_load(one_line(error))
                 await asyncio.sleep(self._backoff.seconds_left)

@@ -13,7 +13,7 @@ from typing import Any
 
 from tiffin.catalog import has_main_model, read_catalog
 from tiffin.errors import Unavailable
-from tiffin.host.host import Call, Host
+from tiffin.host.host import Call, Host, Unwanted
 from tiffin.messages import LENGTH, Parcel, Readiness, Reply, Status, Target
 from tiffin.runner.wire import Progress
 from tiffin.settings import Settings
@@ -24,6 +24,7 @@ MAX_TASK_COPIES = 3
 
 _DEFAULT_MEMORY_SHARE = 0.8
 _MAX_WITHDRAWN = 16384
+_WANTED_CHECK_SECONDS = 0.05
 _LEFT = pickle.dumps(Reply(error=Unavailable("the caller has left")))
 
 
@@ -124,13 +125,13 @@ class Pool:
         if host in copies():
             async with self._place:
                 while len(copies()) > MAX_TASK_COPIES:
-                    await _least_needed(each for each in copies() if each is not host).unload()
+                    await _push_out(_least_needed(each for each in copies() if each is not host), host)
         host.has_place = True
 
     async def make_room(self, host: Host) -> None:
         async with self._room:
             while crowd := self._crowd(host):
-                await _least_needed(crowd).unload()
+                await _push_out(_least_needed(crowd), host)
             host.has_room = True
 
     def observe(self, host: Host, progress: Progress) -> None:
@@ -184,6 +185,18 @@ class Pool:
                 newest = max(loaded, key=lambda host: host.last_used)
                 if idle := [host for host in self._crowd(newest) if host.idle and host.state == "loaded"]:
                     await _least_needed(idle).unload()
+
+
+async def _push_out(resident: Host, newcomer: Host) -> None:
+    """Raises Unwanted if the newcomer's callers leave first, because the resident takes no requests meanwhile."""
+    unloading = asyncio.create_task(resident.unload())  # if it is cancelled at once, it never begins
+    try:
+        while not unloading.done():
+            if not newcomer.wanted:
+                raise Unwanted
+            await asyncio.wait([unloading], timeout=_WANTED_CHECK_SECONDS)
+    finally:
+        unloading.cancel()
 
 
 def _least_needed(hosts: Iterable[Host]) -> Host:
