@@ -18,6 +18,7 @@ from tests.support import Loaded, as_json, call, close_to
 from tiffin.errors import BadInput, InternalError, StartupError
 from tiffin.hub.custom import find_custom_code
 from tiffin.messages import Blob, Request
+from tiffin.runner.load import load_handler
 from tiffin.settings import Settings
 
 ECHO = """
@@ -147,6 +148,42 @@ def test_array_hooks_batch_items_across_requests(custom):
     assert (type(short.error), str(broken.error)) == (InternalError, "KeyError: 'texts'")
 
 
+def test_parameters_that_array_hooks_would_never_see_are_refused(custom):
+    model = custom({"inference.py": "def model_fn(folder): ...\ndef predict_array_fn(items, model): return items"})
+    unset, given = model.replies([raw({"inputs": ["a"], "parameters": {"top_k": value}}) for value in (None, 2)])
+    assert as_json(unset) == ["a"]
+    assert isinstance(given.error, BadInput) and "'top_k'" in str(given.error)
+
+
+SERVE = "def model_fn(folder): return folder\ndef predict_fn(data, model): return [model]"
+
+
+@pytest.mark.parametrize(("name", "program"), [("code/serve.py", "serve.py"), ("serve.py", "serve")])
+def test_sagemaker_program_names_the_hooks(custom, tmp_path, name, program):
+    model = custom({name: SERVE, "handler.py": ECHO}, sagemaker_program=program)
+    assert as_json(model.replies([raw({"inputs": "a"})])[0]) == [str(tmp_path)]
+    with pytest.raises(StartupError, match=r"SAGEMAKER_PROGRAM names code/other\.py"):
+        custom({}, sagemaker_program="other.py")
+
+
+def test_sagemakers_model_data_may_hold_only_the_hooks(custom, tmp_path, tmp_path_factory):
+    base = tmp_path_factory.mktemp("ml")
+    (base / "model/code").mkdir(parents=True)
+    (base / "model/code/serve.py").write_text(SERVE)
+    model = custom({"config.json": "{}"}, sagemaker_base_dir=base, sagemaker_program="serve.py")
+    assert as_json(model.replies([raw({"inputs": "a"})])[0]) == [str(tmp_path)]
+
+
+def test_a_models_own_handlers_folder_wins_over_the_checkouts(custom, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    try:
+        model = custom({"handler.py": "from handlers.mine import EndpointHandler", "handlers/mine.py": ECHO})
+        assert model.ask({"inputs": "a"}) == {"inputs": "a"}
+    finally:
+        for name in ("handlers", "handlers.mine"):
+            sys.modules.pop(name, None)
+
+
 def test_transform_fn_gets_the_raw_body_and_a_context(custom, tmp_path):
     source = """
         def model_fn(folder, context): return context.system_properties["model_dir"]
@@ -184,6 +221,13 @@ def test_hooks_may_leave_the_model_to_us(custom, tmp_path, tiny_classifier, sour
 def test_requirements_that_cannot_be_met_stop_the_start(custom, tmp_path):
     with pytest.raises(StartupError, match="pip could not install"):
         custom({"handler.py": ECHO, "requirements.txt": "./absent.whl"}, tiffin_cache_dir=tmp_path / "cache")
+
+
+def test_the_requirements_of_an_ignored_handler_are_not_installed(tmp_path, tiny_classifier):
+    folder = shutil.copytree(tiny_classifier, tmp_path / "model")
+    (folder / "requirements.txt").write_text("./absent.whl")
+    settings = Settings(hf_model_dir=folder, ignore_custom_handler=True, tiffin_engine="torch")
+    assert load_handler(settings)[1]["task"] == "text-classification"
 
 
 def example_server(name):

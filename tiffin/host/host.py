@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from tiffin.errors import Crashed, StartupError, TiffinError, Unavailable, one_line
+from tiffin.errors import Crashed, InternalError, StartupError, TiffinError, Unavailable, one_line
 from tiffin.host.backoff import Backoff
 from tiffin.host.process import Runner, started
 from tiffin.messages import GenerationReport, Reply
@@ -20,6 +20,10 @@ logger = logging.getLogger(__name__)
 
 _STEADY_SECONDS = 60  # a runner that has lived this long is not in a loop of crashes
 _MAX_UNEXPLAINED_DEATHS = 5
+
+
+class Unwanted(Exception):
+    """All who waited for a model have left before it had room."""
 
 
 class Keeper(Protocol):
@@ -41,6 +45,7 @@ class Call:
     payload: bytes
     deliver: Callable[[bytes, bool], None]  # takes a pickled Reply, and whether more will follow
     submitted: bool = False
+    turn: int = 0  # the runner's, when this was submitted
     replies: int = 0  # a stream's first says only that it is accepted
     suspect: bool = False
     unexplained_deaths: int = 0
@@ -66,6 +71,7 @@ class Host:
         self._gpu_bytes = 0
         self._tries_triton = False  # in the load that is under way
         self._leaving = False  # it takes no more requests, and ends when it has answered those that it has
+        self._unloaders = 0  # who wait for it to leave
         self._left = asyncio.Event()
         self._backoff = Backoff()
         self._failure = ""
@@ -76,6 +82,10 @@ class Host:
     @property
     def idle(self) -> bool:
         return not self._calls and not self._describers
+
+    @property
+    def wanted(self) -> bool:
+        return self._stays_loaded or not self.idle
 
     @property
     def asleep(self) -> bool:
@@ -120,11 +130,24 @@ class Host:
             self._refuse(found, Unavailable("the caller has left"))
 
     async def unload(self) -> None:
-        """Returns when the memory is free. Requests that come meanwhile wait for the next load."""
-        if self.has_place:
-            self._leaving, self._stays_loaded = True, False
+        """Returns when the memory is free. Requests that come meanwhile wait for the next load.
+
+        If this is cancelled while the model still has work, the model stays, and takes those requests.
+        """
+        if not self.has_place:
+            return
+        left, stayed_loaded = self._left, self._stays_loaded
+        self._leaving, self._stays_loaded = True, False
+        self._unloaders += 1
+        try:
             self._end_if_done()
-            await self._left.wait()
+            await left.wait()
+        finally:
+            self._unloaders -= 1
+            is_ending = self._runner and self._is_done()
+            if not (left.is_set() or self._unloaders or is_ending):
+                self._leaving, self._stays_loaded = False, stayed_loaded
+                self._pass_on({number: call for number, call in self._calls.items() if not call.submitted})
 
     async def close(self) -> None:
         if self._life:
@@ -138,9 +161,11 @@ class Host:
 
     async def _live(self) -> None:
         try:
-            while self._stays_loaded or not self.idle or self.state == "restarting":
+            while self.wanted or self.state == "restarting":
                 try:
                     await self._run_runner()
+                except Unwanted:
+                    self.state = "loading"  # for those who have come meanwhile
                 except (StartupError, OSError) as error:
                     self._fail_to_load(one_line(error))
                 await asyncio.sleep(self._backoff.seconds_left)
@@ -225,7 +250,7 @@ class Host:
     def _pass_on(self, calls: dict[int, Call]) -> None:
         if calls and self._runner and not self._leaving:
             for call in calls.values():
-                call.submitted, call.replies = True, 0
+                call.submitted, call.replies, call.turn = True, 0, self._runner.pulse.turn
             suspects = frozenset(number for number, call in calls.items() if call.suspect)
             self._runner.send(Submit({number: call.payload for number, call in calls.items()}, suspects))
 
@@ -250,16 +275,23 @@ class Host:
             self._runner.kill()
 
     def _recover(self, runner: Runner) -> None:
-        """Those that it was working on get one more try, each alone. The others have not been harmed."""
+        """Those that it was working on get one more try, each alone, unless that could repeat a side effect."""
+        assert self.description
+        runs_once = self.description["custom_code"] and self.description["batch_sharing"] == "none"
         pause = self._backoff.begin_pause(least=0)
         logger.error("The runner of %s %s; starting another in %g s", self.name, runner.fate, pause)
         blamed = set(runner.pulse.numbers)
+        # Between two pieces of work it shows no request, though it may hold an answer that it has not sent.
+        in_doubt = not blamed or runner.lost_replies
         for number, call in list(self._calls.items()):
             if not call.submitted:
                 continue
             call.unexplained_deaths += not blamed
             if call.replies > 1:
                 self._refuse([number], Unavailable("the model's process died while it was writing this stream"))
+            elif runs_once and (number in blamed or (in_doubt and call.turn != runner.pulse.turn)):
+                reason = f"the model's process died, and its custom code is not called twice: it {runner.fate}"
+                self._refuse([number], InternalError(reason))  # a batch job would try a Crashed row again
             elif (call.suspect and number in blamed) or call.unexplained_deaths >= _MAX_UNEXPLAINED_DEATHS:
                 self._refuse([number], Crashed(f"the model's process {runner.fate}, each time that this was tried"))
             call.submitted, call.suspect = False, call.suspect or number in blamed
