@@ -1,5 +1,6 @@
 """`tiffin batch`: its formats, and how it resumes."""
 
+import asyncio
 import csv
 import datetime
 import decimal
@@ -11,8 +12,10 @@ import resource
 import shutil
 import sqlite3
 import time
+import zipfile
 from contextlib import closing
 
+import openpyxl
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,8 +31,10 @@ from tests.jobs import echo_model, jsonl, read_jsonl, request_line, saved_rows, 
 from tests.language import user
 from tests.support import MARCO, RESNET, SMOL, SST2, close_to, eventually
 from tiffin import cli
+from tiffin.errors import Unloadable
+from tiffin.jobs import pump
 from tiffin.jobs.asking import Asking
-from tiffin.jobs.calls import Answer
+from tiffin.jobs.calls import INPUT_CUT, Answer, Call, refusal
 from tiffin.jobs.checkpoint import Checkpoint
 from tiffin.jobs.fingerprint import Fingerprint
 from tiffin.jobs.sources import open_source
@@ -68,11 +73,11 @@ def test_a_spreadsheet_through_a_classifier(batch, tmp_path):
     texts = ["I love it", '=HYPERLINK("x") is awful', "long " * 600]
     rows = "".join(f'-{at};"{text.replace(chr(34), 2 * chr(34))}"\r\n' for at, text in enumerate(texts, 1))
     (tmp_path / "in.csv").write_text(f"Reviews\r\n@id;Text\r\n{rows}4;a;b\r\n", encoding="utf-8-sig")
-    code, said = batch("in.csv", "out.csv", model=SST2)
+    code, said = batch("in.csv", "out.csv", "--parameters", '{"truncation": true}', model=SST2)
     *good, bad = table(tmp_path / "out.csv")
     wanted = transformers.pipeline("text-classification", SST2, device="cpu")(texts, truncation=True)
     assert [{"label": x["output.label"], "score": float(x["output.score"])} for x in good] == close_to(wanted)
-    assert [(x["'@id"], x["Text"][:3], x["truncated"]) for x in good] == [
+    assert [(x["@id"], x["Text"][:3], x["truncated"]) for x in good] == [
         ("-1", "I l", ""),
         ("-2", "'=H", ""),
         ("-3", "lon", "input"),
@@ -139,6 +144,7 @@ def test_vllms_score_and_rerank_lines(batch, tmp_path):
         ("in.txt", "Zoë, hi\r\n\r\nb".encode("utf-16"), []),
         ("in.txt", "Zoë, hi\rb\r".encode("cp1252"), ["--encoding", "windows-1252"]),
         ("in.TXT.gz", gzip.compress("Zoë, hi\nb\n".encode()), []),
+        ("in.csv", 'Review,,Sale,\nid,text,n,day\n1,"Zoë, hi",2,3\n4,b,5,6\n'.encode(), []),
         ("in.csv", "inputs\nZoë, hi\nb\n".encode(), []),
         ("in.tsv", 'n\tReview\n"1\tZoë, hi\n2\tb\n'.encode(), ["--column", "review"]),
         ("in.jsonl", '\ufeff"Zoë, hi"\n\n\ufeff{"text": "b", "x": NaN}'.encode(), []),
@@ -179,7 +185,18 @@ def test_any_table_is_read_as_it_was_written(tmp_path_factory, rows, delimiter, 
         ("in.txt", b"\n", "no rows"),
         ("in.txt.gz", b"plain", "gzip"),
         ("in.parquet", b"plain", "Parquet"),
-        ("in.xlsx", b"PK", "must end in"),
+        ("in.xls", b"PK", "must end in"),
+        ("in.xlsx", b"PK", "workbook"),
+        ("in.txt", b"good\nbad \xff\n", "(line 2)"),
+        ("in.csv", b"id,review,tags\n1,Great film,video|text|en\n2,Awful,video|audio|fr", "'id', 'review', 'tags'"),
+        ("in.csv", b"by,review,tags\nAda,Great,video;text;en\nBo,Awful,photo;audio;fr", "'by', 'review', 'tags'"),
+        ("in.csv", b"Ada,Great film,video|text|en\nBo,Awful,video|audio|fr", "columns are"),
+        ("in.csv", b"tags\nvideo|text|en\nvideo|audio|fr", "columns are"),
+        ("in.csv", b"review\nGreat, text, really\nAwful", "columns are"),
+        ("in.csv", b"by,review\nAda,Great, text\nBo,Awful", "'by', 'review'"),
+        ("in.csv", b",kind\na,text\nb,link", "'kind'"),
+        ("in.csv", b"1,text\n2,link", "columns are"),
+        ("in.csv", b"good\nbad\nInputs\nfine", "columns are 'good'"),
     ],
 )
 def test_an_unusable_input_is_refused_before_any_work(batch, tmp_path, name, data, cause):
@@ -386,3 +403,169 @@ def test_ray_with_an_actor_that_dies(tmp_path):
     (tmp_path / "model" / "handler.py").write_text("raise OSError('no weights')")
     job = start(*arguments, "--ray", "local", "--replace")
     assert ("no weights" in job.communicate()[1], job.returncode) == (True, 2)
+
+
+def answering(monkeypatch, answers):
+    def answer(rows, loaded, save):
+        loaded(Fingerprint("echo"))
+        save([(at, answers[at]) for at, _ in rows])
+
+    monkeypatch.setattr(cli, "Here", lambda _: answer)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [
+        ("in.csv", "id,text\n1,good\n2,\n3,  \n", []),
+        ("in.csv", "id,prompt,text\n1,good,x\n2,,x\n3, ,x\n", []),
+        ("in.csv", "question,context\nWho?,Ada\n,Ada\nWho?,\n", []),
+        ("in.csv", "id,a,b\n1,,good\n2,,\n3, ,\n", ["--template", "Sum up: {a} {b}"]),
+        ("in.jsonl", '"good"\n""\n{"text": " "}\n', ["--chat"]),
+    ],
+)
+def test_an_empty_cell_is_its_rows_error(batch, instant, tmp_path, name, text, options):
+    (tmp_path / name).write_text(text)
+    code, said = batch(name, "out.csv", *options)
+    assert [row["error"].endswith("is empty") for row in table(tmp_path / "out.csv")] == [False, True, True]
+    assert (code, "1 answered, 2 failed" in said) == (1, True)
+
+
+def test_a_wide_csv_is_carried_whole(batch, instant, tmp_path):
+    row = {f"measurement_{at}": f"+47 555 {at}" for at in range(6000)} | {"text": "-Xk3f9"}
+    (tmp_path / "in.csv").write_text(",".join(row) + "\n" + ",".join(row.values()))
+    assert batch("in.csv", "out.csv")[0] == 0
+    assert table(tmp_path / "out.csv") == [row | {"output.inputs": "-Xk3f9", "error": "", "truncated": ""}]
+
+
+def test_parquets_columns_are_carried_exactly(batch, instant, tmp_path, monkeypatch):
+    monkeypatch.setattr("tiffin.jobs.sinks._GROUP_ROWS", 50)
+    nanoseconds, times = [3600123456789, 1] * 40, ["01:00:00.123456789", "00:00:00.000000001"]
+    own = pa.table({
+        "text": ["a", "b"] * 40, "time": pa.array(nanoseconds, pa.time64("ns")),
+        "times": pa.array([[{"at": x}] for x in nanoseconds], pa.list_(pa.struct({"at": pa.time64("ns")}))),
+        "stamp": pa.array(nanoseconds, pa.timestamp("ns", "UTC")), "span": pa.array(nanoseconds, pa.duration("ns")),
+        "nothing": pa.nulls(80), "kind": pa.array(["x", "y"] * 40).dictionary_encode(), "n": range(80),
+        "far": [float("inf"), None] * 40, "map": pa.array([{"a": 1}] * 80, pa.map_(pa.string(), pa.int8())),
+    })  # fmt: skip
+    pq.write_table(own, tmp_path / "in.parquet")
+    assert {batch("in.parquet", f"out.{kind}")[0] for kind in ("parquet", "jsonl", "csv", "xlsx")} == {0}
+    assert (
+        pq.read_table(tmp_path / "out.parquet").select(own.column_names).equals(pq.read_table(tmp_path / "in.parquet"))
+    )
+    lines, rows = read_jsonl((tmp_path / "out.jsonl").read_text()), table(tmp_path / "out.csv")
+    for written in (lines, rows, sheet_rows(tmp_path / "out.xlsx")):
+        assert [row["time"] for row in written[:2]] == times
+        assert written[0]["stamp"] == "1970-01-01T01:00:00.123456789+00:00"
+    assert (lines[0]["times"], [row["far"] for row in rows[:2]]) == ([{"at": times[0]}], ["Infinity", ""])
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return book
+
+
+def sheet_rows(path):
+    header, *rows = openpyxl.load_workbook(path).active.values
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def test_a_workbook_is_read_and_written(batch, instant, tmp_path):
+    day = datetime.datetime(2024, 2, 1)
+    rows = [
+        ["Reviews"],
+        [],
+        ["id", "Text", "zip", "day"],
+        ["007", "Zoë", 123, day.date()],
+        [],
+        [2, 10],
+        [3, "#N/A"],
+        [4],
+    ]
+    book = workbook(tmp_path / "in.xlsx", Notes=[["Made in May"]], Reviews=rows)
+    book["Reviews"]["C4"].number_format = "00000"
+    book.save(tmp_path / "in.xlsx")
+    assert {batch("in.xlsx", f"out.{kind}")[0] for kind in ("xlsx", "csv", "jsonl", "parquet")} == {1}
+    assert [list(row.values())[:6] for row in sheet_rows(tmp_path / "out.xlsx")] == [
+        ["007", "Zoë", 123, day, "Zoë", None],
+        [2, 10, None, None, "10", None],
+        [3, "#N/A", None, None, None, "the row's 'text' is empty"],
+        [4, None, None, None, None, "the row's 'text' is empty"],
+    ]
+    assert openpyxl.load_workbook(tmp_path / "out.xlsx").active["C2"].number_format == "00000"
+    assert list(table(tmp_path / "out.csv")[0].values())[:4] == ["007", "Zoë", "00123", "2024-02-01"]
+
+
+def test_a_doubtful_workbook_is_refused(batch, instant, tmp_path):
+    workbook(tmp_path / "in.xlsx", May=[["text"], ["a"]], June=[["text", "n"], ["b", "=1+1"]], July=[["by", "review"]])
+    assert "'May', 'June' have rows; --sheet" in batch("in.xlsx", "out.csv")[1]
+    assert "B2 has no saved result" in batch("in.xlsx", "out.csv", "--sheet", "June")[1]
+    assert "columns are 'by', 'review'" in batch("in.xlsx", "out.csv", "--sheet", "July")[1]
+    assert "no sheet 'April'" in batch("in.xlsx", "out.csv", "--sheet", "April")[1]
+    assert batch("in.xlsx", "out.csv", "--sheet", "May")[0] == 0
+
+
+def test_text_stays_text_in_a_workbook(batch, instant, tmp_path):
+    texts = {"=name": "=1+1", "a": "#N/A", "b": "007", "c": " x\r\n\x1b ", "d": "_x000D_", "text": "tea"}
+    row, long = texts | {"n": 0.1 + 0.2, "yes": True, "id": 2**60 + 1}, "🎉" * 20_000 + "end"
+    (tmp_path / "in.jsonl").write_text(jsonl([row | {"long": long}]))
+    assert batch("in.jsonl", "out.xlsx")[0] == batch("out.xlsx", "back.jsonl")[0] == 0
+    with zipfile.ZipFile(tmp_path / "out.xlsx") as file:
+        written = file.read("xl/worksheets/sheet1.xml")
+    assert b"<f>" not in written and b't="e"' not in written
+    (back,) = read_jsonl((tmp_path / "back.jsonl").read_text())
+    assert back.items() >= (row | {"id": str(2**60 + 1)}).items()
+    assert back["long"] + back["long (2)"] == long
+
+
+def test_an_openai_line_shows_its_cut_and_keeps_its_own_fields(batch, tmp_path, monkeypatch):
+    answering(monkeypatch, [Answer(200, b"{}", cuts=INPUT_CUT), Answer(200, b"{}")])
+    (tmp_path / "in.jsonl").write_text(jsonl(request_line(x, "/v1/embeddings", input="a") | {"id": 7} for x in "ab"))
+    assert batch("in.jsonl", "out.jsonl")[0] == 0
+    lines = read_jsonl((tmp_path / "out.jsonl").read_text())
+    assert [(x["custom_id"], x["truncated"], x["input_id"]) for x in lines] == [("a", "input", 7), ("b", None, 7)]
+
+
+def test_the_summary_says_how_to_cut_long_rows(batch, tmp_path, monkeypatch):
+    answering(monkeypatch, [refusal("a bad row"), refusal("too long; set truncation, or TIFFIN_AUTO_TRUNCATE=1")])
+    (tmp_path / "in.txt").write_text("a\nb\n")
+    last = batch("in.txt", "out.csv")[1].splitlines()[-1]
+    assert all(
+        x in last for x in ("1 of the rows", "TIFFIN_AUTO_TRUNCATE=1", """--parameters '{"truncation": true}'""")
+    )
+
+
+def test_a_model_that_has_loaded_is_waited_for_again(monkeypatch):
+    monkeypatch.setattr(pump, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(pump, "LOAD_PATIENCE_SECONDS", 0.3)
+    steps, saved = iter(["fail", "slow", "fail", "answer"]), []
+
+    async def ask(_):
+        if (step := next(steps)) == "fail":
+            raise Unloadable("not yet")
+        await asyncio.sleep(0.35 * (step == "slow"))
+        return Answer(200, b"1")
+
+    async def save(answers):
+        saved.extend(answer.status for _, answer in answers)
+
+    asyncio.run(pump.Pump(ask, save, 1).run(enumerate([Call("/", b"{}")] * 2)))
+    assert saved == [200, 200]
+
+
+def test_the_jobs_of_the_last_release_open_whole(batch, tmp_path, monkeypatch):
+    """The commit fbf41f7 wrote them, and was stopped when it had saved the middle three rows of the second."""
+    shutil.copytree(ROOT / "tests/recorded/release_jobs", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setenv("ANSWERED_BY", "now")
+    finished = (tmp_path / "finished.jsonl").read_text()
+    for name in ("finished.jsonl", "unfinished.jsonl"):
+        code, said = batch("in.csv", name, "--parameters", '{"n": 1}')
+        assert (code, "5 rows: 4 answered, 1 failed" in said) == (1, True), said
+    assert (tmp_path / "finished.jsonl").read_text() == finished
+    wanted = read_jsonl(finished)
+    wanted[0]["output"]["by"] = wanted[4]["output"]["by"] = "now"
+    assert read_jsonl((tmp_path / "unfinished.jsonl").read_text()) == wanted

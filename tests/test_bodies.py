@@ -2,6 +2,7 @@ import asyncio
 import csv
 import io
 import json
+import tracemalloc
 from contextlib import suppress
 
 import numpy as np
@@ -11,10 +12,13 @@ from hypothesis import strategies as st
 
 from tiffin.errors import BadInput, TooLarge, UnwritableType
 from tiffin.formats import bodies
+from tiffin.formats.cells import csv_cell
 from tiffin.formats.jsons import MAX_DEPTH, MAX_VALUES, json_value, scalar
 from tiffin.formats.media_types import answer_type
 from tiffin.formats.tables import csv_inputs
-from tiffin.formats.text import decode_text
+from tiffin.formats.text import decode_pieces, decode_text, lines_of
+from tiffin.front.bodies import _form_body
+from tiffin.front.forms import Form, Upload
 from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
 
 cells = st.text('ab ,;\t|"\n\u2028é東', min_size=1).filter(
@@ -90,6 +94,11 @@ def test_an_empty_text_keeps_its_row():
         ("good\nbad\n", "column named inputs"),
         ("id,inputs\n1,good, but slow\n", "line 2 .* 3 cells"),
         ('inputs\n"good\nbad\n', "unclosed quote"),
+        ("good\nbad\nInputs\nfine\n", "columns are 'good'"),
+        ("good\nbad\ninputs\nfine\n", "columns are 'good'"),
+        ("good\nInputs\nfine\n", "columns are 'good'"),
+        ("name;kind\na;inputs\nb;outputs\n", "columns are 'name', 'kind'"),
+        ("name,tags\na,x|inputs|y\nb,x|z|y\n", "columns are 'name', 'tags'"),
         ("inputs,inputs\na,b\n", "two columns"),
         ('id\tinputs\n1\t"good\n2\tbad\n3\tthe best"\n', "spans rows"),
         ("```csv\ninputs\ngood\n```\n", "code fence"),
@@ -176,3 +185,104 @@ def test_a_csv_of_questions_gives_objects():
 def test_any_bytes_are_read_or_refused_as_the_callers_mistake(data, content_type):
     with suppress(BadInput):
         assert isinstance(bodies.decode_body(data, content_type, takes_media=True), dict)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Reviews\ninputs\ngood\n",
+        "Reviews\nMay 2024\n\ninputs\ngood\n",
+        "# Exported in May\n# From the shop\ninputs\ngood\n",
+        "Reviews, May\nid,inputs\n1,good\n",
+        "sep=;\nReviews;;\nid;Inputs;Price, EUR\n1;good;1,5\n",
+        "Exported,2024-05-01\n\nid,inputs\n1,good\n",
+        'id, "a, b", "inputs"\n1, x, "good"\n',
+        "id,inputs\n1,good\n\ufeffid,inputs\n",
+    ],
+)
+def test_titles_and_other_forms_of_a_header(text):
+    assert csv_inputs(text) == ["good"]
+
+
+@pytest.mark.parametrize(
+    ("content_type", "head", "row", "count", "cause"),
+    [
+        ("text/csv", b"id,inputs\n", b"1,a\n", 999_999, "100000 inputs"),
+        ("text/csv", b"id\tinputs\n", b"1\ta\n", 999_999, "100000 inputs"),
+        ("application/jsonl", b"", b'"a"\n', 999_999, "100000 inputs"),
+        ("text/plain", b"", b"abc\n", 999_999, "100000 inputs"),
+        ("text/csv", b"id,inputs\n", b"," * 10_000 + b"\n", 1001, "10000000 cells"),
+    ],
+    ids=range(5),
+)
+def test_too_many_rows_are_refused_at_the_limit(content_type, head, row, count, cause):
+    with pytest.raises(TooLarge, match=cause):  # The broken last row is never reached.
+        bodies.decode_body(head + row * count + b'"', content_type, False)
+
+
+@pytest.mark.parametrize(
+    ("head", "cell"), [("", ","), ("id,inputs\n", ","), ("id,inputs\n", '"\n",' + "," * 999), ('id,inputs\n5"', ",")]
+)
+def test_a_row_of_too_many_cells_is_refused_before_it_is_split(head, cell):
+    text = head + cell * (20_000_000 // len(cell))
+    tracemalloc.start()
+    try:
+        with pytest.raises(TooLarge, match="16384 cells"):
+            csv_inputs(text)
+        assert tracemalloc.get_traced_memory()[1] < 4 * len(text)  # A list of the cells would take twice that.
+    finally:
+        tracemalloc.stop()
+
+
+def test_commas_inside_a_text_are_no_cells():
+    text = 'a, "b",\n' * 20_000
+    assert csv_inputs('id,inputs\n1,"' + text.replace('"', '""') + '"\n') == [text]
+
+
+def test_a_forms_files_share_the_limit():
+    with pytest.raises(TooLarge):
+        _form_body(Form({}, [Upload("file", "a.txt", "", b"a\n" * 50_001)] * 2), False)
+
+
+@given(st.text("aé\r\n\u2028"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.integers(1, 5))
+def test_lines_are_pythons_own_wherever_the_pieces_end(text, encoding, size):
+    data = text.encode(encoding)
+    pieces = decode_pieces((data[at : at + size] for at in range(0, len(data), size)), None, "it", "")
+    assert list(lines_of(pieces)) == list(io.StringIO(text, newline=""))
+
+
+@pytest.mark.parametrize(
+    ("written", "named"),
+    [("latin-1", "latin-1"), ("cp850", "cp850"), ("utf-16-le", "utf-16"), ("utf-16", "utf-8"), ("utf-8-sig", "cp1252")],
+)
+def test_a_mark_or_else_the_charset_says_the_encoding(written, named):
+    assert decode_text("Zoë".encode(written), named) == "Zoë"
+
+
+def test_a_body_reads_json_lines_as_a_job_does():
+    assert bodies._json_lines('\ufeff"a"\r\ufeff{"inputs": "b", "x": NaN}') == {"inputs": ["a", "b"]}
+    with pytest.raises(BadInput, match="line 2 is not valid JSON"):
+        bodies._json_lines('"a"\n"\\ud83d"')
+
+
+@pytest.mark.parametrize("text", ["+47 555 01 234", "+1 (555) 010-2345", "-Xk3f9", "@ada hi!", "- tea", "-1e3", "\tx"])
+def test_a_harmless_cell_is_unchanged(text):
+    assert csv_cell(text) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "=1+1",
+        " \t=A1",
+        "\uff1dA1",
+        "@SUM(1)",
+        "+LOG10 (1)",
+        "-2+(1)*sin(1)",
+        "-1+cmd|' /c x'!A0",
+        "+'f:/a'#$b.A1",
+        "+[a]b!A1",
+    ],
+)
+def test_a_cell_that_could_run_is_disarmed(text):
+    assert csv_cell(text) == "'" + text

@@ -20,7 +20,7 @@ from tiffin.prompts import Template, read_templates, text_template
 from tiffin.settings import Settings, given_api_key, offline_settings
 
 _SOME_FAILED, _NOT_FINISHED, _INTERRUPTED = 1, 2, 130
-_INPUTS = ".jsonl, .csv, .tsv, .txt, .parquet, or a folder of media"
+_INPUTS = ".jsonl, .csv, .tsv, .txt, .xlsx, .parquet, or a folder of media"
 _COLUMN = "the column of inputs; repeat it for an object of several"
 
 
@@ -65,12 +65,13 @@ def _declare_batch(commands: Any) -> None:
     add("--model", help="a model on the Hub, or a folder (default: HF_MODEL_ID)")
     add("--task", help="as HF_TASK (default: inferred)")
     add("-i", "--input", required=True, type=Path, help=_INPUTS)
-    add("-o", "--output", required=True, type=Path, help=".jsonl, .csv or .parquet")
+    add("-o", "--output", required=True, type=Path, help=".jsonl, .csv, .xlsx or .parquet")
     source = batch.add_mutually_exclusive_group().add_argument
     source("--column", action="append", default=[], help=_COLUMN)
     source("--template", help="a text with {column} places, to fill from each row")
     source("--prompt", metavar="NAME", help="a template of the file that TIFFIN_PROMPTS names")
     _declare_reading(batch)
+    add("--sheet", metavar="NAME", help="of an .xlsx input (default: the only one that has the column)")
     add("--replace", action="store_true", help="discard earlier work, if the input, options or model have changed")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster; `local` starts one")
     add("--actors", type=int, metavar="N", help="copies of the model on Ray (default: one for each GPU, or node)")
@@ -142,6 +143,11 @@ def _batch(arguments: argparse.Namespace) -> int:
     done, failed, truncated = (summary[name] for name in ("done", "failed", "truncated"))
     lines = [f"{arguments.output} has {done} rows: {done - failed} answered, {failed} failed, {truncated} truncated."]
     lines += [f"The first failure is {summary['first_error']}"] * bool(failed)
+    if too_long := summary.get("too_long"):
+        lines.append(
+            f"{too_long} of the rows failed as too long for the model. To answer from the start of each, run to another"
+            """ -o with --parameters '{"truncation": true}', or with TIFFIN_AUTO_TRUNCATE=1."""
+        )
     return _say("\n".join(lines), _SOME_FAILED if failed else 0)
 
 
@@ -151,14 +157,15 @@ def _run_job(arguments: argparse.Namespace) -> dict[str, Any]:
     if not settings.hf_model_id and not settings.hf_model_dir:
         raise StartupError("name a model with --model")
     if arguments.output.suffix.lower() not in SINKS:
-        raise StartupError("the output's name must end in .jsonl, .csv or .parquet")
+        raise StartupError("the output's name must end in .jsonl, .csv, .xlsx or .parquet")
     if arguments.actors is not None and (arguments.actors < 1 or not arguments.ray):
         raise StartupError("--actors needs --ray, and must be at least 1")
     parameters = json_object(arguments.parameters, "--parameters")
     chat = arguments.chat or bool(arguments.prompt)
     asking = Asking(tuple(arguments.column), _template(arguments, settings), chat, parameters)
     answer = OnRay(settings, arguments.ray, arguments.actors) if arguments.ray else Here(settings)
-    return Job(arguments.input, arguments.encoding, asking).run(arguments.output, answer, arguments.replace)
+    job = Job(arguments.input, arguments.encoding, asking, arguments.sheet)
+    return job.run(arguments.output, answer, arguments.replace)
 
 
 def _template(arguments: argparse.Namespace, settings: Settings) -> Template | None:

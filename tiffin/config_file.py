@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import webencodings
 import yaml
 
 from tiffin.errors import StartupError, one_line, quoted
@@ -21,7 +22,7 @@ def read_config_file(variable: str, path: Path) -> Any:
 
 
 def _parse(data: bytes) -> Any:
-    text = data.decode(json.detect_encoding(data))
+    text, _ = webencodings.decode(data, "utf-8", "strict")
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)  # YAML would refuse its tabs, and misread 1e-3
     except json.JSONDecodeError:

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from tiffin.errors import BadInput, TooLarge, UnreadableType, quoted
-from tiffin.formats.jsons import json_object, json_value, require_within_limits
+from tiffin.formats.json_lines import json_line_for_model
+from tiffin.formats.jsons import json_object, require_within_limits
 from tiffin.formats.media_types import FORM_TYPE, media_type
 from tiffin.formats.tables import csv_inputs
-from tiffin.formats.text import decode_text
-from tiffin.messages import Blob
+from tiffin.formats.text import decode_text, lines_of, numbered_lines
+from tiffin.messages import MAX_INPUTS, Blob
 
 Body = dict[str, Any]
 
@@ -22,7 +24,6 @@ MAX_LINES = 1_000_000
 JSON_LINES_TYPES = ("application/jsonl", "application/jsonlines", "application/x-jsonlines", "application/x-ndjson")
 CSV_TYPES = ("text/csv", "application/csv", "text/tab-separated-values")
 
-_LINE_END = re.compile(r"\r\n|\r|\n")  # not splitlines(), which also breaks at characters inside texts
 _JSON_REQUEST = re.compile(r'\s*\{.*"inputs"\s*:', re.DOTALL)
 # Either mark of UTF-8, -16 or -32 may come first.
 _STARTS_AS_JSON = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]{0,4096}[{\[]")
@@ -38,7 +39,9 @@ def _limit_lines(text: str) -> None:
 
 def _numbered_lines(text: str) -> list[tuple[int, str]]:
     _limit_lines(text)
-    lines = [(number, line) for number, line in enumerate(_LINE_END.split(text), 1) if line.strip()]
+    lines = list(islice(numbered_lines(lines_of(text)), MAX_INPUTS + 1))
+    if len(lines) > MAX_INPUTS:
+        raise TooLarge(f"a request may hold {MAX_INPUTS} inputs, and the body has more lines")
     if not lines:
         raise BadInput("the body is empty")
     return lines
@@ -51,11 +54,12 @@ def _plain_text(text: str) -> Body:
 
 
 def _json_lines(text: str) -> Body:
+    lines = _numbered_lines(text)
     require_within_limits(text, "the body")
     inputs = Rows()
     parameters = None
-    for number, line in _numbered_lines(text):
-        row = json_value(line.removeprefix("\ufeff"), f"line {number}")  # joined files keep their marks
+    for number, line in lines:
+        row = json_line_for_model(line, f"line {number}")
         request = row if isinstance(row, dict) and "inputs" in row else {"inputs": row}
         own = request.get("parameters") or None
         if inputs and own != parameters:

@@ -1,22 +1,30 @@
 """A value as a table's cell, which a spreadsheet will not run."""
 
 import json
+import math
 import re
 from typing import Any
 
-from tiffin.formats.encoding import encode
+from tiffin.formats.encoding import encode, loaded
 
-_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
+# After a sign, only a call, a link to a program or a reference to another file can do more than arithmetic.
+_RUNNABLE = re.compile(
+    r"""[\s\0-\x1f]*+ (?: [=\uff1d] | [-+@\uff0b\uff0d\uff20]
+    (?: [\W\d]*+ .+ [(\uff08] | .* (?: [|\uff5c] | ['\]] \s*+ [!\#] | \w ! [\w$] ) ) )""",
+    re.VERBOSE | re.DOTALL,
+)
 
 
 def cell_text(value: Any) -> str:
+    value = loaded(value)
     if isinstance(value, str):
         return value
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
     written = encode(value)
     return json.loads(written) if written.startswith(b'"') else written.decode()
 
 
 def csv_cell(value: Any) -> str:
-    text = "" if value is None else cell_text(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    text = "" if loaded(value) is None else cell_text(value)
+    return f"'{text}" if _RUNNABLE.match(text) else text

@@ -1,27 +1,43 @@
 """Reads CSV as spreadsheets really save it."""
 
 import csv
-import io
 import re
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
-from typing import Any, TextIO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, tee
+from typing import Any
 
-from tiffin.errors import BadInput
-from tiffin.messages import MAX_BODY_BYTES
+from tiffin.errors import BadInput, TooLarge
+from tiffin.formats.headers import (
+    INPUT_COLUMNS,
+    MAX_COLUMNS,
+    SAMPLED_ROWS,
+    Cells,
+    ColumnSets,
+    find_header,
+    names_of,
+    no_header,
+)
+from tiffin.formats.text import lines_of, require_whole
+from tiffin.messages import MAX_BODY_BYTES, MAX_INPUTS
 
-INPUT_COLUMNS = (("inputs",), ("question", "context"))
+MAX_BODY_CELLS = 10_000_000
 
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\0"  # never in a decoded body
-_HEADER_SEARCH_ROWS = 20  # a title or Excel's "sep=;" may stand above the header
+_NO_DELIMITER = "\ud800"  # never in decoded text
+_MAX_HEADER_CHARACTERS = 1_000_000
+_SAMPLED_CHARACTERS = 2 * _MAX_HEADER_CHARACTERS
 
 csv.field_size_limit(MAX_BODY_BYTES)
 
 
+class _StrayQuote(BadInput):
+    """The rows cannot be told apart."""
+
+
 def csv_inputs(text: str) -> list[Any]:
     """Strings from a column named inputs, or objects from columns named question and context."""
-    table = Table(lambda: io.StringIO(text, newline=""), INPUT_COLUMNS)
+    table = Table(lambda: lines_of(text), INPUT_COLUMNS, is_body=True)
     inputs: list[Any] = []
     for cells, fault in table.rows():
         if fault:
@@ -33,16 +49,16 @@ def csv_inputs(text: str) -> list[Any]:
 
 def is_fixed_header(line: str, columns: Sequence[str]) -> bool:
     """For a file that was cut at line ends. Only its first piece has the header, so any other order is refused."""
-    names = [name.strip("\"' ") for name in _names(re.split(f"[{_DELIMITERS}]", line))]
-    if names != list(columns) and set(columns) <= set(names):
+    readings = [names_of(cells) for each in _DELIMITERS for cells in _sample(lines_of(line), each)]
+    if list(columns) not in readings and any(set(columns) <= set(names) for names in readings):
         raise BadInput(f"in a batch transform, the CSV's columns must be exactly {','.join(columns)}")
-    return names == list(columns)
+    return list(columns) in readings
 
 
 def csv_record(line: str, columns: Sequence[str], delimiter: str) -> Any:
     try:
-        cells = next(csv.reader([line], delimiter=delimiter, strict=True))
-    except csv.Error:
+        _, cells = next(_records([line], delimiter))
+    except _StrayQuote:
         raise BadInput("the record has a stray or unclosed quote") from None
     if cells == list(columns):
         raise BadInput("this is the header, which must be the first line; those above it were taken as records")
@@ -53,84 +69,124 @@ def csv_record(line: str, columns: Sequence[str], delimiter: str) -> Any:
 
 
 class Table:
-    """Its header is the first row that has one of the sets of columns, whatever their case."""
-
-    def __init__(self, open_text: Callable[[], TextIO], column_sets: Sequence[Sequence[str]], hint: str = "") -> None:
-        self._open = open_text
-        with open_text() as file:
-            start = file.read(1 << 16)
-        if start.startswith("```"):
+    def __init__(
+        self, lines: Callable[[], Iterator[str]], column_sets: ColumnSets, hint: str = "", is_body: bool = False
+    ) -> None:
+        """`lines` starts anew at each call. A body has limits on its rows and cells, and a file has none."""
+        self._open, self._is_body = lines, is_body
+        if next(lines(), "").startswith("```"):
             raise BadInput("the CSV is wrapped in a Markdown code fence; remove its first and last lines")
-        found = [
-            (skipped, -len(cells), delimiter, cells, wanted)
-            for delimiter in _DELIMITERS
-            for skipped, cells, wanted in _headers(_first_rows(start, delimiter), column_sets)
-        ]
-        if not found:
-            choices = (f"{'columns' if each[1:] else 'a column'} named {' and '.join(each)}" for each in column_sets)
-            raise BadInput(f"the CSV needs a header with {', or '.join(choices)}{hint}")
-        self._skipped, _, delimiter, cells, wanted = min(found)
-        self.header = [cell.replace("\ufeff", "").strip() for cell in cells]
-        self._names = _names(cells)
-        self.wanted = {name: self._names.index(name.strip().lower()) for name in wanted}
-        for name, at in self.wanted.items():
-            if self._names.count(self._names[at]) > 1:
-                raise BadInput(f"the CSV header has two columns named {name}")
+        readings = {delimiter: _sample(lines(), delimiter) for delimiter in _DELIMITERS}
+        header = find_header(readings, column_sets)
+        if not header:
+            for delimiter in _DELIMITERS:  # A row that is too wide is the likelier cause.
+                if not readings[delimiter]:
+                    next(_records(lines(), delimiter, strict=False), None)
+            raise no_header("the CSV", readings, column_sets, hint)
+        self.header, self.wanted = [cell.strip() for cell in header.cells], header.wanted
+        self._names, self._skipped = names_of(header.cells), header.row + 1
         # A lone column is saved with its commas unquoted wherever the list separator is a semicolon.
-        self._delimiter = delimiter if len(cells) > 1 else _NO_DELIMITER
+        self._delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
         # A cell's leading spaces are its own, unless the header has a space after a delimiter too.
-        as_written = _first_rows(start, delimiter, spaced=False)
-        self._spaced = len(cells) > 1 and f"{delimiter} " in delimiter.join(as_written[self._skipped])
+        self._spaced = any(cell.startswith(" ") for cell in header.cells[1:])
         self._quote: str | None = '"'
+        if sum(map(len, header.cells)) > _MAX_HEADER_CHARACTERS:
+            raise TooLarge(f"the CSV's header is longer than {_MAX_HEADER_CHARACTERS} characters")
         if self._delimiter == "\t":  # spreadsheets quote tab-separated cells, and most other tools do not
             try:
-                all(self._lines())
-            except BadInput:
+                all(self._filled_rows())
+            except _StrayQuote:
                 self._quote = None
 
-    def rows(self) -> Iterator[tuple[list[str], str | None]]:
+    def rows(self) -> Iterator[tuple[Cells, str | None]]:
         """Each row's cells, and what is wrong with it. Raises where the rows cannot be told apart."""
         width, last = len(self.header), max(self.wanted.values())
-        for line, cells in self._lines():
-            blank = not any(map(str.strip, cells)) and not (width == 1 and cells == [""])  # "" is an empty text
-            if blank or (width > 1 and _names(cells[: width + 1]) == self._names):  # joined files repeat their header
+        for line, cells in self._filled_rows():
+            if width > 1 and self._is_header(cells):  # joined files repeat their header
                 continue
             if self._delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
                 raise BadInput(f"a quote that ends on line {line} spans rows; double each quote that is part of a text")
             fault = None
-            if len(cells) <= last or any(map(str.strip, cells[width:])):
+            if len(cells) <= last or "".join(cells[width:]).strip():
                 fault = f"line {line} of the CSV has {len(cells)} cells, but its header has {width}; "
                 fault += f"quote any text that holds {self._delimiter!r}"
             yield cells, fault
 
-    def _lines(self) -> Iterator[tuple[int, list[str]]]:
-        with self._open() as file:
-            reader = csv.reader(
-                file, delimiter=self._delimiter, quotechar=self._quote, skipinitialspace=self._spaced, strict=True
-            )
-            try:
-                yield from ((reader.line_num, cells) for cells in islice(reader, self._skipped + 1, None))
-            except csv.Error:
-                raise BadInput(f"line {reader.line_num} of the CSV has a stray or unclosed quote") from None
+    def _is_header(self, cells: Cells) -> bool:
+        return cells[0].strip().lower() == self._names[0] and names_of(cells) == self._names
+
+    def _filled_rows(self) -> Iterator[tuple[int, Cells]]:
+        rows = size = 0
+        for line, cells in islice(self._records(), self._skipped, None):
+            size += len(cells)
+            if self._is_body and size > MAX_BODY_CELLS:
+                raise TooLarge(f"the CSV has more than {MAX_BODY_CELLS} cells")
+            if "".join(cells).strip() or (len(self.header) == 1 and cells == [""]):  # "" is an empty text
+                rows += 1
+                if self._is_body and rows > MAX_INPUTS:
+                    raise TooLarge(f"a request may hold {MAX_INPUTS} inputs, and the CSV has more rows")
+                yield line, cells
+
+    def _records(self) -> Iterator[tuple[int, Cells]]:
+        return _records(self._open(), self._delimiter, self._quote, self._spaced)
 
 
-def _first_rows(text: str, delimiter: str, spaced: bool = True) -> list[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced)
-    return list(islice(reader, _HEADER_SEARCH_ROWS))
+def _sample(lines: Iterator[str], delimiter: str) -> list[Cells]:
+    """The first rows, as far as this delimiter can read them. A cell that follows a space begins with one."""
+
+    def start() -> Iterator[str]:
+        room = _SAMPLED_CHARACTERS
+        while room > 0 and (line := next(lines, None)) is not None:
+            yield line[:room]
+            room -= len(line)
+
+    rows: list[Cells] = []
+    with suppress(BadInput):
+        for (_, spaced), (_, written) in islice(zip(*_both_ways(start(), delimiter), strict=False), SAMPLED_ROWS):
+            padding = [" " * cell.startswith(" ") for cell in written] + [""] * len(spaced)
+            rows.append([pad + cell for pad, cell in zip(padding, spaced, strict=False)])
+    return rows
 
 
-def _headers(
-    rows: list[list[str]], column_sets: Sequence[Sequence[str]]
-) -> Iterator[tuple[int, list[str], Sequence[str]]]:
-    widest = 0
-    for skipped, cells in enumerate(rows):
-        filled = sum(map(bool, _names(cells)))
-        wanted = next((each for each in column_sets if set(_names(each)) <= set(_names(cells))), None)
-        # A word such as "text" may well be a value. Then what stands above it is too wide to be a title.
-        if wanted and (wanted in INPUT_COLUMNS or widest < filled):
-            yield skipped, cells, wanted
-        widest = max(widest, filled)
+def _both_ways(lines: Iterator[str], delimiter: str) -> list[Iterator[tuple[int, Cells]]]:
+    spaced, written = tee(lines)
+    return [_records(spaced, delimiter, spaced=True, strict=False), _records(written, delimiter, strict=False)]
 
 
-def _names(cells: Sequence[str]) -> list[str]:
-    return [cell.replace("\ufeff", "").strip().lower() for cell in cells]
+def _records(
+    lines: Iterable[str], delimiter: str, quote: str | None = '"', spaced: bool = False, strict: bool = True
+) -> Iterator[tuple[int, Cells]]:
+    """Each with the number of its last line."""
+    record: list[str] = []
+
+    def too_wide(line: int) -> TooLarge:
+        return TooLarge(f"line {line} of the CSV has more than {MAX_COLUMNS} cells")
+
+    def watched() -> Iterator[str]:
+        """Stops a row of too many cells before their memory is spent."""
+        size = checked = 0
+        for number, line in enumerate(lines, 1):
+            if not record:
+                size = checked = 0
+            record.append(line)
+            size += len(line)
+            if size >= MAX_COLUMNS and size > 2 * checked:
+                checked, text = size, require_whole("".join(record), f"line {number} of the CSV")
+                if _many_cells(delimiter, quote, spaced).match(text):
+                    raise too_wide(number)
+            yield line
+
+    reader = csv.reader(watched(), delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=strict)
+    try:
+        for cells in reader:
+            if len(cells) > MAX_COLUMNS:
+                raise too_wide(reader.line_num)
+            record.clear()
+            yield reader.line_num, cells
+    except csv.Error:
+        raise _StrayQuote(f"line {reader.line_num} of the CSV has a stray or unclosed quote") from None
+
+
+def _many_cells(delimiter: str, quote: str | None, spaced: bool) -> re.Pattern[str]:
+    in_quotes = (" *+" * spaced + '"[^"]*+(?:""[^"]*+)*+') if quote else ""
+    return re.compile(f"(?:(?:{in_quotes})?+[^{delimiter}]*+[{delimiter}]){{{MAX_COLUMNS}}}")

@@ -4,14 +4,14 @@ from pathlib import PurePath
 
 from starlette.requests import Request as HttpRequest
 
-from tiffin.errors import BadInput, quoted
-from tiffin.formats.bodies import Body, Rows, decode_body, parameters_of, require_readable
+from tiffin.errors import BadInput, TooLarge, quoted
+from tiffin.formats.bodies import MAX_LINES, Body, Rows, decode_body, parameters_of, require_readable
 from tiffin.formats.jsons import json_object, scalar
 from tiffin.formats.media_types import FORM_TYPE, media_type
 from tiffin.formats.text import decode_text
 from tiffin.front.forms import Form, Upload, read_form
 from tiffin.front.raw import body_limit, read_body
-from tiffin.messages import JSON
+from tiffin.messages import JSON, MAX_INPUTS
 
 _TYPE_BY_SUFFIX = {
     ".csv": "text/csv",
@@ -42,7 +42,7 @@ def _form_body(form: Form, takes_media: bool) -> Body:
     texts = fields.pop("inputs", [])
     if bool(texts) == bool(form.files):
         raise BadInput('a form needs either files or fields named "inputs"')
-    bodies = [{"inputs": text} for text in texts] or [_upload_body(file, takes_media) for file in form.files]
+    bodies = [{"inputs": text} for text in texts] or _upload_bodies(form.files, takes_media)
     body: Body = bodies[0]
     if len(bodies) > 1:
         if any(
@@ -57,6 +57,20 @@ def _form_body(form: Form, takes_media: bool) -> Body:
     if loose or parameters:
         body["parameters"] = {**loose, **parameters, **parameters_of(body)}
     return body
+
+
+def _upload_bodies(files: list[Upload], takes_media: bool) -> list[Body]:
+    """The limits on inputs and lines hold for all the files together."""
+    bodies: list[Body] = []
+    inputs = lines = 0
+    for file in files:
+        bodies.append(body := _upload_body(file, takes_media))
+        if isinstance(body.get("inputs"), Rows):
+            inputs += len(body["inputs"])
+            lines += max(file.data.count(b"\n"), file.data.count(b"\r"))
+        if inputs > MAX_INPUTS or lines > MAX_LINES:
+            raise TooLarge(f"a request may hold {MAX_INPUTS} inputs on {MAX_LINES} lines, and the files have more")
+    return bodies
 
 
 def _upload_body(file: Upload, takes_media: bool) -> Body:

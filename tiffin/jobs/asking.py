@@ -1,18 +1,20 @@
 """What the command asks the model about each row."""
 
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from tiffin.errors import BadInput, TooLarge, quoted
 from tiffin.formats.encoding import encode
+from tiffin.formats.headers import INPUT_COLUMNS
 from tiffin.formats.jsons import json_object, json_value
-from tiffin.formats.tables import INPUT_COLUMNS
 from tiffin.jobs import openai_lines
 from tiffin.jobs.calls import Call
 from tiffin.jobs.sources import MEDIA_TYPES, Row
 from tiffin.messages import MAX_MEDIA_BODY_BYTES
 from tiffin.prompts import Template
 
+_LISTED_COLUMNS = 20
 _USUAL_COLUMNS = (*INPUT_COLUMNS, ("messages",), ("prompt",), ("text",), ("image",), ("audio",))
 
 
@@ -63,13 +65,19 @@ class Asking:
         if self.template:
             variables = {name: cell(name) for name in (*self.template.variables, "messages")}
             messages = self.template.messages(variables, "the row")
+            if self.template.variables and all(_is_empty(variables[name]) for name in self.template.variables):
+                raise _empty(self.template.variables[0])
             return messages if self.chat else messages[0]["content"]
         for names in self.column_sets:
             if all(cell(name) is not None for name in names):
+                for name in names:
+                    if _is_empty(cell(name)):
+                        raise _empty(name)
                 return cell(names[0]) if len(names) == 1 else {name: cell(name) for name in names}
         if self.columns:
             raise BadInput(f"the row has no value for {quoted(next(x for x in self.columns if cell(x) is None))}")
-        raise BadInput("the row has no value for inputs, text or prompt; --column names another")
+        listed = ", ".join(map(quoted, islice(columns, _LISTED_COLUMNS))) or "its columns"
+        raise BadInput(f"the row has no value for inputs, text or prompt; --column names one of {listed}")
 
     def _file_call(self, row: Row) -> Call:
         assert row.file
@@ -84,6 +92,15 @@ class Asking:
         if self.parameters:
             return Call("/", encode({"inputs": data, "parameters": self.parameters}))
         return Call("/", data, MEDIA_TYPES[row.file.suffix.lower()])
+
+
+def _is_empty(value: Any) -> bool:
+    """A model would answer it as readily as any other input."""
+    return not value.strip() if isinstance(value, str) else isinstance(value, bytes | list) and not value
+
+
+def _empty(column: str) -> BadInput:
+    return BadInput(f"the row's {quoted(column)} is empty")
 
 
 def _is_message(value: Any) -> bool:

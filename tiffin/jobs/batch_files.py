@@ -52,7 +52,7 @@ def write_results(store: Store, batch: Json, journal: Journal, status: str) -> d
 
 def _lines(store: Store, batch: Json) -> Iterator[tuple[int, Row]]:
     """Each with its number in the file."""
-    source = JsonLines(store.path(batch["input_file_id"]), None)
+    source = JsonLines(store.path(batch["input_file_id"]), None, hint="")
     return ((number, source.row(number, text)) for number, text in source.lines())
 
 
@@ -63,8 +63,8 @@ def _faults(store: Store, batch: Json, seen: set[bytes]) -> Iterator[Json]:
     number = 0
     try:
         for number, row in _lines(store, batch):
-            if row.fault:  # without the hint at the command's --encoding
-                yield error("invalid_json_line", row.fault.partition("; name the file's encoding")[0], number)
+            if row.fault:
+                yield error("invalid_json_line", row.fault, number)
                 continue
             try:
                 path = openai_lines.call_of(row.columns).path
@@ -80,7 +80,7 @@ def _faults(store: Store, batch: Json, seen: set[bytes]) -> Iterator[Json]:
             elif len(seen) == MAX_REQUESTS:
                 raise BadInput(f"a batch may hold {MAX_REQUESTS} requests")
             seen.add(key)
-    except (BadInput, UnicodeError, FileNotFoundError) as reason:
+    except (BadInput, FileNotFoundError) as reason:
         yield error("invalid_file", reason if isinstance(reason, BadInput) else "the file cannot be read as text")
     else:
         if not number:

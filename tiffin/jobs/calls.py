@@ -14,6 +14,7 @@ from tiffin.front.results import to_json
 from tiffin.messages import JSON
 
 INPUT_CUT, OUTPUT_CUT = 1, 2
+CUT_NAMES = {0: None, INPUT_CUT: "input", OUTPUT_CUT: "output", INPUT_CUT + OUTPUT_CUT: "both"}
 
 
 class Call(NamedTuple):

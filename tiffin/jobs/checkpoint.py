@@ -73,13 +73,18 @@ class Checkpoint:
         try:
             write(self._draft)
             sync(self._draft)
-            self._facts["summary"] = {**self.journal.counts()._asdict(), "first_error": self.journal.first_error()}
+            self._facts["summary"] = self._summarize()
             self.journal.note(output=file_digest(self._draft), summary=self.summary)
             self._name_output()
         finally:
             self._draft.unlink(missing_ok=True)
         sync(self._output.parent)
         self.published = True
+
+    def _summarize(self) -> dict[str, Any]:
+        # The refusal of too long an input names the setting that would cut it.
+        ((too_long,),) = self.journal.select("SELECT count(*) FROM answers WHERE instr(error, 'TIFFIN_AUTO_TRUNCATE')")
+        return {**self.journal.counts()._asdict(), "first_error": self.journal.first_error(), "too_long": too_long}
 
     def _name_output(self) -> None:
         try:

@@ -12,9 +12,11 @@ import orjson
 from tqdm import tqdm
 
 from tiffin.errors import BadInput, StartupError, TooLarge
+from tiffin.formats import workbooks
+from tiffin.formats.headers import MAX_COLUMNS
 from tiffin.jobs import openai_lines
 from tiffin.jobs.asking import Asking
-from tiffin.jobs.calls import INPUT_CUT, OUTPUT_CUT, Answer, Call, refusal
+from tiffin.jobs.calls import CUT_NAMES, Answer, Call, refusal
 from tiffin.jobs.checkpoint import Checkpoint, checkpoint_of
 from tiffin.jobs.fingerprint import Fingerprint
 from tiffin.jobs.local import LocalModel
@@ -24,8 +26,6 @@ from tiffin.jobs.sources import UNREADABLE, Folder, Row, open_source
 from tiffin.settings import Settings
 
 _ADDED_COLUMNS = ("output", "error", "truncated")
-_CUTS = {0: None, INPUT_CUT: "input", OUTPUT_CUT: "output", INPUT_CUT + OUTPUT_CUT: "both"}
-_MAX_COLUMNS = 10_000
 
 
 class _Discarded(Exception):
@@ -55,16 +55,16 @@ class Here:
 
 
 class Job:
-    def __init__(self, input_path: Path, encoding: str | None, asking: Asking) -> None:
+    def __init__(self, input_path: Path, encoding: str | None, asking: Asking, sheet: str | None = None) -> None:
         """Reads the input through, so that a file that cannot be read costs no work. Raises StartupError."""
         self._asking = asking
-        self._encoding = encoding
+        self._reading = [encoding] if sheet is None else [encoding, sheet]
         self._openai: bool | None = None  # whether the rows are OpenAI's batch lines
         self._columns: dict[str, None] = {}
         self._total = 0
         self._bar: Any = None
         try:
-            self._source = open_source(input_path, encoding, asking.column_sets)
+            self._source = open_source(input_path, encoding, asking.column_sets, sheet)
             self._digest = self._source.digest()
             self._survey()
         except UNREADABLE as error:
@@ -75,8 +75,8 @@ class Job:
         for row in self._source.rows():
             self._total += 1
             self._columns |= dict.fromkeys(row.columns)
-            if len(self._columns) > _MAX_COLUMNS:
-                raise BadInput(f"its rows have more than {_MAX_COLUMNS} different columns")
+            if len(self._columns) > MAX_COLUMNS:
+                raise BadInput(f"its rows have more than {MAX_COLUMNS} different columns")
             if self._openai is None and not row.fault:
                 self._openai = openai_lines.is_request(row.columns)
             if not usable:
@@ -98,6 +98,8 @@ class Job:
 
     def run(self, output: Path, answer: Answerer, replace: bool) -> dict[str, Any]:
         """Returns the summary."""
+        if output.suffix.lower() == ".xlsx":
+            workbooks.require_room(self._total, len(self._columns) + len(_ADDED_COLUMNS))
         with checkpoint_of(output) as checkpoint:
             try:
                 self._answer_the_rest(checkpoint, answer, replace)
@@ -110,7 +112,7 @@ class Job:
     def _answer_the_rest(self, checkpoint: Checkpoint, answer: Answerer, replace: bool) -> None:
         given, template = self._asking, self._asking.template
         options = [list(given.columns), template and template.model_dump(mode="json"), given.chat, given.parameters]
-        facts = {"input": self._digest, "options": [*options, self._encoding]}
+        facts = {"input": self._digest, "options": [*options, *self._reading]}
         # Nothing is discarded before the model has loaded.
         if outdated := checkpoint.is_outdated(facts, replace):
             finished, failed = bytearray(self._total), 0
@@ -156,32 +158,40 @@ class Job:
             return refusal(error, 413 if isinstance(error, TooLarge) else 400)
 
     def _publish(self, checkpoint: Checkpoint, output: Path) -> None:
-        saved, whole = checkpoint.journal, output.suffix.lower() in (".csv", ".parquet")
+        saved, whole = checkpoint.journal, output.suffix.lower() in (".csv", ".xlsx", ".parquet")
 
         def records() -> Iterator[Record]:
             for row, (number, answer) in zip(self._source.rows(), saved.answers(), strict=True):
                 yield self._record(number, row, answer, whole)
 
         def write(draft: Path) -> None:
-            SINKS[output.suffix.lower()](draft, records, {} if self._openai else self._source.types)
+            SINKS[output.suffix.lower()](draft, records)
             self._source.require_unchanged()
 
         checkpoint.publish(write)
 
     def _record(self, number: int, row: Row, answer: Answer, whole: bool) -> Record:
         """If `whole`, it has every column that any row has."""
-        columns = {**self._columns, **row.columns} if whole else row.columns
+        own = row.carried or row.columns
+        columns = {**self._columns, **own} if whole else own
         if self._openai:  # as vLLM writes it
             bare = answer._replace(body=b"null") if answer.error else answer
             line = openai_lines.result(self._digest, number, columns.get("custom_id"), bare) | {"error": answer.error}
             line["response"] = orjson.Fragment(orjson.dumps(line["response"]))
-            return line | {k: v for k, v in columns.items() if k not in ("method", "url", "body", *line)}
-        values = (None if answer.error else orjson.Fragment(answer.body), answer.error, _CUTS[answer.cuts])
+            for name, value in columns.items():
+                if name not in ("custom_id", "method", "url", "body"):
+                    while name in line:
+                        name = f"input_{name}"
+                    line[name] = value
+            return line
+        values = (None if answer.error else orjson.Fragment(answer.body), answer.error, CUT_NAMES[answer.cuts])
         return columns | dict(zip(self._added_columns, values, strict=True))
 
     @cached_property
     def _added_columns(self) -> list[str]:
         prefix = ""
-        while any(prefix + name in self._columns for name in _ADDED_COLUMNS):
+        # An answer may spread into columns such as output.label.
+        taken = {name.partition(".")[0] if "output." in name else name for name in self._columns}
+        while any(prefix + name in taken for name in _ADDED_COLUMNS):
             prefix += "tiffin_"
         return [prefix + name for name in _ADDED_COLUMNS]

@@ -7,7 +7,7 @@ import orjson
 
 from tiffin.errors import BadInput, quoted
 from tiffin.formats.encoding import encode
-from tiffin.jobs.calls import Answer, Call
+from tiffin.jobs.calls import CUT_NAMES, Answer, Call
 
 ENDPOINTS = (
     "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/images/generations", "/v1/rerank", "/v1/score",
@@ -39,4 +39,5 @@ def result(job: str, row: int, custom_id: Any, answer: Answer) -> dict[str, Any]
     """Its ids depend only on the job and the row, so a resumed job writes the same."""
     name = hashlib.sha256(f"{job} {row}".encode()).hexdigest()[:32]
     response = {"status_code": answer.status, "request_id": f"req_{name}", "body": orjson.Fragment(answer.body)}
-    return {"id": f"batch_req_{name}", "custom_id": custom_id, "response": response, "error": None}
+    line = {"id": f"batch_req_{name}", "custom_id": custom_id, "response": response, "error": None}
+    return line | {"truncated": CUT_NAMES[answer.cuts]}

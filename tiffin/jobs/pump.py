@@ -4,6 +4,9 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+
+import orjson
 
 from tiffin.errors import Crashed, Unavailable, Unloadable
 from tiffin.jobs.calls import Answer, Call, refusal
@@ -28,6 +31,13 @@ def take(rows: Iterator[Numbered], most: int) -> list[Numbered]:
     return taken
 
 
+def _model_of(call: Call) -> str:
+    with suppress(orjson.JSONDecodeError):  # The body may be a recording.
+        if isinstance(body := orjson.loads(call.body), dict):
+            return str(body.get("model") or "")
+    return ""
+
+
 class Pump:
     def __init__(
         self, ask: Callable[[Call], Awaitable[Answer]], save: Callable[[Answers], Awaitable[None]], window: int
@@ -42,7 +52,7 @@ class Pump:
         self._woken = asyncio.Event()
         self._suspects: deque[tuple[int, Call]] = deque()  # they were in flight when the model crashed
         self._unsaved: Answers = []
-        self._unloadable_since = 0.0
+        self._unloadable_since: dict[str, float] = {}  # by model, since a batch may name several
 
     async def run(self, rows: Iterator[Numbered]) -> None:
         ahead: deque[Numbered] = deque()
@@ -117,15 +127,19 @@ class Pump:
     async def _ask_patiently(self, call: Call) -> Answer:
         while True:
             try:
-                return await self._ask(call)
+                answer = await self._ask(call)
             except Crashed:
                 raise
             except Unloadable as error:
-                self._unloadable_since = self._unloadable_since or time.monotonic()
-                if time.monotonic() >= self._unloadable_since + LOAD_PATIENCE_SECONDS:
+                since = self._unloadable_since.setdefault(_model_of(call), time.monotonic())
+                if time.monotonic() >= since + LOAD_PATIENCE_SECONDS:
                     return refusal(error, 503)
             except Unavailable:
                 pass
+            else:
+                if self._unloadable_since and not answer.error:
+                    self._unloadable_since.pop(_model_of(call), None)
+                return answer
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _ask_alone(self, call: Call) -> Answer:

@@ -1,4 +1,4 @@
-"""Writes a job's records as JSON Lines, CSV or Parquet."""
+"""Writes a job's records as JSON Lines, CSV, a workbook or Parquet."""
 
 import csv
 import io
@@ -8,24 +8,39 @@ from typing import Any
 
 import orjson
 
+from tiffin.formats import workbooks
+from tiffin.formats.arrow import carried_array
 from tiffin.formats.cells import cell_text, csv_cell
 from tiffin.formats.encoding import encode, loaded
 
 Record = dict[str, Any]  # an answer in it is an orjson.Fragment
 Records = Callable[[], Iterator[Record]]  # from the start, at each call
-Sink = Callable[[Path, Records, dict[str, Any]], None]  # the last has the Arrow types that are known
+Sink = Callable[[Path, Records], None]
 
 _MAX_SPREAD_COLUMNS = 16
 _GROUP_ROWS = 4096
 _GROUP_BYTES = 4 << 20
 
 
-def write_json_lines(path: Path, records: Records, _types: dict[str, Any]) -> None:
+def write_json_lines(path: Path, records: Records) -> None:
     with path.open("wb") as file:
         file.writelines(encode(record) + b"\n" for record in records())
 
 
-def write_csv(path: Path, records: Records, _types: dict[str, Any]) -> None:
+def write_csv(path: Path, records: Records) -> None:
+    header, rows = _as_table(records)
+    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        # With every cell quoted, a spreadsheet that splits at semicolons cannot start a cell inside one.
+        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+        writer.writerow(map(csv_cell, header))
+        writer.writerows(map(csv_cell, cells) for cells in rows())
+
+
+def write_workbook(path: Path, records: Records) -> None:
+    workbooks.write_table(path, *_as_table(records))
+
+
+def _as_table(records: Records) -> tuple[list[str], Callable[[], Iterator[list[Any]]]]:
     """Where every answer is one small object, as a label and its score are, each of its fields gets a column."""
     shapes: dict[str, set[tuple[str, ...]]] = {}
     for record in records():
@@ -38,14 +53,10 @@ def write_csv(path: Path, records: Records, _types: dict[str, Any]) -> None:
 
     def cells(record: Record) -> Iterator[Any]:
         for name, keys in fields.items():
-            value = loaded(record.get(name))
-            yield from map(_lone_object(value).get, keys) if keys else [value]
+            value = record.get(name)
+            yield from map(_lone_object(loaded(value)).get, keys) if keys else [value]
 
-    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
-        # With every cell quoted, a spreadsheet that splits at semicolons cannot start a cell inside one.
-        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-        writer.writerow(map(csv_cell, header))
-        writer.writerows(map(csv_cell, cells(record)) for record in records())
+    return header, lambda: (list(cells(record)) for record in records())
 
 
 def _lone_object(value: Any) -> dict[str, Any]:
@@ -53,7 +64,7 @@ def _lone_object(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) and len(value) <= _MAX_SPREAD_COLUMNS else {}
 
 
-def write_parquet(path: Path, records: Records, known: dict[str, Any]) -> None:
+def write_parquet(path: Path, records: Records) -> None:
     """A column whose values have no one type is written as text."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -61,9 +72,14 @@ def write_parquet(path: Path, records: Records, known: dict[str, Any]) -> None:
     misfits = (pa.ArrowException, OverflowError, UnicodeError)
     types: dict[str, Any] = {}
     as_text: set[str] = set()
+    carried: set[str] = set()  # These pass as Arrow's data.
 
     def column(group: list[Record], name: str, kind: Any = None) -> Any:
-        values = [loaded(record.get(name)) for record in group]
+        cells = [record.get(name) for record in group]
+        if (array := carried_array(cells)) is not None:
+            carried.add(name)
+            return array
+        values = list(map(loaded, cells))
         if name in as_text:
             return pa.array([x if x is None else cell_text(x).encode(errors="replace") for x in values], pa.string())
         if {bool, float} <= set(map(type, values)) or (kind == pa.float64() and bool in map(type, values)):
@@ -73,7 +89,10 @@ def write_parquet(path: Path, records: Records, known: dict[str, Any]) -> None:
     for group in _groups(records()):
         for name in dict.fromkeys(name for record in group for name in record):
             try:
-                both = (types.setdefault(name, pa.null()), known.get(name) or column(group, name).type)
+                both = (types.setdefault(name, pa.null()), column(group, name).type)
+                if name in carried:
+                    types[name] = both[1]
+                    continue
                 schema = pa.unify_schemas([pa.schema({"x": each}) for each in both], promote_options="permissive")
                 if schema[0].type != types[name]:
                     pq.ParquetWriter(io.BytesIO(), schema).close()  # it has no place for an empty object
@@ -82,7 +101,8 @@ def write_parquet(path: Path, records: Records, known: dict[str, Any]) -> None:
                 as_text.add(name)
 
     def attempt() -> bool:
-        plain = {name: pa.string() if name in as_text or kind == pa.null() else kind for name, kind in types.items()}
+        empty = {name for name, kind in types.items() if kind == pa.null()} - carried
+        plain = types | dict.fromkeys(as_text | empty, pa.string())
         schema = pa.schema([(name.encode(errors="replace").decode(), kind) for name, kind in plain.items()])
         with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
             for group in _groups(records()):
@@ -119,5 +139,6 @@ SINKS: dict[str, Sink] = {
     ".jsonl": write_json_lines,
     ".ndjson": write_json_lines,
     ".csv": write_csv,
+    ".xlsx": write_workbook,
     ".parquet": write_parquet,
 }

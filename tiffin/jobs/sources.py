@@ -1,23 +1,25 @@
 """Reads a job's rows from a file or a folder, one at a time and as often as asked."""
 
-import csv
 import gzip
 import hashlib
-import io
 import json
 import os
-import re
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-from tiffin.errors import BadInput, StartupError, quoted
-from tiffin.formats.jsons import require_within_limits
+from tiffin.errors import BadInput, StartupError, UnreadableType, quoted
+from tiffin.formats import workbooks
+from tiffin.formats.arrow import ArrowPlace, exact_values
+from tiffin.formats.encoding import Carried
+from tiffin.formats.headers import ColumnSets, distinct_names
+from tiffin.formats.json_lines import SeveralValues, json_line
 from tiffin.formats.tables import Table
-from tiffin.formats.text import marked_charset
+from tiffin.formats.text import PIECE, decode_pieces, lines_of, numbered_lines, require_whole
 from tiffin.jobs.disk import file_digest
 from tiffin.messages import MAX_BODY_BYTES
 
@@ -29,9 +31,10 @@ MEDIA_TYPES = {
 }  # fmt: skip
 
 # What opening a source or reading its rows raises for a bad file.
-UNREADABLE = (BadInput, OSError, EOFError, UnicodeError, csv.Error, zlib.error)
+UNREADABLE = (BadInput, OSError, EOFError, zlib.error)
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_COLUMN_HINT = "; --column names the one to read"
+_ENCODING_HINT = ", or name its encoding, as in --encoding windows-1252"
 _PARQUET_ROWS = 64  # they may hold images
 
 
@@ -39,13 +42,13 @@ class Row(NamedTuple):
     columns: dict[str, Any]
     fault: str | None = None  # why it cannot be read
     file: Path | None = None
+    carried: dict[str, Any] | None = None  # the columns for the output, where they differ from those that are asked
 
 
 class Source:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._stamp = _stamp(path)
-        self.types: dict[str, Any] = {}  # Arrow's, for the columns that have one
 
     def rows(self) -> Iterator[Row]:
         raise NotImplementedError
@@ -70,13 +73,17 @@ def _stamp(path: Path) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns]
 
 
-def open_source(path: Path, encoding: str | None, column_sets: Sequence[Sequence[str]]) -> Source:
+def open_source(path: Path, encoding: str | None, column_sets: ColumnSets, sheet: str | None = None) -> Source:
     """Raises BadInput. A CSV's header is known by having one of the sets of columns."""
     if path.is_dir():
         return Folder(path)
     if not path.is_file():
         raise BadInput("it is not a file or a folder" if path.exists() else "there is no such file")
     ending = Path(path.name.lower().removesuffix(".gz")).suffix
+    if path.suffix.lower() == ".xlsx":
+        return Workbook(path, column_sets, sheet)
+    if sheet is not None:
+        raise BadInput("--sheet is for an .xlsx file")
     if ending == ".parquet":
         return Parquet(path)
     if ending in (".csv", ".tsv"):
@@ -85,51 +92,34 @@ def open_source(path: Path, encoding: str | None, column_sets: Sequence[Sequence
         return JsonLines(path, encoding)
     if ending in (".txt", ".text"):
         return Lines(path, encoding)
-    raise BadInput("its name must end in .jsonl, .csv, .tsv, .txt or .parquet")
+    raise BadInput("its name must end in .jsonl, .csv, .tsv, .txt, .xlsx or .parquet")
 
 
 class _Text(Source):
-    def __init__(self, path: Path, encoding: str | None) -> None:
+    def __init__(self, path: Path, encoding: str | None, hint: str = _ENCODING_HINT) -> None:
         super().__init__(path)
-        with self._open_bytes() as file:
-            start = file.read(4096)
-        self._encoding = marked_charset(start) or encoding or "utf-8"
-        try:
-            is_text = "\0" not in start.decode(self._encoding, "replace")
-        except (LookupError, ValueError):
-            raise BadInput(f"{quoted(encoding)} is not a text encoding") from None
-        if not is_text:
-            raise BadInput("it holds NUL characters: it is not text, or needs --encoding utf-16-le")
+        self._encoding = encoding
+        self._hint = hint
 
-    def _open_bytes(self) -> Any:
-        return gzip.open(self.path) if self.path.suffix.lower() == ".gz" else self.path.open("rb")
+    def text(self) -> Iterator[str]:
+        """In pieces."""
+        with gzip.open(self.path) if self.path.suffix.lower() == ".gz" else self.path.open("rb") as file:
+            try:
+                yield from decode_pieces(iter(lambda: file.read(PIECE), b""), self._encoding, "the file", self._hint)
+            except UnreadableType:
+                raise BadInput(f"{quoted(self._encoding)} is not a text encoding") from None
 
-    def open(self) -> TextIO:
-        # A stray byte then spoils only its own row.
-        return io.TextIOWrapper(self._open_bytes(), self._encoding, "surrogateescape", newline="")
-
-    def lines(self) -> Iterator[tuple[int, str | None]]:
-        """Those that are not blank, with their numbers. None stands for one that is too long."""
-        with self.open() as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES), ""), 1):
-                if len(line) == MAX_BODY_BYTES:
-                    while line and line[-1] not in "\r\n":
-                        line = file.readline(MAX_BODY_BYTES)
-                    yield number, None
-                elif (text := line.removeprefix("\ufeff").rstrip("\r\n")).strip():  # joined files keep their marks
-                    yield number, text
-
-    def fault_of(self, text: str | None, place: str) -> str | None:
-        if text is None:
-            return f"{place} is longer than {MAX_BODY_BYTES >> 20} MiB"
-        if not text.isascii() and _UNDECODED.search(text):
-            return f"{place} is not {self._encoding} text; name the file's encoding, as in --encoding windows-1252"
-        return None
+    def lines(self) -> Iterator[tuple[int, str]]:
+        return numbered_lines(lines_of(self.text()))
 
 
 class Lines(_Text):
     def rows(self) -> Iterator[Row]:
-        return (Row({"inputs": text}, self.fault_of(text, f"line {number}")) for number, text in self.lines())
+        for number, text in self.lines():
+            try:
+                yield Row({"inputs": require_whole(text, f"line {number}")})
+            except BadInput as error:
+                yield Row({"inputs": None}, str(error))
 
 
 class JsonLines(_Text):
@@ -138,12 +128,9 @@ class JsonLines(_Text):
             return map(_json_row, listed)
         return (self.row(number, text) for number, text in self.lines())
 
-    def row(self, number: int, text: str | None) -> Row:
-        place = f"line {number}"
-        if fault := self.fault_of(text, place):
-            return Row({}, fault)
+    def row(self, number: int, text: str) -> Row:
         try:
-            return _json_row(_parse(text or "", place))
+            return _json_row(json_line(text, f"line {number}"))
         except BadInput as error:
             return Row({}, str(error))
 
@@ -151,31 +138,16 @@ class JsonLines(_Text):
         """A .json file may be one array of rows, or one row over several lines."""
         if not self.path.name.lower().endswith((".json", ".json.gz")):
             return None
-        with self.open() as file:
-            text = file.read(MAX_BODY_BYTES)
-        if fault := self.fault_of(text, "it"):
-            raise BadInput(fault)
+        text = "".join(islice(self.text(), MAX_BODY_BYTES // PIECE))[: MAX_BODY_BYTES - 1]
         try:
-            value = _parse(text, "it")
+            value = json_line(text, "it")
+        except SeveralValues:
+            return None
         except BadInput as error:
-            if "Extra data" in str(error):
-                return None
             raise BadInput(f"{error}. Past {MAX_BODY_BYTES >> 20} MiB, use JSON Lines") from None
         if isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()) and "inputs" not in value:
             raise BadInput('it is not a list of rows; from pandas, save it with orient="records"')
         return value if isinstance(value, list) else [value]
-
-
-def _parse(text: str, place: str) -> Any:
-    require_within_limits(text, place)
-    try:
-        # Python writes NaN for a missing value. Unlike orjson, this also keeps long integers whole.
-        return json.loads(text, parse_constant=lambda _: None)
-    except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
-        raise BadInput(f"{place} is not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
-    except ValueError:
-        raise BadInput(f"{place} has a number that is too long") from None
 
 
 def _json_row(value: Any) -> Row:
@@ -183,34 +155,39 @@ def _json_row(value: Any) -> Row:
 
 
 class Csv(_Text):
-    def __init__(self, path: Path, encoding: str | None, column_sets: Sequence[Sequence[str]]) -> None:
+    def __init__(self, path: Path, encoding: str | None, column_sets: ColumnSets) -> None:
         super().__init__(path, encoding)
-        self._table = Table(self.open, column_sets, "; --column names another")
-        self._names: list[str] = []
-        for at, name in enumerate(self._table.header):
-            while not name or name in self._names:
-                name = f"{name or 'column'}_{at + 1}"
-            self._names.append(name)
+        self._table = Table(lambda: lines_of(self.text()), column_sets, _COLUMN_HINT)
 
     def rows(self) -> Iterator[Row]:
         header = self._table.header
+        names = distinct_names(header)
         for cells, fault in self._table.rows():
-            named = zip(self._names, header, cells, strict=False)
-            columns = {name: cell for name, heading, cell in named if heading or cell}
-            yield Row(columns, fault or self.fault_of("".join(cells), "the row"))
+            named = zip(names, header, cells, strict=False)
+            yield Row({name: cell for name, heading, cell in named if heading or cell}, fault)
+
+
+class Workbook(Source):
+    def __init__(self, path: Path, column_sets: ColumnSets, sheet: str | None) -> None:
+        super().__init__(path)
+        self._sheet = workbooks.find_sheet(path, sheet, column_sets, _COLUMN_HINT)
+
+    def rows(self) -> Iterator[Row]:
+        """The model is asked with a cell's text, as from a CSV."""
+        for cells in workbooks.read_rows(self.path, self._sheet):
+            yield Row({name: workbooks.text_of(cell) for name, cell in cells.items()}, carried=cells)
 
 
 class Parquet(Source):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        with self._open() as file:
-            self.types = {field.name: field.type for field in file.schema_arrow}
-
     def rows(self) -> Iterator[Row]:
         with self._open() as file:
+            names = distinct_names(file.schema_arrow.names)
             for group in range(file.num_row_groups):  # asked for all at once, it would keep what it has read
                 for batch in file.iter_batches(_PARQUET_ROWS, [group], use_threads=False):
-                    yield from map(Row, batch.to_pylist())
+                    columns = [(name, x, exact_values(x)) for name, x in zip(names, batch.columns, strict=True)]
+                    for at in range(len(batch)):
+                        cells = {name: Carried(values[at], ArrowPlace(array, at)) for name, array, values in columns}
+                        yield Row({name: cell.value for name, cell in cells.items()}, carried=cells)
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

@@ -1,0 +1,118 @@
+"""Tells a table's header from a title above it, and from the values below it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tiffin.errors import BadInput, quoted
+
+INPUT_COLUMNS = (("inputs",), ("question", "context"))
+MAX_COLUMNS = 16_384  # as in a spreadsheet
+SEARCHED_ROWS = 20
+SAMPLED_ROWS = SEARCHED_ROWS + 3  # Some values below the header are looked at too.
+
+_LISTED_COLUMNS = 20
+
+Cells = list[str]
+ColumnSets = Sequence[Sequence[str]]
+
+
+class Header(NamedTuple):
+    row: int  # from 0
+    delimiter: str
+    cells: Cells
+    wanted: dict[str, int]  # the place of each column that was asked for
+
+
+def names_of(cells: Sequence[str]) -> Cells:
+    return [cell.strip().lower() for cell in cells]
+
+
+def find_header(readings: Mapping[str, list[Cells]], column_sets: ColumnSets) -> Header | None:
+    """The first row that has one of the sets of columns, whatever their case, if it is beyond doubt a header.
+
+    `readings` has the table's first rows as each delimiter splits them.
+    """
+    for row in range(SEARCHED_ROWS):
+        split = [(delimiter, rows[row]) for delimiter, rows in readings.items() if row < len(rows)]
+        for delimiter, cells in sorted(split, key=lambda each: -len(each[1])):
+            names = names_of(cells)
+            wanted = next((each for each in column_sets if set(names_of(each)) <= set(names)), None)
+            if not wanted:
+                continue
+            header = Header(row, delimiter, cells, {name: names.index(name.strip().lower()) for name in wanted})
+            if _is_doubtful(header, readings, chosen=len(column_sets) == 1):
+                continue
+            for name, at in header.wanted.items():
+                if names.count(names[at]) > 1:
+                    raise BadInput(f"the header has two columns named {name}")
+            return header
+    return None
+
+
+def no_header(what: str, readings: Mapping[str, list[Cells]], column_sets: ColumnSets, hint: str) -> BadInput:
+    choices = (f"{'columns' if each[1:] else 'a column'} named {' and '.join(each)}" for each in column_sets)
+    wish = f"{what} needs a header with {', or '.join(choices)}"
+    tops = [[cells for cells in rows if _filled(cells)][:3] for rows in readings.values()]
+    if not all(tops):
+        return BadInput(f"{wish}{hint}")
+    top = max(tops, key=lambda rows: (len(rows[0]) == len(rows[-1]) > 1, min(map(len, rows[1:] or rows))))
+    # A title is a row's first cell alone.
+    columns = next((cells for cells in top if _filled(cells) != [0]), top[0])
+    listed = ", ".join(quoted(cell.strip()) for cell in columns[:_LISTED_COLUMNS])
+    more = f" and {len(columns) - _LISTED_COLUMNS} more" * (len(columns) > _LISTED_COLUMNS)
+    return BadInput(f"{wish}, and with only a title above it. Its columns are {listed}{more}{hint}")
+
+
+def _is_doubtful(header: Header, readings: Mapping[str, list[Cells]], chosen: bool) -> bool:
+    rows, cells = readings[header.delimiter], header.cells
+    others = [each for delimiter, each in readings.items() if delimiter != header.delimiter and header.row < len(each)]
+    title = [at for at in range(header.row) if _filled(rows[at]) and not rows[at][0].startswith("sep=")]
+    ours = tuple(header.wanted) in INPUT_COLUMNS  # Unlike these names, a word such as "text" may well be a value.
+    numbered = cells[0].strip().isdigit()
+    if not title:
+        return not (ours or chosen) and (numbered or any(_width(x[header.row]) >= len(cells) > 1 for x in others))
+
+    apart = not _filled(rows[header.row - 1])
+    if len(_filled(cells)) == 1:
+        # A title has the shape of a value here, so two of these three signs are needed.
+        lines = sum(not rows[at][0].startswith("# ") for at in title)  # A comment is no value.
+        return not ours or apart + (lines <= 1) + ("inputs" in cells) < 2
+    if numbered or any(1 < len(each[at]) <= len(each[header.row]) for each in others for at in title):
+        return True
+    below = [each for each in rows[header.row + 1 :] if _filled(each) and names_of(each) != names_of(cells)]
+    if not (ours or chosen) and below and (len(below[0]) == 1 or _shares_a_value(header, below[0])):
+        return True
+    spaced = any(cell.startswith(" ") for cell in cells)
+    widest = max(len(_filled(rows[at])) if spaced else _width(rows[at]) for at in title)
+    if apart:
+        return not ours and widest >= len(_filled(cells))
+    # A header's first cell is empty above an index, and a title's is not.
+    indented = _filled(rows[title[-1]])[0] > _filled(cells)[0] and len(rows[title[-1]]) == len(cells) == 2
+    # Headings over groups of columns leave gaps, which a header does not.
+    above = _filled(rows[title[-1]])
+    grouped = above[-1] - above[0] >= len(above)
+    return indented or widest >= (len(_filled(cells)) if ours or chosen or grouped else 2)
+
+
+def _filled(cells: Cells) -> list[int]:
+    return [at for at, cell in enumerate(cells) if cell.strip()]
+
+
+def _width(cells: Cells) -> int:
+    """A comma with a space after it is a sentence's, and parts no columns."""
+    return sum(not (at and cells[at].startswith(" ")) for at in _filled(cells))
+
+
+def _shares_a_value(header: Header, values: Cells) -> bool:
+    pairs = enumerate(zip(header.cells, values, strict=False))
+    return any(name and name == value and at not in header.wanted.values() for at, (name, value) in pairs)
+
+
+def distinct_names(header: Sequence[str]) -> list[str]:
+    """A column with no name, or with another's, gets its number."""
+    names: dict[str, None] = {}
+    for at, name in enumerate(header, 1):
+        while not name or name in names:
+            name = f"{name or 'column'}_{at}"
+        names[name] = None
+    return list(names)
