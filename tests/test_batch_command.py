@@ -500,6 +500,17 @@ def test_a_workbook_is_read_and_written(batch, instant, tmp_path):
     assert list(table(tmp_path / "out.csv")[0].values())[:4] == ["007", "Zoë", "00123", "2024-02-01"]
 
 
+@pytest.mark.parametrize("group_rows", [1, 2])
+def test_a_sheets_mixed_dates_are_text_in_parquet(batch, instant, tmp_path, monkeypatch, group_rows):
+    monkeypatch.setattr("tiffin.jobs.sinks._GROUP_ROWS", group_rows)
+    day = datetime.date(2024, 2, 1)
+    rows = [["text", "a", "b"], ["x", day, day], ["y", 5, datetime.datetime(2024, 2, 1, 9)]]
+    workbook(tmp_path / "in.xlsx", Rows=rows)
+    assert batch("in.xlsx", "out.parquet")[0] == 0
+    written = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert (written["a"], written["b"]) == (["2024-02-01", "5"], ["2024-02-01", "2024-02-01T09:00:00"])
+
+
 def test_a_doubtful_workbook_is_refused(batch, instant, tmp_path):
     workbook(tmp_path / "in.xlsx", May=[["text"], ["a"]], June=[["text", "n"], ["b", "=1+1"]], July=[["by", "review"]])
     assert "'May', 'June' have rows; --sheet" in batch("in.xlsx", "out.csv")[1]

@@ -1,6 +1,7 @@
 """Writes a job's records as JSON Lines, CSV, a workbook or Parquet."""
 
 import csv
+import datetime
 import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ Records = Callable[[], Iterator[Record]]  # from the start, at each call
 Sink = Callable[[Path, Records], None]
 
 _MAX_SPREAD_COLUMNS = 16
+_TIMES = {datetime.date, datetime.datetime, datetime.time, datetime.timedelta}
 _GROUP_ROWS = 4096
 _GROUP_BYTES = 4 << 20
 
@@ -82,7 +84,10 @@ def write_parquet(path: Path, records: Records) -> None:
         values = list(map(loaded, cells))
         if name in as_text:
             return pa.array([x if x is None else cell_text(x).encode(errors="replace") for x in values], pa.string())
-        if {bool, float} <= set(map(type, values)) or (kind == pa.float64() and bool in map(type, values)):
+        kinds = set(map(type, values)) - {type(None)}
+        if len(kinds) > 1 and kinds & _TIMES:
+            raise pa.ArrowInvalid("a number would become a date, or a date lose its time")
+        if {bool, float} <= kinds or (kind == pa.float64() and bool in kinds):
             raise pa.ArrowInvalid("true would become 1.0")
         return pa.array(values, kind)
 
