@@ -219,11 +219,11 @@ def test_a_prompt_that_is_read_many_times_makes_a_request_heavy(embedder):
 
 def test_a_long_text_is_cut_and_flagged_or_refused(classifier, reference):
     text = "great film " * 400
-    answer = call(classifier, {"inputs": [text, GOOD]})
+    answer = call(classifier, {"inputs": [text, GOOD], "parameters": {"truncation": True}})
     assert answer.json == close_to(reference([text, GOOD], truncation=True))
     assert (answer.json[0]["label"], answer.headers["X-Truncated"]) == ("POSITIVE", "1")
     assert "X-Truncated" not in call(classifier, BODY).headers
-    refused = call(classifier, {"inputs": text, "parameters": {"truncation": False}})
+    refused = call(classifier, {"inputs": text})
     assert refused.status == 400
     assert "512 tokens" in refused.json["error"]
 

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import itertools
-import pickle
 import random
 import resource
 import socket
@@ -15,6 +14,7 @@ import pytest
 from tests.puppet import calls, puppet
 from tests.support import as_json, running
 from tiffin.errors import Crashed, InternalError, Unavailable
+from tiffin.formats.packing import pack, unpack
 from tiffin.host.pool import Pool
 from tiffin.messages import Request
 from tiffin.settings import Settings
@@ -39,8 +39,8 @@ async def pool_of(**settings):
 
 def ask(pool, inputs, model="", **more):
     async def asked():
-        parcel = next(NUMBERS), 1, pickle.dumps(Request({"inputs": inputs, **more}))
-        return as_json(pickle.loads((await pool.predict([parcel], str(model)))[0]))
+        parcel = next(NUMBERS), 1, pack(Request({"inputs": inputs, **more}))
+        return as_json(unpack((await pool.predict([parcel], str(model)))[0]))
 
     return asyncio.create_task(asked())
 

@@ -26,6 +26,7 @@ def read_catalog(settings: Settings) -> dict[str, Settings]:
     shared = dict(settings) | {"aip_storage_uri": None, "azureml_model_dir": None, "azureml_entry_script": None}
     if catalog:
         shared |= {"hf_model_id": None, "hf_model_dir": None, "hf_task": None, "hf_revision": None}
+        shared["sagemaker_program"] = None
     for name, own in _entries(settings.tiffin_models).items() if settings.tiffin_models else ():
         if name not in catalog:
             catalog[name] = _settings_of(name, shared, own)

@@ -10,8 +10,8 @@ from typing import NoReturn
 
 from dotenv.parser import parse_stream
 
-from tiffin.errors import StartupError
-from tiffin.formats.text import marked_charset
+from tiffin.errors import BadInput, StartupError
+from tiffin.formats.text import decode_text
 from tiffin.settings import START_DIR_VARIABLE, read_settings
 
 _PACKAGE = Path(__file__).parent
@@ -49,12 +49,11 @@ def read_env_file(name: str) -> dict[str, str]:
     """A file, or else a preset of that name. Nothing in it is expanded."""
     path = _PRESETS / f"{name}.env" if name in presets() and not os.path.isfile(name) else Path(name).expanduser()
     try:
-        data = path.read_bytes()
-        text = data.decode(marked_charset(data) or "utf-8")
+        text = decode_text(path.read_bytes(), None, f"--env-file {name}", hint="")
     except OSError as error:
         raise StartupError(f"--env-file {name}: {error.strerror}; the presets are {', '.join(presets())}") from None
-    except UnicodeError:
-        raise StartupError(f"--env-file {name} is not UTF-8 text") from None
+    except BadInput as error:
+        raise StartupError(str(error)) from None
     variables = {}
     for binding in parse_stream(io.StringIO(text, newline=None)):
         key, value, line = binding.key, binding.value, binding.original

@@ -148,7 +148,9 @@ def _with_baked_model(settings: Settings) -> Settings:
     named = settings.hf_model_id == baked["hf_model_id"] if settings.hf_model_id else not settings.has_cloud_model
     if not named or settings.hf_revision not in (None, baked["hf_revision"]):
         return settings
-    unset = {name: value for name, value in baked.items() if not getattr(settings, name)}
+    # An operator's 0 is a choice too, and it outranks what was baked.
+    chosen = settings.model_fields_set & {"hf_trust_remote_code", "ignore_custom_handler"}
+    unset = {name: value for name, value in baked.items() if not getattr(settings, name) and name not in chosen}
     return settings.model_copy(update={**unset, "hf_model_dir": BAKED_MODEL_DIR})
 
 

@@ -52,9 +52,10 @@ class Model(Group):
     """Which weights to download: `pytorch` prefers safetensors, `pt` prefers `.bin`, and `safetensors` takes nothing
     else. The toolkit's other values act as `pytorch`"""
     hf_trust_remote_code: bool = False
-    """Lets the model's own modelling code run"""
+    """Lets the model's own modelling code run, and a [handler, hooks or requirements](custom-code.md#trust) from the
+    Hub"""
     ignore_custom_handler: bool = False
-    """Never imports the folder's [handler or hooks](custom-code.md)"""
+    """Never imports the folder's [handler or hooks](custom-code.md), nor installs its `requirements.txt`"""
     hf_default_pipeline_name: str = "handler.py"
     """The file of a custom handler"""
     hf_module_name: str | None = None

@@ -88,7 +88,3 @@ def require_whole(line: str, place: str) -> str:
     if len(line) >= MAX_BODY_BYTES:
         raise TooLarge(f"{place} is longer than {MAX_BODY_BYTES >> 20} MiB")
     return line
-
-
-def marked_charset(start: bytes) -> str | None:
-    return "utf-16" if start.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"

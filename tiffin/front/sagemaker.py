@@ -14,6 +14,7 @@ from starlette.responses import Response
 from tiffin.errors import BadInput, TooLarge, UnwritableType
 from tiffin.formats.bodies import CSV_TYPES, JSON_LINES_TYPES, decode_body
 from tiffin.formats.cells import csv_cell
+from tiffin.formats.json_lines import json_line_for_model
 from tiffin.formats.jsons import json_value
 from tiffin.formats.media_types import MediaType, answer_type, media_type
 from tiffin.formats.tables import csv_record, is_fixed_header
@@ -103,7 +104,7 @@ def _records(body: bytes, content_type: MediaType, task: str, in_batch: bool) ->
             text = decode_text(line, charset)
             if name in CSV_TYPES:
                 return csv_record(text, columns, "\t" if "tab" in name else ",")
-            return text if name == "text/plain" else json_value(text, "the record")
+            return text if name == "text/plain" else json_line_for_model(text, "the record")
         except BadInput as error:
             return error
 

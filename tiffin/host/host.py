@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import pickle
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from tiffin.errors import Crashed, InternalError, StartupError, TiffinError, Unavailable, one_line
+from tiffin.formats.packing import pack
 from tiffin.host.backoff import Backoff
 from tiffin.host.process import Runner, started
 from tiffin.messages import GenerationReport, Reply
@@ -43,7 +43,7 @@ class Call:
     """A request that awaits its answer."""
 
     payload: bytes
-    deliver: Callable[[bytes, bool], None]  # takes a pickled Reply, and whether more will follow
+    deliver: Callable[[bytes, bool], None]  # takes a packed Reply, and whether more will follow
     submitted: bool = False
     turn: int = 0  # the runner's, when this was submitted
     replies: int = 0  # a stream's first says only that it is accepted
@@ -262,7 +262,7 @@ class Host:
             self._end_if_done()
 
     def _refuse(self, numbers: Iterable[int], error: TiffinError) -> None:
-        reply = pickle.dumps(Reply(error=error))
+        reply = pack(Reply(error=error))
         for number in list(numbers):
             self._answer(number, reply)
 

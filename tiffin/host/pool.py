@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import pickle
 import time
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Iterable
@@ -13,6 +12,7 @@ from typing import Any
 
 from tiffin.catalog import has_main_model, read_catalog
 from tiffin.errors import Unavailable
+from tiffin.formats.packing import pack
 from tiffin.host.host import Call, Host, Unwanted
 from tiffin.messages import LENGTH, Parcel, Readiness, Reply, Status, Target
 from tiffin.runner.wire import Progress
@@ -25,7 +25,7 @@ MAX_TASK_COPIES = 3
 _DEFAULT_MEMORY_SHARE = 0.8
 _MAX_WITHDRAWN = 16384
 _WANTED_CHECK_SECONDS = 0.05
-_LEFT = pickle.dumps(Reply(error=Unavailable("the caller has left")))
+_LEFT = pack(Reply(error=Unavailable("the caller has left")))
 
 
 class Pool:
@@ -71,7 +71,7 @@ class Pool:
             return {"failure": (str(error), error.retry_after)}
 
     async def predict(self, requests: list[Parcel], model: str = "", task: str = "") -> list[bytes]:
-        """A pickled Reply for each."""
+        """Returns a packed Reply for each."""
         host, loop = self._host(model, task), asyncio.get_running_loop()
         replies: dict[int, asyncio.Future[bytes]] = {number: loop.create_future() for number, _, _ in requests}
         calls = {}
@@ -89,7 +89,7 @@ class Pool:
     predict_heavy = predict
 
     async def stream(self, request: Parcel, model: str = "", task: str = "") -> AsyncGenerator[bytes, None]:
-        """Pickled Replies, each after its length. They queue here, so a slow reader never holds up the runner."""
+        """Yields packed Replies, each after its length. They queue here, so a slow reader never holds up the runner."""
         host, (number, _, payload), more = self._host(model, task), request, True
         replies: asyncio.Queue[tuple[bytes, bool]] = asyncio.Queue()
         host.submit({number: Call(payload, lambda *reply: replies.put_nowait(reply))})

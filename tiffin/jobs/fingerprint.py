@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tiffin.hub.files import list_folder, needed_files
+from tiffin.hub.files import list_folder, model_files, needed_files
 from tiffin.settings import Settings
 
 _SHAPING = (
@@ -17,7 +17,7 @@ _SHAPING = (
 
 class Fingerprint(NamedTuple):
     digest: str
-    former: str = ""  # what older checkpoints hold: without an adapter's base, or without any file beside baked exports
+    former: str = ""  # what older checkpoints hold: without an adapter's base and the like, or without any file beside baked exports
 
 
 def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
@@ -26,20 +26,34 @@ def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
     chosen = [(name, getattr(settings, name)) for name in _SHAPING]
     if description.get("precision") == "int8":
         chosen.append(("precision", "int8"))
+    chosen += [("auto_truncate", True)] * settings.tiffin_auto_truncate
     digest = hashlib.sha256(repr((description["task"], chosen)).encode())
     former = digest.hexdigest() if (folder / ".tiffin").is_dir() else ""
-    _add_folder(digest, folder)
-    if base := description.get("base_dir"):  # of an adapter
-        former = digest.hexdigest()
-        _add_folder(digest, Path(base))
+    _add_files(digest, folder, names := list(_model_files(folder)))
+    # These come last, so that a model without them keeps the digest that checkpoints hold.
+    shards, base = (
+        sorted({*model_files(folder)} - {*needed_files(list_folder(folder), "pytorch"), *names}),
+        description.get("base_dir"),
+    )
+    if base or settings.sagemaker_program or (shards and not _is_snapshot(folder)):
+        former = former or digest.hexdigest()
+        digest.update(repr(settings.sagemaker_program).encode())
+        _add_files(digest, folder, shards)
+        if base:
+            _add_files(digest, Path(base), model_files(Path(base)))
     return Fingerprint(digest.hexdigest(), former)
 
 
-def _add_folder(digest: Any, folder: Path) -> None:
-    if folder.parent.name == "snapshots":  # of the Hub's cache, named for its commit
+def _is_snapshot(folder: Path) -> bool:
+    """The Hub's cache names such a folder for its commit."""
+    return folder.parent.name == "snapshots"
+
+
+def _add_files(digest: Any, folder: Path, names: list[str]) -> None:
+    if _is_snapshot(folder):
         digest.update(folder.name.encode())
         return
-    for name in _model_files(folder):
+    for name in names:
         with (folder / name).open("rb") as file:
             digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
 

@@ -2,7 +2,7 @@
 
 from tiffin.engines.cuda.support import wants_triton
 from tiffin.engines.model import ModelSource
-from tiffin.hub.files import list_folder, needed_files
+from tiffin.hub.files import model_files
 from tiffin.memory import usable_bytes
 from tiffin.runner.wire import Fetched
 
@@ -11,7 +11,7 @@ _LIBRARY_BYTES = 100 << 20  # the least that a runner takes
 
 def expected(source: ModelSource) -> Fetched:
     """A guess, until there is a loaded model to measure."""
-    names = needed_files(list_folder(source.folder), "pytorch")
+    names = model_files(source.folder)
     weights = sum((source.folder / name).stat().st_size for name in names)
     tries_triton = wants_triton(source) and not source.settings.tiffin_triton_failure
     if not source.device.startswith("cuda"):

@@ -49,6 +49,7 @@ def load_handler(
     rows, described = handler.costs.fixed_rows, handler.describe()
     return handler, {
         "model_dir": str(folder),
+        "base_dir": None if code else _base_dir(handler),
         "task": task,
         "other_tasks": [each for each in handler.tasks if each != task and handler.answers(each)],
         "custom_code": bool(code),
@@ -70,6 +71,12 @@ def load_handler(
         "parameter_schema": json.dumps(handler.parameters.model_json_schema() if handler.parameters else {}),
         "example": example,
     }
+
+
+def _base_dir(handler: Handler[Any]) -> str | None:
+    """An adapter's answers depend on its base model too."""
+    base = getattr(getattr(handler, "source", None), "base", None)
+    return str(base) if base else None
 
 
 def _folder_and_code(settings: Settings) -> tuple[Path, CustomCode | None]:

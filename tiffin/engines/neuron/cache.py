@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError, one_line
-from tiffin.hub.files import list_folder, needed_files
+from tiffin.hub.files import model_files
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def compiled_once(source: ModelSource, options: object, compile_into: Callable[[
     chip = instance_type()
     versions = [metadata.version(name) for name in ("optimum-neuron", "neuronx-cc", "torch", "transformers")]
     key = hashlib.sha256(repr((options, chip, versions)).encode())
-    for name in needed_files(list_folder(source.folder), "pytorch"):
+    for name in model_files(source.folder):
         with (source.folder / name).open("rb") as file:
             key.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
     folder = source.settings.cache_dir / "neuron" / key.hexdigest()[:32]

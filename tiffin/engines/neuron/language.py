@@ -50,6 +50,7 @@ def _with_weights(source: ModelSource, stated: dict[str, Any]) -> ModelSource:
     own = {
         "hf_model_id": stated["checkpoint_id"],
         "hf_model_dir": None,
+        "ignore_custom_handler": True,  # only its weights are used
         "hf_revision": stated.get("checkpoint_revision"),
     }
     return replace(source, folder=model_folder(source.settings.model_copy(update=own)))

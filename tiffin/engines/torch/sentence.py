@@ -48,7 +48,7 @@ class LibraryEncoder:
         size = self._count(options.prompt + parts[0], *parts[1:])
         truncated = size > self.facts.max_tokens or max(map(len, given)) > MAX_CHARACTERS_READ
         if truncated and options.truncation == "do_not_truncate":
-            raise too_long(self.facts.max_tokens)
+            raise too_long(self.facts.max_tokens, size)
         data = (parts[0] if isinstance(text, str) else tuple(parts), options.prompt)
         size = min(size, self.facts.max_tokens)
         return Encoded(data, size, (options.prompt, self.facts.batching_key(size)), truncated)
