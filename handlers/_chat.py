@@ -21,6 +21,9 @@ _RESERVED = frozenset({
     "max_length", "messages", "padding", "processor_kwargs", "self", "template", "tokenize", "tokenizer_kwargs",
     "tools", "truncation",
 })  # fmt: skip
+_MAX_MESSAGES = 10_000
+_MAX_TOOL_CALLS = 10_000
+_MAX_VALUES = 200_000
 _ROLES = ("system", "user", "assistant", "tool")
 _PRINTS_ROLE = re.compile(r"""role['"\]]*\s*(?:[+~|]|-?\}\})""")
 _READS_TOOLS = re.compile(r"\{[{%][^}]*\btools\b")
@@ -46,7 +49,14 @@ def for_template(
     """The messages, and the other arguments of apply_chat_template."""
     if not template:
         raise BadInput("this model has no chat template, so it takes a text and not messages")
+    _require_few(messages, where)
+    beside = [[tool.function.parameters, tool.function.model_extra] for tool in parameters.tools]
+    beside.append([parameters.documents, parameters.chat_template_kwargs])
+    room = _room_after([messages, beside], _MAX_VALUES, where)
     turns = [_message(message, f"{where}[{at}]", keep_parts) for at, message in enumerate(messages)]
+    for call in (call for turn in turns for call in turn.get("tool_calls", ())):
+        call["function"]["arguments"] = _arguments(call["function"]["arguments"], where)
+        room = _room_after(call["function"]["arguments"], room, where)
     source = "\n".join(template.values()) if isinstance(template, dict) else template
     for at, role in enumerate(turn["role"] for turn in turns):
         if role not in _ROLES and not _PRINTS_ROLE.search(source) and not re.search(rf"['\"]{role}['\"]", source):
@@ -65,6 +75,26 @@ def for_template(
         _append(turns[0], _TOOLS_INTRODUCTION.format(listed))
     last_goes_on = continues(turns, parameters)
     return turns, {**options, "add_generation_prompt": not last_goes_on, "continue_final_message": last_goes_on}
+
+
+def _require_few(messages: list[Any], where: str) -> None:
+    if len(messages) > _MAX_MESSAGES:
+        raise BadInput(f"{where} has {len(messages)} messages, and may have {_MAX_MESSAGES}")
+    calls = (message.get("tool_calls") for message in messages if isinstance(message, dict))
+    if (count := sum(len(each) for each in calls if isinstance(each, list))) > _MAX_TOOL_CALLS:
+        raise BadInput(f"{where} has {count} tool_calls, and may have {_MAX_TOOL_CALLS}")
+
+
+def _room_after(value: Any, room: int, where: str) -> int:
+    """Counts JSON values, because a template walks them in Python while every stream waits."""
+    unread = [value]
+    while unread:
+        if isinstance(each := unread.pop(), dict | list):
+            room -= len(each)
+            if room < 0:
+                raise BadInput(f"{where} may hold {_MAX_VALUES} JSON values, with the tools and documents")
+            unread += each.values() if isinstance(each, dict) else each
+    return room
 
 
 def _message(given: Any, where: str, keep_parts: bool) -> Message:
@@ -98,15 +128,17 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):
         raise wrong_shape(where, call, "an object with a function")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):  # OpenAI sends a string, and templates want the object
-        require_within_limits(arguments, f"{where}.function.arguments")
+    name = string(function.get("name"), f"{where}.function.name")
+    return {**call, "function": {"name": name, "arguments": function.get("arguments") or {}}}
+
+
+def _arguments(given: Any, where: str) -> Any:
+    """OpenAI sends a string, and templates want the object."""
+    if isinstance(given, str):
+        require_within_limits(given, f"a tool call in {where}")
         with suppress(orjson.JSONDecodeError):
-            arguments = orjson.loads(arguments)
-    return {
-        **call,
-        "function": {"name": string(function.get("name"), f"{where}.function.name"), "arguments": arguments},
-    }
+            return orjson.loads(given)
+    return given
 
 
 def _write_calls_as_text(turns: list[Message]) -> None:
@@ -116,8 +148,9 @@ def _write_calls_as_text(turns: list[Message]) -> None:
         return f"<{tag}>\n{text}\n</{tag}>"
 
     for turn in turns:
-        for call in turn.pop("tool_calls", ()):
-            _append(turn, tagged("tool_call", json.dumps(call["function"], ensure_ascii=False)))
+        if calls := turn.pop("tool_calls", ()):
+            written = (tagged("tool_call", json.dumps(call["function"], ensure_ascii=False)) for call in calls)
+            _append(turn, "\n\n".join(written))
         if turn["role"] == "tool" and isinstance(turn["content"], str):
             turn |= {"role": "user", "content": tagged("tool_response", turn["content"])}
 

@@ -4,6 +4,7 @@ import math
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
@@ -149,13 +150,14 @@ class LanguageHandler(InterceptedHandler[State]):
     def assignment(self, asked: Asked) -> Assignment:
         """Its result is the list of Choices, and its events are their pieces."""
         reply, streams = Reply(), asked.request.stream
-        states = self._states(asked, self.options(asked), reply)
+        options = self.options(asked)
         return Assignment(
-            states,
+            self._states(asked, options, reply),
             None if streams else list,
             (lambda piece: piece) if streams else None,
             reply,
             asked.request.background,
+            options.guide,
         )
 
     def _states(self, asked: Asked, options: "Options", reply: Reply) -> Iterator["SequenceState"]:
@@ -232,7 +234,7 @@ class LanguageHandler(InterceptedHandler[State]):
             max_tool_calls=None if parameters.parallel_tool_calls else 1,
         )
 
-    def _guide(self, parameters: LanguageParameters) -> "Guide | None":
+    def _guide(self, parameters: LanguageParameters) -> "Future[Guide] | None":
         from tiffin.engines.generation.grammar import Guide, json_grammar, regex_grammar
 
         grammar, tools = parameters.grammar, _callable_tools(parameters)

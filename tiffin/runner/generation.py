@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 
 _MAX_MEDIA_BYTES = 512 << 20
+_COMPILER_WAIT_SECONDS = 0.002  # between two looks for new messages
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Assignment:
     event: Callable[[Choice], Any] | None = None  # in place of `result`, for a stream: what to send for a piece
     reply: Reply = field(default_factory=Reply)
     background: bool = False
+    compiling: Future[Any] | None = None  # no state is drawn until it is done
 
 
 @dataclass
@@ -55,10 +58,13 @@ class GenerationJobs:
         self._suspects: OrderedDict[int, Assignment] = OrderedDict()  # only the first is open
         self._jobs: dict[int, _Job] = {}
         self._unopened: OrderedDict[int, Assignment] = OrderedDict()
+        self._compiling: dict[int, Future[Any]] = {}
         self._media_bytes: dict[int, int] = {}
 
     def submit(self, request_id: int, assignment: Assignment, suspect: bool) -> None:
         """Suspects run one after another, so that a second crash tells which of them is guilty."""
+        if assignment.compiling:
+            self._compiling[request_id] = assignment.compiling
         if suspect:
             self._suspects[request_id] = assignment
         if not suspect or len(self._suspects) == 1:
@@ -67,10 +73,17 @@ class GenerationJobs:
 
     def open_waiting(self) -> None:
         """While there is room. An image's tensors are far larger than its file."""
+        self._compiling = {number: each for number, each in self._compiling.items() if not each.done()}
         while self._unopened and sum(self._media_bytes.values()) < _MAX_MEDIA_BYTES:
-            request_id, assignment = self._unopened.popitem(last=False)
+            request_id = next((each for each in self._unopened if each not in self._compiling), None)
+            if request_id is None:
+                return
             with self._focus([request_id]):
-                self._open(request_id, assignment)
+                self._open(request_id, self._unopened.pop(request_id))
+
+    def delay(self) -> float | None:
+        """The seconds until `step` has something to do, or None if there is no work."""
+        return 0 if self._compiling else self.engine.delay()
 
     def _open(self, request_id: int, assignment: Assignment) -> None:
         job = self._jobs[request_id] = _Job(assignment)
@@ -86,6 +99,8 @@ class GenerationJobs:
 
     def cancel(self, request_id: int) -> None:
         self._unopened.pop(request_id, None)
+        if compiling := self._compiling.pop(request_id, None):
+            compiling.cancel()
         self._media_bytes.pop(request_id, None)
         self._running.discard(request_id)
         if self._suspects.pop(request_id, None) and self._suspects:
@@ -97,6 +112,14 @@ class GenerationJobs:
                 self.engine.remove(state)
 
     def step(self) -> None:
+        if self.engine.delay() == 0:
+            self._step_engine()
+        elif self._compiling:
+            with self._focus([*self._compiling]):
+                wait(self._compiling.values(), _COMPILER_WAIT_SECONDS, FIRST_COMPLETED)
+        self.open_waiting()
+
+    def _step_engine(self) -> None:
         with self._focus([*self._running.union(islice(self._suspects, 1))]):
             outputs, forward = self.engine.step()
         self._on_pass(forward)
@@ -115,7 +138,6 @@ class GenerationJobs:
             if request_id in self._jobs:
                 self._finish_if_whole(request_id, job)
         self._running = served.keys() & self._jobs.keys()
-        self.open_waiting()
 
     def _draw(self, request_id: int, job: _Job) -> None:
         # One more than can run, so that the engine is never idle between two of them.

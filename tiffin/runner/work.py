@@ -59,7 +59,7 @@ class Work:
 
     def delay(self) -> float | None:
         """How long to wait for another message before the next step; None if there is no work."""
-        delays = [self._generation.engine.delay() if self._generation else None]
+        delays = [self._generation.delay() if self._generation else None]
         if self._scheduler.busy:
             delays.append(max(0, self._linger_until - time.monotonic()) if self._expected > 0 else 0)
         return min((each for each in delays if each is not None), default=None)
@@ -78,7 +78,7 @@ class Work:
         self._on_reply(request_id, reply)
 
     def _decode(self) -> None:
-        if self._generation and self._generation.engine.delay() == 0:
+        if self._generation and self._generation.delay() == 0:
             self._generation.step()
 
     def _between_tokens(self) -> None:

@@ -1,93 +1,100 @@
 """Holds a text to a JSON schema, a regular expression or a call of a tool, with llguidance."""
 
 import json
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, regex_to_lark
 
 from tiffin.engines.generation.batcher import Bits
+from tiffin.engines.generation.schemas import make_exact, may_force_much, require_small, require_small_pattern
 from tiffin.engines.generation.vocabulary import Vocabulary
-from tiffin.errors import BadInput, TooLarge
+from tiffin.errors import BadInput
 
-_MAX_OBJECTS = 1500
-_MAX_CHARACTERS = 250_000
-_MAX_DEPTH = 64
-_MAX_PATTERN_CHARACTERS = 10_000
 # Given free white space, a model may write nothing else until its tokens run out.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Where the text has no choice, llguidance reads ahead to its end, within one step, to pick its usual tokens.
+_NO_READING_AHEAD = '%llguidance {"no_forcing": true}\n'
+_OVERLAPPING_ONE_OF = "a value could fit several branches of a oneOf; write anyOf, or require a const in each branch"
+
+_compilers = ThreadPoolExecutor(2, "grammar")  # llguidance lets go of the GIL
 
 
 def json_grammar(schema: dict[str, Any] | None, tools: dict[str, dict[str, Any]]) -> str:
     """Either a value of the schema, or a call of one of the tools, given by name with their arguments' schemas."""
     schemas = [*tools.values(), *([] if schema is None else [schema])]
-    _require_small(schemas)
+    require_small(schemas)
+    schemas = json.loads(json.dumps(schemas))  # the prompt shows the tools as the caller wrote them
+    for each in schemas:
+        make_exact(each)
     calls = [json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in tools]
     choices = [f'{calls[at]} value{at} "}}"' if at < len(calls) else f"value{at}" for at in range(len(schemas))]
     # Each schema is a grammar of its own, so that its $ref still finds its $defs.
     rules = [f"value{at}: %json {json.dumps({**each, 'x-guidance': _JSON_STYLE})}" for at, each in enumerate(schemas)]
-    return LLMatcher.grammar_from_lark("\n".join([f"start: {' | '.join(choices)}", *rules]))
+    lark = "\n".join([f"start: {' | '.join(choices)}", *rules])
+    return LLMatcher.grammar_from_lark(_NO_READING_AHEAD * may_force_much(lark, schemas, []) + lark)
 
 
 def regex_grammar(pattern: str) -> str:
-    if len(pattern) > _MAX_PATTERN_CHARACTERS:
-        raise TooLarge(f"a pattern may have {_MAX_PATTERN_CHARACTERS} characters")
-    return LLMatcher.grammar_from_regex(pattern)
-
-
-def _require_small(schemas: list[dict[str, Any]]) -> None:
-    """Compiling holds up every stream, and a long chain of references would overflow llguidance's stack."""
-    level: list[Any] = schemas
-    objects = size = 0
-    for _ in range(_MAX_DEPTH):
-        objects += sum(isinstance(each, dict) for each in level)
-        size += sum(len(each) if isinstance(each, str) else 4 for each in level)
-        if objects > _MAX_OBJECTS or size > _MAX_CHARACTERS:
-            limits = f"{_MAX_OBJECTS} JSON objects and {_MAX_CHARACTERS} characters"
-            raise TooLarge(f"a request's schemas may have {limits}")
-        members = ((*x, *x.values()) if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
-        level = [member for some in members for member in some]
-    if level:
-        raise BadInput(f"a schema is nested more than {_MAX_DEPTH} levels deep")
+    require_small_pattern(pattern)
+    lark = f"start: /{regex_to_lark(pattern, '')}/"
+    return LLMatcher.grammar_from_lark(_NO_READING_AHEAD * may_force_much(lark, [], [pattern]) + lark)
 
 
 class Guide:
-    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, mask: bytes | None = None) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
+        self._mask = mask  # for the next token, once it is known
 
     @classmethod
-    def compile(cls, grammar: str, vocabulary: Vocabulary) -> "Guide":
+    def compile(cls, grammar: str, vocabulary: Vocabulary) -> "Future[Guide]":
+        """It compiles on another thread, up to the first mask, while the engine goes on."""
         if not vocabulary.guided:
             raise BadInput("this model's tokenizer cannot be held to a schema or a pattern")
-        guide = cls(LLMatcher(vocabulary.guided, grammar, log_level=0), vocabulary)
-        guide._require_sound()
-        return guide
+
+        def compiled() -> Guide:
+            matcher = LLMatcher(vocabulary.guided, grammar, log_level=0)
+            guide = cls(matcher, vocabulary, matcher.compute_bitmask())
+            guide._require_sound()
+            return guide
+
+        return _compilers.submit(compiled)
 
     def copy(self) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._vocabulary)
+        return Guide(self._matcher.deep_copy(), self._vocabulary, self._mask)
 
-    def allowed(self, ends: tuple[int, ...], early: bool) -> Bits:
-        """An end token is allowed only where the text is whole and, if it is `early`, nothing else is."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)[: -(-self._vocabulary.size // 8)].copy()
+    def allowed(self, ends: tuple[int, ...], early: bool) -> tuple[Bits, bool]:
+        """And whether the text may end: only where it is whole and, if it is `early`, nothing else is allowed."""
+        self._mask = self._mask or self._matcher.compute_bitmask()
         self._require_sound()
+        bits = np.frombuffer(self._mask, np.uint8)[: -(-self._vocabulary.size // 8)].copy()
         for token in self._vocabulary.guided.eos_tokens:
             bits[token // 8 : token // 8 + 1] &= 0xFF ^ 1 << token % 8
-        if self._matcher.is_accepting() and (not early or not bits.any()):
-            for token in ends:
-                bits[token // 8] |= 1 << token % 8
-        return bits
+        may_end = self._matcher.is_accepting() and (not early or not bits.any())
+        for token in ends if may_end else ():
+            bits[token // 8] |= 1 << token % 8
+        return bits, may_end
 
     @property
     def done(self) -> bool:
         return self._matcher.is_stopped()
 
     def take(self, token: int) -> None:
+        self._mask = None
         self._matcher.consume_token(token)
         self._require_sound()
+
+    def is_whole_after(self, text: str) -> bool:
+        """Takes more of the text. It is for a copy that follows what the caller is shown, and that gives no masks."""
+        if text:
+            self._matcher.consume_tokens(self._vocabulary.guided.greedy_tokenize(text))
+        return self._matcher.is_accepting()
 
     def _require_sound(self) -> None:
         if self._matcher.is_error():
             # Further lines quote the grammar.
             reason = self._matcher.get_error().strip().splitlines()[0][:300]
+            reason = _OVERLAPPING_ONE_OF if "coerce_one_of" in reason else reason
             raise BadInput(f"the schema or pattern cannot be enforced: {reason}")

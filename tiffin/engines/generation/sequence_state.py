@@ -1,6 +1,7 @@
 """One sequence's state on the host: turns its tokens into pieces of text, and knows when it ends."""
 
 import secrets
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +33,7 @@ class Options:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many alternatives come with each token's
     prompt_logprobs: bool = False
-    guide: Guide | None = None
+    guide: Future[Guide] | None = None
     tools: tuple[str, ...] = ()
     max_tool_calls: int | None = None
 
@@ -55,7 +56,10 @@ class SequenceState:
             scores_prompt=options.prompt_logprobs,
             media=prompt.media,
         )
-        self._guide = options.guide and options.guide.copy()
+        self._guide = options.guide.result().copy() if options.guide else None
+        # A stop string can begin within a token, so another guide follows the text that is let through.
+        self._shown_guide = self._guide.copy() if self._guide and options.stop else None
+        self._may_end = True  # until then, a guide reads an end token as plain text
         hidden = vocabulary.special if options.skip_special_tokens else frozenset()
         hidden -= vocabulary.ids_of(MARKERS) if options.tools else set()
         self._detokenizer = Detokenizer(vocabulary.decode, prompt.ids, hidden)
@@ -86,13 +90,13 @@ class SequenceState:
         piece.ids = [token]
         self.sequence.tokens.append(token)
         self.generated += 1
-        ended = token in options.end_ids
+        ended = self._may_end and token in options.end_ids
         if self._guide and not ended:
             self._guide.take(token)
         done = ended or bool(self._guide and self._guide.done)
         last = done or self.generated >= self._prompt.max_tokens
 
-        text = "" if ended and not options.shows_end else self._detokenizer.push(token)
+        text = "" if ended and (self._guide or not options.shows_end) else self._detokenizer.push(token)
         piece.text, stop = self._clear_of_stops(text + (self._detokenizer.flush() if last else ""))
         if stop:
             piece.text += stop if options.include_stop else ""
@@ -110,16 +114,23 @@ class SequenceState:
         """Sets which tokens may come next."""
         ends, early = self._options.end_ids, self.generated < self._prompt.min_tokens
         if self._guide:
-            self.sequence.allowed = self._guide.allowed(ends, early)
+            self.sequence.allowed, self._may_end = self._guide.allowed(ends, early)
         else:
             self.sequence.banned = ends if early else ()
 
     def _clear_of_stops(self, text: str) -> tuple[str, str | None]:
-        clear, stop = self._stops.feed(text)
-        while stop and self.generated <= self._prompt.min_tokens:
-            more, following = self._stops.feed("")
-            clear, stop = clear + stop + more, following
-        return clear, stop
+        """A stop string is plain text before the least length, and where it would leave a guide's text unfinished."""
+        clear, skipped = "", ""
+        while True:
+            more, stop = self._stops.feed(text)
+            clear, text = clear + skipped + more, ""
+            included = stop if stop and self._options.include_stop else ""
+            whole = not self._shown_guide or self._shown_guide.is_whole_after(more + included)
+            if not stop or (whole and self.generated > self._prompt.min_tokens):
+                return clear, stop
+            if self._shown_guide and not included:
+                self._shown_guide.is_whole_after(stop)
+            skipped = stop
 
     def _piece(self) -> Choice:
         seed = self._seed if self._options.sampling.temperature else None
