@@ -222,7 +222,7 @@ def test_a_failure_with_a_step_in_flight_harms_only_its_own_sequence():
 def test_a_sequence_that_can_never_fit_the_memory_is_told_so():
     engine, _ = engine_of(overlaps=True, most_tokens=0)
     engine.add(Echo([1] * 40, 1), "caller")
-    ((_, error),), _ = engine.step()
+    ((_, error),) = engine.step().outputs
     assert isinstance(presentable(error), TooLarge)
 
 

@@ -4,7 +4,7 @@ import base64
 import io
 import random
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import pytest
@@ -247,6 +247,35 @@ def test_suspects_of_a_crash_are_written_one_after_another(loaded):
         work.step()
     assert {0, 3} in shown and all(len(each - {3}) == 1 for each in shown if each != {3})
     assert len({replies[number][-1].result[0].text for number in range(4)}) == 1
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_every_chunk_of_a_long_prompt_is_laid_at_its_door(overlaps, tmp_path, monkeypatch):
+    folder = tiny_language_model(tmp_path, "LlamaForCausalLM", max_position_embeddings=1024)
+    model, shown, blamed = Loaded(folder, tiffin_engine="torch"), [()], []
+    work, replies = model.work()
+
+    @contextmanager
+    def focus(numbers):
+        shown.append(numbers)
+        yield
+        shown.pop()
+
+    def watched(network, step):
+        if step.counts.max() > 1:  # where a crash would find the runner
+            blamed.append(0 in shown[-1])
+        return forward(network, step)
+
+    forward, work._generation._focus = TorchDecoder.forward, focus
+    monkeypatch.setattr(TorchDecoder, "forward", watched)
+    model.handler.path.batcher._overlaps = overlaps
+    work.submit(0, completion(prompts(300)[0], 1))
+    if not overlaps:  # which decodes only on a GPU
+        work.submit(1, completion([30], 3, ignore_eos=True))
+    while work.delay() is not None:
+        work.step()
+    assert blamed == [True] * 5
+    assert replies[0][0].compute_seconds == pytest.approx(sum(each.seconds for each in model.passes))
 
 
 def test_a_misspelt_task_is_refused_before_room_is_made():

@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from tiffin.choices import Choice
@@ -54,7 +54,6 @@ class GenerationJobs:
         self._on_reply = on_reply
         self._on_pass = on_pass
         self._focus = focus
-        self._running: set[int] = set()  # the requests of the last step and the new ones: most likely of the next
         self._suspects: OrderedDict[int, Assignment] = OrderedDict()  # only the first is open
         self._jobs: dict[int, _Job] = {}
         self._unopened: OrderedDict[int, Assignment] = OrderedDict()
@@ -87,7 +86,6 @@ class GenerationJobs:
 
     def _open(self, request_id: int, assignment: Assignment) -> None:
         job = self._jobs[request_id] = _Job(assignment)
-        self._running.add(request_id)
         try:
             self._draw(request_id, job)
         except Exception as error:
@@ -102,7 +100,6 @@ class GenerationJobs:
         if compiling := self._compiling.pop(request_id, None):
             compiling.cancel()
         self._media_bytes.pop(request_id, None)
-        self._running.discard(request_id)
         if self._suspects.pop(request_id, None) and self._suspects:
             first, assignment = next(iter(self._suspects.items()))
             if first not in self._jobs:
@@ -120,24 +117,29 @@ class GenerationJobs:
         self.open_waiting()
 
     def _step_engine(self) -> None:
-        with self._focus([*self._running.union(islice(self._suspects, 1))]):
-            outputs, forward = self.engine.step()
+        shown: set[Any] = set()
+
+        def show(owners: set[Any]) -> None:
+            """They add up, because a device may still be running the pass before."""
+            if not owners <= shown:
+                shown.update(owners, self._compiling)
+                focus.enter_context(self._focus([*shown]))
+
+        with ExitStack() as focus:
+            outputs, forward, owners = self.engine.step(show)
         self._on_pass(forward)
-        served: dict[int, _Job] = {}
+        for request_id in self._jobs.keys() & owners:
+            self._jobs[request_id].assignment.reply.count(forward)
         for owner, piece in outputs:
             assert isinstance(owner, int)
             if job := self._jobs.get(owner):
-                served[owner] = job
                 try:
                     self._take(owner, job, piece)
                 except Exception as error:
                     with self._focus([owner]):
                         self._fail(owner, error)
-        for request_id, job in served.items():
-            job.assignment.reply.count(forward)
-            if request_id in self._jobs:
-                self._finish_if_whole(request_id, job)
-        self._running = served.keys() & self._jobs.keys()
+                else:
+                    self._finish_if_whole(owner, job)
 
     def _draw(self, request_id: int, job: _Job) -> None:
         # One more than can run, so that the engine is never idle between two of them.

@@ -95,8 +95,16 @@ class Sampler(Protocol):
         """Starts the work, and returns a function that waits for it. It may overwrite the logits."""
 
 
+Announce = Callable[[list[Sequence]], None]
+
+
+def unheard(_: list[Sequence]) -> None:
+    """For a step whose sequences nobody asks about."""
+
+
 class Stepped(NamedTuple):
     samples: list[Sample]
+    computed: list[Sequence]  # also those in the midst of their prompts, which get no sample
     sequences: int
     tokens: int
     padding: int = 0
@@ -116,7 +124,10 @@ class Batcher(Protocol):
 
     def remove(self, sequence: Sequence) -> None: ...
 
-    def step(self) -> Stepped:
-        """Each sequence that gets a new token must have it appended, or be removed, before the next step."""
+    def step(self, announce: Announce = unheard) -> Stepped:
+        """Each sequence that gets a new token must have it appended, or be removed, before the next step.
+
+        A pass's sequences are announced before it starts, so that a crash in it can be laid on them.
+        """
 
     def occupancy(self) -> Occupancy: ...

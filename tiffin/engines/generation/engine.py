@@ -23,6 +23,12 @@ class Output(NamedTuple):
     piece: Choice | Exception  # after an error or a piece with a `finish`, its sequence has left
 
 
+class Step(NamedTuple):
+    outputs: list[Output]
+    forward: ForwardPass
+    owners: set[Hashable]  # whose sequences were computed, with or without an output
+
+
 class Engine:
     def __init__(
         self, batcher: Batcher, max_running: int, max_wait: float = 0, clock: Callable[[], float] = time.monotonic
@@ -56,15 +62,15 @@ class Engine:
             return 0
         return max(0, next(iter(self._members.values())).since + self._max_wait - self._clock())
 
-    def step(self) -> tuple[list[Output], ForwardPass]:
+    def step(self, announce: Callable[[set[Hashable]], None] = lambda _: None) -> Step:
+        """Before a pass starts, `announce` is told the owners of its sequences."""
         self._idle = False
         started = self._clock()
-        stepped = self._batcher.step()
-        found, owners = [], set()
+        stepped = self._batcher.step(lambda sequences: announce(self._owners(sequences)))
+        found, owners = [], self._owners(stepped.computed)
         for sample in stepped.samples:
             if not (member := self._members.get(sample.sequence)):
                 continue
-            owners.add(member.owner)
             piece: Choice | Exception | None
             try:
                 piece = member.state.take(sample)
@@ -77,7 +83,8 @@ class Engine:
                 if isinstance(piece, Exception) or piece.finish:
                     self.remove(member.state)
         requests = min(max(1, len(owners)), stepped.sequences)
-        return found, ForwardPass(stepped.sequences, requests, stepped.tokens, stepped.padding, self._clock() - started)
+        forward = ForwardPass(stepped.sequences, requests, stepped.tokens, stepped.padding, self._clock() - started)
+        return Step(found, forward, owners)
 
     def report(self) -> GenerationReport:
         """The present load, and what has happened since the last report."""
@@ -85,6 +92,9 @@ class Engine:
         report.running, report.waiting, report.cache_used, preemptions = self._batcher.occupancy()
         report.preemptions, self._preemptions = preemptions - self._preemptions, preemptions
         return report
+
+    def _owners(self, sequences: list[Sequence]) -> set[Hashable]:
+        return {self._members[each].owner for each in sequences if each in self._members}
 
     def _count(self, member: _Member, piece: Choice) -> None:
         report, now = self._report, self._clock()

@@ -8,7 +8,16 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from tiffin.engines.generation.batcher import LogitsRow, Occupancy, Sample, Sampler, Sequence, Stepped
+from tiffin.engines.generation.batcher import (
+    Announce,
+    LogitsRow,
+    Occupancy,
+    Sample,
+    Sampler,
+    Sequence,
+    Stepped,
+    unheard,
+)
 from tiffin.engines.generation.cohort import PER_TOKEN, Cohort, state_holders
 from tiffin.engines.lost_device import exit_if_device_is_lost
 
@@ -50,19 +59,20 @@ class GeneralBatcher:
         running = sum(len(cohort.members) for cohort in self._cohorts)
         return Occupancy(running, len(self._waiting), self._used() / self._capacity, self._preemptions)
 
-    def step(self) -> Stepped:
+    def step(self, announce: Announce = unheard) -> Stepped:
         self._make_room()
         self._regroup()
         self._admit()
         samples: list[Sample] = []
         largest = tokens = padding = 0
+        announce(running := [member for cohort in self._cohorts for member in cohort.members])
         for cohort in list(self._cohorts):
             members = cohort.members
             computed = len(members) if cohort.started else sum(len(member.tokens) for member in members)
             padding += len(cohort.rows) * (1 if cohort.started else cohort.width) - computed
             largest, tokens = max(largest, len(members)), tokens + computed
             samples += self._advance(cohort)
-        return Stepped(samples, largest, tokens, padding)
+        return Stepped(samples, running, largest, tokens, padding)
 
     def _advance(self, cohort: Cohort) -> list[Sample]:
         members, scored = cohort.members, []

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tiffin.engines.generation.batcher import LogitsRow, Occupancy, Sample, Sampler, Sequence, Stepped
+from tiffin.engines.generation.batcher import (
+    Announce,
+    LogitsRow,
+    Occupancy,
+    Sample,
+    Sampler,
+    Sequence,
+    Stepped,
+    unheard,
+)
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.scheduler import Chunk, StepScheduler
 from tiffin.engines.lost_device import exit_if_device_is_lost
@@ -63,12 +72,14 @@ class PagedBatcher:
     def occupancy(self) -> Occupancy:
         return self._scheduler.occupancy()
 
-    def step(self) -> Stepped:
+    def step(self, announce: Announce = unheard) -> Stepped:
         chunks = self._ahead[0] if self._ahead else self._scheduler.plan()
-        samples = self._compute(chunks, self._overlaps)
-        return Stepped(samples, len(chunks), sum(chunk.end - chunk.start for chunk in chunks))
+        announce(sequences := [chunk.sequence for chunk in chunks])
+        samples = self._compute(chunks, announce if self._overlaps else None)
+        return Stepped(samples, sequences, len(chunks), sum(chunk.end - chunk.start for chunk in chunks))
 
-    def _compute(self, chunks: list[Chunk], looks_ahead: bool = False) -> list[Sample]:
+    def _compute(self, chunks: list[Chunk], announce_next: Announce | None = None) -> list[Sample]:
+        """With `announce_next`, it also starts the next pass."""
         try:
             result, draws = self._start(chunks)
         except Exception as error:
@@ -77,8 +88,8 @@ class PagedBatcher:
             if not (smaller := _halves(chunks, error)):
                 return [Sample(chunk.sequence, chunk.end, error) for chunk in chunks]
         else:
-            if looks_ahead:
-                self._start_next(draws)
+            if announce_next:
+                self._start_next(draws, announce_next)
             return result()
         # The error has let go of the pass's tensors only now.
         return [sample for half in smaller for sample in self._compute(half)]
@@ -96,11 +107,12 @@ class PagedBatcher:
         self._scheduler.advance(chunks)
         return result, [row.sequence for row in rows if row and row.draws]
 
-    def _start_next(self, draws: list[Sequence]) -> None:
+    def _start_next(self, draws: list[Sequence], announce: Announce) -> None:
         for number, sequence in enumerate(draws, 1):
             sequence.in_flight = number
         try:
             if chunks := self._scheduler.plan():
+                announce([chunk.sequence for chunk in chunks])
                 self._ahead = chunks, self._network.forward(pack_step(chunks))
         except Exception as error:  # the next call tries again with nothing in flight, and finds the cause
             exit_if_device_is_lost(error)

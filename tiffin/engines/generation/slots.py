@@ -5,7 +5,17 @@ from typing import Any
 
 import torch
 
-from tiffin.engines.generation.batcher import Floats, LogitsRow, Occupancy, Sample, Sampler, Sequence, Stepped
+from tiffin.engines.generation.batcher import (
+    Announce,
+    Floats,
+    LogitsRow,
+    Occupancy,
+    Sample,
+    Sampler,
+    Sequence,
+    Stepped,
+    unheard,
+)
 from tiffin.engines.generation.sampling import HostSampler
 from tiffin.errors import BadInput
 
@@ -31,7 +41,7 @@ class SlotBatcher:
         running = len(self._slots) - self._slots.count(None)
         return Occupancy(running, len(self._waiting), running / len(self._slots), 0)
 
-    def step(self) -> Stepped:
+    def step(self, announce: Announce = unheard) -> Stepped:
         """Prefills one newcomer, and decodes a token for all the others."""
         samples: list[Sample] = []
         tokens = 0
@@ -41,21 +51,24 @@ class SlotBatcher:
             self._waiting.remove(newcomer)
             slot, length = self._slots.index(None), len(newcomer.tokens)
             if newcomer.scores_prompt:
-                return Stepped([Sample(newcomer, 0, BadInput("a compiled model cannot score a prompt"))], 0, 0)
+                return Stepped([Sample(newcomer, 0, BadInput("a compiled model cannot score a prompt"))], [], 0, 0)
             self._slots[slot] = newcomer
             if length > 1:  # the model takes a lone token for a later one, so it goes with the others
+                announce([newcomer])
                 rows = self._forward([newcomer.tokens], [list(range(length))], [slot])
                 samples, tokens = self.sampler.sample(rows, [LogitsRow(newcomer, length)])(), length
         served = samples[0].sequence if samples else None
         due = {slot: each for slot, each in enumerate(self._slots) if each and each is not served}
         if due:
+            announce(list(due.values()))
             # All rows, in order. The newcomer writes its last token again, and an empty row a cache that nobody reads.
             ids = [[each.tokens[-1] if each else 0] for each in self._slots]
             positions = [[len(each.tokens) - 1 if each else 0] for each in self._slots]
             rows = self._forward(ids, positions, list(range(len(ids))))
             drawn = [LogitsRow(due[slot], len(due[slot].tokens)) if slot in due else None for slot in range(len(ids))]
             samples += self.sampler.sample(rows, drawn)()
-        return Stepped(samples, len(samples), tokens + len(due), len(self._slots) - len(due) if due else 0)
+        computed, padding = [sample.sequence for sample in samples], len(self._slots) - len(due) if due else 0
+        return Stepped(samples, computed, len(samples), tokens + len(due), padding)
 
     def _forward(self, ids: list[list[int]], positions: list[list[int]], slots: list[int]) -> Floats:
         with torch.no_grad():
