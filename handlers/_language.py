@@ -1,5 +1,6 @@
 """The base of handlers with a generation engine: from a request's parameters to its sequences."""
 
+import json
 import math
 import time
 from abc import abstractmethod
@@ -232,6 +233,7 @@ class LanguageHandler(InterceptedHandler[State]):
             guide=self._guide(parameters),
             tools=tuple(tools),
             max_tool_calls=None if parameters.parallel_tool_calls else 1,
+            cache_salt=json.dumps([parameters.cache_salt, parameters.prompt_cache_key]),
         )
 
     def _guide(self, parameters: LanguageParameters) -> "Future[Guide] | None":

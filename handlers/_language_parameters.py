@@ -78,6 +78,9 @@ class LanguageParameters(GenerateParameters):
     stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=10_000)
     ignore_eos: bool = False
 
+    cache_salt: str = Field("", max_length=1024)
+    prompt_cache_key: str = Field("", max_length=1024)
+
     prefix: str = ""
     add_special_tokens: bool = True
     truncate: int | None = Field(None, ge=1)

@@ -60,9 +60,18 @@ def test_a_chat(client, chat_server, smol_reference):
     assert (answer.model, answer.usage.prompt_tokens, answer.usage.completion_tokens) == (SMOL, *counts)
     assert answer.usage.total_tokens == sum(counts)
     parts = chat(client, user([{"type": "text", "text": ITALY[0]["content"]}]))
-    assert (parts.choices, parts.usage.prompt_tokens_details.cached_tokens) == (answer.choices, 32)
+    assert (parts.choices, parts.usage.prompt_tokens_details.cached_tokens) == (answer.choices, 0)
     assert chat(client, max_completion_tokens=2).choices[0].finish_reason == "length"
     assert get(chat_server, "/info").json["generation_path"] == "native"
+
+
+def test_cached_tokens_tell_only_of_ones_own_prompts(client):
+    def cached(**keys):
+        return chat(client, max_tokens=1, extra_body=keys).usage.prompt_tokens_details.cached_tokens
+
+    parts = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"prompt_cache_key": "a"}]
+    parts.append({"cache_salt": "b", "prompt_cache_key": "a"})
+    assert [[cached(**keys), cached(**keys)] for keys in parts] == [[0, 0], *[[0, 32]] * 4]
 
 
 @pytest.mark.parametrize(
@@ -236,8 +245,9 @@ def test_bad_neighbours_and_a_reader_who_stalls(chat_server, client, smol_refere
 def test_the_metrics(chat_server, client):
     names = ["first_token_seconds_count", "token_gap_seconds_count", "prompt_tokens_total", "output_tokens_total"]
     names += ["prefix_hit_tokens_total"]
+    chat(client, max_tokens=1, prompt_cache_key="metrics")
     before = [metric(chat_server, f"tiffin_{name}") for name in names]
-    usage = chat(client).usage
+    usage = chat(client, prompt_cache_key="metrics").usage
     counts = [1, usage.completion_tokens - 1, usage.prompt_tokens, usage.completion_tokens]
     grown = [metric(chat_server, f"tiffin_{name}") - old for name, old in zip(names, before, strict=True)]
     assert grown == [*counts, usage.prompt_tokens_details.cached_tokens]

@@ -14,7 +14,7 @@ _PASSED_ON = {
     "temperature", "top_p", "n", "stop", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "min_p",
     "repetition_penalty", "min_tokens", "stop_token_ids", "ignore_eos", "include_stop_str_in_output",
     "skip_special_tokens", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs",
-    "continue_final_message",
+    "continue_final_message", "cache_salt", "prompt_cache_key",
 }  # fmt: skip
 
 
@@ -65,13 +65,15 @@ class _Body(Fields):
     ignore_eos: Any = None
     include_stop_str_in_output: Any = None
     skip_special_tokens: Any = None
+    # Each parts the cache of prompts.
+    cache_salt: str = ""
+    prompt_cache_key: str = ""
     # None of these changes an answer.
     user: Any = None
     metadata: Any = None
     store: Any = None
     service_tier: Any = None
     safety_identifier: Any = None
-    prompt_cache_key: Any = None
     prompt_cache_retention: Any = None
     prediction: Any = None
 

@@ -67,7 +67,7 @@ async def _answer(
     whole: Callable[[Choice], Json],
     pieces: Callable[[Choice], Iterator[Json]],
 ) -> Any:
-    request, usage = body.request(), Usage(body.n)
+    request, usage = body.request(), Usage(body.n, own_cache=bool(body.cache_salt or body.prompt_cache_key))
     model = await exchange.model_name()
     head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
     if not body.stream:
@@ -86,7 +86,9 @@ async def _answer(
 
 
 class Usage:
-    def __init__(self, draws: int = 1) -> None:
+    def __init__(self, draws: int = 1, own_cache: bool = False) -> None:
+        """A hit in the cache that all callers share is not reported: it would confirm another's prompt."""
+        self._own_cache = own_cache
         self._draws = draws
         self._prompt = self._cached = self._written = 0
 
@@ -94,7 +96,7 @@ class Usage:
         self._written += len(choice.ids)
         if choice.finish and choice.index % self._draws == 0:  # a prompt counts once
             self._prompt += choice.prompt_tokens
-            self._cached += choice.cached_tokens
+            self._cached += choice.cached_tokens if self._own_cache else 0
         return choice
 
     def totals(self) -> Json:

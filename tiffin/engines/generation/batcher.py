@@ -44,6 +44,7 @@ class Sequence:
     banned: tuple[int, ...] = ()
     allowed: Bits | None = None
     media: dict[str, Any] = field(default_factory=dict)  # the processor's other tensors
+    cache_salt: str = ""  # only sequences with the same one share blocks
 
     owner: Hashable = None  # owners share the places evenly
     background: bool = False

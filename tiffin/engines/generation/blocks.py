@@ -11,6 +11,11 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+def first_key(salt: str) -> bytes:
+    """Starts a chain of keys. It is a hash of its own kind, so that no salt can stand for another's prefix."""
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest()
+
+
 def prefix_key(previous: bytes, tokens: list[int]) -> bytes:
     """A collision would give one caller another's context, so this is no plain `hash`."""
     return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tiffin.engines.generation.batcher import Occupancy, Sequence
-from tiffin.engines.generation.blocks import BLOCK_TOKENS, BlockPool, blocks_for, prefix_key
+from tiffin.engines.generation.blocks import BLOCK_TOKENS, BlockPool, blocks_for, first_key, prefix_key
 
 # Smaller sequences may go before one that the cache has no room for, but only so often.
 _LOOKAHEAD = 32
@@ -48,7 +48,7 @@ class _Entry:
     def key(self, index: int) -> bytes:
         while (at := len(self.keys)) <= index:
             tokens = self.sequence.tokens[at * BLOCK_TOKENS : (at + 1) * BLOCK_TOKENS]
-            self.keys.append(prefix_key(self.keys[-1] if at else b"", tokens))
+            self.keys.append(prefix_key(self.keys[-1] if at else first_key(self.sequence.cache_salt), tokens))
         return self.keys[index]
 
     def reusable_keys(self) -> Iterator[bytes]:

@@ -36,6 +36,7 @@ class Options:
     guide: Future[Guide] | None = None
     tools: tuple[str, ...] = ()
     max_tool_calls: int | None = None
+    cache_salt: str = ""
 
 
 class SequenceState:
@@ -55,6 +56,7 @@ class SequenceState:
             logprobs=options.logprobs,
             scores_prompt=options.prompt_logprobs,
             media=prompt.media,
+            cache_salt=options.cache_salt,
         )
         self._guide = options.guide.result().copy() if options.guide else None
         # A stop string can begin within a token, so another guide follows the text that is let through.
