@@ -239,7 +239,7 @@ class LanguageHandler(InterceptedHandler[State]):
     def _guide(self, parameters: LanguageParameters) -> "Future[Guide] | None":
         from tiffin.engines.generation.grammar import Guide, json_grammar, regex_grammar
 
-        grammar, tools = parameters.grammar, _callable_tools(parameters)
+        grammar, tools = parameters.enforced, _callable_tools(parameters)
         if parameters.tool_choice not in ("none", "auto"):
             return Guide.compile(json_grammar(None, tools), self.vocabulary)
         if grammar is None:

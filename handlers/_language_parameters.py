@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from tiffin.errors import BadInput
+
 from ._generation import GenerateParameters
 
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
@@ -52,8 +54,33 @@ class Grammar(BaseModel):
         return value.get("schema", value) if self.type == "json_schema" and isinstance(value, dict) else value
 
 
+class _NamedSchema(BaseModel):
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: _NamedSchema | None = None
+    value: dict[str, Any] | str | None = None  # where InferenceClient puts a schema or a pattern
+    bare_schema: dict[str, Any] | None = Field(None, alias="schema")  # and llama.cpp's clients
+
+    def grammar(self) -> Grammar | None:
+        if self.type in ("text", "regex"):
+            return None if self.type == "text" else Grammar(type="regex", value=self.value or {})
+        given = (self.json_schema and self.json_schema.json_schema, self.value, self.bare_schema)
+        schema = next((each for each in given if each is not None), None)
+        if schema is None and self.type == "json_schema":
+            raise BadInput("response_format needs json_schema.schema")
+        return Grammar(type="json", value={"type": "object"} if schema is None else schema)
+
+
 class LanguageParameters(GenerateParameters):
-    synonyms: ClassVar = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "n": "num_return_sequences"}
+    synonyms: ClassVar = {
+        "max_tokens": "max_new_tokens",
+        "max_completion_tokens": "max_new_tokens",
+        "min_tokens": "min_new_tokens",
+        "n": "num_return_sequences",
+    }
     groups: ClassVar = (*GenerateParameters.groups, "tokenizer_encode_kwargs")
 
     # The context is their limit.
@@ -67,6 +94,7 @@ class LanguageParameters(GenerateParameters):
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] | None = None
     grammar: Grammar | None = None
+    response_format: ResponseFormat | None = None
     best_of: Literal[1] = 1
     watermark: Literal[False] = False
 
@@ -104,3 +132,11 @@ class LanguageParameters(GenerateParameters):
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: int = Field(0, ge=0, le=20)
+
+    @property
+    def enforced(self) -> Grammar | None:
+        """The schema or pattern, under TGI's name or OpenAI's."""
+        formatted = self.response_format.grammar() if self.response_format else None
+        if formatted and self.grammar:
+            raise BadInput("grammar cannot be combined with response_format")
+        return formatted or self.grammar

@@ -109,6 +109,7 @@ class TextGeneration(LanguageHandler[Asked]):
         asked = self._read(request)
         parameters, option = asked.parameters, _library_option(asked)
         others = [name for name in _ENGINE_ONLY if getattr(parameters, name)] + ["stream"] * request.stream
+        others += ["response_format"] * bool(parameters.enforced)
         if others := others + ["tool_choice"] * (parameters.tool_choice not in ("none", "auto")):
             whose = "" if getattr(parameters, option) else "the model's own "
             raise BadInput(f"{whose}{option} cannot be combined with {others[0]}")

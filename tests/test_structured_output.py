@@ -147,3 +147,11 @@ def test_others_go_on_while_a_schema_compiles(model, monkeypatch):
     while work.delay() is not None:
         work.step()
     assert (replies[0][0].result[0].text, type(replies[1][0].error), 2 in replies) == ("1", BadInput, False)
+
+
+def test_response_format_among_the_toolkits_parameters(model):
+    shape = {"type": "json_schema", "json_schema": {"name": "one", "schema": {"const": {"a": 1}}}}
+    options = {"response_format": shape, "max_completion_tokens": 20, "return_full_text": False}
+    assert model.ask("a", **options) == [{"generated_text": '{"a": 1}'}]
+    assert "combined with response_format" in refusal(model, "a", num_beams=2, **options)
+    assert "combined with response_format" in refusal(model, "a", **held_to("b"), **options)

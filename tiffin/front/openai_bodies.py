@@ -14,7 +14,7 @@ _PASSED_ON = {
     "temperature", "top_p", "n", "stop", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "min_p",
     "repetition_penalty", "min_tokens", "stop_token_ids", "ignore_eos", "include_stop_str_in_output",
     "skip_special_tokens", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs",
-    "continue_final_message", "cache_salt", "prompt_cache_key",
+    "continue_final_message", "cache_salt", "prompt_cache_key", "response_format",
 }  # fmt: skip
 
 
@@ -22,32 +22,12 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class _JsonSchema(BaseModel):
-    json_schema: dict[str, Any] | None = Field(None, alias="schema")
-
-
-class _ResponseFormat(BaseModel):
-    type: Literal["text", "json_object", "json_schema", "json", "regex"]
-    json_schema: _JsonSchema | None = None
-    value: dict[str, Any] | str | None = None  # where InferenceClient puts a schema or a pattern
-    bare_schema: dict[str, Any] | None = Field(None, alias="schema")  # and llama.cpp's clients
-
-    def grammar(self) -> dict[str, Any] | None:
-        if self.type in ("text", "regex"):
-            return None if self.type == "text" else {"type": "regex", "value": self.value or {}}
-        given = (self.json_schema and self.json_schema.json_schema, self.value, self.bare_schema)
-        schema = next((each for each in given if each is not None), None)
-        if schema is None and self.type == "json_schema":
-            raise BadInput("response_format needs json_schema.schema")
-        return {"type": "json", "value": {"type": "object"} if schema is None else schema}
-
-
 class _Body(Fields):
     model_config = ConfigDict(extra="forbid")
 
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    response_format: _ResponseFormat | None = None
+    response_format: dict[str, Any] | None = None
     temperature: float = Field(1, ge=0, le=2)
     top_p: Any = None
     n: int = Field(1, ge=1, le=128)
@@ -79,10 +59,7 @@ class _Body(Fields):
 
     def _request(self, inputs: Any, **own: Any) -> Request:
         parameters = {name: getattr(self, name, None) for name in _PASSED_ON}
-        parameters |= {
-            "top_k": max(self.top_k or 0, 0),
-            "grammar": self.response_format and self.response_format.grammar(),
-        }
+        parameters["top_k"] = max(self.top_k or 0, 0)
         return Request(inputs, parameters | own, "text-generation", detailed=True, model_defaults=False)
 
 
