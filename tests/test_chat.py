@@ -11,9 +11,13 @@ import openai
 import pytest
 from huggingface_hub import InferenceClient
 from pydantic import BaseModel, Field
+from tokenizers import Tokenizer, models, normalizers, processors
+from transformers import PreTrainedTokenizerFast
 
-from tests.language import user
-from tests.support import GPT2, SMOL, call, close_to, eventually, frozen, get, metric, processes, send, serving
+from tests.in_process import front
+from tests.language import tiny_language_model, user
+from tests.support import GPT2, SMOL, Loaded, call, close_to, eventually, frozen, get, metric, processes, send, serving
+from tests.test_generation_text import llama_tokenizer
 from tests.test_openai import client_of
 
 ITALY = user("What is the capital of Italy?")
@@ -125,6 +129,26 @@ def test_logprobs(client, smol_reference):
     assert [each.logprob for each in first.top_logprobs] == close_to(best.values)
     assert [each.token for each in first.top_logprobs] == smol_reference.tokenizer.batch_decode(best.indices[:, None])
     assert b"".join(bytes(each.bytes) for each in choice.logprobs.content).decode() == choice.message.content
+
+
+def test_offsets_with_a_tokenizer_that_adds_a_space(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "▁The", "▁tea", "▁is", "▁hot", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    core.decoder = llama_tokenizer().backend_tokenizer.decoder
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    model = Loaded(tiny_language_model(tmp_path, "LlamaForCausalLM", tokenizer=tokenizer), tiffin_engine="torch")
+    with front(model) as server:
+
+        def offsets(prompt, written):
+            options = {"max_tokens": 2, "echo": True, "logprobs": 0, "logit_bias": {pieces.index(written): 100}}
+            (choice,) = complete(client_of(server), prompt, **options).choices
+            return choice.text, choice.logprobs.text_offset
+
+        assert offsets("The tea is hot", "▁hot") == ("The tea is hot hot hot", [0, 0, 3, 7, 10, 14, 18])
+        assert offsets("é</s>tea is", "<s>") == ("é</s>tea is", [0, 0, 0, 1, 1, 5, 8, 11, 11])
+        assert offsets("", "▁tea") == ("tea tea", [0, 0, 3])
 
 
 def test_a_schema_is_enforced(client):

@@ -44,7 +44,7 @@ class _Body(Fields):
     stop_token_ids: Any = None
     ignore_eos: Any = None
     include_stop_str_in_output: Any = None
-    skip_special_tokens: Any = None
+    skip_special_tokens: bool | None = None
     # Each parts the cache of prompts.
     cache_salt: str = ""
     prompt_cache_key: str = ""

@@ -20,9 +20,10 @@ async def completions(exchange: Exchange) -> Any:
     """OpenAI's completions."""
     body = await CompletionBody.read_for(exchange)
     offsets: Counter[int] = Counter()
+    hides_special = body.skip_special_tokens is not False
 
     def shaped(choice: Choice) -> Json:
-        logprobs = None if body.logprobs is None else _completion_logprobs(choice, offsets)
+        logprobs = None if body.logprobs is None else _completion_logprobs(choice, offsets, hides_special)
         return {**_common(choice, logprobs), "text": choice.echo + choice.text}
 
     return await _answer(exchange, body, "cmpl", "text_completion", shaped, lambda piece: iter([shaped(piece)]))
@@ -134,13 +135,30 @@ def _chat_logprob(token: Token) -> Json:
     return {**entry(token), "top_logprobs": list(map(entry, token.top))}
 
 
-def _completion_logprobs(choice: Choice, offsets: Counter[int]) -> Json:
-    tokens, starts = [*choice.prompt, *_shown(choice)], []
-    for token in tokens:
+def _characters(raw: bytes) -> int:
+    """Counts those that start in these bytes."""
+    return sum(byte & 0xC0 != 0x80 for byte in raw)
+
+
+def _prompt_offsets(choice: Choice) -> Iterator[int]:
+    """A tokenizer may add special tokens to the text, and a space before each stretch of it."""
+    text, at, offset = choice.echo.encode(), 0, 0
+    for token in choice.prompt:
+        yield offset
+        spellings = (token.raw, b"" if token.special else token.raw.removeprefix(b" "))
+        length = next((len(each) for each in spellings if text.startswith(each, at)), len(token.raw))
+        at, offset = at + length, offset + _characters(text[at : at + length])
+
+
+def _completion_logprobs(choice: Choice, offsets: Counter[int], hides_special: bool) -> Json:
+    tokens, starts = [*choice.prompt, *_shown(choice)], list(_prompt_offsets(choice))
+    offsets[choice.index] += len(choice.echo)
+    for token in _shown(choice):
         starts.append(offsets[choice.index])
-        if token.logprob is None and token.special and not choice.echo.startswith(token.text):
-            continue  # the tokenizer added it
-        offsets[choice.index] += sum(byte & 0xC0 != 0x80 for byte in token.raw)  # the characters that start in it
+        if not (token.special and hides_special):
+            # Such a tokenizer drops that space again, at the very start of a text.
+            dropped = token.raw.startswith(b" ") and token.text.encode() == token.raw[1:] != b""
+            offsets[choice.index] += _characters(token.raw) - dropped
     return {
         "tokens": list(map(_spelling, tokens)),
         "token_logprobs": [token.logprob for token in tokens],
