@@ -110,14 +110,28 @@ def test_embeddings_and_the_end_of_the_runner():
     before = set(psutil.Process().children())
     llm, reference = LLM(model=MINILM, runner="pooling"), SentenceTransformer(MINILM, device="cpu")
     texts = [f"{at} {text}" for at in range(25) for text in TEXTS] + ["long " * 600]
-    with pytest.warns(match="1 of the texts"):
-        outputs = llm.embed(texts)
+    with pytest.raises(ValueError, match=f"more than {reference.max_seq_length} tokens"):
+        llm.embed(texts[-2:])
+    outputs = llm.embed(texts, truncate_prompt_tokens=-1)
     assert [each.outputs.embedding for each in outputs] == close_to(reference.encode(texts))
     assert outputs[0].prompt_token_ids == reference.tokenizer.encode(texts[0])
     (runner,) = set(psutil.Process().children()) - before
     del llm
     gc.collect()
     assert not runner.is_running()
+
+
+def test_max_model_len_holds_for_embeddings():
+    llm, reference = LLM(model=MINILM, max_model_len=8), SentenceTransformer(MINILM, device="cpu")
+    text = "Green tea is picked in spring, and dried on the same day"
+    with pytest.raises(ValueError, match="more than 8 tokens"):
+        llm.embed(text)
+    with pytest.raises(ValueError, match="from 1 to 8"):
+        llm.embed(text, truncate_prompt_tokens=9)
+    for given, length in ((-1, 8), (5, 5)):
+        reference.max_seq_length = length
+        (output,) = llm.embed(text, truncate_prompt_tokens=given)
+        assert (output.outputs.embedding, len(output.prompt_token_ids)) == (close_to(reference.encode(text)), length)
 
 
 @pytest.mark.slow

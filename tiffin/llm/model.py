@@ -4,7 +4,6 @@ import asyncio
 import functools
 import itertools
 import random
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -53,6 +52,8 @@ class LLM:
         **options: Any,
     ) -> None:
         check_options(options, dtype)
+        if max_model_len is not None and max_model_len < 1 and max_model_len != -1:
+            raise ValueError("max_model_len must be at least 1, or -1 for the model's own")
         hf_task = task_named(runner if task == "auto" else task)
         given = {
             "hf_revision": revision,
@@ -74,7 +75,7 @@ class LLM:
         weakref.finalize(self, self._thread.close)
         folder, trusted = self._thread.model.description["model_dir"], settings.hf_trust_remote_code
         self._tokenizer = functools.cache(functools.partial(_load_tokenizer, folder, trusted))
-        self._max_context = max_model_len
+        self._max_context = None if max_model_len == -1 else max_model_len
         self._seeds = None if seed is None else random.Random(seed)
         self._ids = itertools.count()
 
@@ -105,28 +106,47 @@ class LLM:
         options = {"continue_final_message": continue_final_message, "chat_template_kwargs": chat_template_kwargs}
         return self._write(conversations, sampling_params, use_tqdm, {**options, "tools": tools})
 
-    def embed(self, prompts: Prompt | Iterable[Prompt], *, use_tqdm: bool = True) -> list[EmbeddingRequestOutput]:
-        """The model's own vectors, as sentence-transformers gives them. A text that is cut brings a warning."""
+    def embed(
+        self, prompts: Prompt | Iterable[Prompt], *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
+    ) -> list[EmbeddingRequestOutput]:
+        """The model's own vectors, as sentence-transformers gives them.
+
+        A text past the limit raises ValueError, unless `truncate_prompt_tokens` cuts it: -1 cuts at that limit.
+        """
+        limit = self._embedded_tokens(truncate_prompt_tokens)
+
+        def require_whole(reply: Reply) -> None:
+            if reply.truncated and truncate_prompt_tokens is None:
+                raise ValueError(f"a text has more than {limit} tokens; truncate_prompt_tokens=-1 would cut it")
+
         inputs = inputs_of(prompts)
         # Texts of like length need little padding.
         order = sorted(range(len(inputs)), key=lambda at: -len(getattr(inputs[at], "ids", inputs[at])))
         groups = [order[at : at + _TEXTS_PER_REQUEST] for at in range(0, len(order), _TEXTS_PER_REQUEST)]
-        requests = ((Request([inputs[at] for at in group], task="sentence-embeddings"), len(group)) for group in groups)
-        replies = self._ask(requests, len(inputs), _EMBEDDING_WINDOW, use_tqdm, lambda _: "embed")
-        if cut := sum(reply.truncated for reply in replies):
-            warnings.warn(f"{cut} of the texts were longer than the model reads, and were cut", stacklevel=2)
+        cut = {"truncation": True, "max_length": limit} if limit else {}
+        requests = ((Request([inputs[at] for at in group], cut, "sentence-embeddings"), len(group)) for group in groups)
+        replies = self._ask(requests, len(inputs), _EMBEDDING_WINDOW, use_tqdm, lambda _: "embed", require_whole)
         vectors = dict(zip(order, (each for reply in replies for each in reply.result["embeddings"]), strict=True))
         return [
             EmbeddingRequestOutput(
                 str(next(self._ids)),
                 EmbeddingOutput(vectors[at].tolist()),
-                functools.partial(_ids, self._tokenizer, each),
+                functools.partial(_ids, self._tokenizer, each, limit),
             )
             for at, each in enumerate(inputs)
         ]
 
     def get_tokenizer(self) -> Any:
         return self._tokenizer()
+
+    def _embedded_tokens(self, cut_at: int | None) -> int | None:
+        limits = (self._max_context, self._thread.model.description.get("max_input_length"))
+        limit = min(filter(None, limits), default=None)
+        if cut_at is None or cut_at == -1:
+            return limit
+        if not 0 < cut_at <= (limit or cut_at):
+            raise ValueError(f"truncate_prompt_tokens must be -1, or from 1 to {limit}")
+        return cut_at
 
     def _write(self, inputs: list[Any], given: Sampling, shown: bool, options: dict[str, Any]) -> list[RequestOutput]:
         sampling = list(given) if isinstance(given, Sequence) else [given or SamplingParams()] * len(inputs)
@@ -148,7 +168,13 @@ class LLM:
         return request
 
     def _ask(
-        self, requests: Iterator[tuple[Request, int]], total: int, window: int, shown: bool, name: Callable[[int], str]
+        self,
+        requests: Iterator[tuple[Request, int]],
+        total: int,
+        window: int,
+        shown: bool,
+        name: Callable[[int], str],
+        check: Callable[[Reply], None] = lambda _: None,
     ) -> list[Reply]:
         """Each request comes with its count of prompts."""
         model, numbered = self._thread.model, enumerate(requests)
@@ -161,6 +187,7 @@ class LLM:
                     raise ValueError(f"{name(at)}: {reply.error}")
                 if reply.error:
                     raise RuntimeError(f"{name(at)}: {reply.error}")
+                check(reply)
                 bar.update(count)
 
         async def ask_all() -> None:
@@ -186,5 +213,7 @@ def _load_tokenizer(folder: str, trusted: bool) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
 
 
-def _ids(tokenizer: Callable[[], Any], prompt: str | TokenIds) -> list[int]:
-    return prompt.ids if isinstance(prompt, TokenIds) else tokenizer().encode(prompt)
+def _ids(tokenizer: Callable[[], Any], prompt: str | TokenIds, limit: int | None) -> list[int]:
+    if isinstance(prompt, TokenIds):
+        return prompt.ids[:limit]
+    return tokenizer().encode(prompt, truncation=bool(limit), max_length=limit)
