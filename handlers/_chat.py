@@ -50,7 +50,7 @@ def for_template(
     if not template:
         raise BadInput("this model has no chat template, so it takes a text and not messages")
     _require_few(messages, where)
-    beside = [[tool.function.parameters, tool.function.model_extra] for tool in parameters.tools]
+    beside: list[Any] = [[tool.function.parameters, tool.function.model_extra] for tool in parameters.tools]
     beside.append([parameters.documents, parameters.chat_template_kwargs])
     room = _room_after([messages, beside], _MAX_VALUES, where)
     turns = [_message(message, f"{where}[{at}]", keep_parts) for at, message in enumerate(messages)]

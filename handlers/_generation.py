@@ -74,7 +74,14 @@ class GenerateParameters(Parameters):
             options["max_new_tokens"] = None  # a pipeline's default would win over it
         elif getattr(settings, "max_length", None) in (None, 20) and not getattr(settings, "max_new_tokens", None):
             options["max_new_tokens"] = max(USUAL_NEW_TOKENS, self.min_new_tokens or 0, self.min_length or 0)
+        require_enough_beams(options)
         return options
+
+
+def require_enough_beams(options: dict[str, Any]) -> None:
+    beams = options.get("num_beams", 1)
+    if options.get("num_return_sequences", 1) > beams and (beams > 1 or not options.get("do_sample")):
+        raise BadInput("num_return_sequences may be at most num_beams, unless do_sample is set and num_beams is 1")
 
 
 def _highest(value: Any) -> int:

@@ -67,7 +67,7 @@ class ResponseFormat(BaseModel):
     def grammar(self) -> Grammar | None:
         if self.type in ("text", "regex"):
             return None if self.type == "text" else Grammar(type="regex", value=self.value or {})
-        given = (self.json_schema and self.json_schema.json_schema, self.value, self.bare_schema)
+        given = (self.json_schema.json_schema if self.json_schema else None, self.value, self.bare_schema)
         schema = next((each for each in given if each is not None), None)
         if schema is None and self.type == "json_schema":
             raise BadInput("response_format needs json_schema.schema")

@@ -14,7 +14,7 @@ from tiffin.runner.handler import Item
 
 from . import _tgi
 from ._chat import for_template, is_chat
-from ._generation import MAX_NEW_TOKENS
+from ._generation import MAX_NEW_TOKENS, require_enough_beams
 from ._inputs import spread, wrong_shape
 from ._intercepted import Notes, callers_fault
 from ._language import Asked, LanguageHandler
@@ -115,6 +115,7 @@ class TextGeneration(LanguageHandler[Asked]):
             raise BadInput(f"{whose}{option} cannot be combined with {others[0]}")
         if asked.draws > _MAX_LIBRARY_SEQUENCES:
             raise BadInput(f"with {option}, num_return_sequences may be at most {_MAX_LIBRARY_SEQUENCES}")
+        require_enough_beams(asked.settings)
         return (self.start(partial(self._search, asked, at)) for at in range(len(asked.inputs))), asked
 
     def _search(self, asked: Asked, at: int, notes: Notes) -> list[Choice]:

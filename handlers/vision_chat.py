@@ -79,11 +79,20 @@ class VisionChat(LanguageHandler[Any], EachInput):
         images = [part["image"] for turn in turns for part in turn["content"] if part["type"] == "image"]
         with callers_fault():
             text = processor.apply_chat_template(turns, tokenize=False, **options)
-            self.require_short(len(text), where)
-            framed = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        self.require_short(len(text), where)
+        place = str(getattr(processor, "image_token", None) or "")
+        spelled = place and any(place in part.get("text", "") for turn in turns for part in turn["content"])
+        if spelled and text.count(place) != len(images):
+            raise BadInput(f"{where} spells {quoted(place)}, which this model reads as the place of an image")
+        framed = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        try:
             tensors = dict(
                 processor(text=[text], images=images or None, add_special_tokens=framed, return_tensors="pt")
             )
+        except ValueError as error:
+            if "aspect ratio" not in str(error):  # Qwen's processors and their kin have a limit on it
+                raise
+            raise BadInput(f"an image in {where} is too narrow for this model: {error}") from error
         self.batching.fit(ModelCall("forward", {name: each for name, each in tensors.items() if name != "input_ids"}))
         tensors.pop("attention_mask", None)
         return tensors.pop("input_ids")[0].tolist(), tensors

@@ -17,7 +17,7 @@ from tests.support import GPT2, SMOL, Loaded, close_to, refusal
 from tests.test_generation_text import llama_tokenizer
 from tiffin.engines.cpu import support
 from tiffin.engines.torch.paged import TorchDecoder
-from tiffin.errors import BadInput, StartupError
+from tiffin.errors import BadInput, InternalError, StartupError
 from tiffin.messages import Request
 from tiffin.runner.load import load_handler
 from tiffin.settings import Settings
@@ -212,6 +212,7 @@ def test_lengths(loaded):
     assert "leaves no room" in refusal(model, "one two three", max_length=2)
     assert "no chat template" in refusal(model, user("Hi"))
     assert "vocabulary" in refusal(model, "a", logit_bias={"60000": 1})
+    assert "at most num_beams" in refusal(model, "a", num_beams=2, n=3)
     assert "cannot be combined with details" in refusal(model, "a", num_beams=2, details=True)
     (reply,) = model.replies([completion(long, 100, truncate=1020, ignore_eos=True)])
     assert (len(reply.result[0].ids), reply.truncated, reply.unfinished) == (4, 1, 1)
@@ -363,6 +364,7 @@ def test_chat_with_images(name, tiny):
     assert max(each.items for each in model.passes) == 2
     place = model.handler.tokenizer.convert_tokens_to_ids("<image>")
     assert place not in choices(model, [completion(user("Hello"), 3, logit_bias={place: 100})])[0].ids
+    assert "place of an image" in str(model.replies([completion(user("An <image>"), 1)])[0].error)
     fetched = user([{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}])
     assert "never opened" in str(model.replies([completion(fetched, 1)])[0].error)
 
@@ -442,3 +444,19 @@ def test_a_template_drops_nothing_silently(tmp_path):
     (tmp_path / "prompts.json").write_text('{"a": {"default_config": {"max_new_token": 3}}}')
     with pytest.raises(StartupError, match=r"a\.default_config.*max_new_token"):
         Loaded(tmp_path, tiffin_prompts=tmp_path / "prompts.json")
+
+
+def test_only_a_templates_own_refusal_is_the_callers_mistake(tmp_path, monkeypatch):
+    model = Loaded(tiny_language_model(tmp_path, "LlamaForCausalLM"), tiffin_engine="torch")
+    tokenizer = model.handler.tokenizer
+
+    def error(template, **options):
+        tokenizer.chat_template = template
+        return model.replies([completion([{"role": "user", "content": "Hi", "name": 5}], 1, **options)])[0].error
+
+    assert "Roles must alternate" in str(error("{{ raise_exception('Roles must alternate') }}"))
+    assert isinstance(error("{{ 'from ' + messages[0].name }}"), BadInput)
+    assert isinstance(error("{{ messages[0].content | length }}", continue_final_message=True), BadInput)
+    assert isinstance(error("{% for %}"), InternalError)
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *_, **__: int("ours"))
+    assert isinstance(error("Hi"), InternalError)
