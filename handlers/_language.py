@@ -1,9 +1,11 @@
 """The base of handlers with a generation engine: from a request's parameters to its sequences."""
 
+import json
 import math
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
@@ -149,13 +151,14 @@ class LanguageHandler(InterceptedHandler[State]):
     def assignment(self, asked: Asked) -> Assignment:
         """Its result is the list of Choices, and its events are their pieces."""
         reply, streams = Reply(), asked.request.stream
-        states = self._states(asked, self.options(asked), reply)
+        options = self.options(asked)
         return Assignment(
-            states,
+            self._states(asked, options, reply),
             None if streams else list,
             (lambda piece: piece) if streams else None,
             reply,
             asked.request.background,
+            options.guide,
         )
 
     def _states(self, asked: Asked, options: "Options", reply: Reply) -> Iterator["SequenceState"]:
@@ -230,12 +233,13 @@ class LanguageHandler(InterceptedHandler[State]):
             guide=self._guide(parameters),
             tools=tuple(tools),
             max_tool_calls=None if parameters.parallel_tool_calls else 1,
+            cache_salt=json.dumps([parameters.cache_salt, parameters.prompt_cache_key]),
         )
 
-    def _guide(self, parameters: LanguageParameters) -> "Guide | None":
+    def _guide(self, parameters: LanguageParameters) -> "Future[Guide] | None":
         from tiffin.engines.generation.grammar import Guide, json_grammar, regex_grammar
 
-        grammar, tools = parameters.grammar, _callable_tools(parameters)
+        grammar, tools = parameters.enforced, _callable_tools(parameters)
         if parameters.tool_choice not in ("none", "auto"):
             return Guide.compile(json_grammar(None, tools), self.vocabulary)
         if grammar is None:

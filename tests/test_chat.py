@@ -11,9 +11,13 @@ import openai
 import pytest
 from huggingface_hub import InferenceClient
 from pydantic import BaseModel, Field
+from tokenizers import Tokenizer, models, normalizers, processors
+from transformers import PreTrainedTokenizerFast
 
-from tests.language import user
-from tests.support import GPT2, SMOL, call, close_to, eventually, frozen, get, metric, processes, send, serving
+from tests.in_process import front
+from tests.language import tiny_language_model, user
+from tests.support import GPT2, SMOL, Loaded, call, close_to, eventually, frozen, get, metric, processes, send, serving
+from tests.test_generation_text import llama_tokenizer
 from tests.test_openai import client_of
 
 ITALY = user("What is the capital of Italy?")
@@ -60,9 +64,18 @@ def test_a_chat(client, chat_server, smol_reference):
     assert (answer.model, answer.usage.prompt_tokens, answer.usage.completion_tokens) == (SMOL, *counts)
     assert answer.usage.total_tokens == sum(counts)
     parts = chat(client, user([{"type": "text", "text": ITALY[0]["content"]}]))
-    assert (parts.choices, parts.usage.prompt_tokens_details.cached_tokens) == (answer.choices, 32)
+    assert (parts.choices, parts.usage.prompt_tokens_details.cached_tokens) == (answer.choices, 0)
     assert chat(client, max_completion_tokens=2).choices[0].finish_reason == "length"
     assert get(chat_server, "/info").json["generation_path"] == "native"
+
+
+def test_cached_tokens_tell_only_of_ones_own_prompts(client):
+    def cached(**keys):
+        return chat(client, max_tokens=1, extra_body=keys).usage.prompt_tokens_details.cached_tokens
+
+    parts = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"prompt_cache_key": "a"}]
+    parts.append({"cache_salt": "b", "prompt_cache_key": "a"})
+    assert [[cached(**keys), cached(**keys)] for keys in parts] == [[0, 0], *[[0, 32]] * 4]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +129,26 @@ def test_logprobs(client, smol_reference):
     assert [each.logprob for each in first.top_logprobs] == close_to(best.values)
     assert [each.token for each in first.top_logprobs] == smol_reference.tokenizer.batch_decode(best.indices[:, None])
     assert b"".join(bytes(each.bytes) for each in choice.logprobs.content).decode() == choice.message.content
+
+
+def test_offsets_with_a_tokenizer_that_adds_a_space(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "▁The", "▁tea", "▁is", "▁hot", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    core.decoder = llama_tokenizer().backend_tokenizer.decoder
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    model = Loaded(tiny_language_model(tmp_path, "LlamaForCausalLM", tokenizer=tokenizer), tiffin_engine="torch")
+    with front(model) as server:
+
+        def offsets(prompt, written):
+            options = {"max_tokens": 2, "echo": True, "logprobs": 0, "logit_bias": {pieces.index(written): 100}}
+            (choice,) = complete(client_of(server), prompt, **options).choices
+            return choice.text, choice.logprobs.text_offset
+
+        assert offsets("The tea is hot", "▁hot") == ("The tea is hot hot hot", [0, 0, 3, 7, 10, 14, 18])
+        assert offsets("é</s>tea is", "<s>") == ("é</s>tea is", [0, 0, 0, 1, 1, 5, 8, 11, 11])
+        assert offsets("", "▁tea") == ("tea tea", [0, 0, 3])
 
 
 def test_a_schema_is_enforced(client):
@@ -236,8 +269,9 @@ def test_bad_neighbours_and_a_reader_who_stalls(chat_server, client, smol_refere
 def test_the_metrics(chat_server, client):
     names = ["first_token_seconds_count", "token_gap_seconds_count", "prompt_tokens_total", "output_tokens_total"]
     names += ["prefix_hit_tokens_total"]
+    chat(client, max_tokens=1, prompt_cache_key="metrics")
     before = [metric(chat_server, f"tiffin_{name}") for name in names]
-    usage = chat(client).usage
+    usage = chat(client, prompt_cache_key="metrics").usage
     counts = [1, usage.completion_tokens - 1, usage.prompt_tokens, usage.completion_tokens]
     grown = [metric(chat_server, f"tiffin_{name}") - old for name, old in zip(names, before, strict=True)]
     assert grown == [*counts, usage.prompt_tokens_details.cached_tokens]

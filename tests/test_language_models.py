@@ -4,7 +4,7 @@ import base64
 import io
 import random
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import pytest
@@ -17,7 +17,7 @@ from tests.support import GPT2, SMOL, Loaded, close_to, refusal
 from tests.test_generation_text import llama_tokenizer
 from tiffin.engines.cpu import support
 from tiffin.engines.torch.paged import TorchDecoder
-from tiffin.errors import BadInput, StartupError
+from tiffin.errors import BadInput, InternalError, StartupError
 from tiffin.messages import Request
 from tiffin.runner.load import load_handler
 from tiffin.settings import Settings
@@ -212,6 +212,7 @@ def test_lengths(loaded):
     assert "leaves no room" in refusal(model, "one two three", max_length=2)
     assert "no chat template" in refusal(model, user("Hi"))
     assert "vocabulary" in refusal(model, "a", logit_bias={"60000": 1})
+    assert "at most num_beams" in refusal(model, "a", num_beams=2, n=3)
     assert "cannot be combined with details" in refusal(model, "a", num_beams=2, details=True)
     (reply,) = model.replies([completion(long, 100, truncate=1020, ignore_eos=True)])
     assert (len(reply.result[0].ids), reply.truncated, reply.unfinished) == (4, 1, 1)
@@ -247,6 +248,35 @@ def test_suspects_of_a_crash_are_written_one_after_another(loaded):
         work.step()
     assert {0, 3} in shown and all(len(each - {3}) == 1 for each in shown if each != {3})
     assert len({replies[number][-1].result[0].text for number in range(4)}) == 1
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_every_chunk_of_a_long_prompt_is_laid_at_its_door(overlaps, tmp_path, monkeypatch):
+    folder = tiny_language_model(tmp_path, "LlamaForCausalLM", max_position_embeddings=1024)
+    model, shown, blamed = Loaded(folder, tiffin_engine="torch"), [()], []
+    work, replies = model.work()
+
+    @contextmanager
+    def focus(numbers):
+        shown.append(numbers)
+        yield
+        shown.pop()
+
+    def watched(network, step):
+        if step.counts.max() > 1:  # where a crash would find the runner
+            blamed.append(0 in shown[-1])
+        return forward(network, step)
+
+    forward, work._generation._focus = TorchDecoder.forward, focus
+    monkeypatch.setattr(TorchDecoder, "forward", watched)
+    model.handler.path.batcher._overlaps = overlaps
+    work.submit(0, completion(prompts(300)[0], 1))
+    if not overlaps:  # which decodes only on a GPU
+        work.submit(1, completion([30], 3, ignore_eos=True))
+    while work.delay() is not None:
+        work.step()
+    assert blamed == [True] * 5
+    assert replies[0][0].compute_seconds == pytest.approx(sum(each.seconds for each in model.passes))
 
 
 def test_a_misspelt_task_is_refused_before_room_is_made():
@@ -334,6 +364,7 @@ def test_chat_with_images(name, tiny):
     assert max(each.items for each in model.passes) == 2
     place = model.handler.tokenizer.convert_tokens_to_ids("<image>")
     assert place not in choices(model, [completion(user("Hello"), 3, logit_bias={place: 100})])[0].ids
+    assert "place of an image" in str(model.replies([completion(user("An <image>"), 1)])[0].error)
     fetched = user([{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}])
     assert "never opened" in str(model.replies([completion(fetched, 1)])[0].error)
 
@@ -413,3 +444,19 @@ def test_a_template_drops_nothing_silently(tmp_path):
     (tmp_path / "prompts.json").write_text('{"a": {"default_config": {"max_new_token": 3}}}')
     with pytest.raises(StartupError, match=r"a\.default_config.*max_new_token"):
         Loaded(tmp_path, tiffin_prompts=tmp_path / "prompts.json")
+
+
+def test_only_a_templates_own_refusal_is_the_callers_mistake(tmp_path, monkeypatch):
+    model = Loaded(tiny_language_model(tmp_path, "LlamaForCausalLM"), tiffin_engine="torch")
+    tokenizer = model.handler.tokenizer
+
+    def error(template, **options):
+        tokenizer.chat_template = template
+        return model.replies([completion([{"role": "user", "content": "Hi", "name": 5}], 1, **options)])[0].error
+
+    assert "Roles must alternate" in str(error("{{ raise_exception('Roles must alternate') }}"))
+    assert isinstance(error("{{ 'from ' + messages[0].name }}"), BadInput)
+    assert isinstance(error("{{ messages[0].content | length }}", continue_final_message=True), BadInput)
+    assert isinstance(error("{% for %}"), InternalError)
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *_, **__: int("ours"))
+    assert isinstance(error("Hi"), InternalError)

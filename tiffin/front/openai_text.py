@@ -20,9 +20,10 @@ async def completions(exchange: Exchange) -> Any:
     """OpenAI's completions."""
     body = await CompletionBody.read_for(exchange)
     offsets: Counter[int] = Counter()
+    hides_special = body.skip_special_tokens is not False
 
     def shaped(choice: Choice) -> Json:
-        logprobs = None if body.logprobs is None else _completion_logprobs(choice, offsets)
+        logprobs = None if body.logprobs is None else _completion_logprobs(choice, offsets, hides_special)
         return {**_common(choice, logprobs), "text": choice.echo + choice.text}
 
     return await _answer(exchange, body, "cmpl", "text_completion", shaped, lambda piece: iter([shaped(piece)]))
@@ -67,7 +68,7 @@ async def _answer(
     whole: Callable[[Choice], Json],
     pieces: Callable[[Choice], Iterator[Json]],
 ) -> Any:
-    request, usage = body.request(), Usage(body.n)
+    request, usage = body.request(), Usage(body.n, own_cache=bool(body.cache_salt or body.prompt_cache_key))
     model = await exchange.model_name()
     head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
     if not body.stream:
@@ -86,7 +87,9 @@ async def _answer(
 
 
 class Usage:
-    def __init__(self, draws: int = 1) -> None:
+    def __init__(self, draws: int = 1, own_cache: bool = False) -> None:
+        """A hit in the cache that all callers share is not reported: it would confirm another's prompt."""
+        self._own_cache = own_cache
         self._draws = draws
         self._prompt = self._cached = self._written = 0
 
@@ -94,7 +97,7 @@ class Usage:
         self._written += len(choice.ids)
         if choice.finish and choice.index % self._draws == 0:  # a prompt counts once
             self._prompt += choice.prompt_tokens
-            self._cached += choice.cached_tokens
+            self._cached += choice.cached_tokens if self._own_cache else 0
         return choice
 
     def totals(self) -> Json:
@@ -132,13 +135,30 @@ def _chat_logprob(token: Token) -> Json:
     return {**entry(token), "top_logprobs": list(map(entry, token.top))}
 
 
-def _completion_logprobs(choice: Choice, offsets: Counter[int]) -> Json:
-    tokens, starts = [*choice.prompt, *_shown(choice)], []
-    for token in tokens:
+def _characters(raw: bytes) -> int:
+    """Counts those that start in these bytes."""
+    return sum(byte & 0xC0 != 0x80 for byte in raw)
+
+
+def _prompt_offsets(choice: Choice) -> Iterator[int]:
+    """A tokenizer may add special tokens to the text, and a space before each stretch of it."""
+    text, at, offset = choice.echo.encode(), 0, 0
+    for token in choice.prompt:
+        yield offset
+        spellings = (token.raw, b"" if token.special else token.raw.removeprefix(b" "))
+        length = next((len(each) for each in spellings if text.startswith(each, at)), len(token.raw))
+        at, offset = at + length, offset + _characters(text[at : at + length])
+
+
+def _completion_logprobs(choice: Choice, offsets: Counter[int], hides_special: bool) -> Json:
+    tokens, starts = [*choice.prompt, *_shown(choice)], list(_prompt_offsets(choice))
+    offsets[choice.index] += len(choice.echo)
+    for token in _shown(choice):
         starts.append(offsets[choice.index])
-        if token.logprob is None and token.special and not choice.echo.startswith(token.text):
-            continue  # the tokenizer added it
-        offsets[choice.index] += sum(byte & 0xC0 != 0x80 for byte in token.raw)  # the characters that start in it
+        if not (token.special and hides_special):
+            # Such a tokenizer drops that space again, at the very start of a text.
+            dropped = token.raw.startswith(b" ") and token.text.encode() == token.raw[1:] != b""
+            offsets[choice.index] += _characters(token.raw) - dropped
     return {
         "tokens": list(map(_spelling, tokens)),
         "token_logprobs": [token.logprob for token in tokens],
