@@ -5,8 +5,10 @@ import re
 import threading
 import time
 from dataclasses import replace
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from tests.language import choices, completion, tiny_language_model, user
@@ -71,6 +73,15 @@ def test_one_of_is_enforced_or_refused(model):
     kinds = [{"type": "object", "properties": {"kind": {"const": each}}, "required": ["kind"]} for each in "ab"]
     schema = {"oneOf": [each | {"additionalProperties": False} for each in kinds]}
     jsonschema.validate(json.loads(written(model, schema)[0]), schema)
+
+
+def test_a_union_whose_tags_have_defaults(model):
+    def kind(tag):
+        return pydantic.create_model(tag, __config__={"extra": "forbid"}, kind=(Literal[tag], tag))
+
+    adapter = pydantic.TypeAdapter(Annotated[kind("cat") | kind("dog"), pydantic.Field(discriminator="kind")])
+    text, _ = written(model, adapter.json_schema(), logit_bias={token(model, "}"): 100})
+    assert adapter.validate_json(text).kind in ("cat", "dog")
 
 
 def test_a_stop_leaves_no_half_value(model):

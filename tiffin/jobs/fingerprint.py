@@ -17,7 +17,8 @@ _SHAPING = (
 
 class Fingerprint(NamedTuple):
     digest: str
-    former: str = ""  # what older checkpoints hold: without an adapter's base and the like, or without any file beside baked exports
+    # What older checkpoints hold: without an adapter's base and the like, or without any file beside baked exports.
+    former: str = ""
 
 
 def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:

@@ -58,6 +58,7 @@ class Handler(ABC, Generic[State]):
     parameters: ClassVar[type[Any] | None] = None  # the pydantic class that checks them, which /docs shows
 
     costs: Costs
+    base_dir: Path | None = None  # of an adapter's base model; the runner sets it
     # What the front must know. It passes on a body's inputs, the whole decoded body, or the raw bytes.
     reads: Literal["inputs", "body", "raw"] = "inputs"
     takes_media = False

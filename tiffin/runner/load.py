@@ -49,7 +49,7 @@ def load_handler(
     rows, described = handler.costs.fixed_rows, handler.describe()
     return handler, {
         "model_dir": str(folder),
-        "base_dir": None if code else _base_dir(handler),
+        "base_dir": handler.base_dir and str(handler.base_dir),
         "task": task,
         "other_tasks": [each for each in handler.tasks if each != task and handler.answers(each)],
         "custom_code": bool(code),
@@ -71,12 +71,6 @@ def load_handler(
         "parameter_schema": json.dumps(handler.parameters.model_json_schema() if handler.parameters else {}),
         "example": example,
     }
-
-
-def _base_dir(handler: Handler[Any]) -> str | None:
-    """An adapter's answers depend on its base model too."""
-    base = getattr(getattr(handler, "source", None), "base", None)
-    return str(base) if base else None
 
 
 def _folder_and_code(settings: Settings) -> tuple[Path, CustomCode | None]:
@@ -120,6 +114,7 @@ def _open_own(
     shape = static_shape(source)
     before_loading(source)  # only now, or a misspelt task would push other models out
     handler = handler_class(replace(source, static_shape=shape))
+    handler.base_dir = source.base
     if shape:
         handler.costs = fixed_costs(shape.rows, handler.costs, shape.length)
     return handler, task

@@ -8,7 +8,13 @@ import numpy as np
 from llguidance import LLMatcher, regex_to_lark
 
 from tiffin.engines.generation.batcher import Bits
-from tiffin.engines.generation.schemas import make_exact, may_force_much, require_small, require_small_pattern
+from tiffin.engines.generation.schemas import (
+    make_exact,
+    may_force_much,
+    require_discriminators,
+    require_small,
+    require_small_pattern,
+)
 from tiffin.engines.generation.vocabulary import Vocabulary
 from tiffin.errors import BadInput
 
@@ -28,6 +34,7 @@ def json_grammar(schema: dict[str, Any] | None, tools: dict[str, dict[str, Any]]
     schemas = json.loads(json.dumps(schemas))  # the prompt shows the tools as the caller wrote them
     for each in schemas:
         make_exact(each)
+        require_discriminators(each)
     calls = [json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in tools]
     choices = [f'{calls[at]} value{at} "}}"' if at < len(calls) else f"value{at}" for at in range(len(schemas))]
     # Each schema is a grammar of its own, so that its $ref still finds its $defs.

@@ -80,6 +80,14 @@ def make_exact(schema: dict[str, Any]) -> None:
                 each[name] = math.nextafter(math.nextafter(bound, inward), inward)
 
 
+def require_discriminators(schema: dict[str, Any]) -> None:
+    """pydantic leaves a union's tag optional if it has a default. With the tag required, no two branches overlap."""
+    for each in list(_subschemas(schema)):
+        tag = each["discriminator"].get("propertyName") if isinstance(each.get("discriminator"), dict) else None
+        if isinstance(tag, str) and isinstance(each.get("oneOf"), list) and "anyOf" not in each:
+            each["anyOf"] = [{"allOf": [branch, {"required": [tag]}]} for branch in each.pop("oneOf")]
+
+
 def _has_inexact_number(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_has_inexact_number, value.values() if isinstance(value, dict) else value))
