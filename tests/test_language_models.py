@@ -101,6 +101,8 @@ def test_the_native_step_with_other_weights_and_a_tight_cache(dtype, tmp_path):
 
 @pytest.mark.parametrize("name", PAGED)
 def test_paged_attention_in_torch(name, tmp_path):
+    if name == "opt" and transformers.__version__.startswith("4."):
+        pytest.skip("this version's OPT cannot leave logits out, so it takes the general path")
     class_name, changes = PAGED[name]
     folder = tiny_language_model(tmp_path, class_name, **changes)
     assert_like_transformers(folder, "paged", tiffin_engine="torch", tiffin_kv_cache_mb=0.2)
