@@ -9,17 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiffin.errors import BadInput, TooLarge
+from tiffin.media import ogg
+from tiffin.media.lengths import Tally
 from tiffin.media.source import file_bytes
 
 Samples = NDArray[np.float32]
 
 MAX_HOURS = 12
+MAX_LINKS = 10_000
 
 # Never a playlist or a script, which name other files.
 _CONTAINERS = "aac,ac3,aiff,amr,amrnb,amrwb,asf,au,avi,caf,flac,gif,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav"
 _MAX_BAD_PACKETS = 8  # tags and cut ends make a few
 _PAUSE_FRAMES = 80  # of 10 ms: longer than the gaps inside a sentence
 _PAUSE_ENERGY = 0.02  # of the mean
+_INAUDIBLE_ENERGY = 1e-8  # three steps of 16-bit sound
+_STEADY_RATIO = 4  # 6 dB
 
 
 class Window(NamedTuple):
@@ -39,36 +44,54 @@ def open_container(data: bytes, where: str, what: str) -> Any:
 
 def read_audio(value: Any, where: str, rate: int) -> Iterator[Samples]:
     """Mono pieces at the given rate."""
-    too_long = TooLarge(f"{where} is longer than {MAX_HOURS} hours")
-    with open_container(file_bytes(value, where), where, "audio") as container:
-        if not container.streams.audio:
-            raise BadInput(f"{where} has no sound")
-        if (container.duration or 0) > MAX_HOURS * 3600 * av.time_base:
-            raise too_long
-        count = 0
-        try:
-            for piece in _resampled(_frames(container), rate):
-                count += len(piece)
-                if count > MAX_HOURS * 3600 * rate:
-                    raise too_long
-                if not np.isfinite(piece).all():
-                    raise BadInput(f"{where} holds samples that are not numbers")
-                yield piece
-        except (av.FFmpegError, ValueError):
-            raise BadInput(f"{where} is damaged after {count / rate:.1f} s, or uses a codec that we lack") from None
+    count = 0
+    try:
+        for piece in _resampled(_frames(file_bytes(value, where), where), rate):
+            count += len(piece)
+            _require_short(count / rate, where)
+            if not np.isfinite(piece).all():
+                raise BadInput(f"{where} holds samples that are not numbers")
+            yield piece
+    except av.FFmpegError:
+        raise BadInput(f"{where} is damaged after {count / rate:.1f} s, or uses a codec that we lack") from None
     if not count:
         raise BadInput(f"{where} has no sound")
 
 
-def _frames(container: Any) -> Iterator[Any]:
-    bad_packets = 0
-    for packet in container.demux(container.streams.audio[0]):
+def _require_short(seconds: float, where: str) -> None:
+    if seconds > MAX_HOURS * 3600:
+        raise TooLarge(f"{where} is longer than {MAX_HOURS} hours")
+
+
+def _frames(data: bytes, where: str) -> Iterator[Any]:
+    for at, link in enumerate(ogg.links(data)):
+        if at == MAX_LINKS:
+            raise TooLarge(f"{where} is a chain of more than {MAX_LINKS} Ogg files")
+        with open_container(link, where, "audio") as container:
+            if not container.streams.audio:
+                raise BadInput(f"{where} has no sound")
+            _require_short((container.duration or 0) / av.time_base, where)
+            yield from _decoded(container, link, where)
+
+
+def _decoded(container: Any, data: bytes, where: str) -> Iterator[Any]:
+    stream, bad_packets = container.streams.audio[0], 0
+    if stream.codec_context is None:
+        raise BadInput(f"{where} uses a codec that we lack")
+    if stream.codec_context.name == "flac":
+        stream.codec_context.options = {"err_detect": "crccheck+explode"}  # or a damaged frame is read as noise
+    tally = Tally(container, stream, data)
+    for packet in container.demux():
+        tally.count(packet)
         try:
-            yield from packet.decode()
+            for frame in packet.decode() if packet.stream is stream else ():
+                tally.decoded += frame.samples / frame.sample_rate
+                yield frame
         except av.InvalidDataError:
             bad_packets += 1
             if bad_packets > _MAX_BAD_PACKETS:
                 raise
+    tally.require_whole(where)
 
 
 def _resampled(frames: Iterable[Any], rate: int) -> Iterator[Samples]:
@@ -122,3 +145,13 @@ def find_pause(samples: Samples, rate: int, or_quietest: bool = False) -> int | 
     if around.min() > _PAUSE_ENERGY * energy.mean() and not or_quietest:
         return None
     return (first + int(around.argmin()) + width // 2) * frame
+
+
+def is_steady(samples: Samples, rate: int) -> bool:
+    """Whether the loudness stays level, as that of silence, hiss or hum does, and that of speech does not."""
+    energy, frame = np.square(samples, dtype=np.float64), rate // 100
+    if len(samples) < rate:  # one syllable is level too
+        return bool(energy.mean() < _INAUDIBLE_ENERGY)
+    frames = energy[: len(samples) // (10 * frame) * 10 * frame].reshape(-1, 10, frame).mean(axis=2)
+    levels = np.median(frames, axis=1)  # so that a click does not count
+    return bool(levels.max() < _STEADY_RATIO * np.quantile(levels, 0.2) + _INAUDIBLE_ENERGY)

@@ -2,10 +2,12 @@
 
 import base64
 import io
+import struct
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from pillow_heif import register_heif_opener
 
 from tiffin.errors import BadInput, TooLarge
 from tiffin.media.source import file_bytes
@@ -16,7 +18,14 @@ MAX_PIXELS = 64_000_000
 MAX_ASPECT_RATIO = 200
 
 _MIN_DETAILED_SIDE = 16
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow hands others to outside programs
+# Pillow hands others to outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
+_MAX_TIFF_PARTS = 64
+_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF tag, and two of its bits
+# How Pillow's and libheif's decoders report bad bytes.
+_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, RuntimeError)
+
+register_heif_opener()  # PyAV decodes HEVC, but does not say where a photo's tiles belong
 
 
 def read_image(value: Any, where: str) -> Image.Image:
@@ -31,12 +40,16 @@ def read_image(value: Any, where: str) -> Image.Image:
             raise Image.DecompressionBombError
         if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
             raise BadInput(f"{where} is {width}x{height}: one side may be at most {MAX_ASPECT_RATIO} times the other")
+        if _has_several_pictures(data):
+            raise BadInput(f"{where} has several pages or frames; send each as an image of its own")
+        if image.format == "PNG" and image.mode in ("L", "RGB") and image.tile and "transparency" in image.info:
+            _mark_transparent(image, data)
         image.load()
     except Image.DecompressionBombError:
         raise TooLarge(f"{where} has more than {MAX_PIXELS // 10**6} million pixels") from None
     except UnidentifiedImageError:
         raise BadInput(f"{where} is not an image in one of these formats: {', '.join(_FORMATS)}") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except _DAMAGE as error:
         raise BadInput(f"{where} is a damaged or incomplete image ({str(error)[:80]})") from None
     return _as_rgb(_upright(image))
 
@@ -52,7 +65,7 @@ def read_detailed_image(value: Any, where: str) -> Image.Image:
 def is_image(data: bytes) -> bool:
     try:
         _open(data)
-    except (OSError, SyntaxError, ValueError):
+    except _DAMAGE:
         return False
     except Image.DecompressionBombError:
         pass
@@ -62,6 +75,36 @@ def is_image(data: bytes) -> bool:
 def _open(data: bytes) -> Image.Image:
     Image.init()
     return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def _has_several_pictures(data: bytes) -> bool:
+    """A camera's JPEG or HEIC may hold depth maps and previews too, but it names one picture as the photo."""
+    image: Any = _open(data)
+    try:
+        if image.format != "TIFF":
+            return image.format not in ("MPO", "HEIF") and getattr(image, "is_animated", False)
+        for at in range(1, _MAX_TIFF_PARTS):
+            image.seek(at)
+            if not image.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+                break
+    except EOFError:
+        return False
+    except (TypeError, KeyError, IndexError, struct.error):  # Pillow lets these out only after the first picture
+        raise OSError("it points to a second picture that cannot be read") from None
+    return True
+
+
+def _mark_transparent(image: Any, data: bytes) -> None:
+    """A PNG names its transparent colour at its own depth, which Pillow forgets when it makes 8 bits of it."""
+    key, tile = image.info["transparency"], image.tile[0]
+    if tile.args in ("L;2", "L;4"):
+        image.info["transparency"] = key * 255 // (3 if tile.args == "L;2" else 15)
+    elif tile.args == "RGB;16B":
+        low_bytes: Any = _open(data)
+        low_bytes.tile = [tile._replace(args="RGB;16L")]
+        high, low = np.divmod(image.info.pop("transparency"), 256)
+        clear = (np.asarray(image) == high).all(2) & (np.asarray(low_bytes) == low).all(2)
+        image.paste("white", mask=Image.fromarray(clear))
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -76,6 +119,8 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         levels = np.nan_to_num(np.asarray(image))
         white = 65535 if image.mode.startswith("I;16") else next((n for n in (1, 255) if levels.max() <= n), 65535)
+        if "transparency" in image.info:
+            levels = np.where(levels == image.info["transparency"], white, levels)
         image = Image.fromarray((levels * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         shown = Image.new("RGB", image.size, "white")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tiffin.errors import BadInput, TooLarge
 from tiffin.media.audio import open_container
+from tiffin.media.lengths import Tally
 from tiffin.media.source import file_bytes
 
 MAX_FRAME_PIXELS = 4096 * 2304
@@ -20,8 +21,16 @@ def read_frames(value: Any, where: str, count: int) -> NDArray[np.uint8]:
         with open_container(data, where, "a video") as container:
             if not container.streams.video:
                 raise BadInput(f"{where} has no pictures")
-            width, height = container.streams.video[0].width, container.streams.video[0].height
-            total = sum(packet.size > 0 for packet in container.demux(video=0))
+            stream, total = container.streams.video[0], 0
+            if stream.codec_context is None:
+                raise BadInput(f"{where} uses a codec that we lack")
+            width, height, tally = stream.width, stream.height, Tally(container, stream, data)
+            for packet in container.demux():
+                tally.count(packet)
+                if packet.stream is stream and packet.size:
+                    total += 1
+                    tally.decoded += float((packet.duration or 0) * packet.time_base)
+            tally.require_whole(where)
         if width * height > MAX_FRAME_PIXELS or total > MAX_FRAMES:
             raise TooLarge(f"a video may have {MAX_FRAMES} frames of {MAX_FRAME_PIXELS} pixels")
         places = [at * total // count for at in range(count)]
@@ -31,6 +40,8 @@ def read_frames(value: Any, where: str, count: int) -> NDArray[np.uint8]:
                 for at, frame in enumerate(container.decode(video=0))
                 for _ in range(places.count(at))
             ]
-        return np.stack(frames + frames[-1:] * (count - len(frames)))
-    except (av.FFmpegError, ValueError):
+    except av.FFmpegError:
         raise BadInput(f"{where} is damaged, or uses a codec that we lack") from None
+    if not frames:
+        raise BadInput(f"{where} has no pictures")
+    return np.stack(frames + frames[-1:] * (count - len(frames)))
