@@ -4,7 +4,7 @@ import inspect
 import secrets
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from PIL import Image
 from pydantic import BaseModel, Field
@@ -18,12 +18,13 @@ from tiffin.runner.plan import slow_costs
 
 from ._generation import Seed
 from ._inputs import Given, each_input, require_one_file, string, unlisted
-from ._intercepted import callers_fault
 from ._parameters import Parameters
 from ._pictures import PICTURE_TYPES, picture
 
 MAX_PIXELS = 2048 * 2048
 _MAX_PROMPT_CHARACTERS = 20_000
+# Where pipelines say which images their checker has painted black.
+_SAFETY_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 
 _Side = Annotated[int, Field(ge=1, le=8192)]
 _Prompt = Annotated[str, Field(max_length=_MAX_PROMPT_CHARACTERS)]
@@ -58,9 +59,8 @@ class DiffusionParameters(SharedOptions):
     target_size: _Size = _Size()
     seed: Seed | None = None
     scheduler: str | None = None
-    # The toolkit drops these.
-    num_images_per_prompt: Any = None
-    output_type: Any = None
+    num_images_per_prompt: int = Field(1, ge=1)
+    output_type: Literal["pil"] = "pil"
 
 
 class _Wanted(NamedTuple):
@@ -154,6 +154,11 @@ class Diffusion(Handler[bool]):
         options = parameters.given(*SharedOptions.model_fields)
         if untaken := parameters.given(*options, "negative_prompt").keys() - self._takes.keys():
             raise BadInput(f"this model does not take the parameter {quoted(min(untaken))}")
+        if parameters.num_images_per_prompt > 1:
+            raise BadInput(
+                "an input has one image, so num_images_per_prompt must be 1; list the input several times, "
+                "or use n on /v1/images/generations"
+            )
         if parameters.scheduler and parameters.scheduler not in self._schedulers:
             raise BadInput(f"bad parameter 'scheduler'; allowed: {', '.join(sorted(self._schedulers))}")
         options = {name: value for name, value in usual.items() if value is not None and name in self._takes} | options
@@ -194,9 +199,14 @@ class Diffusion(Handler[bool]):
             self._pipeline.scheduler = kind.from_config(self._own_scheduler.config) if kind else self._own_scheduler
         except ImportError:
             raise BadInput(f"the scheduler {first.scheduler} needs a package that is not installed") from None
-        with callers_fault():
-            images = self._pipeline(**own, **first.shared, generator=generators).images
-        return [picture(self._fitted(image, each), each.request) for image, each in zip(images, batch, strict=True)]
+        output = self._pipeline(**own, **first.shared, generator=generators)
+        verdicts = [flags for name in _SAFETY_FLAGS if (flags := getattr(output, name, None)) is not None]
+        return [
+            BadInput("the model's safety checker withheld the image; try another prompt or seed")
+            if any(flags[at] for flags in verdicts)
+            else picture(self._fitted(image, each), each.request)
+            for at, (image, each) in enumerate(zip(output.images, batch, strict=True))
+        ]
 
     def _fitted(self, image: Image.Image, wanted: _Wanted) -> Image.Image:
         if wanted.crop is None:

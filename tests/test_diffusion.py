@@ -7,6 +7,7 @@ import torch
 
 from tests.files import drawing, encoded, opened
 from tests.support import Loaded, as_json, assert_answers, refusal
+from tiffin.errors import BadInput
 from tiffin.messages import Request
 
 
@@ -67,3 +68,20 @@ def test_images_differ_without_a_seed_and_a_scheduler_stays_with_its_request(mod
 
 def test_a_prompt_that_the_model_cuts_is_flagged(model):
     assert [each.truncated for each in model.replies([Request("a cat"), Request("a cat " * 40)])] == [0, 1]
+
+
+def test_an_image_that_the_safety_checker_blacks_out_is_its_callers_error(model, monkeypatch):
+    def checker(images, *_):
+        images[0] = 0
+        return images, [at == 0 for at in range(len(images))]
+
+    monkeypatch.setattr(model.handler._pipeline, "run_safety_checker", checker)
+    blocked, passed = model.replies([Request("a cat"), Request("a dog")])
+    assert isinstance(blocked.error, BadInput) and "safety checker" in str(blocked.error)
+    assert np.any(levels(passed)) and [each.requests for each in model.passes] == [2]
+
+
+def test_more_images_or_another_form_of_them_are_refused(model):
+    assert "must be 1" in refusal(model, "a cat", num_images_per_prompt=2)
+    assert "output_type" in refusal(model, "a cat", output_type="latent")
+    assert model.ask("a cat", seed=1, num_images_per_prompt=1, output_type="pil") == model.ask("a cat", seed=1)
