@@ -17,8 +17,7 @@ def sound_batching(model: Any, per_frame: bool) -> Any:
     from tiffin.engines.pipelines.batching import Batching, Padding
 
     # wav2vec2-base and its kin normalize over time with no mask, so padding changes their answers.
-    # A compiled model pads a lone recording just as much.
-    if getattr(model.config, "feat_extract_norm", None) != "layer" and not hasattr(model, "static_length"):
+    if getattr(model.config, "feat_extract_norm", None) != "layer":
         return Batching(model)
     fillers = {"input_values": 0, "attention_mask": 0}
     return Batching(model, Padding(fillers, False, ("logits",) * per_frame, model._get_feat_extract_output_lengths))

@@ -31,7 +31,6 @@ class AudioClassification(EachInput):
         # The length that Whisper's, CLAP's or AST's extractor would cut at. CLAP's would pick a piece at random.
         own = getattr(extractor, "n_samples", None) or getattr(extractor, "nb_max_samples", None)
         frames = getattr(self.pipeline.model.config, "max_length", None) if hasattr(extractor, "num_mel_bins") else None
-        own = getattr(self.pipeline.model, "static_length", own)
         self._limit = own or (frames and (frames + 2) * _SAMPLES_PER_FRAME) or _MAX_SECONDS * self._rate
 
     def open_batching(self) -> Any:

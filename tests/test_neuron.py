@@ -6,13 +6,12 @@ import shutil
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
-import numpy as np
 import pytest
 import sentence_transformers
 import transformers
 
 from tests import fake_chip, tiny_models
-from tests.files import drawing, encoded, wav
+from tests.files import drawing, encoded
 from tests.language import Reference, choices, completion, tiny_language_model
 from tests.support import TEXTS, Loaded, as_json, close_to, refusal
 from tiffin.engines.model import ModelSource
@@ -152,7 +151,10 @@ def test_embeddings_keep_their_pooling_and_prompts(on_chip, tmp_path):
     wanted = {"embeddings": reference.encode(SHORT, prompt_name="q")}
     assert on_chip(tmp_path / "model", **SHAPES).ask(SHORT, prompt_name="q") == close_to(wanted)
     [compiled] = (tmp_path / "cache/neuron").glob("*/model.neuron")
-    assert on_chip(compiled.parent).ask(SHORT, prompt="Q: ") == close_to(wanted)
+    with pytest.raises(StartupError, match="compiled without its prompts"):
+        on_chip(compiled.parent)
+    shutil.copy(tmp_path / "model/config_sentence_transformers.json", compiled.parent)
+    assert on_chip(compiled.parent).ask(SHORT, prompt_name="q") == close_to(wanted)
     pooling = tmp_path / "model/1_Pooling/config.json"
     pooling.write_text(json.dumps({**json.loads(pooling.read_text()), "include_prompt": False}))
     with pytest.raises(StartupError, match="skips the prompt"):
@@ -169,16 +171,10 @@ def test_images(on_chip, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sound_classifier", "masked_ctc"])
-def test_recordings_of_any_length_are_fitted(on_chip, tiny, name):
-    model = on_chip(tiny(name), hf_optimum_batch_size=4, hf_optimum_sequence_length=16000)
-    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 50000)
-    whole, *others = (encoded(wav(noise[:count])) for count in (16000, 5000, 9000, 50000))
-    assert model.ask(whole) == close_to(Loaded(tiny(name), tiffin_engine="torch").ask(whole))
-    alone = list(map(model.ask, others))
-    replies = model.replies(list(map(Request, others)))
-    assert list(map(as_json, replies)) == close_to(alone)
-    assert max(each.requests for each in model.passes) == 3
-    assert replies[-1].truncated == (name == "sound_classifier")
+def test_a_model_that_would_hear_its_padding_does_not_start(tiny, name):
+    chosen = {"hf_device": "auto", "tiffin_engine": "auto", "neuron_rt_visible_cores": "0-1"}
+    with pytest.raises(StartupError, match="would hear a recording's padding"):
+        Loaded(tiny(name), hf_optimum_sequence_length=16000, **chosen)
 
 
 def test_a_language_model_batches_in_its_compiled_rows(on_chip, tmp_path, monkeypatch):

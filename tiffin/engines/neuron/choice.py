@@ -11,10 +11,11 @@ from tiffin.hub.files import NEURON_CONFIG, read_json
 logger = logging.getLogger(__name__)
 
 _IMAGE_TASKS = ("image-classification", "image-segmentation")
+_SOUND_TASKS = ("automatic-speech-recognition", "audio-classification")
 _TASKS = (
     "text-classification", "zero-shot-classification", "token-classification", "question-answering", "fill-mask",
     "feature-extraction", "sentence-embeddings", "sentence-similarity", "sentence-ranking", "text-generation",
-    "automatic-speech-recognition", "audio-classification", *_IMAGE_TASKS,
+    *_IMAGE_TASKS,
 )  # fmt: skip
 
 
@@ -38,6 +39,11 @@ def static_shape(source: ModelSource) -> StaticShape | None:
         return None
     if not worker_cores(settings, 0):
         raise StartupError(f"WORKERS={settings.workers} is more than the {len(cores)} NeuronCores here")
+    if source.task in _SOUND_TASKS:  # optimum-neuron compiles these with no attention mask
+        raise StartupError(
+            f"{source.task} cannot run on Inferentia, where the model would hear a recording's padding and answer "
+            "otherwise; HF_DEVICE=cpu would serve the original model"
+        )
     if source.task not in _TASKS or source.base:
         what = "an adapter that is not merged" if source.base else source.task
         raise StartupError(f"{what} cannot run on Inferentia; HF_DEVICE=cpu would serve it")

@@ -1,6 +1,5 @@
 """sentence-transformers' models. The library cannot load a compiled one, so their settings are read here."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -18,14 +17,14 @@ from tiffin.engines.torch.pretrained import load_config, load_model
 from tiffin.errors import StartupError
 from tiffin.hub.files import read_json
 
-logger = logging.getLogger(__name__)
+_OWN_SETTINGS = "config_sentence_transformers.json"
 
 
 def open_compiled_sentence_model(source: ModelSource, recipe: Recipe) -> Encoder:
     assert source.static_shape
     ranks, tokenizer = recipe.class_name == "CrossEncoder", load_part(source, "tokenizer")
     network = _ranker(source) if ranks else _embedder(source)
-    own = read_json(source.folder / "config_sentence_transformers.json", {})
+    own = read_json(source.folder / _OWN_SETTINGS, {})
     stated = read_json(source.folder / "sentence_bert_config.json", {}).get("max_seq_length")
     limit = min(source.static_shape.length, stated or tokenizer.model_max_length)
     prompts = {name: prompt or "" for name, prompt in (own.get("prompts") or {}).items()}
@@ -45,8 +44,7 @@ def _embedder(source: ModelSource) -> PaddedNetwork:
     name = source.settings.model_name
     if any(read_json(path, {}).get("include_prompt") is False for path in source.folder.glob("*/config.json")):
         raise StartupError(f"the pooling of {name} skips the prompt, which Inferentia cannot; HF_DEVICE=cpu can")
-    if is_compiled(source.folder) and not (source.folder / "config_sentence_transformers.json").is_file():
-        logger.warning("If %s had prompts, copy its config_sentence_transformers.json beside the compiled model", name)
+    _require_own_settings(source, "prompts")
     config = load_config(source)
     if not is_compiled(source.folder) or str(config.neuron.get("model_type")).endswith("transformer"):
         run = open_traced(source, "NeuronSentenceTransformers", "feature-extraction", "sentence_transformers")
@@ -54,6 +52,16 @@ def _embedder(source: ModelSource) -> PaddedNetwork:
     if (source.folder / "modules.json").is_file():
         raise StartupError(f"{name} was compiled without its pooling; serve the original model")
     return PaddedNetwork(load_model(source, ["AutoModel"]), _mean_of_tokens)  # as the library does with a bare model
+
+
+def _require_own_settings(source: ModelSource, lost: str) -> None:
+    """optimum-cli leaves them behind, and nothing in its export says whether there were any."""
+    if is_compiled(source.folder) and not (source.folder / _OWN_SETTINGS).is_file():
+        raise StartupError(
+            f"{source.settings.model_name} was compiled without its {lost}: serve the original model, or copy its "
+            f"{_OWN_SETTINGS}, sentence_bert_config.json, modules.json and 1_Pooling beside the compiled one. "
+            "If it has none of them, write {} into the first"
+        )
 
 
 def _mean_of_tokens(model: Any, inputs: Tensors) -> torch.Tensor:
@@ -64,11 +72,13 @@ def _mean_of_tokens(model: Any, inputs: Tensors) -> torch.Tensor:
 def _ranker(source: ModelSource) -> PaddedNetwork:
     model = load_model(source, ["AutoModelForSequenceClassification"])
     named = (
-        read_json(source.folder / "config_sentence_transformers.json", {}).get("activation_fn")
+        read_json(source.folder / _OWN_SETTINGS, {}).get("activation_fn")
         or getattr(model.config, "sentence_transformers", {}).get("activation_fn")
         or getattr(model.config, "sbert_ce_default_activation_function", None)
-        or ("Sigmoid" if model.config.num_labels == 1 else "Identity")
     )
+    if not named:
+        _require_own_settings(source, "activation")
+        named = "Sigmoid" if model.config.num_labels == 1 else "Identity"
     activation = getattr(torch.nn, named.rpartition(".")[2])()
 
     def rank(model: Any, inputs: Tensors) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Encoders, and models of images and sound: one compiled pass, for one shape."""
+"""Encoders, and models of images: one compiled pass, for one shape."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,8 +22,6 @@ _KINDS = {
     "AutoModelForTokenClassification": ("TokenClassification", "token-classification", True),
     "AutoModelForImageClassification": ("ImageClassification", "image-classification", False),
     "AutoModelForSemanticSegmentation": ("SemanticSegmentation", "semantic-segmentation", False),
-    "AutoModelForCTC": ("CTC", "automatic-speech-recognition", False),
-    "AutoModelForAudioClassification": ("AudioClassification", "audio-classification", False),
 }
 
 
@@ -89,8 +87,7 @@ def _shapes(source: ModelSource, task: str) -> dict[str, int]:
         picture = load_part(source, "image_processor")(Image.new("RGB", (640, 480)), return_tensors="pt")
         sizes = picture["pixel_values"].shape[1:]
         return {"batch_size": rows, **dict(zip(("num_channels", "height", "width"), sizes, strict=True))}
-    hears = task in ("automatic-speech-recognition", "audio-classification")
-    return {"batch_size": rows, "audio_sequence_length" if hears else "sequence_length": length}
+    return {"batch_size": rows, "sequence_length": length}
 
 
 def hollow_model(model_class: Any, config: Any) -> Any:
@@ -115,8 +112,6 @@ def traced_model(source: ModelSource, model_class: Any, config: Any) -> Any:
 
     def forward(**inputs: torch.Tensor) -> Any:
         output, length = run(inputs), inputs[model.main_input_name].shape[1]
-        if kind == "CTC":
-            output["logits"] = output["logits"][:, : int(model._get_feat_extract_output_lengths(length))]
         for each in output.keys() - {"pooler_output"} if per_token else ():
             output[each] = output[each][:, :length]
         return output
