@@ -1,14 +1,14 @@
 """automatic-speech-recognition with CTC models, and with generating ones other than Whisper."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
 from tiffin.engines.model import ModelSource
-from tiffin.errors import BadInput
+from tiffin.errors import BadInput, StartupError, one_line
 from tiffin.hub.files import read_json
 from tiffin.media.audio import Samples, Window, find_pause, windows
 from tiffin.runner.handler import Item
@@ -40,6 +40,8 @@ class SpeechRecognition(Recognizer, InterceptedHandler[Asked]):
         self._pipeline = pipeline = load_pipeline(source, source.task)
         self.rate = pipeline.feature_extractor.sampling_rate
         self._ctc = pipeline.type.startswith("ctc")
+        if self._ctc and (folder := source.folder_with("config.json")).joinpath("language_model").is_dir():
+            pipeline.decoder, pipeline.type = _beam_decoder(folder, source.settings.model_name), "ctc_with_lm"
         self._unit = getattr(pipeline, "_align_to", getattr(pipeline.model.config, "inputs_to_logits_ratio", 1))
         if self._ctc:
             self.batching = sound_batching(pipeline.model, per_frame=True)
@@ -51,6 +53,8 @@ class SpeechRecognition(Recognizer, InterceptedHandler[Asked]):
             raise BadInput("only Whisper models translate speech or name its language")
         if parameters.return_timestamps and not self._ctc:
             raise BadInput("this model gives no timestamps")
+        if parameters.return_timestamps == "char" and self._pipeline.type == "ctc_with_lm":
+            raise BadInput('this model has a language model, which gives timestamps only for words; ask for "word"')
 
     def cut(self, pieces: Iterator[Samples], parameters: SpeechParameters) -> Iterator[Window]:
         if not self._ctc:  # nothing says where in a window their words were, so windows cannot overlap
@@ -58,16 +62,14 @@ class SpeechRecognition(Recognizer, InterceptedHandler[Asked]):
             return windows(
                 pieces, round(seconds * self.rate), find_end=partial(find_pause, rate=self.rate, or_quietest=True)
             )
-        compiled = getattr(self._pipeline.model, "static_length", None)
-        longest = compiled // self._unit * self._unit / self.rate if compiled else math.inf
         if parameters.chunk_length_s:
-            return self.overlapping(pieces, min(parameters.chunk_length_s, longest), parameters, self._unit)
+            return self.overlapping(pieces, parameters.chunk_length_s, parameters, self._unit)
         held, count = [], 0
         for piece in pieces:
             held.append(piece)
             count += len(piece)
-            if count > min(_WHOLE_SECONDS * self.rate, compiled or math.inf):
-                return self.overlapping(chain(held, pieces), min(_WINDOW_SECONDS, longest), parameters, self._unit)
+            if count > _WHOLE_SECONDS * self.rate:
+                return self.overlapping(chain(held, pieces), _WINDOW_SECONDS, parameters, self._unit)
         return windows(held, count)
 
     def window_item(self, window: Window, clip: Clip) -> Item:
@@ -97,6 +99,18 @@ class SpeechRecognition(Recognizer, InterceptedHandler[Asked]):
         words = spans(result["chunks"], "word", clip.seconds)
         details = {"language": clip.parameters.language or "", "duration": clip.seconds, "segments": _segments(words)}
         return {"text": result["text"], **details, **({"words": words} if wanted == "word" else {})}
+
+
+def _beam_decoder(folder: Path, name: str) -> Any:
+    try:
+        import_module("kenlm")  # pyctcdecode imports without it, and fails later
+        decoder = import_module("pyctcdecode").BeamSearchDecoderCTC
+    except ImportError as error:
+        raise StartupError(
+            f"{name} is decoded with its language_model folder, which needs `pip install kenlm pyctcdecode` "
+            f"({one_line(error, 100)}); a copy of the model without that folder is decoded greedily"
+        ) from None
+    return decoder.load_from_dir(str(folder), unigram_encoding="utf-8")
 
 
 def _segments(words: list[dict[str, Any]]) -> list[dict[str, Any]]:

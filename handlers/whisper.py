@@ -1,5 +1,6 @@
 """automatic-speech-recognition with Whisper."""
 
+import re
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -14,16 +15,19 @@ from tiffin.engines.model import ModelSource
 from tiffin.engines.tokenization.parts import load_part
 from tiffin.errors import BadInput, quoted
 from tiffin.hub.files import read_json
-from tiffin.media.audio import Samples, Window, find_pause
+from tiffin.media.audio import Samples, Window, find_pause, is_steady
 from tiffin.runner.handler import Item
 from tiffin.runner.plan import slow_costs
 
-from ._intercepted import callers_fault, seeded
+from ._intercepted import seeded
 from ._transcripts import Clip, Recognizer, SpeechParameters, spans
 
 _WINDOW_SIZE = 1000  # in tokens: eight to a pass on a CPU
+# Whisper makes up words for silence. Its own doubt is not enough to drop them, since it doubts a short word as much.
+_NO_SPEECH = 0.5
 # With these, the library's handling of one window depends on its batch.
 _ALONE = ("seed", "condition_on_prev_tokens", "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
+_SPECIAL_TOKEN = re.compile(r"<\|[\w.]{1,20}\|>")
 
 _Temperature = Annotated[float, Field(ge=0, le=100)]
 
@@ -49,6 +53,7 @@ class _Heard(NamedTuple):
     place: tuple[int, int, int, int]  # the window's start, length and strides
     options: dict[str, Any]
     clip: Clip
+    may_be_silent: bool
 
 
 class WhisperRecognition(Recognizer):
@@ -86,7 +91,10 @@ class WhisperRecognition(Recognizer):
             raise BadInput("a recording has one transcript; leave out num_return_sequences")
         if parameters.no_speech_threshold is not None and parameters.logprob_threshold is None:
             raise BadInput("no_speech_threshold works only beside logprob_threshold, which is usually -1")
+        if parameters.prompt and (mark := _SPECIAL_TOKEN.search(parameters.prompt)):
+            raise BadInput(f"the prompt may not hold one of Whisper's own tokens, such as {quoted(mark[0])}")
         self._language(parameters)
+        self._whisper.require_consistent(parameters.generate_options(self._model))
 
     def _forced(self, parameters: WhisperParameters, tokens: dict[str, int]) -> str | None:
         """transformers 4's way to name the language and the task."""
@@ -125,17 +133,24 @@ class WhisperRecognition(Recognizer):
         features = self._extractor(
             window.samples, sampling_rate=self.rate, return_tensors="pt", return_attention_mask=True
         )
-        heard = _Heard(features, (window.start, len(window.samples), window.left, window.right), options, clip)
+        # A caller who sets the library's own threshold gets the library's judgement.
+        may_be_silent = parameters.no_speech_threshold is None and is_steady(window.samples, self.rate)
+        place = (window.start, len(window.samples), window.left, window.right)
+        heard = _Heard(features, place, options, clip, may_be_silent)
         key = object() if words or parameters.given(*_ALONE) else (repr(options), clip.detailed)
         return Item(heard, _WINDOW_SIZE * options["num_beams"], key)
 
     def compute(self, items: Sequence[Item]) -> list[dict[str, Any]]:
-        _, _, options, clip = items[0].data
-        with seeded(clip.parameters.seed), callers_fault():
-            results = self._whisper.transcribe([item.data.features for item in items], options, clip.detailed)
+        options, clip = items[0].data.options, items[0].data.clip
+        scored = [clip.detailed or item.data.may_be_silent for item in items]
+        with seeded(clip.parameters.seed):
+            results = self._whisper.transcribe([item.data.features for item in items], options, scored)
         for item, result in zip(items, results, strict=True):
             start, *lengths = item.data.place
             item.unfinished = result.pop("unfinished")
+            if item.data.may_be_silent and result["no_speech_prob"] > _NO_SPEECH:
+                result |= {name: result[name][:, :0] for name in ("tokens", "token_timestamps") if name in result}
+                item.unfinished = False
             result |= {"start": start / self.rate, "stride": tuple(each / self.rate for each in lengths)}
         return results
 
@@ -173,7 +188,8 @@ class WhisperRecognition(Recognizer):
 
         zero = self._model.generation_config.no_timestamps_token_id + 1
         outputs = [output | _on_one_clock(output, zero) for output in outputs]
-        if with_language:  # the tokenizer reads it from the tokens
+        # The tokenizer reads the language from the tokens, and needs it to split one that is written without spaces.
+        if with_language or timestamps == "word":
             for output in outputs:
                 language = self._tokenizer.convert_tokens_to_ids(output["language"])
                 for name, first in (("tokens", language), ("token_timestamps", 0)):

@@ -1,14 +1,18 @@
 """Each task that hears or makes sound, against the reference library."""
 
 import io
+import shutil
+import sys
 
 import av
 import numpy as np
 import pytest
+import transformers
 from transformers import pipeline
 
 from tests.files import as_pcm, encoded, samples, wav
-from tests.support import WAV2VEC2, WHISPER, Loaded, as_json, assert_answers, refusal
+from tests.support import WAV2VEC2, WHISPER, Loaded, as_json, assert_answers, close_to, refusal
+from tiffin.errors import StartupError
 from tiffin.messages import Request
 
 CLIPS = [as_pcm(samples(name)) for name in ("welcome.wav", "station.mp3", "german.mp3")]
@@ -48,6 +52,37 @@ def test_german_stays_german_unless_asked(loaded):
     assert "time" in loaded(WHISPER).ask(sent(CLIPS[2]), forced_decoder_ids=[[1, 50261], [2, 50358]])["text"]
     assert "beside logprob_threshold" in refusal(loaded(WHISPER), sent(CLIPS[2]), no_speech_threshold=0.6)
     assert "does not know the language" in refusal(loaded(WHISPER), sent(CLIPS[2]), language="elvish")
+
+
+@pytest.mark.parametrize("timestamps", [False, pytest.param("word", marks=pytest.mark.slow)])
+def test_silence_and_hiss_have_no_words(loaded, timestamps):
+    hiss = np.random.default_rng(0).normal(0, 0.003, 5 * 16000)
+    hiss[40000:40100] = 0.5  # a click
+    requests = [
+        Request(
+            sent(hiss * loudness), {"return_timestamps": timestamps, "max_new_tokens": 8}, detailed=bool(timestamps)
+        )
+        for loudness in (0, 1)
+    ]
+    for answer in map(as_json, loaded(WHISPER).replies(requests)):
+        assert (answer["text"], answer.get("segments", []), answer.get("words", [])) == ("", [], [])
+
+
+def test_faint_speech_and_a_lone_syllable_are_not_taken_for_silence(loaded):
+    sound = samples("meeting.flac")
+    faint, syllable = loaded(WHISPER).ask([sent(sound * 0.003), sent(sound[1000:5000])])
+    assert "send me the report" in faint["text"] and "Please" in syllable["text"]
+
+
+@pytest.mark.slow
+def test_a_language_without_spaces_has_times_for_its_characters(loaded):
+    reference = pipeline("automatic-speech-recognition", WHISPER, device="cpu")
+    options = {"return_timestamps": "word", "generate_kwargs": {"language": "ja", "max_new_tokens": 12, "num_beams": 1}}
+    reference.tokenizer.language = "japanese"  # return_language splits alike, but puts each time one token late
+    wanted = reference(CLIPS[2], **options)["chunks"]
+    assert len(wanted) > 4
+    chunks = loaded(WHISPER).ask(sent(CLIPS[2]), **options)["chunks"]
+    assert chunks == close_to(wanted)
 
 
 def long_recording():
@@ -109,6 +144,34 @@ def test_wav2vec2_base_shares_a_pass_only_between_equal_lengths(loaded):
 def test_ctc_with_a_mask(tiny):
     cases = [(CLIPS[0], {}), (CLIPS[1], {"return_timestamps": "char"}), (CLIPS[1], {"chunk_length_s": 2})]
     compare(Loaded(tiny("masked_ctc")), tiny("masked_ctc"), cases, "any")
+
+
+def test_a_ctc_model_does_not_start_without_the_packages_for_its_language_model(tiny, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny("masked_ctc"), tmp_path / "model")
+    (folder / "language_model").mkdir()
+    monkeypatch.setitem(sys.modules, "kenlm", None)
+    with pytest.raises(StartupError, match="pip install kenlm pyctcdecode"):
+        Loaded(folder)
+
+
+def test_a_ctc_model_is_decoded_with_its_language_model(tiny, tmp_path):
+    pytest.importorskip("kenlm")
+    build = pytest.importorskip("pyctcdecode").build_ctcdecoder
+    folder = shutil.copytree(tiny("masked_ctc"), tmp_path / "model")
+    lines = ["\\data\\", "ngram 1=5", "ngram 2=1", "", "\\1-grams:"]
+    lines += [f"-1\t{word}\t0" for word in ("<unk>", "<s>", "</s>", "A", "BE")]
+    (tmp_path / "words.arpa").write_text("\n".join([*lines, "", "\\2-grams:", "-1\tA BE", "", "\\end\\", ""]))
+    greedy = pipeline("automatic-speech-recognition", str(folder), device="cpu")
+    letters = greedy.tokenizer.convert_ids_to_tokens(list(range(len(greedy.tokenizer))))
+    decoder = build(letters, str(tmp_path / "words.arpa"))
+    decoder.save_to_dir(str(folder))
+    parts = {"tokenizer": greedy.tokenizer, "feature_extractor": greedy.feature_extractor, "decoder": decoder}
+    reference = transformers.AutomaticSpeechRecognitionPipeline(greedy.model, device="cpu", **parts)
+    cases = [(CLIPS[0][:16000], {}), (CLIPS[1][:24000], {"return_timestamps": "word", "chunk_length_s": 1})]
+    wanted, model = [reference(sound, **own) for sound, own in cases], Loaded(folder)
+    assert wanted[0] != greedy(cases[0][0])
+    assert_answers(model, [(sent(sound), own) for sound, own in cases], wanted)
+    assert "only for words" in refusal(model, sent(CLIPS[0]), return_timestamps="char")
 
 
 def test_classification(tiny):

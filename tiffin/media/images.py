@@ -34,7 +34,7 @@ def read_image(value: Any, where: str) -> Image.Image:
         return _as_rgb(value)
     data = file_bytes(value, where)
     try:
-        image = _open(data)
+        image: Any = _open(data)
         width, height = image.size
         if width * height > MAX_PIXELS:
             raise Image.DecompressionBombError

@@ -1,7 +1,8 @@
 """Batches calls to a model's `generate`."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,6 +42,13 @@ class GenerationBatching(Batching):
 
     def fit(self, call: ModelCall) -> None:
         super().fit(call)
+        if call.method == "generate":
+            require_consistent(partial(self._setting, call))
+            if call.arguments.get("max_length") and not self._limit(call):
+                raise BadInput(
+                    f"max_length counts the prompt's {self._prompt_length(call)} tokens, and leaves no room after "
+                    "them; use max_new_tokens"
+                )
         if call.method == "generate" and self.positions:
             room = self.positions - self._prompt_length(call)
             if room < 1:
@@ -102,6 +110,16 @@ class GenerationBatching(Batching):
         written = (~torch.isin(output.cpu(), self._ends(call))).any(0).nonzero()
         length = max(int(written[-1]) + 1 if len(written) else 0, min(self._prompt_length(call), output.shape[1]))
         return output[:, : length + 1]
+
+
+def require_consistent(setting: Callable[[str], Any]) -> None:
+    """Refuses options that are each in range, and that `generate` cannot combine."""
+    beams, sequences = setting("num_beams") or 1, setting("num_return_sequences") or 1
+    if sequences > beams and (beams > 1 or not setting("do_sample")):
+        raise BadInput(f"num_return_sequences={sequences} needs as many num_beams, or do_sample with one beam")
+    for name in ("forced_bos_token_id", "forced_eos_token_id"):
+        if (forced := set(search.listed(setting(name)))) and forced <= set(setting("suppress_tokens") or ()):
+            raise BadInput(f"{name} forces a token that suppress_tokens forbids")
 
 
 def _is_token_ids(output: Any) -> bool:

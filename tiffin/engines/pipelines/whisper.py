@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tiffin.engines.model import ModelSource
+from tiffin.engines.pipelines.generation import require_consistent
 from tiffin.engines.pipelines.search import OTHER_SETTINGS, is_off, searcher
 from tiffin.engines.pipelines.tuning import tune
 
@@ -31,7 +32,9 @@ class Whisper:
         self.tuned = tune(model, source)
 
     @torch.no_grad()
-    def transcribe(self, windows: Sequence[Any], options: dict[str, Any], scored: bool) -> list[dict[str, Any]]:
+    def transcribe(
+        self, windows: Sequence[Any], options: dict[str, Any], scored: Sequence[bool]
+    ) -> list[dict[str, Any]]:
         """For each of the extractor's outputs, its tokens and language, as the tokenizer's `_decode_asr` takes them."""
         model, options = self._model, dict(options)
         features = torch.cat([each["input_features"] for each in windows]).to(model.device, model.dtype)
@@ -54,11 +57,14 @@ class Whisper:
                 options["language"] = languages
             output = model.generate(features, attention_mask=mask, **options)
             results = [self._row(output, row, languages[row], limit) for row in range(len(features))]
-            if scored:
+            if any(scored):
                 encoded = model.get_encoder()(features).last_hidden_state
-                for row, result in enumerate(results):
-                    result |= self._scores(encoded[row : row + 1], result, options.get("task") or "transcribe")
+                for row in np.flatnonzero(scored):
+                    results[row] |= self._scores(encoded[row, None], results[row], options.get("task") or "transcribe")
         return results
+
+    def require_consistent(self, options: dict[str, Any]) -> None:
+        require_consistent(lambda name: options.get(name, getattr(self._settings, name, None)))
 
     def _is_off(self, options: dict[str, Any], name: str) -> bool:
         return is_off(name, options.get(name, getattr(self._settings, name, None)))
@@ -74,7 +80,7 @@ class Whisper:
         return [names[best] for best in logits[:, ids].argmax(1)]
 
     def _row(self, output: Any, row: int, language: str, limit: int) -> dict[str, Any]:
-        tokens = (output if isinstance(output, torch.Tensor) else output["sequences"])[row].cpu()
+        tokens = (output if isinstance(output, torch.Tensor) else output["sequences"])[row].cpu().long()
         tokens = tokens[tokens != self._settings.pad_token_id]
         result = {"tokens": tokens[None], "language": language, "unfinished": len(tokens) >= limit}
         if not isinstance(output, torch.Tensor) and "token_timestamps" in output:
