@@ -2,9 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tiffin.engines.model import ModelSource
@@ -20,6 +21,9 @@ from ._parameters import Parameters
 if TYPE_CHECKING:
     from tiffin.engines.pipelines.batching import Batching
     from tiffin.engines.pipelines.intercept import Paused
+
+# In transformers, these count a prompt's places for images, and look for the message that is to be continued.
+_PROMPT_CHECKS = ("validate_inputs", "render_jinja_template")
 
 
 @dataclass
@@ -72,8 +76,7 @@ class InterceptedHandler(Handler[State]):
         first = items[0].data
         if first.paused.dead:
             return [self._ended(item, item.data.call) for item in items]
-        # `generate` is where a caller's options are first held against the model.
-        with seeded(first.notes.seed), callers_fault() if first.call.method == "generate" else nullcontext():
+        with seeded(first.notes.seed):
             outputs = self.batching.run([item.data.call for item in items])
         return [self._resumed(item, output) for item, output in zip(items, outputs, strict=True)]
 
@@ -81,8 +84,7 @@ class InterceptedHandler(Handler[State]):
         paused, notes, call = item.data
         try:
             notes.unfinished |= self.batching.was_stopped(call, output)
-            with callers_fault():
-                step = _Step(paused, notes, paused.advance(output))
+            step = _Step(paused, notes, paused.advance(output))
             return self._ended(item, step.call) if paused.dead else self._item(step)
         except Exception as error:
             return error
@@ -134,14 +136,18 @@ def run_steps(pipeline: Any, make_input: Callable[[], Any], **parameters: Any) -
 
 @contextmanager
 def callers_fault() -> Iterator[None]:
-    """The libraries refuse inputs and options with these errors. Rust's tokenizers panic, which is no Exception."""
+    """Blames the caller only for an error from a chat template's code, or from the library's check of a prompt."""
+    from jinja2 import TemplateError, TemplateSyntaxError
+
     try:
         yield
-    except BaseException as error:
-        kinds = {kind.__name__ for kind in type(error).__mro__}
-        if kinds & {"ValueError", "TypeError", "PanicException", "TemplateError"}:
-            raise BadInput(f"the model cannot take this request: {one_line(error, 300)}") from error
-        raise
+    except (TemplateError, TypeError, ValueError) as error:
+        stack = [frame.f_code for frame, _ in walk_tb(error.__traceback__)]
+        in_template = any(code.co_filename == "<template>" for code in stack)
+        checked = isinstance(error, ValueError) and stack[-1].co_name in _PROMPT_CHECKS
+        if isinstance(error, TemplateSyntaxError) or not (in_template or checked):
+            raise
+        raise BadInput(f"the model cannot take this prompt: {one_line(error, 300)}") from error
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from ._inputs import Given
 from ._intercepted import EachInput, Notes
 from ._pictures import pixel_inputs
 
+_MAX_TOKENS = 1 << 20
+
 _Text = Annotated[str, Field(max_length=100_000)]
 _Place = Annotated[int, Field(ge=0, le=1000)]
 
@@ -32,10 +34,10 @@ class DocumentParameters(GenerateParameters):
     question: _Text
     word_boxes: list[tuple[_Text, tuple[_Place, _Place, _Place, _Place]]] | None = Field(None, max_length=100_000)
     lang: str | None = Field(None, pattern=r"^\w+(\+\w+)*$")
-    doc_stride: int | None = Field(None, ge=0)
-    max_seq_len: int | None = Field(None, ge=1)
+    doc_stride: int | None = Field(None, ge=0, le=_MAX_TOKENS)
+    max_seq_len: int | None = Field(None, ge=1, le=_MAX_TOKENS)
     max_question_len: int | None = Field(None, ge=1)
-    max_answer_len: int | None = Field(None, ge=1)
+    max_answer_len: int | None = Field(None, ge=1, le=_MAX_TOKENS)
     handle_impossible_answer: bool | None = None
 
     @field_validator("word_boxes")
@@ -69,6 +71,8 @@ class ImageAndText(EachInput):
     def generated(self, inputs: dict[str, Any], parameters: GenerateParameters, notes: Notes) -> list[str]:
         notes.seed = parameters.seed
         inputs.pop("token_type_ids", None)
+        if self.model.config.model_type == "blip" and (fixed := parameters.given("eos_token_id", "pad_token_id")):
+            raise BadInput(f"this model sets its own {min(fixed)}; leave it out")
         output = self.model.generate(**inputs, **parameters.generate_options(self.model))
         return self.tokenizer.batch_decode(output, skip_special_tokens=True)
 
@@ -100,7 +104,12 @@ class VisualQuestionAnswering(ImageAndText):
 
     def answer(self, given: Given[VisualQuestionParameters], notes: Notes) -> Any:
         parameters = given.parameters
-        inputs = pixel_inputs(self.processor, self.model, read_image(given.value, given.where))
+        image = read_image(given.value, given.where)
+        if self.model.config.model_type == "vilt":  # it scales the long side to a limit, and the short one may vanish
+            longest = int(1333 / 800 * self.processor.size["shortest_edge"])
+            if min(image.size) * longest < max(image.size) * self.processor.size_divisor:
+                raise BadInput(f"{given.where} is {image.width}x{image.height}, which is too narrow for this model")
+        inputs = pixel_inputs(self.processor, self.model, image)
         inputs |= self.text_inputs(parameters.question, truncation=parameters.truncation)
         if self.model.can_generate():
             return [{"answer": text.strip()} for text in self.generated(inputs, parameters, notes)]
@@ -134,6 +143,11 @@ class DocumentQuestionAnswering(EachInput):
         options = parameters.given(
             *DocumentParameters.model_fields.keys() - GenerateParameters.model_fields.keys() - asked.keys()
         )
+        reads_boxes = not model.can_generate() and parameters.word_boxes is not None
+        if asked["image"] is None and not reads_boxes:
+            raise BadInput(f"{given.where} needs an image{'' if model.can_generate() else ', or word_boxes'}")
+        self._require_room(parameters)
+        options.pop("max_question_len", None)  # the library's own pipeline fails on it
         if model.can_generate():
             options |= {k: v for k, v in parameters.generate_options(model).items() if v is not None}
         notes.seed = parameters.seed
@@ -143,3 +157,19 @@ class DocumentQuestionAnswering(EachInput):
             if "tesseract" not in str(error).lower():
                 raise
             raise BadInput("this server has no Tesseract to read the page: send word_boxes") from None
+
+    def _require_room(self, parameters: DocumentParameters) -> None:
+        """Each window holds the question, its overlap with the last window, and at least one new token."""
+        tokenizer = self._pipeline.tokenizer
+        question = len(tokenizer.tokenize(parameters.question))
+        if question > (parameters.max_question_len or question):
+            raise BadInput(f"the question has {question} tokens, which is more than max_question_len")
+        if self._pipeline.model.can_generate():
+            return
+        window = parameters.max_seq_len or tokenizer.model_max_length
+        stride = min(window // 2, 256) if parameters.doc_stride is None else parameters.doc_stride
+        if question + stride + tokenizer.num_special_tokens_to_add(pair=True) >= window:
+            raise BadInput(
+                f"the question's {question} tokens and a doc_stride of {stride} leave no room for the page "
+                f"in a max_seq_len of {window}"
+            )

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from pydantic import Field
+
 from tiffin.engines.model import ModelSource, from_pretrained_options, weight_options
 from tiffin.errors import BadInput, quoted
 from tiffin.hub.files import read_json
@@ -16,8 +18,9 @@ from tiffin.messages import Blob, Request
 from tiffin.runner.handler import Item
 
 from ._generation import GenerateParameters
-from ._inputs import unlisted
+from ._inputs import unlisted, wrong_shape
 from ._intercepted import InterceptedHandler, Notes
+from ._parameters import Parameters
 
 # What a lone input is, where it is no text.
 _MEDIUM_BY_TASK = {"mask-generation": "image", "keypoint-matching": "image", "video-classification": "video"}
@@ -35,6 +38,21 @@ _MAX_AUDIO_SECONDS = 600
 _USUAL_FRAMES = 16
 
 
+class _Numbers(Parameters):
+    """Of the pipelines for videos, masks and keypoints."""
+
+    top_k: int | None = Field(None, ge=1, strict=True)
+    num_frames: int | None = Field(None, ge=1, strict=True)
+    frame_sampling_rate: int | None = Field(None, ge=1, strict=True)
+    points_per_batch: int | None = Field(None, ge=1, strict=True)
+    points_per_crop: int | None = Field(None, ge=1, strict=True)
+    crops_n_layers: int | None = Field(None, ge=0, strict=True)
+    threshold: float | None = Field(None, strict=True)
+    mask_threshold: float | None = Field(None, strict=True)
+    pred_iou_thresh: float | None = Field(None, strict=True)
+    stability_score_thresh: float | None = Field(None, strict=True)
+
+
 class AnyPipeline(InterceptedHandler[bool]):
     takes_media = True
 
@@ -46,6 +64,7 @@ class AnyPipeline(InterceptedHandler[bool]):
         from tiffin.engines.torch.pretrained import load_pipeline, loading
 
         own = read_json(source.weights / "config.json", {}).get("custom_pipelines", {}).get(source.task)
+        self._is_own = bool(own)
         if own:
             options = from_pretrained_options(source)
             placement = {} if source.settings.hf_device_map else {"device": source.device}
@@ -94,6 +113,8 @@ class AnyPipeline(InterceptedHandler[bool]):
         return pair or (isinstance(first, dict) and "role" in first)
 
     def _answer(self, value: Any, given: dict[str, Any], notes: Notes) -> Any:
+        if not self._is_own and self._medium and not _holds_files(value):
+            raise wrong_shape("inputs", value, "a file, or an object that holds one")
         options = self._decoded({**given, **value} if isinstance(value, dict) else given, None, "the request")
         positional = [] if isinstance(value, dict) else [self._decoded(value, self._medium, "inputs")]
         if self._generates:
@@ -104,7 +125,21 @@ class AnyPipeline(InterceptedHandler[bool]):
             generate = {k: v for k, v in rest.generate_options(self._pipeline.model).items() if v is not None}
             options = {name: each for name, each in options.items() if name in self._own_names}
             options |= {"generate_kwargs": generate}
+        elif not self._is_own:
+            self._require_known(positional, options)
         return plain(self._pipeline(*positional, **options))
+
+    def _require_known(self, positional: list[Any], options: dict[str, Any]) -> None:
+        """The library's pipelines check names and choices in one method, and numbers nowhere."""
+        try:
+            bound = inspect.signature(self._pipeline.__call__).bind(*positional, **options)
+            self._pipeline._sanitize_parameters(**bound.arguments.get("kwargs", {}))
+        except (TypeError, ValueError) as error:
+            raise BadInput(f"bad parameters for {self.source.task}: {str(error)[:300]}") from None
+        _Numbers.parse({name: each for name, each in options.items() if name in _Numbers.model_fields})
+        frames = getattr(self._pipeline.model.config, "num_frames", None)
+        if frames and options.get("num_frames", frames) != frames:
+            raise BadInput(f"num_frames must be {frames}, which this model was trained on")
 
     def _decoded(self, value: Any, medium: str | None, where: str) -> Any:
         if isinstance(value, list):
@@ -134,6 +169,14 @@ class AnyPipeline(InterceptedHandler[bool]):
 
     def finish(self, state: bool, outputs: list[Any]) -> Any:
         return unlisted(outputs, state)
+
+
+def _holds_files(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_files, value.values()))
+    if isinstance(value, list):
+        return bool(value) and all(map(_holds_files, value))
+    return isinstance(value, str | Blob)
 
 
 def _characters(value: Any) -> int:

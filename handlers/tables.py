@@ -67,12 +67,27 @@ class TableQuestionAnswering(EachInput):
         if isinstance(queries, list) and (len(queries) > 64 or sum(map(len, queries)) > _MAX_CHARACTERS):
             raise TooLarge(f"a table may have 64 queries of {_MAX_CHARACTERS} characters in all")
 
+        if self._selects:
+            self._require_numbered(len(names), len(kept), parameters)
+
         asked = {"table": pandas.DataFrame(kept, columns=names), "query": queries}
         inputs = pipeline.preprocess(asked, **parameters.given("truncation"))
         read = int(inputs["token_type_ids"][..., 2].max()) if self._selects else len(kept)  # each token's row
+        if not read:
+            raise BadInput(
+                f"no cell of {given.where}.table is left to read: they are empty, or the query leaves no room"
+            )
         notes.truncated, notes.seed = any(map(any, rows[read:])), parameters.seed
         options = {} if self._selects else parameters.generate_options(pipeline.model)
         return pipeline.postprocess(pipeline.forward(inputs, sequential=parameters.sequential, **options))
+
+    def _require_numbered(self, columns: int, rows: int, parameters: TableParameters) -> None:
+        """TAPAS may have been given fewer numbers for columns and rows than it could have."""
+        tokenizer = self._pipeline.tokenizer
+        if columns >= tokenizer.max_column_id:
+            raise TooLarge(f"this model reads at most {tokenizer.max_column_id - 1} columns")
+        if rows >= tokenizer.max_row_id and parameters.truncation in (False, "do_not_truncate"):
+            raise TooLarge(f"this model reads at most {tokenizer.max_row_id - 1} rows, and truncation is off")
 
 
 def _cells(table: Any, where: str) -> tuple[list[str], list[list[str]]]:

@@ -99,8 +99,10 @@ class ImageFeatures(ImagePipeline):
     def answer(self, given: Given[FeatureParameters], notes: Notes) -> Any:
         if given.parameters.pool and any("pooler." in name for name in self.pipeline.model.unloaded):
             raise BadInput("this model was saved without its pooling layer, so pool would give random numbers")
-        image = partial(read_image, given.value, given.where)
-        return run_steps(self.pipeline, image, pool=given.parameters.pool, return_tensors=True).clone()
+        output = self.pipeline.forward(self.pipeline.preprocess(read_image(given.value, given.where)))
+        if given.parameters.pool and "pooler_output" not in output:
+            raise BadInput("this model has no pooling layer; leave out pool")
+        return self.pipeline.postprocess(output, pool=given.parameters.pool, return_tensors=True).clone()
 
 
 class DepthEstimation(ImagePipeline):
@@ -150,6 +152,9 @@ class ImageSegmentation(ImagePipeline):
         from PIL import Image
 
         pipeline, config = self.pipeline, self.pipeline.model.config
+        subtask = given.parameters.subtask
+        if subtask and not hasattr(pipeline.image_processor, f"post_process_{subtask}_segmentation"):
+            raise BadInput(f"this model does not know the subtask {subtask}")
         inputs = pipeline.preprocess(read_image(given.value, given.where), **given.parameters.given("subtask"))
         ((height, width),) = inputs["target_size"]
         layers = max(config.num_labels, getattr(config, "num_queries", 1))

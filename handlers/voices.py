@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from tiffin.engines.model import ModelSource
-from tiffin.errors import BadInput, TooLarge
+from tiffin.errors import BadInput, TooLarge, quoted
 from tiffin.media.audio import Samples
 from tiffin.media.sound_files import at_speed, audio_bytes
 from tiffin.messages import AUDIO_TYPES, JSON, Blob, Request
@@ -24,6 +24,8 @@ _MAX_CHARACTERS = 20_000
 # Speech models are trained on sentences: longer texts make them stop early or run out of memory.
 _PIECE_CHARACTERS = 300
 _AFTER_SENTENCE = re.compile(r"(?<=[.!?;\u0964])\s+|(?<=[\u3002\uff01\uff1f])")
+_VOICE_OPTIONS = {"speaker_id", "speaker_embeddings"}
+_NOT_FOR_MUSIC = {"encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "pad_token_id"}
 
 
 class VoiceParameters(GenerateParameters):
@@ -87,6 +89,8 @@ class TextToAudio(InterceptedHandler[Asked]):
         pipeline, model = self._pipeline, self._pipeline.model
         options = parameters.given(*VoiceParameters.model_fields.keys() - {"seed", "speed"})
         if "speaker_embeddings" in options:
+            if len({len(row) for row in options["speaker_embeddings"] if isinstance(row, list)}) > 1:
+                raise BadInput("the rows of speaker_embeddings differ in length")
             options["speaker_embeddings"] = torch.atleast_2d(torch.tensor(options["speaker_embeddings"]))
         if self._kind == "vits":
             options = parameters.given("speaker_id")  # it has no tokens to sample
@@ -94,6 +98,10 @@ class TextToAudio(InterceptedHandler[Asked]):
                 raise BadInput(f"speaker_id must be less than {count}, the number of this model's voices")
         elif parameters.num_return_sequences not in (None, 1):
             raise BadInput("a text has one sound; leave out num_return_sequences")
+        else:
+            self._check_generation(options)
+        if options.get("temperature", 1) < 1e-4:  # the library refuses to sample so coldly
+            options = {name: each for name, each in options.items() if name != "temperature"} | {"do_sample": False}
         notes.seed = parameters.seed
 
         output = pipeline.forward(pipeline.preprocess(text), forward_params=options, generate_kwargs={})
@@ -101,6 +109,21 @@ class TextToAudio(InterceptedHandler[Asked]):
         # The toolkit's answer keeps the model's batch and channel axes, which transformers 5 drops.
         axes = output.ndim if isinstance(output, torch.Tensor) else 3 if model.config.model_type == "musicgen" else 2
         return np.array(sound, np.float32, ndmin=axes)
+
+    def _check_generation(self, options: dict[str, Any]) -> None:
+        if self._kind == "speecht5":
+            width, given = self._pipeline.model.config.speaker_embedding_dim, options.get("speaker_embeddings")
+            if given is None or given.shape != (1, width):
+                raise BadInput(f"this model needs speaker_embeddings, a list of {width} numbers")
+        if self._kind in ("musicgen", "musicgen_melody", "bark") and (untaken := options.keys() & _VOICE_OPTIONS):
+            raise BadInput(f"this model does not take the parameter {quoted(min(untaken))}")
+        if self._kind.startswith("musicgen"):
+            if untaken := options.keys() & _NOT_FOR_MUSIC:
+                raise BadInput(f"this model does not take the parameter {quoted(min(untaken))}")
+            if options.get("num_beams", 1) > 1:
+                raise BadInput("this model has no beam search; leave out num_beams")
+            if options.get("guidance_scale", 1) < 1:
+                raise BadInput("this model's guidance_scale must be at least 1")
 
     def finish(self, state: Asked, outputs: list[Samples]) -> Any:
         rate = self._pipeline.sampling_rate

@@ -128,6 +128,8 @@ class Batching:
         logger.warning("This model's answers depend on its batch, so %s will share a pass", who)
 
     def _agree(self, one: Any, other: Any) -> bool:
+        if isinstance(one, torch.Tensor) and not one.is_floating_point():  # token ids that are near are other words
+            return torch.equal(one, other)
         if isinstance(one, torch.Tensor):
             tolerance = self._tolerance
             return one.shape == other.shape and torch.allclose(one, other, tolerance, tolerance, equal_nan=True)

@@ -22,7 +22,13 @@ class Paused(greenlet):
     def advance(self, *output: Any) -> Any:
         """Runs it to its next ModelCall or, once it is `dead`, its result."""
         with torch.no_grad():  # the mode belongs to the thread, so the function must find it as it left it
-            return self.switch(*output)
+            try:
+                return self.switch(*output)
+            except BaseException as error:
+                if type(error).__name__ != "PanicException":
+                    raise
+                # A panic of Rust's tokenizers is no Exception, and would end the runner.
+                raise RuntimeError(f"the tokenizer panicked: {error}") from error
 
 
 def intercept(model: Any) -> dict[str, Callable[..., Any]]:
