@@ -1,5 +1,7 @@
-"""Whatever is sent, no route answers 500 or hangs."""
+"""Whatever is sent, no route answers 500 or hangs, and a refusal names the part of the request that is wrong."""
 
+import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +21,14 @@ SEEDS = [
     ("multipart/form-data; boundary=x", FORM),
 ]
 HEADER = st.text(st.characters(min_codepoint=33, max_codepoint=255, exclude_characters="\x7f"), max_size=12)
+# What a refusal of each status must speak of.
+CAUSES = {
+    400: re.compile(r"\b(body|JSON|CSV|line|form|field|file|inputs|parameters?|charset|boundary|Content-Type)\b"),
+    406: re.compile(r"\bAccept\b"),
+    415: re.compile(r"\b(Content-Type|charset)\b"),
+}
+# Python's own words, which mean that an exception was passed off as the caller's mistake.
+OUR_FAULT = re.compile(r"\b[A-Z]\w+(Error|Exception)\b|NoneType|object (has no|is not)|unexpected keyword|operand")
 
 
 @st.composite
@@ -34,9 +44,21 @@ def mutated(draw, original, pieces):
 def test_damaged_bodies_and_headers(classifier, data, seed):
     headers = {"Content-Type": seed[0], "Accept": "application/json;q=0.5, */*"}
     name = data.draw(st.sampled_from(list(headers)))
+    whole = dict(headers), seed[1]
     headers[name] = data.draw(mutated(headers[name], HEADER))
-    answer = call(classifier, data.draw(mutated(seed[1], st.binary(max_size=4))), headers=headers)
-    assert answer.status in (200, 400, 406, 413, 415), answer.body
+    body = data.draw(mutated(seed[1], st.binary(max_size=4)))
+    answer = call(classifier, body, headers=headers)
+    if answer.status != 200:
+        assert (headers, body) != whole and answer.status in CAUSES, answer.body
+        assert CAUSES[answer.status].search(answer.json["error"]) and not OUR_FAULT.search(answer.json["error"])
+
+
+@settings(max_examples=50)
+@given(st.lists(st.text(min_size=1, max_size=20).filter(str.strip), min_size=1, max_size=3), st.booleans())
+def test_any_short_texts_are_answered(classifier, texts, escaped):
+    body = json.dumps({"inputs": texts}, ensure_ascii=escaped).encode()
+    answer = call(classifier, body, headers={"Content-Type": "application/json"})
+    assert answer.status == 200 and len(answer.json) == len(texts), answer.body
 
 
 @pytest.mark.slow
@@ -47,6 +69,10 @@ def test_schemathesis_finds_no_server_error(model, tmp_path):
         options = ["--checks", "not_a_server_error", "--max-examples", "25", "--request-timeout", "120"]
         # These read their bodies as POST / does, and each new task name would start a process.
         options += ["--phases", "coverage,fuzzing", "--exclude-path-regex", "pipeline|^/predict$|^/score$"]
+        options += ["--report", "har", "--report-har-path", "calls.har"]
         done = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stdout[-6000:]
         assert "status=500" not in server.log and "status=200" in server.log
+    responses = [each["response"] for each in json.loads((tmp_path / "calls.har").read_text())["log"]["entries"]]
+    refusals = {each["content"]["text"] for each in responses if each["status"] == 400}
+    assert refusals and not list(filter(OUR_FAULT.search, refusals))
