@@ -39,6 +39,7 @@ python:
     - "pandas>=2.2"
     - "peft>=0.17"
     - "pillow>=11"
+    - "pillow-heif>=1.1"
     - "prometheus-client>=0.20"
     - "protobuf>=4.25"
     - "psutil>=5.9"

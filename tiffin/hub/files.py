@@ -41,6 +41,7 @@ def needed_files(names: Iterable[str], framework: str) -> list[str]:
     needed = []
     for paths in folders.values():
         needed += [p for p in paths if p.suffix not in _UNUSED_SUFFIXES and not _INDEX.fullmatch(p.name)]
+        needed += [p for p in paths if p.parent.name == "language_model" and p.suffix == ".bin"]  # a CTC model's
         for weights in (*formats, _HALF):
             if found := [p for p in paths if weights.fullmatch(p.name)]:
                 needed += found

@@ -25,6 +25,7 @@ from tiffin.messages import MAX_BODY_BYTES
 
 MEDIA_TYPES = {
     **{f".{name}": f"image/{name}" for name in ("png", "jpeg", "webp", "gif", "bmp", "tiff", "avif", "ppm")},
+    **dict.fromkeys((".heic", ".heif"), "image/heic"),
     **{f".{name}": f"audio/{name}" for name in ("wav", "flac", "ogg", "webm", "m4a", "aac", "amr", "aiff")},
     ".jpg": "image/jpeg", ".tif": "image/tiff", ".mp3": "audio/mpeg", ".opus": "audio/ogg", ".oga": "audio/ogg",
     ".aif": "audio/aiff", ".mp4": "video/mp4",

@@ -123,8 +123,6 @@ def load_pipeline(source: ModelSource, task: str) -> Any:
             except (OSError, ValueError, KeyError, TypeError, ImportError):
                 if needed:
                     raise
-        if source.static_shape and parts.get("feature_extractor"):  # so that unequal recordings share a pass
-            parts["feature_extractor"].return_attention_mask = True
         if kind._load_tokenizer:
             require_vocabulary(parts["tokenizer"], source.folder)
         device = {} if getattr(model, "hf_device_map", None) else {"device": model.device}
