@@ -31,7 +31,7 @@ class FeatureExtraction(EncoderHandler[Asked]):
         inputs, given = spread(request, "inputs")
         parameters = FeatureParameters.parse({**client_extras(request), **given})
         pads = parameters.padding not in (False, "do_not_pad")
-        options = parameters.token_options(
+        options = parameters.cutting_only_if(self.source.settings.tiffin_auto_truncate).token_options(
             pad_to=(parameters.max_length or "default_limit") if parameters.padding == "max_length" else 0,
             pad_to_multiple_of=parameters.pad_to_multiple_of if pads else None,
             padding_side=parameters.padding_side,

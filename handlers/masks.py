@@ -56,7 +56,8 @@ class FillMask(WindowHandler[Asked]):
     def _items(self, given: list[Given[MaskParameters]], asked: Asked) -> Iterator[Item]:
         mask = self.tokenizer.mask_token
         for value, where, parameters in given:
-            (item,) = self.items([string(value, where)], parameters.token_options(), len(asked.mask_counts))
+            options = parameters.cutting_only_if(self.source.settings.tiffin_auto_truncate).token_options()
+            (item,) = self.items([string(value, where)], options, len(asked.mask_counts))
             tokens = item.data
             places = [at for at, token in enumerate(tokens.ids) if token == self.tokenizer.mask_token_id]
             if not places:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from tiffin.engines.model import ModelSource
 from tiffin.engines.tokenization.layouts import require_vocabulary
 from tiffin.engines.tokenization.parts import load_part
+from tiffin.engines.tokenization.tokens import too_long
 from tiffin.errors import BadInput, quoted
 from tiffin.hub.files import read_json
 from tiffin.messages import Request
@@ -104,8 +105,10 @@ class Seq2Seq(InterceptedHandler[Asked]):
         read = text[: limit * _MAX_CHARACTERS_PER_TOKEN]
         inputs = self._encoded(read, limit + 1, parameters)
         if inputs["input_ids"].shape[1] > limit or len(read) < len(text):
-            if parameters.truncation in (False, "do_not_truncate"):
-                raise BadInput(f"{where} is longer than the model's limit of {limit} tokens, and truncation is off")
+            cuts = self.source.settings.tiffin_auto_truncate if parameters.truncation is None else parameters.truncation
+            if cuts in (False, "do_not_truncate"):
+                length = self._encoded(read, len(read) + limit, parameters)["input_ids"].shape[1]
+                raise BadInput(f"{where}: {too_long(limit, length, len(read) == len(text))}")
             inputs, notes.truncated = self._encoded(read, limit, parameters), True
         inputs.pop("token_type_ids", None)
         on_device = {

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from tiffin.engines.model import ModelSource
+from tiffin.errors import TooLarge
 from tiffin.media.audio import Samples, read_audio, windows
 
 from ._inputs import Given
@@ -31,7 +32,8 @@ class AudioClassification(EachInput):
         # The length that Whisper's, CLAP's or AST's extractor would cut at. CLAP's would pick a piece at random.
         own = getattr(extractor, "n_samples", None) or getattr(extractor, "nb_max_samples", None)
         frames = getattr(self.pipeline.model.config, "max_length", None) if hasattr(extractor, "num_mel_bins") else None
-        self._limit = own or (frames and (frames + 2) * _SAMPLES_PER_FRAME) or _MAX_SECONDS * self._rate
+        own = own or (frames and (frames + 2) * _SAMPLES_PER_FRAME)
+        self._limit, self._cuts = own or _MAX_SECONDS * self._rate, own or source.settings.tiffin_auto_truncate
 
     def open_batching(self) -> Any:
         return sound_batching(self.pipeline.model, per_frame=False)
@@ -42,6 +44,8 @@ class AudioClassification(EachInput):
     def _start_of(self, given: Given[Any], notes: Notes) -> Samples:
         cuts = windows(read_audio(given.value, given.where, self._rate), self._limit, right=1)
         first = next(cuts)
+        if first.right and not self._cuts:  # the library would hear all of it
+            raise TooLarge(f"{given.where} is longer than {_MAX_SECONDS} s; cut it, or set TIFFIN_AUTO_TRUNCATE=1")
         notes.truncated = bool(first.right)
         return long_enough(first.samples)
 

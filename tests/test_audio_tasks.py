@@ -178,8 +178,12 @@ def test_classification(tiny):
     cases = [(CLIPS[0], {}), (CLIPS[1], {"top_k": 2}), (CLIPS[2], {"function_to_apply": "sigmoid"})]
     model = Loaded(tiny("sound_classifier"))
     compare(model, tiny("sound_classifier"), cases, "any", top_k=5)
-    long, blip = model.replies([Request(sent(np.resize(CLIPS[0], 181 * 16000))), Request(sent(CLIPS[0][:5]))])
-    assert (long.truncated, blip.truncated, len(as_json(blip))) == (1, 0, 5)
+    long = sent(np.resize(CLIPS[0], 181 * 16000))
+    assert "longer than 180 s" in refusal(model, long)
+    cut, blip = Loaded(tiny("sound_classifier"), tiffin_auto_truncate=True).replies(
+        [Request(long), Request(sent(CLIPS[0][:5]))]
+    )
+    assert (cut.truncated, blip.truncated, len(as_json(blip))) == (1, 0, 5)
 
 
 def test_zero_shot_classification(tiny):

@@ -12,10 +12,12 @@ from sentence_transformers import SentenceTransformer, models
 from transformers import AutoTokenizer, pipeline
 
 from benchmarks.servers import BENTOML, Server
+from tests import tiny_models
 from tests.in_process import front
 from tests.jobs import echo_model
 from tests.support import MINILM, SST2, Loaded, call, close_to, eventually, get, processes, refusal, running
 from tests.test_native_encoders import saved
+from tiffin.messages import Request
 from tiffin.settings import Settings
 
 LONG = "good " * 998
@@ -89,6 +91,20 @@ def test_a_long_text_is_cut_for_a_classifier_only_if_someone_asks(loaded):
     assert "at least" in refusal(model, LONG * 100)
     assert model.ask(LONG, truncation=True) == model.ask(LONG, max_length=512) == close_to(wanted)
     assert Loaded(SST2, tiffin_auto_truncate=True).ask(LONG) == close_to(wanted)
+
+
+@pytest.mark.parametrize(
+    ("class_name", "task"), [("BertModel", "feature-extraction"), ("BertForMaskedLM", "fill-mask")]
+)
+def test_other_encoders_tasks_refuse_a_long_text_as_their_pipelines_do(tmp_path, class_name, task):
+    tokenizer = tiny_models.tokenizer()
+    tokenizer.add_special_tokens({"mask_token": "[MASK]"})
+    model, text = (
+        Loaded(tiny_models.save(tmp_path, class_name, tokenizer), task, tiffin_engine="torch"),
+        "[MASK]" + " a" * 97,
+    )
+    assert "100 tokens, which is longer than the model's limit of 96" in refusal(model, text)
+    assert model.replies([Request(text, {"truncation": True})])[0].truncated == 1
 
 
 def test_each_route_for_embeddings_cuts_as_the_server_that_it_replaces(embedder):

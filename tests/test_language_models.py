@@ -110,8 +110,8 @@ def test_paged_attention_in_torch(name, tmp_path):
 
 @pytest.mark.parametrize("name", GENERAL)
 def test_the_general_path(name, tmp_path):
-    if name == "mamba" and transformers.__version__.startswith("4."):
-        pytest.skip("after a prompt of one token, this version's generate disagrees with its own forward pass")
+    if name in ("mamba", "phimoe") and transformers.__version__.startswith("4."):
+        pytest.skip("for some of the prompts, this version's generate disagrees with its own forward pass")
     class_name, changes = GENERAL[name]
     assert_like_transformers(tiny_language_model(tmp_path, class_name, **changes), "general")
 

@@ -1,7 +1,9 @@
 """Which server may show a stored file, and which may go on with a batch."""
 
 import asyncio
+import json
 import os
+import shutil
 import sqlite3
 from contextlib import closing
 from types import SimpleNamespace
@@ -9,14 +11,17 @@ from types import SimpleNamespace
 import pytest
 from starlette.testclient import TestClient
 
-from tests.jobs import echo_model, jsonl, request_line
+from benchmarks.servers import ROOT
+from tests.jobs import echo_model, jsonl, read_jsonl, request_line
 from tests.support import call, eventually, get, serving
 from tests.test_batch_routes import create, ended, results, slow_lines
 from tests.test_openai import client_of
 from tiffin.front.app import build_app
 from tiffin.jobs import store as storing
+from tiffin.jobs.batches import Batches
 from tiffin.jobs.fingerprint import fingerprint
 from tiffin.jobs.identity import Identities, obstacle
+from tiffin.jobs.journal import Journal
 from tiffin.jobs.routes import ROUTES
 from tiffin.messages import Status
 from tiffin.settings import Settings
@@ -62,6 +67,33 @@ def test_a_truncated_index_is_named(tmp_path):
     os.truncate(tmp_path / "index.sqlite", 5000)
     answer = files_of(tmp_path).get("/v1/files")
     assert answer.status_code == 503 and "index.sqlite" in answer.text
+
+
+def test_the_store_of_the_last_release_opens_whole(tmp_path):
+    """The commit fbf41f7 wrote it, and was killed when it had answered one line of its second batch."""
+    folder = shutil.copytree(ROOT / "tests/recorded/release_store", tmp_path / "data")
+    with closing(sqlite3.connect(folder / "index.sqlite")) as sql:
+        stored = {name: json.loads(shown) for name, shown in sql.execute("SELECT id, shown FROM objects")}
+    for client in (files_of(folder), files_of(folder, "key")):
+        files, batches = (client.get(f"/v1/{kind}").json()["data"] for kind in ("files", "batches"))
+        assert {each["id"]: each for each in files + batches} == stored
+        assert [len(client.get(f"/v1/files/{x['id']}/content").content) for x in files] == [x["bytes"] for x in files]
+    assert [each["status"] for each in batches] == ["in_progress", "completed"]
+
+    with closing(sqlite3.connect(folder / "content" / batches[0]["id"] / "job.sqlite")) as sql:
+        ((row,),) = sql.execute("SELECT row FROM answers")
+
+    async def finish(name):
+        worker = Batches(None, storing.Store(folder), works=False)
+        worker.store.update(name, lambda _: {"status": "cancelling"})
+        with closing(Journal(worker.store.path(name))) as journal:
+            return worker._finish(name, journal)
+
+    cancelled = asyncio.run(finish(batches[0]["id"]))
+    kept, rest = (
+        read_jsonl(client.get(f"/v1/files/{cancelled[f'{x}_file_id']}/content").text) for x in ("output", "error")
+    )
+    assert ([line["response"]["body"] for line in kept], len(rest)) == ([{"echo": row}], 11)
 
 
 def as_format_1(folder):

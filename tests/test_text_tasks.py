@@ -174,7 +174,7 @@ def test_a_cut_input_or_output_is_flagged(loaded):
     short, long = "translate English to German: Thank you.", "summarize: " + STORY * 12
     requests = [Request(short), Request(long, {"max_new_tokens": 4, "truncation": True})]
     assert [(each.truncated, each.unfinished) for each in model.replies(requests)] == [(0, 0), (1, 1)]
-    assert "limit of 2048 tokens" in refusal(model, STORY * 60, truncation=False)
+    assert "limit of 2048 tokens" in refusal(model, STORY * 60)
 
 
 def test_a_seed_repeats_a_sample_among_neighbours(loaded):

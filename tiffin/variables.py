@@ -141,7 +141,7 @@ class Requests(Group):
     default_accept: str = ""
     """For a request whose `Accept` has no preference"""
     tiffin_auto_truncate: bool = False
-    """[Cuts a text that is too long](api.md#long-input) for a classifier or for `/v1/embeddings`, in place of a 400"""
+    """[Cuts a text that is too long](api.md#long-input) where it would otherwise get a 400"""
     api_inference_compat: bool = False
     """Answers everyone in [InferenceClient's shapes](clients.md#inferenceclient)"""
     default_top_k: int = Field(default=5, ge=1)
