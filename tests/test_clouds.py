@@ -166,7 +166,9 @@ def test_a_sagemaker_batch_transform(bento, tiny_classifier, pipeline, tmp_path)
             assert results[::3] == close_to([pipeline("one"), pipeline("two", top_k=2)])
             assert "not valid JSON" in results[1]["error"] and "a string" in results[2]["error"]
         # However the file is cut, each record gets the same line.
-        assert [lines(invoke(server, each, "application/json"))[0] for each in records] == close_to(results)
+        cut = (invoke(server, f"{each}\n{records[0]}", "application/json") for each in records)
+        assert [lines(each)[0] for each in cut] == close_to(results)
+        assert invoke(server, records[1], "application/json").status == 400
         wanted = close_to([pipeline("one"), pipeline("two, three")])
         for text in ('one\n"two, three"\n', '\ufeffinputs\r\none\r\n"two, three"'):
             assert lines(invoke(server, text, "text/csv")) == wanted
@@ -178,7 +180,7 @@ def test_a_sagemaker_batch_transform(bento, tiny_classifier, pipeline, tmp_path)
         assert [*results[:3], results[6]] == close_to(list(map(pipeline, ["one", "Inputs", "", 'shut"'])))
         assert all(x in each["error"] for x, each in zip(("quote", "2 cells", "utf-8"), results[3:6], strict=True))
         assert lines(invoke(server, "a, b\n", "text/tab-separated-values")) == close_to([pipeline("a, b")])
-        assert len(lines(invoke(server, '{"inputs": ["cut\n' * 80, "application/json"))) == 80
+        assert len(lines(invoke(server, '{"inputs": ["cut\n' * 80 + records[0], "application/json"))) == 81
         assert "first line" in lines(invoke(server, "A title\ninputs\na", "text/csv"))[1]["error"]
         assert invoke(server, "\n", "text/csv")[::2] == (200, b"")
         for header in ("id,inputs", "id;inputs", "id\tinputs"):
