@@ -121,10 +121,13 @@ def test_sigterm_refuses_new_work_and_finishes_all_that_was_accepted(tmp_path):
         refused = call(server, FINE)
         assert (refused.status, refused.headers["Retry-After"], refused.headers["Connection"]) == (503, "1", "close")
         assert (get(server, "/readyz").status, metric(server, "inf_accepting")) == (503, 0)
+        (running_one,) = eventually(lambda: calls(model)[1:])
         processes(server, "runner")[0].kill()
         unfinished.send(b': "20"}')
         (model / "go").touch()
-        assert [receive(each).json["echo"] for each in accepted] == list(map(str, range(21)))
+        # Custom code is not called twice, so the one that the kill interrupted fails.
+        answers = [each.json.get("echo", each.status) for each in map(receive, accepted)]
+        assert answers == [500 if each == running_one else each for each in map(str, range(21))]
         assert server.process.wait(60) == 0
         assert not any(map(running, started))
         assert "status=200" not in server.log
