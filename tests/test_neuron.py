@@ -90,7 +90,7 @@ def test_the_three_ways_give_the_librarys_answers(on_chip, tiny_classifier, tmp_
     wanted = list(map(transformers.pipeline("text-classification", str(tiny_classifier)), SHORT))
     model = on_chip(tiny_classifier, **SHAPES)
     check(model, 4)
-    long = model.replies([Request("word " * 100)])[0]
+    long = model.replies([Request("word " * 100, {"truncation": True})])[0]
     assert (long.tokens, long.truncated) == (64, 1)
     check(on_chip(tiny_classifier, **SHAPES), 4)
     assert fake_chip.traced_shapes == [(4, 64)]  # the second came from the cache
