@@ -42,7 +42,7 @@ python:
     - "pillow-heif>=1.1"
     - "prometheus-client>=0.20"
     - "protobuf>=4.25"
-    - "psutil>=5.9"
+    - "psutil>=6"
     - "pyarrow>=17"
     - "pydantic>=2.9"
     - "pydantic-settings>=2.6"
