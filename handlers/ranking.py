@@ -49,7 +49,8 @@ class SentenceRanking(EncoderHandler[Asked]):
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
         inputs, given = spread(request, "sentences")
-        parameters = RankingParameters.parse(given)
+        cuts = request.cuts_long_input or self.source.settings.tiffin_auto_truncate
+        parameters = RankingParameters.parse(given).cutting_only_if(cuts)
         single = not isinstance(inputs, list) or (is_pair(inputs) and not request.rows)
         values = {"inputs": inputs} if single else {f"inputs[{at}]": each for at, each in enumerate(inputs)}
         if not any(isinstance(value, dict) for value in values.values()):

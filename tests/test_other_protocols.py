@@ -93,6 +93,15 @@ def test_reranking(loaded):
         assert call(server, {"query": query}, "/rerank").json["error_type"] == "Validation"
 
 
+def test_scoring_cuts_a_long_pair_only_when_asked_to(loaded):
+    body = {"text_1": "What do pandas eat?", "text_2": "Pandas eat bamboo. " * 300}
+    (score,) = CrossEncoder(MARCO, device="cpu").predict([tuple(body.values())], activation_fn=Sigmoid()).tolist()
+    with front(loaded(MARCO)) as server:
+        refused, cut = call(server, body, "/v1/score"), call(server, {**body, "truncate": True}, "/v1/score")
+    assert refused.status == 400 and "512" in refused.json["error"]["message"]
+    assert (cut.json["data"][0]["score"], cut.headers["X-Truncated"]) == (close_to(score), "1")
+
+
 def test_tei_embeds_and_tokenizes(embedder):
     wanted = call(embedder, {"inputs": ["tea"]}).json["embeddings"]
     assert call(embedder, {"inputs": "tea", "truncation_direction": "Right"}, "/embed").json == close_to(wanted)

@@ -115,7 +115,8 @@ async def score(exchange: Exchange) -> dict[str, Any]:
     if len(firsts) not in (1, len(seconds)):
         raise BadInput("text_1 must be one text, or as many as text_2")
     pairs = [[first, second] for first, second in zip(cycle(firsts), seconds)]
-    result = await exchange.ask(Request(pairs, {"activation_fn": "sigmoid", **body.rest}, "sentence-ranking"))
+    parameters = {"activation_fn": "sigmoid", **body.rest}
+    result = await exchange.ask(Request(pairs, parameters, "sentence-ranking", cuts_long_input=False))
     return {
         "id": f"score-{uuid.uuid4().hex}",
         "object": "list",
