@@ -20,7 +20,7 @@ from ._parameters import Parameters
 
 if TYPE_CHECKING:
     from tiffin.engines.pipelines.batching import Batching
-    from tiffin.engines.pipelines.intercept import Paused
+    from tiffin.engines.pipelines.intercept import InterceptedCode
 
 # In transformers, these count a prompt's places for images, and look for the message that is to be continued.
 _PROMPT_CHECKS = ("validate_inputs", "render_jinja_template")
@@ -36,7 +36,7 @@ class Notes:
 
 
 class _Step(NamedTuple):
-    paused: "Paused"
+    paused: "InterceptedCode"
     notes: Notes
     call: Any  # or the result, if the code has ended
 
@@ -59,9 +59,9 @@ class InterceptedHandler(Handler[State]):
 
     def start(self, code: Callable[[Notes], Any]) -> Item:
         """Runs the code up to its first call to the model."""
-        from tiffin.engines.pipelines.intercept import Paused
+        from tiffin.engines.pipelines.intercept import InterceptedCode
 
-        paused, notes = Paused(code), Notes()
+        paused, notes = InterceptedCode(code), Notes()
         with callers_fault():
             return self._item(_Step(paused, notes, paused.advance(notes)))
 

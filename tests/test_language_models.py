@@ -4,8 +4,7 @@ import base64
 import io
 import random
 import sys
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -133,6 +132,23 @@ def test_the_general_path_keeps_to_its_budget_and_merges_cohorts(tmp_path):
     assert max(each.items for each in model.passes) > 2
 
 
+def test_a_failure_on_the_general_path_harms_only_its_own_request(tmp_path):
+    folder = tiny_language_model(tmp_path, "LlamaForCausalLM")
+    model = Loaded(folder, hf_device_map="cpu")
+    assert model.info["generation_path"] == "general"
+    prompts, poison = ["Once upon a", "The tea is", "Zebra", "It was a"], model.handler.tokenizer.encode("Zebra")[-1]
+
+    def refuse_poison(_module, ids):
+        if poison in ids[0]:
+            raise RuntimeError("poisoned")
+
+    alone = [model.replies([completion(prompt, 4, do_sample=False)])[0].result[0].text for prompt in prompts]
+    model.handler.path.model.get_input_embeddings().register_forward_pre_hook(refuse_poison)
+    replies = model.replies([completion(prompt, 4, do_sample=False) for prompt in prompts])
+    assert "RuntimeError" in str(replies.pop(2).error)
+    assert [reply.result[0].text for reply in replies] == alone[:2] + alone[3:]
+
+
 def test_a_path_that_fails_its_check_gives_way(tmp_path, monkeypatch):
     forward = TorchDecoder.forward
     monkeypatch.setattr(TorchDecoder, "forward", lambda *given: -forward(*given))
@@ -238,18 +254,6 @@ def test_a_beam_search_stalls_nobody_and_ends_when_its_caller_leaves(loaded, gpt
     work.step()
     assert replies[1][0].result[0].text == gpt2_reference.text("I like", 3)
     assert exchanges == [0, 0, 0, 0, 1] and work.delay() is None
-
-
-def test_suspects_of_a_crash_are_written_one_after_another(loaded):
-    model, shown = loaded(GPT2), []
-    work, replies = model.work()
-    work._generation._focus = lambda numbers: nullcontext(shown.append(set(numbers)))
-    for number in range(4):
-        work.submit(number, replace(completion("Once upon a", 3, do_sample=False), suspect=number < 3))
-    while work.delay() is not None:
-        work.step()
-    assert {0, 3} in shown and all(len(each - {3}) == 1 for each in shown if each != {3})
-    assert len({replies[number][-1].result[0].text for number in range(4)}) == 1
 
 
 @pytest.mark.parametrize("overlaps", [False, True])

@@ -13,7 +13,7 @@ import pytest
 
 from tests.puppet import calls, puppet
 from tests.support import as_json, running
-from tiffin.errors import Crashed, InternalError, Unavailable
+from tiffin.errors import InternalError, Unavailable
 from tiffin.formats.packing import pack, unpack
 from tiffin.host.pool import Pool
 from tiffin.messages import Request
@@ -62,7 +62,7 @@ async def test_a_request_that_crashes_the_runner_is_tried_twice_and_harms_no_oth
         asked = [ask(pool, str(at), crash=at == 3) for at in range(8)]
         answers = await asyncio.gather(*asked, return_exceptions=True)
     guilty = answers.pop(3)
-    assert isinstance(guilty, Crashed) and "ended with code 3" in str(guilty)
+    assert isinstance(guilty, InternalError) and "ended with code 3" in str(guilty)
     assert [answer["echo"] for answer in answers] == list("0124567")
     assert [calls(model).count(each) for each in ("load", "0", "3", "7")] == [3, 2, 2, 1]
 

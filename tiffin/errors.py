@@ -41,10 +41,6 @@ class Unavailable(TiffinError):
         self.retry_after = retry_after
 
 
-class Crashed(Unavailable):
-    """The model's process died over this request, which cannot be tried again."""
-
-
 class Unloadable(Unavailable):
     """The model has never been loaded, and the last try failed."""
 

@@ -37,7 +37,6 @@ _STATUSES = {
     errors.NotFound: 404,
     errors.Forbidden: 403,
     errors.BadInput: 400,
-    errors.Crashed: 500,  # a 503 would invite the caller to crash it again
     errors.Unavailable: 503,
     errors.TooLate: 504,
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from tiffin.errors import Crashed, InternalError, StartupError, TiffinError, Unavailable, one_line
+from tiffin.errors import InternalError, StartupError, TiffinError, Unavailable, one_line
 from tiffin.formats.packing import pack
 from tiffin.host.backoff import Backoff
 from tiffin.host.process import Runner, started
@@ -47,7 +47,7 @@ class Call:
     submitted: bool = False
     turn: int = 0  # the runner's, when this was submitted
     replies: int = 0  # a stream's first says only that it is accepted
-    suspect: bool = False
+    crashes: int = 0  # how often a runner has died while it worked on this
     unexplained_deaths: int = 0
 
 
@@ -66,6 +66,7 @@ class Host:
         self._keeper = keeper
         self._stays_loaded = stays_loaded
         self._calls: dict[int, Call] = {}
+        self._suspects: dict[int, Call] = {}  # the calls with crashes, in the order of their next try
         self._describers: list[asyncio.Future[dict[str, Any]]] = []
         self._runner: Runner | None = None
         self._gpu_bytes = 0
@@ -147,7 +148,7 @@ class Host:
             is_ending = self._runner and self._is_done()
             if not (left.is_set() or self._unloaders or is_ending):
                 self._leaving, self._stays_loaded = False, stayed_loaded
-                self._pass_on({number: call for number, call in self._calls.items() if not call.submitted})
+                self._pass_on(self._calls)
 
     async def close(self) -> None:
         if self._life:
@@ -248,17 +249,29 @@ class Host:
                 self._keeper.observe(self, Progress(generation=GenerationReport()))
 
     def _pass_on(self, calls: dict[int, Call]) -> None:
-        if calls and self._runner and not self._leaving:
-            for call in calls.values():
+        if not self._runner or self._leaving:
+            return
+        if due := {number: call for number, call in self._cleared(calls).items() if not call.submitted}:
+            for call in due.values():
                 call.submitted, call.replies, call.turn = True, 0, self._runner.pulse.turn
-            suspects = frozenset(number for number, call in calls.items() if call.suspect)
-            self._runner.send(Submit({number: call.payload for number, call in calls.items()}, suspects))
+            payloads = {number: call.payload for number, call in due.items()}
+            self._runner.send(Submit(payloads, frozenset(due.keys() & self._suspects)))
+
+    def _cleared(self, calls: dict[int, Call]) -> dict[int, Call]:
+        """Suspects are tried one at a time. One that has been in two crashes gets the runner to itself."""
+        if not self._suspects:
+            return calls
+        number, suspect = next(iter(self._suspects.items()))
+        others = {} if suspect.crashes > 1 else {each: call for each, call in calls.items() if not call.crashes}
+        return {number: suspect, **others}
 
     def _answer(self, number: int, reply: bytes, more: bool = False) -> None:
         if call := self._calls.get(number) if more else self._calls.pop(number, None):
             call.replies += 1
             call.deliver(reply, more)
             self.last_used = time.monotonic()
+            if not more and self._suspects.pop(number, None):
+                self._pass_on(self._calls)
             self._end_if_done()
 
     def _refuse(self, numbers: Iterable[int], error: TiffinError) -> None:
@@ -275,7 +288,7 @@ class Host:
             self._runner.kill()
 
     def _recover(self, runner: Runner) -> None:
-        """Those that it was working on get one more try, each alone, unless that could repeat a side effect."""
+        """Tries the dead runner's requests again, unless one is the sure cause or that could repeat a side effect."""
         assert self.description
         runs_once = self.description["custom_code"] and self.description["batch_sharing"] == "none"
         pause = self._backoff.begin_pause(least=0)
@@ -291,10 +304,15 @@ class Host:
                 self._refuse([number], Unavailable("the model's process died while it was writing this stream"))
             elif runs_once and (number in blamed or (in_doubt and call.turn != runner.pulse.turn)):
                 reason = f"the model's process died, and its custom code is not called twice: it {runner.fate}"
-                self._refuse([number], InternalError(reason))  # a batch job would try a Crashed row again
-            elif (call.suspect and number in blamed) or call.unexplained_deaths >= _MAX_UNEXPLAINED_DEATHS:
-                self._refuse([number], Crashed(f"the model's process {runner.fate}, each time that this was tried"))
-            call.submitted, call.suspect = False, call.suspect or number in blamed
+                self._refuse([number], InternalError(reason))
+            elif (call.crashes and blamed == {number}) or call.unexplained_deaths >= _MAX_UNEXPLAINED_DEATHS:
+                reason = f"the model's process died each time that this was tried: it {runner.fate}"
+                self._refuse([number], InternalError(reason))  # A 503 would invite the caller to crash it again.
+            call.submitted = False
+            call.crashes += number in blamed
+        suspects = [(number, call) for number, call in self._calls.items() if call.crashes]
+        # The small go first, so that a sentence does not wait for a long list.
+        self._suspects = dict(sorted(suspects, key=lambda item: (-item[1].crashes, len(item[1].payload))))
 
     def _fail_to_load(self, reason: str) -> None:
         self.state, self._failure = "failed", reason

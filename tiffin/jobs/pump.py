@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import orjson
 
-from tiffin.errors import Crashed, Unavailable, Unloadable
+from tiffin.errors import Unavailable, Unloadable
 from tiffin.jobs.calls import Answer, Call, refusal
 
 Numbered = tuple[int, Call | Answer]  # an Answer is the refusal of a row that cannot be asked
@@ -50,7 +50,6 @@ class Pump:
         self._flying_bytes = 0
         self._landed: list[asyncio.Task[Answer]] = []
         self._woken = asyncio.Event()
-        self._suspects: deque[tuple[int, Call]] = deque()  # they were in flight when the model crashed
         self._unsaved: Answers = []
         self._unloadable_since: dict[str, float] = {}  # by model, since a batch may name several
 
@@ -58,7 +57,7 @@ class Pump:
         ahead: deque[Numbered] = deque()
         unread, saved = True, time.monotonic()
         try:
-            while unread or ahead or self._flying or self._suspects:
+            while unread or ahead or self._flying:
                 if unread and not ahead:
                     # Rows of like length need little padding.
                     some = await asyncio.to_thread(take, rows, min(_SORTED_ROWS, 16 * self._window))
@@ -88,19 +87,15 @@ class Pump:
         await self._save(answers)
 
     def _launch(self, ahead: deque[Numbered]) -> None:
-        if self._suspects:
-            if not self._flying:
-                self._start(*self._suspects[0], alone=True)
-            return
         while ahead and len(self._flying) < self._window and self._flying_bytes < _MAX_BYTES:
             number, call = ahead.popleft()
             if isinstance(call, Answer):
                 self._unsaved.append((number, call))
             else:
-                self._start(number, call, alone=False)
+                self._start(number, call)
 
-    def _start(self, number: int, call: Call, alone: bool) -> None:
-        task = asyncio.create_task(self._ask_alone(call) if alone else self._ask_patiently(call))
+    def _start(self, number: int, call: Call) -> None:
+        task = asyncio.create_task(self._ask_patiently(call))
         self._flying[task] = number, call
         self._flying_bytes += len(call.body)
         task.add_done_callback(self._land)
@@ -116,20 +111,12 @@ class Pump:
             task = self._landed.pop()
             number, call = self._flying.pop(task)
             self._flying_bytes -= len(call.body)
-            try:
-                self._unsaved.append((number, task.result()))
-            except Crashed:
-                self._suspects.append((number, call))
-            else:
-                if self._suspects and self._suspects[0][0] == number:
-                    self._suspects.popleft()
+            self._unsaved.append((number, task.result()))
 
     async def _ask_patiently(self, call: Call) -> Answer:
         while True:
             try:
                 answer = await self._ask(call)
-            except Crashed:
-                raise
             except Unloadable as error:
                 since = self._unloadable_since.setdefault(_model_of(call), time.monotonic())
                 if time.monotonic() >= since + LOAD_PATIENCE_SECONDS:
@@ -141,9 +128,3 @@ class Pump:
                     self._unloadable_since.pop(_model_of(call), None)
                 return answer
             await asyncio.sleep(RETRY_SECONDS)
-
-    async def _ask_alone(self, call: Call) -> Answer:
-        try:
-            return await self._ask_patiently(call)
-        except Crashed:  # twice, because the host has tried again
-            return refusal("the model's process died on this row each time that it was tried", 500)

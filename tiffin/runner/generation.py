@@ -54,20 +54,15 @@ class GenerationJobs:
         self._on_reply = on_reply
         self._on_pass = on_pass
         self._focus = focus
-        self._suspects: OrderedDict[int, Assignment] = OrderedDict()  # only the first is open
         self._jobs: dict[int, _Job] = {}
         self._unopened: OrderedDict[int, Assignment] = OrderedDict()
         self._compiling: dict[int, Future[Any]] = {}
         self._media_bytes: dict[int, int] = {}
 
-    def submit(self, request_id: int, assignment: Assignment, suspect: bool) -> None:
-        """Suspects run one after another, so that a second crash tells which of them is guilty."""
+    def submit(self, request_id: int, assignment: Assignment) -> None:
         if assignment.compiling:
             self._compiling[request_id] = assignment.compiling
-        if suspect:
-            self._suspects[request_id] = assignment
-        if not suspect or len(self._suspects) == 1:
-            self._unopened[request_id] = assignment
+        self._unopened[request_id] = assignment
         self.open_waiting()
 
     def open_waiting(self) -> None:
@@ -100,10 +95,6 @@ class GenerationJobs:
         if compiling := self._compiling.pop(request_id, None):
             compiling.cancel()
         self._media_bytes.pop(request_id, None)
-        if self._suspects.pop(request_id, None) and self._suspects:
-            first, assignment = next(iter(self._suspects.items()))
-            if first not in self._jobs:
-                self._unopened[first] = assignment
         if job := self._jobs.pop(request_id, None):
             for state in job.states.values():
                 self.engine.remove(state)

@@ -7,8 +7,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from tiffin.engines.isolation import run_isolating
 from tiffin.errors import TooLarge
-from tiffin.memory import is_out_of_memory
 from tiffin.messages import MAX_RESULT_BYTES, ForwardPass, Reply, Request
 from tiffin.runner.faults import Focus, presentable
 from tiffin.runner.handler import Item, Launch, Steps
@@ -42,6 +42,9 @@ class _Slot(NamedTuple):
     def key(self) -> Hashable:
         """A suspect's items share no pass, even with each other."""
         return object() if self.job.suspect else self.item.key
+
+
+_Computed = tuple[list[tuple[_Slot, Any]], float]  # each slot with its output, and the seconds that they took
 
 
 class _Launched(NamedTuple):
@@ -209,22 +212,23 @@ class Scheduler:
 
     def _compute(self, slots: list[_Slot]) -> None:
         slots = [slot for slot in slots if not slot.job.over]
-        jobs = self._computing = list(dict.fromkeys(slot.job for slot in slots))
-        if not jobs:
-            return
-        started, halves = time.perf_counter(), []
-        try:
-            with self._focus([job.id for job in jobs]):
-                outputs = list(zip(slots, self._handler.compute([slot.item for slot in slots]), strict=True))
-        except Exception as error:
-            if not (halves := _halves(slots, jobs, error)):
-                self._fail(jobs[0], error)
-                return
-        if halves:  # only now has the error let go of the pass's tensors
-            for half in halves:
-                self._compute(half)
-            return
-        self._hand_out(outputs, time.perf_counter() - started)
+        for outputs, seconds in run_isolating(slots, self._forward, self._fail_all, owner=lambda slot: slot.job):
+            self._hand_out(outputs, seconds)
+
+    def _forward(self, slots: list[_Slot]) -> list[_Computed]:
+        slots = [slot for slot in slots if not slot.job.over]
+        self._computing = list(dict.fromkeys(slot.job for slot in slots))
+        if not slots:
+            return []
+        started = time.perf_counter()
+        with self._focus([job.id for job in self._computing]):
+            outputs = list(zip(slots, self._handler.compute([slot.item for slot in slots]), strict=True))
+        return [(outputs, time.perf_counter() - started)]
+
+    def _fail_all(self, slots: list[_Slot], error: Exception) -> list[_Computed]:
+        """The slots are all of one request."""
+        self._fail(slots[0].job, error)
+        return []
 
     def _hand_out(self, outputs: list[tuple[_Slot, Any]], seconds: float) -> None:
         sizes, jobs = [slot.item.size for slot, _ in outputs], dict.fromkeys(slot.job for slot, _ in outputs)
@@ -276,15 +280,6 @@ class Scheduler:
         self.cancel(job.id)
         with self._focus([job.id]):
             self._on_reply(job.id, Reply(error=presentable(error)))
-
-
-def _halves(slots: list[_Slot], jobs: list[_Job], error: Exception) -> list[list[_Slot]]:
-    """A failed pass is halved until the guilty request stands alone, or until it fits the memory."""
-    if len(jobs) > 1:
-        middle = len(jobs) // 2
-        return [[slot for slot in slots if slot.job in half] for half in (jobs[:middle], jobs[middle:])]
-    middle = len(slots) // 2
-    return [slots[:middle], slots[middle:]] if middle and is_out_of_memory(error) else []
 
 
 def _size(output: Any) -> int:

@@ -46,7 +46,7 @@ class Work:
             self._on_reply(request_id, Reply(error=presentable(error)))
             return
         if assignment and self._generation:
-            self._generation.submit(request_id, assignment, request.suspect)
+            self._generation.submit(request_id, assignment)
         else:
             self._expected -= 1
             self._scheduler.submit(request_id, request)

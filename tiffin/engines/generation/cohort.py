@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from greenlet import getcurrent, greenlet
 from transformers import GenerationConfig, LogitsProcessorList
 
 from tiffin.engines.generation.batcher import Sequence
+from tiffin.engines.pausing import Pausable, pause
 
 # Some models keep these on their modules from one token to the next.
 _MODULE_STATE = ("rope_deltas", "conv1d_state", "recurrent_states")
@@ -30,7 +30,7 @@ class Cohort:
         self._holders = holders
         self._state: list[Any] = [None] * len(holders)
         self._filler = filler
-        self._call = greenlet(_generate)
+        self._call = Pausable(_generate)
 
     @property
     def members(self) -> list[Sequence]:
@@ -41,14 +41,14 @@ class Cohort:
         with self._own_state():
             if self.started:
                 self.width += 1
-                scores = self._call.switch([row.tokens[-1] if row else self._filler for row in self.rows])
+                scores = self._call.advance([row.tokens[-1] if row else self._filler for row in self.rows])
             else:
                 self.started = True
                 # The caller's settings are applied by our sampler, so the model's must not be.
                 blank = GenerationConfig(pad_token_id=self._filler)
                 default, self._model.generation_config = self._model.generation_config, blank
                 try:
-                    scores = self._call.switch(self._model, self._inputs(), context - self.width + 1)
+                    scores = self._call.advance(self._model, self._inputs(), context - self.width + 1)
                 finally:
                     self._model.generation_config = default
         if self._call.dead:
@@ -99,7 +99,7 @@ class Cohort:
 
 def _generate(model: Any, inputs: dict[str, torch.Tensor], most: int) -> None:
     def ask_for_tokens(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        tokens = getcurrent().parent.switch(scores)  # type: ignore[union-attr]
+        tokens = pause(scores)
         return torch.zeros_like(scores).scatter_(1, torch.tensor(tokens, device=scores.device)[:, None], 1)
 
     model.generate(**inputs, max_new_tokens=most, logits_processor=LogitsProcessorList([ask_for_tokens]))

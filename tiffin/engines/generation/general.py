@@ -4,7 +4,7 @@ Only the model knows the shape of its cache, so nobody can join a running batch.
 at once, and cohorts are computed anew as one when running apart has cost as much as that will.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -19,7 +19,8 @@ from tiffin.engines.generation.batcher import (
     unheard,
 )
 from tiffin.engines.generation.cohort import PER_TOKEN, Cohort, state_holders
-from tiffin.engines.lost_device import exit_if_device_is_lost
+from tiffin.engines.generation.fairness import FairShare
+from tiffin.engines.isolation import run_isolating
 
 _MAX_START_TOKENS = 8192  # for a cohort of several: their prompts are prefilled in one pass
 _ROOM_TO_GROW = 32
@@ -41,7 +42,6 @@ class GeneralBatcher:
         self._pass_cost = 16 if model.device.type == "cpu" else 512  # in tokens
         self._cohorts: list[Cohort] = []
         self._waiting: set[Sequence] = set()
-        self._suspects: set[Sequence] = set()  # they were in a pass that failed
         self._preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -49,15 +49,13 @@ class GeneralBatcher:
 
     def remove(self, sequence: Sequence) -> None:
         self._waiting.discard(sequence)
-        self._suspects.discard(sequence)
         for cohort in list(self._cohorts):
             cohort.rows = [None if row is sequence else row for row in cohort.rows]
             if not cohort.members:
                 self._dissolve(cohort)
 
     def occupancy(self) -> Occupancy:
-        running = sum(len(cohort.members) for cohort in self._cohorts)
-        return Occupancy(running, len(self._waiting), self._used() / self._capacity, self._preemptions)
+        return Occupancy(len(self._running()), len(self._waiting), self._used() / self._capacity, self._preemptions)
 
     def step(self, announce: Announce = unheard) -> Stepped:
         self._make_room()
@@ -65,7 +63,7 @@ class GeneralBatcher:
         self._admit()
         samples: list[Sample] = []
         largest = tokens = padding = 0
-        announce(running := [member for cohort in self._cohorts for member in cohort.members])
+        announce(running := self._running())
         for cohort in list(self._cohorts):
             members = cohort.members
             computed = len(members) if cohort.started else sum(len(member.tokens) for member in members)
@@ -75,25 +73,37 @@ class GeneralBatcher:
         return Stepped(samples, running, largest, tokens, padding)
 
     def _advance(self, cohort: Cohort) -> list[Sample]:
-        members, scored = cohort.members, []
+        whole = list(cohort.rows)
+
+        def run(rows: list[Sequence | None]) -> list[Sample]:
+            if rows is whole:
+                return self._sample(cohort)
+            # A failed cohort has lost its cache, so each part of it starts anew.
+            return self._sample(self._start(members)) if (members := [*filter(None, rows)]) else []
+
+        return run_isolating(whole, run, lambda rows, error: [Sample(each, 0, error) for each in rows if each])
+
+    def _sample(self, cohort: Cohort) -> list[Sample]:
+        scored = []
         try:
-            if (first := members[0]).scores_prompt:
+            if (first := cohort.members[0]).scores_prompt:
                 prompt: list[LogitsRow | None] = [LogitsRow(first, at) for at in range(1, len(first.tokens))]
                 scored = self.sampler.sample(cohort.prompt_logits(), prompt)()
             rows = [LogitsRow(each, len(each.tokens)) if each else None for each in cohort.rows]
             return scored + self.sampler.sample(cohort.advance(self._context), rows)()
-        except Exception as error:
-            exit_if_device_is_lost(error)
+        except Exception:
             self._dissolve(cohort)
-            self._suspects.update(members)
-            return [Sample(members[0], 0, error)] if len(cohort.rows) == 1 else []
+            raise
+
+    def _running(self) -> list[Sequence]:
+        return [member for cohort in self._cohorts for member in cohort.members]
 
     def _used(self, growth: int = 0) -> int:
         return sum(len(cohort.rows) * (cohort.width + growth) for cohort in self._cohorts)
 
     def _kind(self, sequence: Sequence) -> Hashable:
         """Sequences of equal kind may share a cohort."""
-        if self.batching == "none" or sequence.scores_prompt or sequence in self._suspects:
+        if self.batching == "none" or sequence.scores_prompt:
             return sequence
         media = tuple((name, name in PER_TOKEN or each.shape[1:]) for name, each in sorted(sequence.media.items()))
         return media, self.batching == "any" or len(sequence.tokens), len(sequence.tokens) > self.rotary_switch
@@ -104,19 +114,11 @@ class GeneralBatcher:
         cohort.close()
 
     def _make_room(self) -> None:
-        """One caller's long list must not keep the others out."""
-        running = [member for cohort in self._cohorts for member in cohort.members]
-        places = Counter(member.owner for member in running)
-        newcomers = len({each.owner for each in self._waiting} - places.keys())
-        for _ in range(len(running) + newcomers - self._max_running if running else 0):
-            greediest, count = places.most_common(1)[0]
-            if count == 1:
-                return
-            youngest = max((each for each in running if each.owner == greediest), key=lambda each: each.number)
-            running.remove(youngest)
-            places[greediest] -= 1
-            self.remove(youngest)
-            self.add(youngest)
+        share = FairShare(self._running())
+        newcomers = len({each.owner for each in self._waiting if not share.is_served(each)})
+        while len(share) + newcomers > self._max_running and (surplus := share.preempt()):
+            self.remove(surplus)
+            self.add(surplus)
             self._preemptions += 1
 
     def _regroup(self) -> None:
@@ -139,24 +141,30 @@ class GeneralBatcher:
             self._dissolve(max(self._cohorts, key=lambda cohort: min(member.number for member in cohort.members)))
 
     def _admit(self) -> None:
-        places = Counter(member.owner for cohort in self._cohorts for member in cohort.members)
+        share = FairShare(self._running())
         room = self._capacity - self._used(_ROOM_TO_GROW)
         groups: dict[Hashable, list[Sequence]] = defaultdict(list)
 
         def size(group: list[Sequence]) -> int:
             return len(group) * (max((len(each.tokens) for each in group), default=0) + _ROOM_TO_GROW)
 
-        while self._waiting and places.total() < self._max_running:
-            sequence = min(self._waiting, key=lambda each: (places[each.owner], each.number))
+        while self._waiting and len(share) < self._max_running:
+            sequence = min(self._waiting, key=share.priority)
             group = groups[self._kind(sequence)]
             grown = size([*group, sequence])
             room -= grown - size(group)
-            if (room < 0 and places) or (group and grown > _MAX_START_TOKENS):
+            if (room < 0 and share) or (group and grown > _MAX_START_TOKENS):
                 break
             self._waiting.remove(sequence)
-            places[sequence.owner] += 1
+            share.admit(sequence)
             group.append(sequence)
-        self._cohorts += [Cohort(self._model, self._holders, group, self._filler) for group in groups.values() if group]
+        for group in filter(None, groups.values()):
+            self._start(group)
+
+    def _start(self, members: list[Sequence]) -> Cohort:
+        self._waiting.difference_update(members)
+        self._cohorts.append(cohort := Cohort(self._model, self._holders, members, self._filler))
+        return cohort
 
 
 def _rotary_switch(config: Any) -> int:

@@ -19,12 +19,13 @@ from tiffin.engines.generation.batcher import (
 )
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.scheduler import Chunk, StepScheduler
+from tiffin.engines.isolation import run_isolating
 from tiffin.engines.lost_device import exit_if_device_is_lost
-from tiffin.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
 Ints = NDArray[np.int32]
+_Awaited = Callable[[], list[Sample]]
 
 
 class PackedStep(NamedTuple):
@@ -75,26 +76,28 @@ class PagedBatcher:
     def step(self, announce: Announce = unheard) -> Stepped:
         chunks = self._ahead[0] if self._ahead else self._scheduler.plan()
         announce(sequences := [chunk.sequence for chunk in chunks])
-        samples = self._compute(chunks, announce if self._overlaps else None)
+
+        def start(part: list[Chunk]) -> list[_Awaited]:
+            is_retry = part is not chunks
+            if is_retry and not (part := self._still_running(part)):
+                return []
+            result, draws = self._start(part)
+            if self._overlaps and not is_retry:
+                self._start_next(draws, announce)
+            return [result]
+
+        samples = [each for wait in run_isolating(chunks, start, self._failed, shrink=_first_half) for each in wait()]
         return Stepped(samples, sequences, len(chunks), sum(chunk.end - chunk.start for chunk in chunks))
 
-    def _compute(self, chunks: list[Chunk], announce_next: Announce | None = None) -> list[Sample]:
-        """With `announce_next`, it also starts the next pass."""
-        try:
-            result, draws = self._start(chunks)
-        except Exception as error:
-            exit_if_device_is_lost(error)
-            chunks = [chunk for chunk in chunks if self._scheduler.runs(chunk.sequence)]
-            if not (smaller := _halves(chunks, error)):
-                return [Sample(chunk.sequence, chunk.end, error) for chunk in chunks]
-        else:
-            if announce_next:
-                self._start_next(draws, announce_next)
-            return result()
-        # The error has let go of the pass's tensors only now.
-        return [sample for half in smaller for sample in self._compute(half)]
+    def _failed(self, chunks: list[Chunk], error: Exception) -> list[_Awaited]:
+        samples = [Sample(chunk.sequence, chunk.end, error) for chunk in self._still_running(chunks)]
+        return [lambda: samples]
 
-    def _start(self, chunks: list[Chunk]) -> tuple[Callable[[], list[Sample]], list[Sequence]]:
+    def _still_running(self, chunks: list[Chunk]) -> list[Chunk]:
+        """A step that started ahead may hold sequences that have left since."""
+        return [chunk for chunk in chunks if self._scheduler.runs(chunk.sequence)]
+
+    def _start(self, chunks: list[Chunk]) -> tuple[_Awaited, list[Sequence]]:
         ahead, self._ahead = self._ahead, None
         logits = ahead[1] if ahead else self._network.forward(pack_step(chunks))
         runs = self._scheduler.runs
@@ -121,15 +124,10 @@ class PagedBatcher:
             sequence.in_flight = 0
 
 
-def _halves(chunks: list[Chunk], error: Exception) -> list[list[Chunk]]:
-    """A failed step is halved until the guilty sequence stands alone, or until it fits the memory."""
-    if len(chunks) > 1:
-        return [chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]]
-    (chunk,) = chunks
-    if chunk.end - chunk.start == 1 or not is_out_of_memory(error):
-        return []
+def _first_half(chunk: Chunk) -> list[Chunk]:
+    """A prefill that does not fit the memory goes on in a later step."""
     middle = (chunk.start + chunk.end) // 2
-    return [[chunk._replace(end=middle, first_wanted=min(chunk.first_wanted, middle))]]
+    return [chunk._replace(end=middle, first_wanted=min(chunk.first_wanted, middle))] if middle > chunk.start else []
 
 
 def pack_step(chunks: list[Chunk]) -> PackedStep:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tiffin.engines.generation.batcher import Occupancy, Sequence
 from tiffin.engines.generation.blocks import BLOCK_TOKENS, BlockPool, blocks_for, first_key, prefix_key
+from tiffin.engines.generation.fairness import FairShare
 
 # Smaller sequences may go before one that the cache has no room for, but only so often.
 _LOOKAHEAD = 32
@@ -130,22 +131,18 @@ class StepScheduler:
             self._pool.release(entry.blocks.pop())
 
     def _admit_one(self) -> bool:
-        places = Counter(sequence.owner for sequence in self._running)
+        share = FairShare(self._running)
         full = len(self._running) >= self._max_running
-        if full and max(places.values()) == 1:
+        if full and not share.has_surplus:
             return False
-        queue = heapq.nsmallest(
-            _LOOKAHEAD, self._waiting.values(), key=lambda each: (places[each.sequence.owner], each.sequence.number)
-        )
+        queue = heapq.nsmallest(_LOOKAHEAD, self._waiting.values(), key=lambda each: share.priority(each.sequence))
         first = queue[0]
-        if not places[first.sequence.owner] and (full or not self._fits(first)) and max(places.values()) > 1:
-            # One caller's long list must not keep the others out.
-            greediest = places.most_common(1)[0][0]
-            self._preempt([entry for entry in self._oldest_first() if entry.sequence.owner == greediest][-1])
+        if not share.is_served(first.sequence) and (full or not self._fits(first)) and (surplus := share.preempt()):
+            self._preempt(self._running[surplus])
             return True
         candidates = [] if full else queue[: 1 if first.passed_over >= _MAX_PASSED_OVER else None]
         entry = next(filter(self._fits, candidates), None)
-        if entry is None or (entry is not first and entry.sequence.owner in places):
+        if entry is None or (entry is not first and share.is_served(entry.sequence)):
             return False
         first.passed_over += entry is not first
         self._running[entry.sequence] = self._waiting.pop(entry.sequence)

@@ -1,6 +1,5 @@
 """Continuous batching for a compiled language model, which keeps a cache for each of a fixed number of rows."""
 
-from collections import Counter
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from tiffin.engines.generation.batcher import (
     Stepped,
     unheard,
 )
+from tiffin.engines.generation.fairness import FairShare
 from tiffin.engines.generation.sampling import HostSampler
 from tiffin.errors import BadInput
 
@@ -46,8 +46,9 @@ class SlotBatcher:
         samples: list[Sample] = []
         tokens = 0
         if self._waiting and None in self._slots:
-            places = Counter(each.owner for each in self._slots if each)
-            newcomer = min(self._waiting, key=lambda each: (each.background, places[each.owner], each.number))
+            share = FairShare(filter(None, self._slots))
+            # Nothing is preempted here, so a batch job takes only the rows that nobody else waits for.
+            newcomer = min(self._waiting, key=lambda each: (each.background, share.priority(each)))
             self._waiting.remove(newcomer)
             slot, length = self._slots.index(None), len(newcomer.tokens)
             if newcomer.scores_prompt:

@@ -1,0 +1,41 @@
+"""Keeps the failure of a batch from harming the requests that did not cause it."""
+
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from tiffin.engines.lost_device import exit_if_device_is_lost
+from tiffin.memory import is_out_of_memory
+
+Row = TypeVar("Row")
+Result = TypeVar("Result")
+
+
+def run_isolating(
+    batch: list[Row],
+    run: Callable[[list[Row]], list[Result]],
+    fail: Callable[[list[Row], Exception], list[Result]],
+    owner: Callable[[Row], Hashable] = id,
+    shrink: Callable[[Row], list[Row]] = lambda _: [],
+) -> list[Result]:
+    """Runs a batch. If that raises, the batch is halved until one owner's rows stand alone, and those go to `fail`.
+
+    If memory ran out, one owner's rows are halved too, and `shrink` may replace a lone row with a smaller one.
+    """
+    try:
+        return run(batch)
+    except Exception as error:
+        exit_if_device_is_lost(error)
+        parts = _halves(batch, owner)
+        if not parts and is_out_of_memory(error):
+            parts = _halves(batch, id) or [[row] for row in shrink(batch[0])]
+        if not parts:
+            return fail(batch, error)
+    # The retries come after the except block, because the error holds on to the failed batch's tensors.
+    return [result for part in parts for result in run_isolating(part, run, fail, owner, shrink)]
+
+
+def _halves(batch: list[Row], owner: Callable[[Row], Hashable]) -> list[list[Row]]:
+    owners = list(dict.fromkeys(map(owner, batch)))
+    if not (first := set(owners[: len(owners) // 2])):
+        return []
+    return [[row for row in batch if owner(row) in first], [row for row in batch if owner(row) not in first]]
