@@ -174,3 +174,13 @@ def test_an_adapters_base_is_part_of_its_fingerprint(tmp_path):
     (tmp_path / "base" / "config.json").write_text('{"a": 1}')
     assert fingerprint(described, Settings()).digest != first.digest
     assert first.former == fingerprint(alone, Settings()).digest
+
+
+def test_work_without_a_named_program_is_not_finished_by_one(tmp_path):
+    for name in ("inference.py", "serve.py"):
+        (tmp_path / name).write_text("")
+    model = {"model_dir": str(tmp_path), "task": "custom"}
+    plain, usual, other = (
+        fingerprint(model, Settings(sagemaker_program=x)) for x in (None, "inference.py", "serve.py")
+    )
+    assert usual == plain and plain.digest not in other

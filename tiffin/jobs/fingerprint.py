@@ -36,9 +36,13 @@ def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
         sorted({*model_files(folder)} - {*needed_files(list_folder(folder), "pytorch"), *names}),
         description.get("base_dir"),
     )
-    if base or settings.sagemaker_program or (shards and not _is_snapshot(folder)):
-        former = former or digest.hexdigest()
-        digest.update(repr(settings.sagemaker_program).encode())
+    program = None if settings.ignore_custom_handler else settings.sagemaker_program
+    if program in ("inference", "inference.py"):  # These hooks run unless others are named.
+        program = None
+    if base or program or (shards and not _is_snapshot(folder)):
+        # A checkpoint that names no program was answered without this one.
+        former = "" if program else former or digest.hexdigest()
+        digest.update(repr(program).encode())
         _add_files(digest, folder, shards)
         if base:
             _add_files(digest, Path(base), model_files(Path(base)))
