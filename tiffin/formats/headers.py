@@ -32,21 +32,37 @@ def find_header(readings: Mapping[str, list[Cells]], column_sets: ColumnSets) ->
 
     `readings` has the table's first rows as each delimiter splits them.
     """
+    doubted = SEARCHED_ROWS  # the first row that may have been the header
     for row in range(SEARCHED_ROWS):
         split = [(delimiter, rows[row]) for delimiter, rows in readings.items() if row < len(rows)]
         for delimiter, cells in sorted(split, key=lambda each: -len(each[1])):
             names = names_of(cells)
-            wanted = next((each for each in column_sets if set(names_of(each)) <= set(names)), None)
-            if not wanted:
+            if not (wanted := _set_among(names, column_sets)):
                 continue
             header = Header(row, delimiter, cells, {name: names.index(name.strip().lower()) for name in wanted})
-            if _is_doubtful(header, readings, chosen=len(column_sets) == 1):
+            may_be_values = doubted < row and _filled(readings[delimiter][row - 1])
+            if may_be_values or _is_doubtful(header, readings, chosen=len(column_sets) == 1):
+                doubted = min(doubted, row)
                 continue
+            if _may_be_a_title(header, readings, column_sets):
+                return None
             for name, at in header.wanted.items():
                 if names.count(names[at]) > 1:
                     raise BadInput(f"the header has two columns named {name}")
             return header
     return None
+
+
+def _set_among(names: Cells, column_sets: ColumnSets) -> Sequence[str] | None:
+    return next((each for each in column_sets if set(names_of(each)) <= set(names)), None)
+
+
+def _may_be_a_title(header: Header, readings: Mapping[str, list[Cells]], column_sets: ColumnSets) -> bool:
+    """A lone word such as Messages may be, if the next row is a wider header."""
+    if len(_filled(header.cells)) > 1 or tuple(header.wanted) in INPUT_COLUMNS:
+        return False
+    following = (next(filter(_filled, rows[header.row + 1 :]), []) for rows in readings.values())
+    return any(_width(cells) > 1 and _set_among(names_of(cells), column_sets) for cells in following)
 
 
 def no_header(what: str, readings: Mapping[str, list[Cells]], column_sets: ColumnSets, hint: str) -> BadInput:
@@ -60,7 +76,7 @@ def no_header(what: str, readings: Mapping[str, list[Cells]], column_sets: Colum
     columns = next((cells for cells in top if _filled(cells) != [0]), top[0])
     listed = ", ".join(quoted(cell.strip()) for cell in columns[:_LISTED_COLUMNS])
     more = f" and {len(columns) - _LISTED_COLUMNS} more" * (len(columns) > _LISTED_COLUMNS)
-    return BadInput(f"{wish}, and with only a title above it. Its columns are {listed}{more}{hint}")
+    return BadInput(f"{wish}, and above it at most a title and a blank row. Its columns are {listed}{more}{hint}")
 
 
 def _is_doubtful(header: Header, readings: Mapping[str, list[Cells]], chosen: bool) -> bool:
@@ -74,9 +90,12 @@ def _is_doubtful(header: Header, readings: Mapping[str, list[Cells]], chosen: bo
 
     apart = not _filled(rows[header.row - 1])
     if len(_filled(cells)) == 1:
-        # A title has the shape of a value here, so two of these three signs are needed.
+        # A title has the shape of a value here, so something must set it off.
         lines = sum(not rows[at][0].startswith("# ") for at in title)  # A comment is no value.
-        return not ours or apart + (lines <= 1) + ("inputs" in cells) < 2
+        following = [bool(_filled(each)) for each in rows[header.row + 1 : header.row + 4]]
+        double_spaced = following[:2] == [False, True] and not any(following[2:])
+        set_off = not lines or (apart and not double_spaced) or chosen
+        return not (ours and set_off and (lines <= 1 or "inputs" in cells))
     if numbered or any(1 < len(each[at]) <= len(each[header.row]) for each in others for at in title):
         return True
     below = [each for each in rows[header.row + 1 :] if _filled(each) and names_of(each) != names_of(cells)]
