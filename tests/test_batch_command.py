@@ -146,6 +146,8 @@ def test_vllms_score_and_rerank_lines(batch, tmp_path):
         ("in.TXT.gz", gzip.compress("Zoë, hi\nb\n".encode()), []),
         ("in.csv", 'Review,,Sale,\nid,text,n,day\n1,"Zoë, hi",2,3\n4,b,5,6\n'.encode(), []),
         ("in.csv", "inputs\nZoë, hi\nb\n".encode(), []),
+        ("in.csv", "Reviews\ninputs\nZoë, hi\nb\n".encode(), ["--column", "inputs"]),
+        ("in.csv", 'Exported,May\nFormat,text\n\nid,n,inputs\n1,2,"Zoë, hi"\n3,4,b\n'.encode(), []),
         ("in.tsv", 'n\tReview\n"1\tZoë, hi\n2\tb\n'.encode(), ["--column", "review"]),
         ("in.jsonl", '\ufeff"Zoë, hi"\n\n\ufeff{"text": "b", "x": NaN}'.encode(), []),
         ("in.json", json.dumps([{"prompt": "Zoë, hi"}, "b"], indent=2).encode(), []),
@@ -197,6 +199,9 @@ def test_any_table_is_read_as_it_was_written(tmp_path_factory, rows, delimiter, 
         ("in.csv", b",kind\na,text\nb,link", "'kind'"),
         ("in.csv", b"1,text\n2,link", "columns are"),
         ("in.csv", b"good\nbad\nInputs\nfine", "columns are 'good'"),
+        ("in.csv", b"good\ninputs\nfine", "columns are 'good'"),
+        ("in.csv", b"Messages\n\nid,text\n1,good", "columns are 'id', 'text'"),
+        ("in.csv", b"2024,text\ninputs,Fine, really\nbad,bad", "columns are '2024', 'text'"),
     ],
 )
 def test_an_unusable_input_is_refused_before_any_work(batch, tmp_path, name, data, cause):
@@ -456,7 +461,25 @@ def test_parquets_columns_are_carried_exactly(batch, instant, tmp_path, monkeypa
     for written in (lines, rows, sheet_rows(tmp_path / "out.xlsx")):
         assert [row["time"] for row in written[:2]] == times
         assert written[0]["stamp"] == "1970-01-01T01:00:00.123456789+00:00"
+    assert [row["far"] for row in lines[:2]] == ["Infinity", None]
     assert (lines[0]["times"], [row["far"] for row in rows[:2]]) == ([{"at": times[0]}], ["Infinity", ""])
+
+
+def test_numbers_that_json_or_a_float_cannot_hold_are_not_lost(batch, instant, tmp_path):
+    own = '"a": NaN, "b": [-Infinity], "c": 12345678901234567890.125, "d": 1e999, "e": 0.10000000000000001'
+    (tmp_path / "in.jsonl").write_text(line := f'{{"inputs": NaN, "text": "tea", {own}}}')
+    (tmp_path / "in.json").write_text(f"[{line}]")
+    exact = {"c": decimal.Decimal("12345678901234567890.125"), "d": decimal.Decimal("1e999")}
+    for name in ("in.json", "in.jsonl"):
+        assert {batch(name, f"{name}.{kind}")[0] for kind in ("jsonl", "csv", "xlsx", "parquet")} == {0}
+        row = json.loads((tmp_path / f"{name}.jsonl").read_text(), parse_float=decimal.Decimal)
+        assert row.items() >= {"a": "NaN", "b": ["-Infinity"], "output": {"inputs": "tea"}, **exact}.items()
+    for (row,) in (table(tmp_path / "in.jsonl.csv"), sheet_rows(tmp_path / "in.jsonl.xlsx")):
+        assert (row["a"], row["b"], str(row["e"])) == ("NaN", '["-Infinity"]', "0.1")
+        assert {name: decimal.Decimal(row[name]) for name in exact} == exact
+    (row,) = pq.read_table(tmp_path / "in.jsonl.parquet").to_pylist()
+    assert (str(row["a"]), row["b"], row["e"]) == ("nan", [float("-inf")], 0.1)
+    assert {name: decimal.Decimal(row[name]) for name in exact} == exact
 
 
 def workbook(path, **sheets):
@@ -520,6 +543,20 @@ def test_a_doubtful_workbook_is_refused(batch, instant, tmp_path):
     assert batch("in.xlsx", "out.csv", "--sheet", "May")[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [(b"tea", b"a" * 5_000_000, "inflates"), (b'<row r="2"', b'<row r="2000000000"', "1048576 rows")],
+    ids=["text", "row"],
+)
+def test_a_small_workbook_that_is_huge_inside_is_refused(batch, tmp_path, old, new, cause):
+    workbook(tmp_path / "plain.xlsx", Rows=[["text"], ["tea"]])
+    with zipfile.ZipFile(tmp_path / "plain.xlsx") as plain, zipfile.ZipFile(tmp_path / "in.xlsx", "w") as huge:
+        for name in plain.namelist():
+            huge.writestr(name, plain.read(name).replace(old, new), zipfile.ZIP_DEFLATED)
+    code, said = batch("in.xlsx", "out.csv")
+    assert (code, cause in said) == (2, True)
+
+
 def test_text_stays_text_in_a_workbook(batch, instant, tmp_path):
     texts = {"=name": "=1+1", "a": "#N/A", "b": "007", "c": " x\r\n\x1b ", "d": "_x000D_", "text": "tea"}
     row, long = texts | {"n": 0.1 + 0.2, "yes": True, "id": 2**60 + 1}, "🎉" * 20_000 + "end"
@@ -580,3 +617,34 @@ def test_the_jobs_of_the_last_release_open_whole(batch, tmp_path, monkeypatch):
     wanted = read_jsonl(finished)
     wanted[0]["output"]["by"] = wanted[4]["output"]["by"] = "now"
     assert read_jsonl((tmp_path / "unfinished.jsonl").read_text()) == wanted
+
+
+def test_a_job_whose_input_is_now_refused_gives_its_finished_rows(batch, tmp_path):
+    """The commit fbf41f7 took the bad byte as one row's error, and was killed while it asked the second row."""
+    shutil.copytree(ROOT / "tests/recorded/release_jobs", tmp_path, dirs_exist_ok=True)
+    stored = (journal := tmp_path / "stranded.jsonl.tiffin" / "job.sqlite").read_bytes()
+    code, said = batch("bad_byte.csv", "stranded.jsonl")
+    assert (code, "(line 4)" in said, "3 rows" in said, "--export FILE" in said) == (2, True, True, True)
+    export = ["bad_byte.csv", "stranded.jsonl", "--export"]
+    assert batch(*export, tmp_path / "done.jsonl")[0] == 0
+    assert [(x["row"], x["output"], bool(x["error"])) for x in read_jsonl((tmp_path / "done.jsonl").read_text())] == [
+        (1, {"echo": "one"}, False),
+        (3, None, True),
+        (4, {"echo": "Zoë"}, False),
+    ]
+    assert all("is taken" in batch(*export, tmp_path / name)[1] for name in ("bad_byte.csv", "stranded.jsonl"))
+    assert "no unfinished job" in batch("in.csv", "finished.jsonl", "--export", tmp_path / "none.csv")[1]
+    assert journal.read_bytes() == stored
+
+
+@pytest.mark.parametrize("joint", ['\ufeff"id","text"\n', "\ufeff\n"])
+def test_answers_that_were_numbered_otherwise_are_not_given_to_other_rows(batch, instant, tmp_path, joint):
+    """The commit fbf41f7 counted the joint as a row, and stored no numbering."""
+    (tmp_path / "in.csv").write_text(f'"id","text"\n1,a\n{joint}2,b\n')
+    assert batch("in.csv", "out.csv")[0] == batch("in.csv", "out.csv")[0] == 0
+    (tmp_path / "out.csv").unlink()
+    with closing(sqlite3.connect(tmp_path / "out.csv.tiffin" / "job.sqlite")) as sql, sql:
+        sql.execute("DELETE FROM facts WHERE name = 'numbering'")
+        sql.execute("INSERT INTO answers VALUES (1, 200, NULL, 0, CAST('1' AS BLOB))")
+    code, said = batch("in.csv", "out.csv")
+    assert (code, "the numbering changed" in said, "--export FILE" in said) == (2, True, True)

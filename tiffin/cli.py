@@ -14,8 +14,9 @@ from tiffin.errors import StartupError, TiffinError, quoted
 from tiffin.formats.jsons import json_object
 from tiffin.jobs.asking import Asking
 from tiffin.jobs.cluster import OnRay
+from tiffin.jobs.export import export, unpublished_rows
 from tiffin.jobs.job import Here, Job
-from tiffin.jobs.sinks import SINKS
+from tiffin.jobs.sinks import sink_for
 from tiffin.prompts import Template, read_templates, text_template
 from tiffin.settings import Settings, given_api_key, offline_settings
 
@@ -48,7 +49,7 @@ def _declare_serve(commands: Any) -> None:
     add("model", nargs="?", metavar="MODEL", help="a model on the Hub, or a folder (default: HF_MODEL_ID)")
     add("--task", help="as HF_TASK (default: inferred)")
     add("--port", type=int, help="(default: PORT, or 3000)")
-    add("--host", help="the address to listen on (default: all)")
+    add("--host", help="the address to listen on (default: loopback; all in our images and on the clouds)")
     add("--env-file", metavar="FILE", help=f"NAME=value lines, or one of the presets: {', '.join(launch.presets())}")
 
 
@@ -73,6 +74,7 @@ def _declare_batch(commands: Any) -> None:
     _declare_reading(batch)
     add("--sheet", metavar="NAME", help="of an .xlsx input (default: the only one that has the column)")
     add("--replace", action="store_true", help="discard earlier work, if the input, options or model have changed")
+    add("--export", type=Path, metavar="FILE", help="only write out the finished rows of a job that cannot go on")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster; `local` starts one")
     add("--actors", type=int, metavar="N", help="copies of the model on Ray (default: one for each GPU, or node)")
 
@@ -130,6 +132,9 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 def _batch(arguments: argparse.Namespace) -> int:
     try:
+        if arguments.export:
+            count = export(arguments.output, arguments.export)
+            return _say(f"{arguments.export} has the job's {count} finished rows, each with its number.", 0)
         summary = _run_job(arguments)
     except TiffinError as error:
         return _say(f"tiffin: {error}", _NOT_FINISHED)
@@ -156,15 +161,20 @@ def _run_job(arguments: argparse.Namespace) -> dict[str, Any]:
     settings = offline_settings(**chosen, **({"hf_task": arguments.task} if arguments.task else {}))
     if not settings.hf_model_id and not settings.hf_model_dir:
         raise StartupError("name a model with --model")
-    if arguments.output.suffix.lower() not in SINKS:
-        raise StartupError("the output's name must end in .jsonl, .csv, .xlsx or .parquet")
+    sink_for(arguments.output)
     if arguments.actors is not None and (arguments.actors < 1 or not arguments.ray):
         raise StartupError("--actors needs --ray, and must be at least 1")
     parameters = json_object(arguments.parameters, "--parameters")
     chat = arguments.chat or bool(arguments.prompt)
     asking = Asking(tuple(arguments.column), _template(arguments, settings), chat, parameters)
     answer = OnRay(settings, arguments.ray, arguments.actors) if arguments.ray else Here(settings)
-    job = Job(arguments.input, arguments.encoding, asking, arguments.sheet)
+    try:
+        job = Job(arguments.input, arguments.encoding, asking, arguments.sheet)
+    except StartupError as error:
+        if count := unpublished_rows(arguments.output):
+            advice = "To write them out, add --export FILE to this command"
+            raise StartupError(f"{error}\nAn earlier run finished {count} rows, which are kept. {advice}.") from None
+        raise
     return job.run(arguments.output, answer, arguments.replace)
 
 

@@ -1,11 +1,10 @@
 """A value as a table's cell, which a spreadsheet will not run."""
 
 import json
-import math
 import re
 from typing import Any
 
-from tiffin.formats.encoding import encode, loaded
+from tiffin.formats.encoding import encode_whole, loaded
 
 # After a sign, only a call, a link to a program or a reference to another file can do more than arithmetic.
 _RUNNABLE = re.compile(
@@ -19,9 +18,7 @@ def cell_text(value: Any) -> str:
     value = loaded(value)
     if isinstance(value, str):
         return value
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    written = encode(value)
+    written = encode_whole(value)
     return json.loads(written) if written.startswith(b'"') else written.decode()
 
 

@@ -2,6 +2,8 @@
 
 import base64
 import json
+import math
+from decimal import Decimal
 from typing import Any
 
 import orjson
@@ -17,11 +19,30 @@ class Carried:
         self.form = form
 
 
+class LongNumber(Decimal):
+    """A number of JSON that a float would round."""
+
+
 def encode(value: Any) -> bytes:
     try:
-        return orjson.dumps(value, default=_plain)
+        return orjson.dumps(value, default=_exact)
     except TypeError:  # an integer past 64 bits, or half a surrogate pair
         return json.dumps(value, default=_plain, separators=(",", ":")).encode()
+
+
+def encode_whole(value: Any) -> bytes:
+    """JSON has no NaN or infinity. Here they are text, since a null would lose them."""
+    return encode(_spelled(value))
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, dict):
+        return {name: _spelled(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_spelled, value))
+    return _spelled(value.value) if isinstance(value, Carried) else value
 
 
 def loaded(value: Any) -> Any:
@@ -29,6 +50,10 @@ def loaded(value: Any) -> Any:
     if isinstance(value, Carried):
         return value.value
     return json.loads(orjson.dumps(value)) if isinstance(value, orjson.Fragment) else value
+
+
+def _exact(value: Any) -> Any:
+    return orjson.Fragment(str(value)) if isinstance(value, LongNumber) else _plain(value)
 
 
 def _plain(value: Any) -> Any:

@@ -1,17 +1,21 @@
 """Reads a line of JSON Lines, for bodies, jobs and stored batches alike."""
 
 import json
+import re
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import orjson
 
 from tiffin.errors import BadInput
-from tiffin.formats.encoding import encode
+from tiffin.formats.encoding import LongNumber, encode
 from tiffin.formats.jsons import require_within_limits
 from tiffin.formats.text import require_whole
 
 # Python writes NaN for a missing value. Unlike orjson, this decoder also keeps long integers whole.
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
+_MAY_BE_INEXACT = re.compile(r"NaN|Infinity|\d[eE][-+]?\d{3}|[1-9][\d.]{15}")
 
 
 class SeveralValues(BadInput):
@@ -28,6 +32,20 @@ def json_line(text: str, place: str) -> Any:
         raise kind(f"{place} is not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
     except ValueError:
         raise BadInput(f"{place} has a number that is too long") from None
+
+
+def as_written(text: str) -> Any:
+    """Reads valid JSON again for the output, keeping NaN and long numbers. Returns None if it has neither."""
+    return json.loads(text, parse_float=_number) if _MAY_BE_INEXACT.search(text) else None
+
+
+def _number(text: str) -> float | LongNumber:
+    """Programs write a float with its fewest digits, or with 17."""
+    value = float(text)
+    with suppress(InvalidOperation):  # Even a decimal's exponent has a limit.
+        if repr(value) != text and Decimal(text) not in (Decimal(repr(value)), Decimal(f"{value:.17g}")):
+            return LongNumber(text)
+    return value
 
 
 def json_line_for_model(text: str, place: str) -> Any:

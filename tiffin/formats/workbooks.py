@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 from decimal import Decimal
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from tiffin.errors import BadInput, TooLarge, one_line, quoted
 from tiffin.formats.cells import cell_text
@@ -28,6 +28,9 @@ from tiffin.formats.headers import (
 
 MAX_ROWS = 1_048_575  # below the header
 
+# A sheet's XML shrinks about tenfold. Its texts are all held in memory, so a part that inflates far more is refused.
+_MAX_INFLATION = 200
+_SMALL_PART_BYTES = 4 << 20
 _CELL_UNITS = 32_767  # of UTF-16
 _DIGITS = 15  # A spreadsheet rounds a longer number.
 _FIRST_DAY = (1900, 3, 1)  # Spreadsheets disagree about the days before it.
@@ -106,6 +109,7 @@ def _opened(path: Path, results: bool = True) -> Iterator[Any]:
     warnings.filterwarnings("ignore", module="openpyxl")
     with path.open("rb") as file:
         try:
+            _require_modest(file)
             book = openpyxl.load_workbook(file, read_only=True, data_only=results, keep_links=False)
         except _DAMAGE as error:
             raise _unreadable(error) from None
@@ -113,10 +117,23 @@ def _opened(path: Path, results: bool = True) -> Iterator[Any]:
             yield book
 
 
+def _require_modest(file: BinaryIO) -> None:
+    """zipfile gives no more of a part than the size that it states."""
+    with zipfile.ZipFile(file) as archive:
+        for part in archive.infolist():
+            most = max(_SMALL_PART_BYTES, _MAX_INFLATION * part.compress_size)
+            if part.file_size > most and not part.filename.startswith("xl/media/"):  # Pictures are not read.
+                size = f"{part.file_size >> 20} MiB, over {_MAX_INFLATION} times its size"
+                raise TooLarge(f"its part {quoted(part.filename)} inflates to {size}; save the sheet as CSV")
+
+
 def _cells(sheet: Any) -> Iterator[Any]:
     sheet.reset_dimensions()  # Some programs state too small a size, which would lose rows.
     try:
-        yield from sheet.iter_rows()
+        for at, row in enumerate(sheet.iter_rows()):
+            if at > MAX_ROWS or len(row) > MAX_COLUMNS:
+                raise TooLarge(f"it has more than a sheet's {MAX_ROWS + 1} rows or {MAX_COLUMNS} columns")
+            yield row
     except _DAMAGE as error:
         raise _unreadable(error) from None
 
@@ -199,7 +216,7 @@ def _fits(value: Any) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)
     if isinstance(value, Decimal):
-        return len(value.as_tuple().digits) <= _DIGITS
+        return len(value.as_tuple().digits) <= _DIGITS and Decimal(repr(float(value))) == value
     if isinstance(value, datetime.date) and (value.year, value.month, value.day) < _FIRST_DAY:
         return False
     if isinstance(value, datetime.datetime | datetime.time):

@@ -45,6 +45,7 @@ class Checkpoint:
             raise StartupError(
                 f"the {differing[0]} changed since {self._output} was begun; "
                 "--replace discards that work, and another -o keeps it"
+                + (". --export FILE writes out its finished rows" * (not self.published))
             )
         return bool(differing)
 
@@ -95,9 +96,13 @@ class Checkpoint:
             os.rename(self._draft, self._output)  # a file system without links
 
 
+def folder_of(output: Path) -> Path:
+    return output.with_name(output.name + ".tiffin")
+
+
 @contextmanager
 def checkpoint_of(output: Path) -> Iterator[Checkpoint]:
-    folder = output.with_name(output.name + ".tiffin")
+    folder = folder_of(output)
     if os.path.lexists(output) and not folder.exists():
         raise _not_ours(output)
     if folder.exists() and not (folder.is_dir() and set(os.listdir(folder)) <= _OWN_NAMES):

@@ -21,7 +21,7 @@ from tiffin.jobs.checkpoint import Checkpoint, checkpoint_of
 from tiffin.jobs.fingerprint import Fingerprint
 from tiffin.jobs.local import LocalModel
 from tiffin.jobs.pump import Answers, Numbered, Pump, Save
-from tiffin.jobs.sinks import SINKS, Record
+from tiffin.jobs.sinks import Record, sink_for
 from tiffin.jobs.sources import UNREADABLE, Folder, Row, open_source
 from tiffin.settings import Settings
 
@@ -112,7 +112,7 @@ class Job:
     def _answer_the_rest(self, checkpoint: Checkpoint, answer: Answerer, replace: bool) -> None:
         given, template = self._asking, self._asking.template
         options = [list(given.columns), template and template.model_dump(mode="json"), given.chat, given.parameters]
-        facts = {"input": self._digest, "options": [*options, *self._reading]}
+        facts = {"input": self._digest, "options": [*options, *self._reading], **self._source.facts()}
         # Nothing is discarded before the model has loaded.
         if outdated := checkpoint.is_outdated(facts, replace):
             finished, failed = bytearray(self._total), 0
@@ -165,7 +165,7 @@ class Job:
                 yield self._record(number, row, answer, whole)
 
         def write(draft: Path) -> None:
-            SINKS[output.suffix.lower()](draft, records)
+            sink_for(output)(draft, records)
             self._source.require_unchanged()
 
         checkpoint.publish(write)

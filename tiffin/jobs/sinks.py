@@ -9,10 +9,11 @@ from typing import Any
 
 import orjson
 
+from tiffin.errors import StartupError
 from tiffin.formats import workbooks
 from tiffin.formats.arrow import carried_array
 from tiffin.formats.cells import cell_text, csv_cell
-from tiffin.formats.encoding import encode, loaded
+from tiffin.formats.encoding import encode, encode_whole, loaded
 
 Record = dict[str, Any]  # an answer in it is an orjson.Fragment
 Records = Callable[[], Iterator[Record]]  # from the start, at each call
@@ -26,7 +27,7 @@ _GROUP_BYTES = 4 << 20
 
 def write_json_lines(path: Path, records: Records) -> None:
     with path.open("wb") as file:
-        file.writelines(encode(record) + b"\n" for record in records())
+        file.writelines(encode_whole(record) + b"\n" for record in records())
 
 
 def write_csv(path: Path, records: Records) -> None:
@@ -140,10 +141,16 @@ def _groups(records: Iterator[Record]) -> Iterator[list[Record]]:
         yield group
 
 
-SINKS: dict[str, Sink] = {
+_SINKS: dict[str, Sink] = {
     ".jsonl": write_json_lines,
     ".ndjson": write_json_lines,
     ".csv": write_csv,
     ".xlsx": write_workbook,
     ".parquet": write_parquet,
 }
+
+
+def sink_for(path: Path) -> Sink:
+    if path.suffix.lower() not in _SINKS:
+        raise StartupError(f"{path}: an output's name must end in .jsonl, .csv, .xlsx or .parquet")
+    return _SINKS[path.suffix.lower()]

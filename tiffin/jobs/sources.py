@@ -4,11 +4,12 @@ import gzip
 import hashlib
 import json
 import os
+import re
 import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from tiffin.formats import workbooks
 from tiffin.formats.arrow import ArrowPlace, exact_values
 from tiffin.formats.encoding import Carried
 from tiffin.formats.headers import ColumnSets, distinct_names
-from tiffin.formats.json_lines import SeveralValues, json_line
+from tiffin.formats.json_lines import SeveralValues, as_written, json_line
 from tiffin.formats.tables import Table
 from tiffin.formats.text import PIECE, decode_pieces, lines_of, numbered_lines, require_whole
 from tiffin.jobs.disk import file_digest
@@ -36,6 +37,7 @@ UNREADABLE = (BadInput, OSError, EOFError, zlib.error)
 
 _COLUMN_HINT = "; --column names the one to read"
 _ENCODING_HINT = ", or name its encoding, as in --encoding windows-1252"
+_MARK_BEFORE_NO_ROW = re.compile('\ufeff(?:"|[\\s,;|]*[\r\n])')
 _PARQUET_ROWS = 64  # they may hold images
 
 
@@ -56,6 +58,10 @@ class Source:
 
     def digest(self) -> str:
         return file_digest(self.path)
+
+    def facts(self) -> dict[str, Any]:
+        """A checkpoint's answers belong to these rows only if it has the same."""
+        return {}
 
     def require_unchanged(self) -> None:
         if _stamp(self.path) != self._stamp:
@@ -126,16 +132,17 @@ class Lines(_Text):
 class JsonLines(_Text):
     def rows(self) -> Iterator[Row]:
         if (listed := self._whole_array()) is not None:
-            return map(_json_row, listed)
-        return (self.row(number, text) for number, text in self.lines())
+            return listed
+        return (self.row(number, text, carried=True) for number, text in self.lines())
 
-    def row(self, number: int, text: str) -> Row:
+    def row(self, number: int, text: str, carried: bool = False) -> Row:
+        """If `carried`, its columns go into an output too."""
         try:
-            return _json_row(json_line(text, f"line {number}"))
+            return _json_row(json_line(text, f"line {number}"), as_written(text) if carried else None)
         except BadInput as error:
             return Row({}, str(error))
 
-    def _whole_array(self) -> list[Any] | None:
+    def _whole_array(self) -> Iterator[Row] | None:
         """A .json file may be one array of rows, or one row over several lines."""
         if not self.path.name.lower().endswith((".json", ".json.gz")):
             return None
@@ -148,11 +155,16 @@ class JsonLines(_Text):
             raise BadInput(f"{error}. Past {MAX_BODY_BYTES >> 20} MiB, use JSON Lines") from None
         if isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()) and "inputs" not in value:
             raise BadInput('it is not a list of rows; from pandas, save it with orient="records"')
-        return value if isinstance(value, list) else [value]
+        written = as_written(text)
+        if isinstance(value, list):
+            return map(_json_row, value, written or repeat(None))
+        return iter([_json_row(value, written)])
 
 
-def _json_row(value: Any) -> Row:
-    return Row(value if isinstance(value, dict) else {"inputs": value})
+def _json_row(value: Any, written: Any) -> Row:
+    if isinstance(value, dict):
+        return Row(value, carried=written)
+    return Row({"inputs": value}, carried=None if written is None else {"inputs": written})
 
 
 class Csv(_Text):
@@ -166,6 +178,11 @@ class Csv(_Text):
         for cells, fault in self._table.rows():
             named = zip(names, header, cells, strict=False)
             yield Row({name: cell for name, heading, cell in named if heading or cell}, fault)
+
+    def facts(self) -> dict[str, Any]:
+        """Older checkpoints count a joined file's quoted header, or its mark alone, as a row."""
+        pieces = pairwise(chain(self.text(), "\n"))
+        return {"numbering": 2} if any(_MARK_BEFORE_NO_ROW.search(a + b) for a, b in pieces) else {}
 
 
 class Workbook(Source):
