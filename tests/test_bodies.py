@@ -96,7 +96,6 @@ def test_an_empty_text_keeps_its_row():
         ('inputs\n"good\nbad\n', "unclosed quote"),
         ("good\nbad\nInputs\nfine\n", "columns are 'good'"),
         ("good\nbad\ninputs\nfine\n", "columns are 'good'"),
-        ("good\ninputs\nfine\n", "columns are 'good'"),
         ("good\n\ninputs\n\nfine\n", "columns are 'good'"),
         ("good\nInputs\nfine\n", "columns are 'good'"),
         ("name;kind\na;inputs\nb;outputs\n", "columns are 'name', 'kind'"),
@@ -192,6 +191,7 @@ def test_any_bytes_are_read_or_refused_as_the_callers_mistake(data, content_type
 @pytest.mark.parametrize(
     "text",
     [
+        "Reviews\ninputs\ngood\n",
         "Reviews\n\ninputs\ngood\n",
         "Reviews\n\nInputs\ngood\n",
         "Reviews\nMay 2024\n\ninputs\ngood\n",

@@ -94,7 +94,7 @@ def _is_doubtful(header: Header, readings: Mapping[str, list[Cells]], chosen: bo
         lines = sum(not rows[at][0].startswith("# ") for at in title)  # A comment is no value.
         following = [bool(_filled(each)) for each in rows[header.row + 1 : header.row + 4]]
         double_spaced = following[:2] == [False, True] and not any(following[2:])
-        set_off = not lines or (apart and not double_spaced) or chosen
+        set_off = not lines or chosen or (not double_spaced if apart else lines == 1 and "inputs" in cells)
         return not (ours and set_off and (lines <= 1 or "inputs" in cells))
     if numbered or any(1 < len(each[at]) <= len(each[header.row]) for each in others for at in title):
         return True
