@@ -57,6 +57,6 @@ python:
     - "torchvision>=0.23"
     - "tqdm>=4.66"
     - "transformers>=4.57.1,<6"
-    - "uvicorn>=0.30"
+    - "uvicorn>=0.35"
     - "uvloop>=0.21"
     - "webencodings>=0.5"

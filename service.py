@@ -43,6 +43,7 @@ class Model:
     @bentoml.on_deployment
     def prepare_supervisor() -> None:
         supervisor.prepare(glue.wanted_address(settings))
+        glue.hide_control_sockets()
 
     def __init__(self) -> None:
         own = read_settings()
@@ -115,6 +116,7 @@ class Front:
     @bentoml.on_deployment
     def prepare_supervisor() -> None:
         supervisor.prepare(glue.wanted_address(settings))
+        glue.hide_control_sockets()
 
     @bentoml.on_startup
     async def connect(self) -> None:

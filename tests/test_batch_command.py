@@ -261,7 +261,7 @@ def test_it_notices_changes_and_overwrites_only_its_own(batch, tmp_path):
     assert batch("in.jsonl", "out.jsonl")[0] == batch("in.jsonl", "out.jsonl")[0] == 0
     assert "the options changed" in batch("in.jsonl", "out.jsonl", "--chat")[1]
     (tmp_path / "model" / "model.pt").write_text("other weights")
-    assert "the model changed" in batch("in.jsonl", "out.jsonl")[1]
+    assert "the model or its settings changed" in batch("in.jsonl", "out.jsonl")[1]
     assert batch("in.jsonl", "out.jsonl", "--replace")[0] == 0
     source.write_text('"b"\n')
     assert "the input changed" in batch("in.jsonl", "out.jsonl")[1]
@@ -288,7 +288,7 @@ def test_a_baked_models_files_count_and_a_checkpoint_that_left_them_out_resumes(
         sql.execute("REPLACE INTO facts VALUES ('model', ?)", [f'"{hashlib.sha256(settings.encode()).hexdigest()}"'])
     assert batch("in.txt", "out.jsonl")[0] == 0
     (tmp_path / "model" / "model.pt").write_text("other weights")
-    assert "the model changed" in batch("in.txt", "out.jsonl")[1]
+    assert "the model or its settings changed" in batch("in.txt", "out.jsonl")[1]
 
 
 def test_an_input_that_changes_under_the_job_spoils_no_answer(batch, tmp_path, monkeypatch):

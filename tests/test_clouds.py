@@ -89,6 +89,8 @@ def test_vertex_ai(bento, bucket, tiny_classifier, pipeline):
         assert predict(inputs="raw").json == close_to(pipeline("raw"))
         for body, words in [
             ({"instances": ["fine", 7]}, "instances[1]"),
+            ({"instances": ["fine", {"b64": "R3JlZW4gdGVh"}]}, 'instances[1]: "b64"'),
+            ({"instances": ["fine", {"inputs": "a", "parameters": 5}]}, "instances[1]"),
             ({"instances": "text"}, '"instances"'),
             ({"instances": ["a"], "parameters": []}, '"parameters"'),
         ]:

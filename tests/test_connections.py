@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from http.client import HTTPResponse
 
 import pytest
 import uvicorn
@@ -60,6 +61,34 @@ def test_a_silent_sender_is_dropped(server, sent):
 
 def test_a_byte_now_and_then_is_as_good_as_silence(server):
     assert status(server, head(length=100), *[b"x"] * 100, pause=0.02) == 408
+
+
+def test_a_large_upload_cannot_keep_its_room_with_a_trickle(server):
+    assert status(server, head(length=8_100_000) + b"x" * 8_000_000, *[b"x" * 1000] * 100, pause=0.02) == 408
+
+
+@pytest.mark.parametrize("cut", [0, 30, -7, -5, -2])
+def test_an_offer_of_http_2_is_declined_and_the_body_is_read(server, cut):
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\nHost"
+    request = head(length=5).replace(b"Host", offer) + b"hello"
+    with server.connect() as caller:
+        for _ in range(2):
+            caller.sendall(request[:cut])
+            time.sleep(0.01)
+            caller.sendall(request[cut:])
+            (answer := HTTPResponse(caller)).begin()
+            assert (answer.status, answer.read()) == (200, b"5")
+
+
+def test_a_slow_reader_keeps_its_connection(server):
+    with server.connect() as caller:
+        caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 << 10)
+        caller.sendall(head("/large"))
+        (answer := HTTPResponse(caller)).begin()
+        for _ in range(80):
+            answer.read(16 << 10)
+            time.sleep(0.015)
+        assert len(answer.read()) == LARGE - 80 * (16 << 10)
 
 
 def test_a_slow_upload_and_a_slow_answer_are_waited_for(server):

@@ -44,6 +44,8 @@ def test_a_server_keeps_to_loopback_has_its_port_alone_and_dies_with_its_supervi
         server.wait_until_ready()
         (worker,) = processes(server, "front")
         assert [x.laddr.ip for x in worker.net_connections("tcp") if x.status == "LISTEN"] == ["127.0.0.1"]
+        ports = {x.laddr.port for _, each in server.processes() for x in each.net_connections("tcp") if not x.raddr}
+        assert ports == {int(server.url.rpartition(":")[2])}
         eventually(lambda: "It listens on 127.0.0.1, for this machine only" in server.log)
 
         with Server({**env, "PORT": server.url.rpartition(":")[2]}, command) as second:

@@ -52,6 +52,13 @@ def test_without_a_key_only_this_machine_reaches_the_files(tmp_path, caller):
     assert upload(files_of(tmp_path, "key", **caller)).status_code == 200
 
 
+def test_another_sites_page_cannot_upload_without_a_key(tmp_path):
+    client = files_of(tmp_path)
+    for origin, status in (("https://example.test", 403), ("null", 403), (str(client.base_url), 200)):
+        client.headers["Origin"] = origin
+        assert upload(client).status_code == status
+
+
 def test_a_file_belongs_to_the_key_that_uploaded_it(tmp_path):
     clients = [files_of(tmp_path, key) for key in (None, "one", "two")]
     ids = [upload(client).json()["id"] for client in clients]

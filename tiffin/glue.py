@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import re
+import tempfile
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
@@ -21,6 +22,7 @@ from _bentoml_impl.server.app import ServiceAppFactory
 from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml._internal.marshal.dispatcher import CorkDispatcher
 from bentoml._internal.server.http.instruments import RunnerTrafficMetricsMiddleware
+from bentoml._internal.utils.circus import Arbiter
 from opentelemetry import trace
 from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from prometheus_client.metrics import MetricWrapperBase
@@ -35,7 +37,7 @@ from tiffin.formats.packing import MEDIA_TYPE, pack, unpack
 from tiffin.front import middleware
 from tiffin.front.connections import GuardedProtocol
 from tiffin.messages import CALLS_PER_WORKER, Parcel
-from tiffin.settings import Settings, read_settings
+from tiffin.settings import RUN_DIR_VARIABLE, Settings, read_settings
 
 logger = logging.getLogger(__name__)
 
@@ -268,6 +270,18 @@ def wanted_address(settings: Settings) -> tuple[str, int] | None:
     if not context or not {"host", "port"} <= context.params.keys():
         return None
     return context.params["host"] or settings.listen_host, context.params["port"] or settings.listen_port
+
+
+@functools.cache
+def hide_control_sockets() -> None:
+    """The supervisor takes commands with no password, so it must not do so on ports that any local user can reach."""
+    stock = Arbiter.__init__
+
+    def with_private_sockets(arbiter: Arbiter, watchers: Any, endpoint: str, pubsub_endpoint: str, **rest: Any) -> None:
+        folder = tempfile.mkdtemp(dir=os.environ[RUN_DIR_VARIABLE])
+        stock(arbiter, watchers, endpoint=f"ipc://{folder}/control", pubsub_endpoint=f"ipc://{folder}/events", **rest)
+
+    Arbiter.__init__ = with_private_sockets
 
 
 def worker_number() -> int:

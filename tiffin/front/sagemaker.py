@@ -71,7 +71,9 @@ async def invocations(exchange: Exchange) -> Any:
     name = content_type.name
     has_records = name in (*JSON_LINES_TYPES, *CSV_TYPES, "text/plain")
     if (has_records or name == JSON) if settings.sagemaker_batch else (has_records and accept in JSON_LINES_TYPES):
-        records = _records(await read_body(http), content_type, model["task"], settings.sagemaker_batch)
+        body = await read_body(http)
+        # A thread leaves the event loop free while it reads many records.
+        records = await asyncio.to_thread(_records, body, content_type, model["task"], settings.sagemaker_batch)
         results = await _answer_each(exchange, records, model)
         if accept == _CSV:
             return Blob(_csv([result.decode()] for result in results), _CSV)

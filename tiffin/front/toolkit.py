@@ -1,5 +1,6 @@
 """The Hugging Face Inference Toolkit's protocol."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -119,5 +120,7 @@ def _request(body: Body, query: dict[str, Any], whole: bool) -> Request:
 
 def _query(http: HttpRequest) -> dict[str, Any]:
     """A name that is repeated makes a list."""
-    values = {name: http.query_params.getlist(name) for name in http.query_params}
+    values = defaultdict(list)
+    for name, value in http.query_params.multi_items():
+        values[name].append(value)
     return {name: given if len(set(given)) > 1 else scalar(given[0]) for name, given in values.items()}

@@ -36,13 +36,23 @@ async def predict(exchange: Exchange) -> Any:
         raise BadInput('the body needs a list named "instances", as in {"instances": ["a text"]}')
     if len(instances) > MAX_INPUTS:
         raise TooLarge(f"a request may hold {MAX_INPUTS} instances, and this has {len(instances)}")
-    replies = await exchange.ask_each([read(_unwrapped(each)) for each in instances])
+    requests = []
+    for index, instance in enumerate(instances):
+        try:
+            requests.append(read(_unwrapped(instance, model["takes_media"])))
+        except BadInput as error:
+            raise type(error)(f"instances[{index}]: {error}") from None
+    replies = await exchange.ask_each(requests)
     for index, reply in enumerate(replies):
         if reply.error:
             raise type(reply.error)(f"instances[{index}]: {reply.error}")
     return {"predictions": list(map(marked, replies))}
 
 
-def _unwrapped(instance: Any) -> Any:
+def _unwrapped(instance: Any, takes_media: bool) -> Any:
     """Vertex AI writes a file as {"b64": …}."""
-    return instance["b64"] if isinstance(instance, dict) and instance.keys() == {"b64"} else instance
+    if not isinstance(instance, dict) or instance.keys() != {"b64"}:
+        return instance
+    if not takes_media:
+        raise BadInput('"b64" holds a file, and this model takes none; send the text itself')
+    return instance["b64"]

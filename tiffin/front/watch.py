@@ -64,9 +64,8 @@ class Watch:
         if not hosts:  # another server has mounted us
             return ""
         if ipaddress.ip_address(hosts[0]).is_loopback:
-            return (
-                f"It listens on {hosts[0]}, for this machine only; to open it, set TIFFIN_API_KEY and --host 0.0.0.0."
-            )
+            needs = "--host 0.0.0.0" if self._has_key else "TIFFIN_API_KEY and --host 0.0.0.0"
+            return f"It listens on {hosts[0]}, for this machine only; to open it, set {needs}."
         return (
             f"It listens on {hosts[0]}, for {'callers with the key' if self._has_key else 'anyone who can reach it'}."
         )
@@ -82,6 +81,8 @@ class Watch:
             body = f"--data-binary {example['inputs']}"
             if "parameters" in example:
                 url = shlex.quote(f"{url}/?{urlencode(example['parameters'])}")
+        if self._has_key:
+            body = f'-H "Authorization: Bearer $TIFFIN_API_KEY" {body}'
         logger.info(
             "Ready: %s as %s, with %s on %s. %s Open %s/ui, or try:\n\n  curl %s %s\n",
             status.model_id,

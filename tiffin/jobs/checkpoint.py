@@ -42,8 +42,9 @@ class Checkpoint:
         """Whether there is work that was done under other facts. Raises if so, unless it may be replaced."""
         differing = [name for name, value in facts.items() if self._has_work and self._facts.get(name) != value]
         if differing and not replace:
+            what = "model or its settings" if differing[0] == "model" else differing[0]
             raise StartupError(
-                f"the {differing[0]} changed since {self._output} was begun; "
+                f"the {what} changed since {self._output} was begun; "
                 "--replace discards that work, and another -o keeps it"
                 + (". --export FILE writes out its finished rows" * (not self.published))
             )

@@ -85,7 +85,10 @@ def _route(path: str, method: str, answer: Callable[[Exchange, Store], Awaitable
 
 
 def _is_local(http: Request) -> bool:
-    """The name counts too, because another site's page can point a name of its own at this machine."""
+    """Another site's page also calls from this machine, with a plain form or by a name of its own that points here."""
+    origin, allowed = http.headers.get("origin"), http.app.state.gateway.settings.tiffin_cors_origins
+    if origin and origin != f"{http.url.scheme}://{http.url.netloc}" and not {origin, "*"} & set(allowed):
+        return False
     name = (http.url.hostname or "").rstrip(".")
     names_us = name in ("localhost", "0.0.0.0") or name.endswith(".localhost") or _is_loopback(name)
     return names_us and bool(http.client and _is_loopback(http.client.host))
