@@ -19,7 +19,8 @@ _WORKERS = os.cpu_count() or 1  # of one thread each
 
 def transcriber(folder: str) -> Callable[..., Any]:
     model = WhisperModel(folder, "cpu", compute_type="float32", cpu_threads=1, num_workers=_WORKERS)
-    greedy = {"beam_size": 1, "temperature": 0, "without_timestamps": True}
+    # Without the language, it would encode each clip a second time to detect one.
+    greedy = {"beam_size": 1, "temperature": 0, "without_timestamps": True, "language": "en"}
     return lambda samples: {"text": "".join(each.text for each in model.transcribe(samples, **greedy)[0])}
 
 
