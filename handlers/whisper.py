@@ -4,11 +4,12 @@ import re
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from difflib import SequenceMatcher
-from functools import partial
+from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from tiffin.engines.model import ModelSource
@@ -20,6 +21,7 @@ from tiffin.runner.handler import Item
 from tiffin.runner.plan import slow_costs
 
 from ._intercepted import seeded
+from ._seams import Passage, joined, timed_tokens
 from ._transcripts import Clip, Recognizer, SpeechParameters, spans
 
 _WINDOW_SIZE = 1000  # in tokens: eight to a pass on a CPU
@@ -50,7 +52,7 @@ class WhisperParameters(SpeechParameters):
 
 class _Heard(NamedTuple):
     features: Any
-    place: tuple[int, int, int, int]  # the window's start, length and strides
+    place: tuple[int, int, int]  # the window's start, length and left stride
     options: dict[str, Any]
     clip: Clip
     may_be_silent: bool
@@ -114,7 +116,7 @@ class WhisperRecognition(Recognizer):
         return token
 
     def cut(self, pieces: Iterator[Samples], parameters: WhisperParameters) -> Iterator[Window]:
-        # The library joins overlaps by their common words, and drops or repeats sentences where there are few.
+        # A cut in a pause needs no overlap, which saves a third of the work.
         seconds = parameters.chunk_length_s or self._extractor.chunk_length
         return self.overlapping(pieces, seconds, parameters, find_end=partial(find_pause, rate=self.rate))
 
@@ -135,7 +137,7 @@ class WhisperRecognition(Recognizer):
         )
         # A caller who sets the library's own threshold gets the library's judgement.
         may_be_silent = parameters.no_speech_threshold is None and is_steady(window.samples, self.rate)
-        place = (window.start, len(window.samples), window.left, window.right)
+        place = (window.start, len(window.samples), window.left)
         heard = _Heard(features, place, options, clip, may_be_silent)
         key = object() if words or parameters.given(*_ALONE) else (repr(options), clip.detailed)
         return Item(heard, _WINDOW_SIZE * options["num_beams"], key)
@@ -146,12 +148,13 @@ class WhisperRecognition(Recognizer):
         with seeded(clip.parameters.seed):
             results = self._whisper.transcribe([item.data.features for item in items], options, scored)
         for item, result in zip(items, results, strict=True):
-            start, *lengths = item.data.place
             item.unfinished = result.pop("unfinished")
             if item.data.may_be_silent and result["no_speech_prob"] > _NO_SPEECH:
                 result |= {name: result[name][:, :0] for name in ("tokens", "token_timestamps") if name in result}
                 item.unfinished = False
-            result |= {"start": start / self.rate, "stride": tuple(each / self.rate for each in lengths)}
+            result |= {
+                name: each / self.rate for name, each in zip(("start", "seconds", "left"), item.data.place, strict=True)
+            }
         return results
 
     def transcript(self, clip: Clip, outputs: list[Any]) -> dict[str, Any]:
@@ -160,7 +163,7 @@ class WhisperRecognition(Recognizer):
         if not clip.detailed:
             return self._decoded(outputs, wanted, parameters.return_language)
         result = self._decoded(outputs, True, False)
-        own_starts = [output["start"] + output["stride"][1] for output in outputs]
+        own_starts = [output["start"] + output["left"] for output in outputs]
         segments = []
         for at, span in enumerate(spans(result["chunks"], "text", clip.seconds)):
             window = outputs[bisect_right(own_starts, (span["start"] + span["end"]) / 2) - 1]
@@ -184,30 +187,47 @@ class WhisperRecognition(Recognizer):
         return details
 
     def _decoded(self, outputs: list[Any], timestamps: bool | str, with_language: bool) -> dict[str, Any]:
-        import torch
-
         zero = self._model.generation_config.no_timestamps_token_id + 1
-        outputs = [output | _on_one_clock(output, zero) for output in outputs]
-        # The tokenizer reads the language from the tokens, and needs it to split one that is written without spaces.
-        if with_language or timestamps == "word":
-            for output in outputs:
-                language = self._tokenizer.convert_tokens_to_ids(output["language"])
-                for name, first in (("tokens", language), ("token_timestamps", 0)):
-                    if name in output:
-                        output[name] = torch.nn.functional.pad(output[name], (1, 0), value=first)
         precision = self._extractor.chunk_length / self._model.config.max_source_positions
         options = {"return_timestamps": timestamps, "return_language": with_language, "time_precision": precision}
+        windows = (_passage(output, zero, precision) for output in outputs)
+        passages = joined(windows, cache(partial(self._spelling, zero)), zero)
         text, chunks = "", []
-        for joined in _overlapping_runs(outputs, timed=bool(timestamps)):
-            own, more = self._tokenizer._decode_asr(joined, **options)
+        for passage in passages:
+            own, more = self._tokenizer._decode_asr([self._as_output(passage)], **options)
             text += own
             # Only the recording's last words may lack an end.
-            length = joined[-1]["start"] + joined[-1]["stride"][0] - joined[0]["start"]
-            end = None if joined[-1] is outputs[-1] else length
-            chunks += [_shifted(chunk, joined[0]["start"], end) for chunk in more.get("chunks", ())]
+            end = None if passage is passages[-1] else passage.end
+            chunks += [_ending_by(chunk, end) for chunk in more.get("chunks", ())]
         if timestamps and len(outputs) > 1:
-            _put_in_order(chunks, outputs[-1]["start"] + outputs[-1]["stride"][0])
+            _put_in_order(chunks, passages[-1].end)
         return {"text": text, "chunks": chunks} if timestamps or with_language else {"text": text}
+
+    def _spelling(self, zero: int, token_id: int) -> str | int:
+        """Two windows differ in capitals and punctuation where one has heard only a part of a sentence."""
+        text = self._tokenizer.decode([token_id], skip_special_tokens=True) if token_id < zero else ""
+        is_part_of_a_character = "\N{REPLACEMENT CHARACTER}" in text
+        return token_id if is_part_of_a_character else "".join(filter(str.isalnum, text.casefold()))
+
+    def _as_output(self, passage: Passage) -> dict[str, Any]:
+        """The tokenizer reads the language from the tokens, and needs it to split one that has no spaces."""
+        ids: list[int] = []
+        times: list[float] = []
+        for language, tokens in groupby(passage.tokens, lambda token: token.language):
+            ids.append(self._tokenizer.convert_tokens_to_ids(language))
+            times.append(times[-1] if times else passage.start)
+            for token in tokens:
+                ids.append(token.id)
+                times.append(token.time)
+        return {"tokens": np.array([ids], int), "token_timestamps": np.array([times])}
+
+
+def _passage(output: dict[str, Any], zero: int, precision: float) -> Passage:
+    own = _on_one_clock(output, zero)
+    ids = own["tokens"][0].tolist()
+    times = own["token_timestamps"][0].tolist() if "token_timestamps" in own else [0.0] * len(ids)
+    span = (output["start"], output["start"] + output["seconds"])
+    return timed_tokens(ids, times, output["language"], span, zero, precision)
 
 
 def _on_one_clock(output: dict[str, Any], zero: int) -> dict[str, Any]:
@@ -234,23 +254,8 @@ def _put_in_order(chunks: list[dict[str, Any]], seconds: float) -> None:
                 chunk["timestamp"][at] = reached = round(min(max(time, reached), seconds), 2)
 
 
-def _overlapping_runs(outputs: list[Any], timed: bool) -> list[list[Any]]:
-    """Without timestamps, windows that share no phrase stay apart: a repeat is better than a loss."""
-    runs: list[list[Any]] = []
-    for output in outputs:
-        if output["stride"][1] and (timed or _share_a_phrase(runs[-1][-1]["tokens"][0], output["tokens"][0])):
-            runs[-1].append(output)
-        else:
-            runs.append([output])
-    return runs
-
-
-def _share_a_phrase(earlier: Any, later: Any) -> bool:
-    return SequenceMatcher(None, earlier.tolist(), later.tolist(), autojunk=False).find_longest_match().size >= 3
-
-
-def _shifted(chunk: dict[str, Any], start: float, end: float | None) -> dict[str, Any]:
+def _ending_by(chunk: dict[str, Any], end: float | None) -> dict[str, Any]:
     if "timestamp" not in chunk:
         return chunk
     times = [each if end is None else min(end, end if each is None else each) for each in chunk["timestamp"]]
-    return {**chunk, "timestamp": [None if each is None else round(start + each, 2) for each in times]}
+    return {**chunk, "timestamp": [None if each is None else round(each, 2) for each in times]}

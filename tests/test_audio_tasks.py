@@ -7,6 +7,7 @@ import sys
 import av
 import numpy as np
 import pytest
+import torch
 import transformers
 from transformers import pipeline
 
@@ -83,6 +84,71 @@ def test_a_language_without_spaces_has_times_for_its_characters(loaded):
     assert len(wanted) > 4
     chunks = loaded(WHISPER).ask(sent(CLIPS[2]), **options)["chunks"]
     assert chunks == close_to(wanted)
+
+
+def stitched(model, windows, timestamps):
+    """Of made-up windows of 30 s that start 20 s apart. A number in their text is a timestamp."""
+    tokenizer, outputs = model.handler._tokenizer, []
+    zero = tokenizer.convert_tokens_to_ids("<|notimestamps|>") + 1
+    for at, window in enumerate(windows):
+        ids, times, now = [], [], 0
+        for part in window.split():
+            if part[0].isdigit():
+                now = float(part)
+                own = [zero + round(now * 50)] if timestamps else []
+            else:
+                own = tokenizer.encode(" " + part, add_special_tokens=False)
+            ids, times = ids + own, times + [now] * len(own)
+        heard = {"tokens": torch.tensor([ids]), "token_timestamps": torch.tensor([times])}
+        outputs.append(heard | {"language": "<|en|>", "start": 20 * at, "seconds": 30, "left": 5 * bool(at)})
+    return model.handler._decoded(outputs, timestamps, False)
+
+
+@pytest.mark.parametrize("timestamps", [False, True, "word"])
+@pytest.mark.parametrize(
+    ("windows", "wanted"),
+    [
+        (  # The two break their sentences in different places.
+            [
+                "0 We met. 20 20 The train is 24 24 late again this week 29",
+                "0 the train is late 5.5 5.5 again this week, sadly. 12",
+            ],
+            "We met. The train is late again this week, sadly.",
+        ),
+        (["0 We met. 10 22 Thank you. 24", "2 thank you. 4 15 Goodbye. 16"], "We met. Thank you. Goodbye."),
+        (["0 We met. 10 22 Yes. 23", "2 Yes. 3 15 Goodbye. 16"], "We met. Yes. Goodbye."),
+        (  # Each mishears the word at its edge.
+            ["0 We left 19 19 before the last train to Lon 30", "0 For the last train to London had gone. 14"],
+            "We left before the last train to London had gone.",
+        ),
+        (  # The overlap is music, and the common words were said twice.
+            [
+                "0 One of the best songs is coming up right after this. 15",
+                "15 That was, they say, one of the oldest. 25",
+            ],
+            "One of the best songs is coming up right after this. That was, they say, one of the oldest.",
+        ),
+        (
+            ["0 a b 20 20 c d e 30", "0 c d e 10 10 f 20 20 g h i", "0 g h 6 6 i j 12"],
+            "a b c d e f g h i j",
+        ),
+    ],
+)
+def test_what_two_windows_have_heard_is_written_once(loaded, windows, wanted, timestamps):
+    result = stitched(loaded(WHISPER), windows, timestamps)
+    assert result["text"].lower() == " " + wanted.lower()
+    if timestamps:
+        times = [time for chunk in result["chunks"] for time in chunk["timestamp"]]
+        assert "".join(chunk["text"] for chunk in result["chunks"]) == result["text"] and times == sorted(times)
+
+
+def test_a_sentence_across_two_windows_keeps_its_times_though_one_makes_up_its_end(loaded):
+    windows = ["0 Hello. 5 21 We are nearly there" + " la" * 20 + " 30", "1 We are nearly there now. 9 12 Good. 13"]
+    assert stitched(loaded(WHISPER), windows, True)["chunks"] == [
+        {"text": " Hello.", "timestamp": [0, 5]},
+        {"text": " We are nearly there now.", "timestamp": [21, 29]},
+        {"text": " Good.", "timestamp": [32, 33]},
+    ]
 
 
 def long_recording():
@@ -206,6 +272,14 @@ def test_sound_from_text(tiny, name, parameters, axes):
 def test_a_seed_repeats_a_voice(tiny):
     first, other, again = Loaded(tiny("noisy_vits")).replies([Request("hello", {"seed": seed}) for seed in (1, 2, 1)])
     assert as_json(first) == as_json(again) != as_json(other)
+
+
+def test_music_cannot_stop_early_or_leave_its_codebook(loaded, tiny):
+    model = loaded(tiny("musicgen"))
+    for option in ({"max_time": 1e-6}, {"eos_token_id": 3}):
+        assert "cannot stop early" in refusal(model, "hello", **option)
+    for option in ({"forced_bos_token_id": 64}, {"decoder_start_token_id": 65}, {"bad_words_ids": [[999]]}):
+        assert "vocabulary of 64" in refusal(model, "hello", **option)
 
 
 def test_a_voice_that_the_model_lacks_is_refused(loaded, tiny):
