@@ -53,10 +53,7 @@ class GenerateParameters(Parameters):
     def generate_options(self, model: Any, usual: dict[str, Any] | None = None) -> dict[str, Any]:
         """Greedy and up to 256 tokens, as far as the caller, the task's `usual` options and the model say nothing."""
         own = self.given(*GenerateParameters.model_fields.keys() - {"seed"})
-        vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
-        for name, value in own.items():
-            if vocabulary and name.endswith(("_id", "_ids", "suppress_tokens")) and _highest(value) >= vocabulary:
-                raise BadInput(f"{name} is outside this model's vocabulary of {vocabulary} tokens")
+        require_known_tokens(own, getattr(model.config.get_text_config(decoder=True), "vocab_size", None))
         settings = getattr(model, "generation_config", None)
         options = {
             "num_beams": getattr(settings, "num_beams", None) or 1,
@@ -76,6 +73,12 @@ class GenerateParameters(Parameters):
             options["max_new_tokens"] = max(USUAL_NEW_TOKENS, self.min_new_tokens or 0, self.min_length or 0)
         require_enough_beams(options)
         return options
+
+
+def require_known_tokens(options: dict[str, Any], vocabulary: int | None) -> None:
+    for name, value in options.items():
+        if vocabulary and name.endswith(("_id", "_ids", "suppress_tokens")) and _highest(value) >= vocabulary:
+            raise BadInput(f"{name} is outside this model's vocabulary of {vocabulary} tokens")
 
 
 def require_enough_beams(options: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from tiffin.media.sound_files import at_speed, audio_bytes
 from tiffin.messages import AUDIO_TYPES, JSON, Blob, Request
 from tiffin.runner.handler import Item
 
-from ._generation import GenerateParameters
+from ._generation import GenerateParameters, require_known_tokens
 from ._inputs import Given, each_input, in_groups, require_one_file, string, unlisted
 from ._intercepted import InterceptedHandler, Notes
 
@@ -26,6 +26,7 @@ _PIECE_CHARACTERS = 300
 _AFTER_SENTENCE = re.compile(r"(?<=[.!?;\u0964])\s+|(?<=[\u3002\uff01\uff1f])")
 _VOICE_OPTIONS = {"speaker_id", "speaker_embeddings"}
 _NOT_FOR_MUSIC = {"encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "pad_token_id"}
+_EARLY_ENDS = {"max_time", "eos_token_id"}
 
 
 class VoiceParameters(GenerateParameters):
@@ -120,6 +121,11 @@ class TextToAudio(InterceptedHandler[Asked]):
         if self._kind.startswith("musicgen"):
             if untaken := options.keys() & _NOT_FOR_MUSIC:
                 raise BadInput(f"this model does not take the parameter {quoted(min(untaken))}")
+            if early := options.keys() & _EARLY_ENDS:  # its codebooks are staggered to end at a planned step
+                raise BadInput(f"this model cannot stop early, so it does not take {min(early)}; use max_new_tokens")
+            decoder = self._pipeline.model.config.decoder
+            own_start = ("decoder_start_token_id", decoder.bos_token_id)  # it lies just past the codebook
+            require_known_tokens(dict(each for each in options.items() if each != own_start), decoder.vocab_size)
             if options.get("num_beams", 1) > 1:
                 raise BadInput("this model has no beam search; leave out num_beams")
             if options.get("guidance_scale", 1) < 1:
