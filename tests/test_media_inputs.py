@@ -2,6 +2,7 @@
 
 import base64
 import io
+import random
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from tests.files import MEDIA, drawing, encoded, form, opened, recoded, samples, saved, video, wav
 from tests.support import call, close_to, eventually, frozen, in_progress
-from tiffin.errors import BadInput
+from tiffin.errors import BadInput, TooLarge
 from tiffin.media import audio
 from tiffin.media.images import read_image
 from tiffin.media.source import file_bytes
@@ -230,6 +231,60 @@ def test_a_recording_that_states_no_length_or_too_little_is_heard_whole():
     assert len(heard(FLAC + b"TAG" + bytes(125))) == len(samples(FLAC))
     joined = (MEDIA / "station.mp3").read_bytes() + (MEDIA / "german.mp3").read_bytes()
     assert len(heard(joined)) == pytest.approx(len(samples("station.mp3")) + len(samples("german.mp3")), abs=4000)
+
+
+NOISE = random.Random(0).randbytes(200_000)
+BARE_STREAMS = [
+    ("mp3", "libmp3lame", 44100),
+    ("mp3", "libmp3lame", 8000),
+    ("adts", "aac", 16000),
+    ("ac3", "ac3", 48000),
+]
+
+
+def with_no_length(kind, codec, rate):
+    data = recoded(SPEECH[:80000], kind, codec, rate, live=True)
+    if kind == "flac":  # its header's count of samples
+        return data[:22] + bytes(4) + data[26:]
+    return remuxed(data, kind, live="1", cluster_time_limit="500") if kind == "webm" else data
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *BARE_STREAMS,
+        ("mpegts", "aac", 16000),
+        ("mpeg", "mp2", 48000),
+        ("webm", "libopus", 48000),
+        ("flac", "flac", 16000),
+    ],
+)
+def test_a_recording_that_states_no_length_is_refused_for_a_hole_but_not_for_its_end(form):
+    whole = with_no_length(*form)
+    start, count = len(whole) * 2 // 5, len(whole) // 5
+    for filling in (bytes(count), NOISE[:count]):
+        with pytest.raises(BadInput, match=r"it is damaged: about [01]\.\d s are missing"):
+            heard(whole[:start] + filling + whole[start + count :])
+    for ordinary, seconds in ((whole, 5), (whole + NOISE[:5000], 5), (cut_short(whole), 4)):
+        assert len(heard(ordinary)) / 16000 == pytest.approx(seconds, abs=0.4)
+
+
+@pytest.mark.parametrize("form", BARE_STREAMS)
+def test_tags_with_pictures_are_no_damage_but_an_overwritten_end_is(form):
+    whole, size = with_no_length(*form), len(NOISE)
+    id3 = b"ID3\x03\0\0" + bytes(size >> bits & 127 for bits in (21, 14, 7, 0)) + NOISE
+    ape = NOISE + b"APETAGEX" + struct.pack("<IIII8x", 2000, size + 32, 1, 0)
+    tagged = id3 + whole + ape * (form[0] == "mp3") + b"TAG" + bytes(125)
+    assert len(heard(tagged * 2)) / 16000 == pytest.approx(10, abs=0.6)
+    with pytest.raises(BadInput, match="it is damaged after"):
+        heard(whole + NOISE)
+
+
+def test_a_long_recording_is_refused_before_it_is_decoded_though_no_header_says_so(monkeypatch):
+    monkeypatch.setattr(audio, "MAX_HOURS", 4 / 3600)
+    for data in (with_no_length("flac", "flac", 16000), OPUS * 25):
+        with pytest.raises(TooLarge):
+            next(audio.read_audio(data, "it", 16000))
 
 
 def test_a_video_that_is_cut_short_is_refused():

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tiffin.errors import BadInput, TooLarge
 from tiffin.media import ogg
+from tiffin.media.gaps import Gaps
 from tiffin.media.lengths import Tally
 from tiffin.media.source import file_bytes
 
@@ -63,14 +64,26 @@ def _require_short(seconds: float, where: str) -> None:
         raise TooLarge(f"{where} is longer than {MAX_HOURS} hours")
 
 
-def _frames(data: bytes, where: str) -> Iterator[Any]:
+def _require_within_limits(data: bytes, where: str) -> None:
+    """Decodes nothing, so that a model does not hear hours of a recording that is then refused."""
+    seconds = 0.0
     for at, link in enumerate(ogg.links(data)):
         if at == MAX_LINKS:
             raise TooLarge(f"{where} is a chain of more than {MAX_LINKS} Ogg files")
         with open_container(link, where, "audio") as container:
             if not container.streams.audio:
                 raise BadInput(f"{where} has no sound")
-            _require_short((container.duration or 0) / av.time_base, where)
+            seconds += (container.duration or 0) / av.time_base
+            _require_short(seconds, where)
+            for packet in () if container.duration else container.demux(audio=0):
+                seconds += (packet.duration or 0) * float(packet.time_base)
+                _require_short(seconds, where)
+
+
+def _frames(data: bytes, where: str) -> Iterator[Any]:
+    _require_within_limits(data, where)
+    for link in ogg.links(data):
+        with open_container(link, where, "audio") as container:
             yield from _decoded(container, link, where)
 
 
@@ -80,18 +93,23 @@ def _decoded(container: Any, data: bytes, where: str) -> Iterator[Any]:
         raise BadInput(f"{where} uses a codec that we lack")
     if stream.codec_context.name == "flac":
         stream.codec_context.options = {"err_detect": "crccheck+explode"}  # or a damaged frame is read as noise
-    tally = Tally(container, stream, data)
+    tally, gaps = Tally(container, stream, data), Gaps(container, data, where)
     for packet in container.demux():
         tally.count(packet)
         try:
-            for frame in packet.decode() if packet.stream is stream else ():
-                tally.decoded += frame.samples / frame.sample_rate
-                yield frame
-        except av.InvalidDataError:
+            frames = packet.decode() if packet.stream is stream else []
+        except av.FFmpegError:
             bad_packets += 1
-            if bad_packets > _MAX_BAD_PACKETS:
+            if bad_packets > _MAX_BAD_PACKETS and not gaps.weighs_bad_packets:
                 raise
+            continue
+        seconds = sum(frame.samples / frame.sample_rate for frame in frames)
+        tally.decoded += seconds
+        if frames and packet.size:
+            gaps.count(packet, seconds)
+        yield from frames
     tally.require_whole(where)
+    gaps.require_none()
 
 
 def _resampled(frames: Iterable[Any], rate: int) -> Iterator[Samples]:

@@ -8,7 +8,7 @@ import av
 from tiffin.errors import BadInput
 from tiffin.media import ogg
 
-_SLACK_SECONDS = 0.5  # encoders pad their ends, and recorders round
+SLACK_SECONDS = 0.5  # encoders pad their ends, and recorders round
 _FLAC_SLACK_SECONDS = 0.01  # it states the very number of its samples
 _MAX_FRAMING_BYTES = 1024  # between two packets of a Matroska file
 _OPEN_ENDED_BYTES = 1 << 30  # a WAV that was written to a pipe claims more than this
@@ -40,10 +40,12 @@ class Tally:
 
     def require_whole(self, where: str) -> None:
         found = self._reached - self._skipped if self._kind in ("matroska", "mov") else self.decoded
-        stated, slack = self._stated(), _FLAC_SLACK_SECONDS if self._kind == "flac" else _SLACK_SECONDS
+        stated, slack = self._stated(), _FLAC_SLACK_SECONDS if self._kind == "flac" else SLACK_SECONDS
         # An intact Ogg file that falls short is a call whose pauses were not sent.
         if found < stated - slack and not (self._kind == "ogg" and ogg.is_intact(self._data)):
             raise BadInput(f"{where} is damaged or incomplete: it states {stated:.2f} s, and holds {found:.2f} s")
+        if self._skipped > slack:  # a file that was written live states no length
+            raise BadInput(f"{where} is damaged: about {self._skipped:.1f} s are missing from its middle")
 
     def _stated(self) -> float:
         """0 where FFmpeg's figure would be a guess from the file's size."""
