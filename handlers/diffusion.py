@@ -1,6 +1,7 @@
 """text-to-image and image-to-image with diffusers."""
 
 import inspect
+import math
 import secrets
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -96,6 +97,8 @@ class Diffusion(Handler[bool]):
         latents = getattr(pipeline, "default_sample_size", None)
         latents = latents or getattr(getattr(getattr(pipeline, "unet", None), "config", None), "sample_size", None)
         self._usual_side = latents * scale if isinstance(latents, int) else 1024
+        text_config = getattr(getattr(pipeline, "text_encoder", None), "config", None)
+        self._text_layers = getattr(text_config, "num_hidden_layers", math.inf)
         self.takes_media = source.task == "image-to-image"
         self.costs = slow_costs(source.device)
 
@@ -143,7 +146,8 @@ class Diffusion(Handler[bool]):
         seed = secrets.randbits(63) if parameters.seed is None else (parameters.seed + seed_offset) % 2**64
         wanted = _Wanted(own, shared, parameters.scheduler, seed, crop, request)
         key = (repr(shared), tuple(own), parameters.scheduler, drawn)
-        return Item(wanted, max(16, drawn[0] * drawn[1] // 128), key, self._is_cut(own["prompt"]))
+        is_cut = any(self._is_cut(text, shared) for text in own.values() if isinstance(text, str))
+        return Item(wanted, max(16, drawn[0] * drawn[1] // 128), key, is_cut)
 
     def _shared_options(self, parameters: DiffusionParameters) -> dict[str, Any]:
         settings = self._source.settings
@@ -154,6 +158,8 @@ class Diffusion(Handler[bool]):
         options = parameters.given(*SharedOptions.model_fields)
         if untaken := parameters.given(*options, "negative_prompt").keys() - self._takes.keys():
             raise BadInput(f"this model does not take the parameter {quoted(min(untaken))}")
+        if parameters.clip_skip and parameters.clip_skip >= self._text_layers:
+            raise BadInput(f"clip_skip must be less than {self._text_layers}, the number of the text encoder's layers")
         if parameters.num_images_per_prompt > 1:
             raise BadInput(
                 "an input has one image, so num_images_per_prompt must be 1; list the input several times, "
@@ -179,12 +185,16 @@ class Diffusion(Handler[bool]):
             return {"prompt": prompt}
         return {"prompt": prompt, "negative_prompt": negative if isinstance(negative, str) else ", ".join(negative)}
 
-    def _is_cut(self, prompt: str) -> bool:
+    def _is_cut(self, prompt: str, options: dict[str, Any]) -> bool:
         names = ("tokenizer", "tokenizer_2", "tokenizer_3")
         tokenizers: list[Any] = [
             each for name in names if hasattr(each := getattr(self._pipeline, name, None), "encode")
         ]
-        return bool(tokenizers) and all(len(each.encode(prompt)) > each.model_max_length for each in tokenizers)
+        default = getattr(self._takes.get("max_sequence_length"), "default", None)
+        limit = options.get("max_sequence_length", default) or math.inf
+        return bool(tokenizers) and all(
+            len(each.encode(prompt)) > min(each.model_max_length, limit) for each in tokenizers
+        )
 
     def compute(self, items: Sequence[Item]) -> list[Any]:
         import torch

@@ -1,5 +1,8 @@
 """text-to-image and image-to-image, against diffusers with the toolkit's scheduler."""
 
+import json
+import shutil
+
 import diffusers
 import numpy as np
 import pytest
@@ -7,7 +10,7 @@ import torch
 
 from tests.files import drawing, encoded, opened
 from tests.support import Loaded, as_json, assert_answers, refusal
-from tiffin.errors import BadInput
+from tiffin.errors import BadInput, StartupError
 from tiffin.messages import Request
 
 
@@ -67,7 +70,8 @@ def test_images_differ_without_a_seed_and_a_scheduler_stays_with_its_request(mod
 
 
 def test_a_prompt_that_the_model_cuts_is_flagged(model):
-    assert [each.truncated for each in model.replies([Request("a cat"), Request("a cat " * 40)])] == [0, 1]
+    requests = [Request("a cat"), Request("a cat " * 40), Request("a cat", {"negative_prompt": "a dog " * 40})]
+    assert [each.truncated for each in model.replies(requests)] == [0, 1, 1]
 
 
 def test_an_image_that_the_safety_checker_blacks_out_is_its_callers_error(model, monkeypatch):
@@ -85,3 +89,27 @@ def test_more_images_or_another_form_of_them_are_refused(model):
     assert "must be 1" in refusal(model, "a cat", num_images_per_prompt=2)
     assert "output_type" in refusal(model, "a cat", output_type="latent")
     assert model.ask("a cat", seed=1, num_images_per_prompt=1, output_type="pil") == model.ask("a cat", seed=1)
+
+
+def test_clip_skip_takes_the_prompt_from_an_earlier_layer(model, tiny):
+    draw = diffusers.AutoPipelineForText2Image.from_pretrained(tiny("stable_diffusion"))
+    ids = draw.tokenizer("a cat", padding="max_length", return_tensors="pt").input_ids
+    earlier = draw.text_encoder.final_layer_norm(draw.text_encoder(ids, output_hidden_states=True).hidden_states[-2])
+    case = {"prompt_embeds": earlier.detach(), "guidance_scale": 2, "seed": 1}
+    wanted = list(drawn(diffusers.AutoPipelineForText2Image, tiny("stable_diffusion"), [case]))
+    assert_answers(model, [("a cat", {"seed": 1, "clip_skip": 1})] * 2, wanted * 2, 1, read=levels)
+    assert model.ask("a cat", seed=1, clip_skip=1) != model.ask("a cat", seed=1)
+    assert "less than 2" in refusal(model, "a cat", clip_skip=2)
+
+
+def test_a_part_with_code_of_its_own_runs_only_with_trust(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("diffusers.utils.dynamic_modules_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    folder = shutil.copytree(tiny("stable_diffusion"), tmp_path / "model")
+    index = json.loads((folder / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(json.dumps({**index, "scheduler": ["own", "PNDMScheduler"]}))
+    (folder / "scheduler/own.py").write_text("raise RuntimeError('it ran')")
+    with pytest.raises(StartupError, match="HF_TRUST_REMOTE_CODE=1"):
+        Loaded(folder)
+    with pytest.raises(RuntimeError, match="it ran"):
+        Loaded(folder, hf_trust_remote_code=True)

@@ -4,6 +4,7 @@ from typing import Any
 
 import diffusers
 import torch
+from transformers import CLIPTextModel
 
 from tiffin.engines.model import ModelSource
 from tiffin.engines.torch.pretrained import loading
@@ -20,6 +21,8 @@ def load_diffusion(source: ModelSource) -> Any:
         "variant": "fp16" if weights and all(".fp16" in name for name in weights) else None,
         "local_files_only": True,
     }
+    if settings.hf_trust_remote_code:
+        options["trust_remote_code"] = True
     if settings.hf_device_map and source.device != "cpu":
         options["device_map"] = "balanced"  # the only map that diffusers' pipelines take
     from_text = source.task == "text-to-image"
@@ -33,6 +36,10 @@ def load_diffusion(source: ModelSource) -> Any:
             pipeline = diffusers.DiffusionPipeline.from_pretrained(source.folder, **options)  # upscalers, editors
     if type(pipeline).__name__ == "StableDiffusionPipeline":  # as the toolkit does
         pipeline.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipeline.scheduler.config)
+    encoder = getattr(pipeline, "text_encoder", None)
+    if isinstance(encoder, CLIPTextModel) and not hasattr(encoder, "text_model"):
+        # For clip_skip, diffusers looks where transformers 4 kept the layers. It must not become its own submodule.
+        object.__setattr__(encoder, "text_model", encoder)
     pipeline.set_progress_bar_config(disable=True)
     if hasattr(getattr(pipeline, "vae", None), "enable_slicing"):
         pipeline.vae.enable_slicing()  # decoding a batch at once would be the peak of memory
