@@ -225,6 +225,44 @@ def test_the_operators_handler_runs_in_a_downloaded_folder_but_its_requirements_
         here(hf_model_dir=folder)
 
 
+@pytest.mark.parametrize("lists_the_rest", [True, False])
+def test_a_folder_that_was_filled_without_its_handler_is_completed_for_it(hub, here, tmp_path, lists_the_rest):
+    whole = {**REPO, "handler.py": RUNS, "head.pt": b"for the handler"}
+    hub.publish("acme/own", whole)
+    folder = tmp_path / "model"
+
+    def fetched(**settings):
+        return contents(model_folder(read_settings(**{"hf_model_id": "acme/own", "hf_model_dir": folder, **settings})))
+
+    assert "head.pt" not in fetched(ignore_custom_handler=True)
+    hub.publish("acme/own", {**whole, "head.pt": b"of a later commit"})
+    if lists_the_rest:
+        with pytest.raises(StartupError, match="unfinished download; set HF_MODEL_ID=acme/own"):
+            fetched(hf_model_id=None, hf_trust_remote_code=True)
+    else:  # as the last release left it
+        (folder / ".tiffin-download.left-out.json").unlink()
+    with pytest.raises(StartupError, match=BOTH_SETTINGS):
+        here(hf_model_id="acme/own", hf_model_dir=folder)
+    assert "head.pt" not in contents(folder)
+    assert fetched(hf_trust_remote_code=True) == whole
+    assert json.loads((folder / ".tiffin-download.json").read_text()).keys() == {
+        "version",
+        "model_id",
+        "revision",
+        "commit",
+        "files",
+    }
+
+
+def test_a_cached_copy_that_lacks_its_handlers_files_is_not_whole(hub, here):
+    hub.publish("acme/own", {**REPO, "handler.py": RUNS})
+    snapshot = model_folder(read_settings(hf_model_id="acme/own", ignore_custom_handler=True))
+    hub.revisions.clear()
+    assert model_folder(read_settings(hf_model_id="acme/own", ignore_custom_handler=True)) == snapshot
+    with pytest.raises(StartupError, match="no whole copy"):
+        here(hf_model_id="acme/own", hf_trust_remote_code=True)
+
+
 def test_baking_does_not_turn_downloaded_code_into_the_operators(hub, here, tmp_path, monkeypatch):
     hub.publish("acme/own", {**REPO, "handler.py": RUNS})
     baked = tmp_path / "baked"

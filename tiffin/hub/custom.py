@@ -39,14 +39,18 @@ def candidates(settings: Settings) -> dict[str, Kind]:
 
 def find_custom_code(folder: Path, settings: Settings) -> CustomCode | None:
     for name, kind in candidates(settings).items():
-        file = folder / name
-        if file.is_file():
-            # Many repositories have a pipeline.py or inference.py that is only a demonstration.
-            if kind == "EndpointHandler" or name in _program_names(settings) or _names(file) & _marks(name, kind):
-                return CustomCode(kind, file)
-        elif kind == "EndpointHandler" and name != "handler.py":
+        if is_serving_code(folder, name, settings):
+            return CustomCode(kind, folder / name)
+        if kind == "EndpointHandler" and name != "handler.py":
             raise StartupError(f"HF_DEFAULT_PIPELINE_NAME names {name}, which is not in {folder}")
     return None
+
+
+def is_serving_code(folder: Path, name: str, settings: Settings) -> bool:
+    """Many repositories have a pipeline.py or inference.py that is only a demonstration."""
+    file, kind = folder / name, candidates(settings)[name]
+    is_named = kind == "EndpointHandler" or name in _program_names(settings)
+    return file.is_file() and (is_named or bool(_names(file) & _marks(name, kind)))
 
 
 def find_azure_script(settings: Settings) -> CustomCode | None:

@@ -37,7 +37,7 @@ def ask_hub(settings: Settings, model_id: str) -> Receipt:
         if code := _custom_code(settings, model_id, str(info.sha), sizes):
             if not settings.hf_trust_remote_code:
                 raise Untrusted(model_id, code)
-            return Receipt(model_id, revision, str(info.sha), sizes)  # the code may read any of the files
+            return Receipt(model_id, revision, str(info.sha), sizes, {})  # the code may read any of the files
         with tempfile.TemporaryDirectory(prefix="tiffin-") as scratch:
             find = partial(_one_file, settings, model_id, str(info.sha), scratch)
             needed = with_shards(needed_files(sizes, settings.hf_framework), sizes, find)
@@ -50,7 +50,8 @@ def ask_hub(settings: Settings, model_id: str) -> Receipt:
         refuse_gguf(sizes, model_id)
         kind = "safetensors" if settings.hf_framework == "safetensors" else "PyTorch or safetensors"
         raise StartupError(f"{model_id} has no {kind} weights")
-    return Receipt(model_id, revision, str(info.sha), files)
+    left_out = {name: size for name, size in sizes.items() if name not in files}
+    return Receipt(model_id, revision, str(info.sha), files, left_out)
 
 
 def _custom_code(settings: Settings, model_id: str, commit: str, names: dict[str, int]) -> str | None:

@@ -1,6 +1,8 @@
 """Turns the settings into a folder that holds a whole model."""
 
 import logging
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -11,7 +13,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tiffin.errors import StartupError, quoted
 from tiffin.hub.clouds import cloud_folder
-from tiffin.hub.custom import find_custom_code
+from tiffin.hub.custom import candidates, find_custom_code, is_serving_code
 from tiffin.hub.download import ask_hub, disk_failure, download, wanted_revision
 from tiffin.hub.files import has_weights, is_empty, model_files, read_json
 from tiffin.hub.receipt import FOLDER_RECEIPT, Receipt, cache_receipt
@@ -27,12 +29,12 @@ def model_folder(settings: Settings) -> Path:
     model_id, folder = settings.hf_model_id, settings.hf_model_dir
     if not model_id:
         from_cloud = None if folder and not is_empty(folder) else cloud_folder(settings)
-        return _given_folder(from_cloud or folder or DEFAULT_MODEL_DIR)
+        return _given_folder(from_cloud or folder or DEFAULT_MODEL_DIR, settings)
     if folder and not is_empty(folder) and not (folder / FOLDER_RECEIPT).exists():
         logger.info("%s is not empty, so it is served and HF_MODEL_ID only names it", folder)
-        return _given_folder(folder)
+        return _given_folder(folder, settings)
     if Path(model_id).is_dir():
-        return _given_folder(Path(model_id).absolute())
+        return _given_folder(Path(model_id).absolute(), settings)
     try:
         validate_repo_id(model_id)
     except HFValidationError:
@@ -60,9 +62,9 @@ def base_model_folder(folder: Path, settings: Settings) -> Path | None:
     return model_folder(settings.model_copy(update=base))
 
 
-def _given_folder(folder: Path) -> Path:
+def _given_folder(folder: Path, settings: Settings) -> Path:
     receipt = Receipt.read(folder / FOLDER_RECEIPT)
-    if receipt and receipt.missing(folder):
+    if receipt and (receipt.missing(folder) or _widened(receipt, folder, settings).missing(folder)):
         raise StartupError(
             f"{folder} holds an unfinished download; set HF_MODEL_ID={receipt.model_id} too, to finish it"
         )
@@ -90,7 +92,43 @@ def _fill_folder(settings: Settings, model_id: str, folder: Path) -> Path:
             receipt = own_receipt() or ask_hub(settings, model_id)
             receipt.write(folder / FOLDER_RECEIPT)
             download(settings, receipt, folder, local_dir=folder)
+    receipt = _widened(_with_left_out(receipt, folder, settings), folder, settings)
+    if receipt.missing(folder):
+        with FileLock(folder / _LOCK):
+            receipt.write(folder / FOLDER_RECEIPT)
+            download(settings, receipt, folder, local_dir=folder)
     return folder
+
+
+def _widened(receipt: Receipt, folder: Path, settings: Settings) -> Receipt:
+    """Custom code may read any of its repository's files, and a download that ignored it took only the model's."""
+    if not receipt.left_out or not (code := _repository_code(receipt, folder, settings)):
+        return receipt
+    if not settings.hf_trust_remote_code:
+        raise Untrusted(receipt.model_id, code)
+    return receipt.whole()
+
+
+def _repository_code(receipt: Receipt, folder: Path, settings: Settings) -> str | None:
+    """Returns the name of the file that would serve, unless it is the operator's own."""
+    names = receipt.whole().files
+    for name in candidates(settings):
+        if is_serving_code(folder, name, settings):
+            return name if name in names else None
+        if name in names and not (folder / name).is_file():
+            return name
+    return None
+
+
+def _with_left_out(receipt: Receipt, folder: Path, settings: Settings) -> Receipt:
+    """Asks the Hub if the folder does not say what was left out. Without an answer, the folder serves as it is."""
+    if receipt.left_out is None and settings.hf_trust_remote_code and _repository_code(receipt, folder, settings):
+        with suppress(StartupError, OSError):
+            names = ask_hub(settings.model_copy(update={"hf_revision": receipt.commit}), receipt.model_id).files
+            receipt = replace(receipt, left_out={name: names[name] for name in names.keys() - receipt.files})
+            with FileLock(folder / _LOCK):
+                receipt.write(folder / FOLDER_RECEIPT)
+    return receipt
 
 
 def _fill_cache(settings: Settings, model_id: str) -> Path:
@@ -134,7 +172,9 @@ def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
     commit = ref.read_text().strip() if ref.is_file() else revision
     snapshot = repo / "snapshots" / commit
     if receipt := Receipt.read(cache_receipt(repo, commit)):
-        return None if receipt.missing(snapshot) else snapshot
+        return (
+            None if receipt.missing(snapshot) or _widened(receipt, snapshot, settings).missing(snapshot) else snapshot
+        )
 
     # Another tool filled it. Loading refuses a model without its tokenizer or some of its weights,
     # but sentence-transformers would quietly replace modules that were never fetched with mean pooling.
