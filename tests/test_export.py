@@ -1,5 +1,6 @@
 """The ONNX export: made once, checked, and never in the way of serving."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -104,6 +105,22 @@ def test_an_export_that_was_stopped_is_tried_again(
             Loaded(tiny_classifier, tiffin_cache_dir=tmp_path, tiffin_engine="onnx")
     request.getfixturevalue("exports")
     assert Loaded(tiny_classifier, tiffin_cache_dir=tmp_path).info["engine"] == "onnx"
+
+
+def test_an_export_that_is_always_stopped_is_tried_ever_more_rarely(tiny_classifier, tmp_path, monkeypatch):
+    tries = []
+    monkeypatch.setattr(cache, "_run_exporter", lambda *_: tries.append(1) or {"interruption": "it took too long"})
+
+    def start(hours_later=0, **settings):
+        for record in tmp_path.glob("*/*.interrupted"):
+            os.utime(record, (0, record.stat().st_mtime - hours_later * 3600))
+        source = ModelSource(tiny_classifier, "cpu", 1, Settings(tiffin_cache_dir=tmp_path, **settings))
+        with pytest.raises(cache.NoExport, match="it took too long"), cache.exported(source, RECIPE, "onnx"):
+            pass
+        return len(tries)
+
+    assert [start(hours) for hours in (0, 0, 0, 23, 2, 47, 2)] == [1, 2, 2, 2, 3, 3, 4]
+    assert start(tiffin_engine="onnx") == 5
 
 
 def test_a_model_with_long_inputs_is_left_to_torch_and_that_is_remembered(tmp_path, monkeypatch):

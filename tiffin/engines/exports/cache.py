@@ -3,12 +3,14 @@
 import hashlib
 import json
 import logging
+import math
 import os
 import pickle
 import shutil
 import signal
 import subprocess
 import tempfile
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,6 +43,10 @@ class NoExport(Exception):
 
 class NoExportOfAnyKind(NoExport):
     """Another kind would fail in the same way."""
+
+
+class _Interrupted(NoExport):
+    """The exporter was killed, crashed, or ran out of time or memory."""
 
 
 @contextmanager
@@ -133,6 +139,10 @@ def _export_under_lock(source: ModelSource, recipe: Recipe, kind: Kind, folder: 
     with FileLock(folder.with_suffix(".lock")):
         if not _damaged_file(folder):  # another worker was first
             return
+        attempts = folder.with_suffix(".interrupted")
+        has_fallback = source.settings.tiffin_engine != kind
+        if has_fallback:
+            _require_due(attempts)
         draft = folder.with_suffix(".draft")
         for leftover in (draft, folder):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -140,17 +150,35 @@ def _export_under_lock(source: ModelSource, recipe: Recipe, kind: Kind, folder: 
         try:
             _export(source, recipe, kind, draft)
             draft.rename(folder)
+            attempts.unlink(missing_ok=True)
+        except _Interrupted as error:
+            if has_fallback:
+                with attempts.open("a") as file:
+                    print(error, file=file)
+            raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+
+def _require_due(attempts: Path) -> None:
+    """One interruption may be an accident. After two, the next try waits a day, and twice as long after each more."""
+    reasons = attempts.read_text(errors="replace").splitlines() if attempts.is_file() else []
+    if len(reasons) >= 2:
+        hours = 24 * 2 ** (len(reasons) - 2) - (time.time() - attempts.stat().st_mtime) / 3600
+        if hours > 0:
+            raise NoExport(
+                f"{reasons[-1]}, and has not finished in {len(reasons)} tries; the next is in {math.ceil(hours)} h "
+                f"(delete {attempts} to try sooner)"
+            )
 
 
 def _export(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> None:
     """In a process of its own, which may crash or hang, and takes torch's memory with it when it ends."""
     logger.info("Making the %s export of %s; later starts will reuse it", NAMES[kind], source.settings.model_name)
     verdict = _run_exporter(source, recipe, kind, folder)
-    # These say nothing about the model, and may not happen again, so they are not remembered.
+    # These say nothing about the model, and may not happen again, so they are no verdict.
     if "interruption" in verdict:
-        raise NoExport(f"{verdict['interruption']}; the next start tries again")
+        raise _Interrupted(verdict["interruption"])
     if "load_error" in verdict:
         raise StartupError(verdict["load_error"])
     if "disk_error" in verdict:
