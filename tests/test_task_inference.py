@@ -38,6 +38,12 @@ def test_the_files_tell_the_task(tmp_path, name, config, card, modules, task):
     assert infer_task(tmp_path, name) == task
 
 
+def test_a_bad_byte_in_the_cards_prose_does_not_hide_its_task(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(BARE))
+    (tmp_path / "README.md").write_bytes(b"\xef\xbb\xbf---\npipeline_tag: sentence-similarity\n---\nCaf\xe9")
+    assert infer_task(tmp_path, "a/b") == "sentence-embeddings"
+
+
 def test_files_that_do_not_tell_ask_for_hf_task(tmp_path):
     with pytest.raises(StartupError, match="set HF_TASK"):
         infer_task(tmp_path, "a/b")

@@ -81,9 +81,9 @@ def infer_task(folder: Path, name: str, base: Path | None = None) -> str:
 
 def _card_task(folder: Path) -> str | None:
     try:
-        card = (folder / "README.md").read_text(encoding="utf-8-sig")
+        card = (folder / "README.md").read_bytes()  # only the tag's line need be UTF-8
         # The one line, not the whole header: benchmark results can make that thousands of lines long.
-        line = re.search(r"^pipeline_tag:.*$", card.split("\n---", 1)[0], re.MULTILINE)
+        line = re.search(rb"^pipeline_tag:.*$", card.split(b"\n---", 1)[0], re.MULTILINE)
         tag = yaml.safe_load(line[0])["pipeline_tag"] if line else None
     except (OSError, ValueError, TypeError, yaml.YAMLError):
         return None
