@@ -9,9 +9,10 @@ from typing import Any
 
 import bentoml
 
-from tiffin import glue, metrics, shutdown, supervisor, watchdog
-from tiffin.cpus import front_workers
-from tiffin.front import calls, monitoring
+from tiffin import metrics
+from tiffin.config.prompts import read_templates
+from tiffin.config.settings import GPU_BATCH_SIZE, read_settings, settings_or_defaults
+from tiffin.front import monitoring
 from tiffin.front.app import build_app
 from tiffin.front.gateway import Gateway
 from tiffin.front.siblings import Siblings
@@ -20,9 +21,9 @@ from tiffin.jobs.batches import Batches
 from tiffin.jobs.identity import Identities
 from tiffin.jobs.routes import ROUTES
 from tiffin.jobs.store import Store
-from tiffin.messages import Parcel
-from tiffin.prompts import read_templates
-from tiffin.settings import GPU_BATCH_SIZE, read_settings, settings_or_defaults
+from tiffin.messages import PackedRequest
+from tiffin.serving import glue, shutdown, supervisor, watchdog
+from tiffin.system.cpus import front_workers
 
 GATEWAY_TIMEOUT_SECONDS = 3600  # for BentoCloud's gateway; TIFFIN_REQUEST_TIMEOUT is our own deadline
 
@@ -54,17 +55,17 @@ class Model:
         shutdown.outlast_front(own)
 
     @bentoml.api(batchable=True, max_batch_size=max(GPU_BATCH_SIZE, settings.tiffin_max_batch_size or 0))
-    async def predict(self, requests: list[Parcel]) -> list[bytes]:
+    async def predict(self, requests: list[PackedRequest]) -> list[bytes]:
         """The default model's light requests. The dispatcher merges concurrent calls."""
         return await self.pool.predict(requests)
 
     @bentoml.api
-    async def predict_heavy(self, requests: list[Parcel], model: str = "", task: str = "") -> list[bytes]:
+    async def predict_heavy(self, requests: list[PackedRequest], model: str = "", task: str = "") -> list[bytes]:
         """Past the dispatcher, which would hold everyone's results until the longest was done."""
         return await self.pool.predict(requests, model, task)
 
     @bentoml.api
-    async def stream(self, request: Parcel, model: str = "", task: str = "") -> AsyncGenerator[bytes, None]:
+    async def stream(self, request: PackedRequest, model: str = "", task: str = "") -> AsyncGenerator[bytes, None]:
         """A language model's replies, as it writes them."""
         async with aclosing(self.pool.stream(request, model, task)) as replies:
             async for some in replies:
@@ -121,7 +122,7 @@ class Front:
     @bentoml.on_startup
     async def connect(self) -> None:
         app.state.templates = read_templates(settings.tiffin_prompts)
-        model = calls.connect(self.model, settings)
+        model = glue.connect(self.model, settings)
         siblings = Siblings(settings.tiffin_run_dir, glue.worker_number())
         leads = siblings.worker == 0  # it alone announces the server and works through the stored batches
         own_url = Front.url if leads else None  # type: ignore[attr-defined]

@@ -21,7 +21,7 @@ from benchmarks.old_library import DROPPED_TASKS, old_python
 from benchmarks.servers import Server
 from benchmarks.tables import row, spread
 from tiffin.bench.load import Outcome, run_arrivals, run_load
-from tiffin.jobs.calls import Call
+from tiffin.jobs.calls import RouteCall
 
 _BURSTS = 15
 
@@ -40,7 +40,7 @@ class Contender:
     def __post_init__(self) -> None:
         self._seen: set[int] = set()
 
-    def calls(self, seed: int) -> Iterator[Call]:
+    def calls(self, seed: int) -> Iterator[RouteCall]:
         for body in workloads.bodies(self.task, seed, self.parameters, self.shape):
             if hash(body) not in self._seen:
                 self._seen.add(hash(body))

@@ -24,13 +24,13 @@ _LATECOMERS = 9
 _TIMEOUT = aiohttp.ClientTimeout(1200)
 
 
-class Ask(NamedTuple):
+class GenerationInput(NamedTuple):
     prompt: list[int]
     new_tokens: int
     arrival: float = 0
 
 
-Generate = Callable[[list[Ask]], None]
+Generate = Callable[[list[GenerationInput]], None]
 
 
 class Scenario(NamedTuple):
@@ -40,11 +40,11 @@ class Scenario(NamedTuple):
     new_tokens: tuple[int, int] = (64, 64)
     gap_seconds: float = 0
 
-    def asks(self, tokens: Iterator[int], chance: random.Random) -> list[Ask]:
+    def asks(self, tokens: Iterator[int], rng: random.Random) -> list[GenerationInput]:
         return [
-            Ask(
-                list(islice(tokens, chance.randint(*self.prompt_tokens))),
-                chance.randint(*self.new_tokens),
+            GenerationInput(
+                list(islice(tokens, rng.randint(*self.prompt_tokens))),
+                rng.randint(*self.new_tokens),
                 at * self.gap_seconds,
             )
             for at in range(self.requests)
@@ -73,7 +73,7 @@ class Library:
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self._model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
-    def generate(self, batch: list[Ask]) -> None:
+    def generate(self, batch: list[GenerationInput]) -> None:
         most = max(ask.new_tokens for ask in batch)
         inputs = self.tokenizer.pad({"input_ids": [ask.prompt for ask in batch]}, return_tensors="pt")
         self._model.generate(**inputs, do_sample=False, min_new_tokens=most, max_new_tokens=most)
@@ -91,13 +91,13 @@ class OpenVino:
         scheduling.cache_size = 1
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(gguf, scheduling, "CPU")
 
-    def generate(self, batch: list[Ask]) -> None:
+    def generate(self, batch: list[GenerationInput]) -> None:
         settings = [self._settings(max_new_tokens=ask.new_tokens, ignore_eos=True) for ask in batch]
         results = self._pipeline.generate([self._tensor(np.array([ask.prompt])) for ask in batch], settings)
         assert [len(each.m_generation_ids[0]) for each in results] == [ask.new_tokens for ask in batch]
 
 
-def in_batches(generate: Generate, asks: list[Ask], size: int) -> list[Timing]:
+def in_batches(generate: Generate, asks: list[GenerationInput], size: int) -> list[Timing]:
     """Each batch takes those who have arrived, and runs until its longest is done."""
     started, waiting = time.perf_counter(), asks
     timings: list[Timing] = []
@@ -110,7 +110,7 @@ def in_batches(generate: Generate, asks: list[Ask], size: int) -> list[Timing]:
     return timings
 
 
-async def _events(session: aiohttp.ClientSession, url: str, ask: Ask) -> AsyncIterator[None]:
+async def _events(session: aiohttp.ClientSession, url: str, ask: GenerationInput) -> AsyncIterator[None]:
     body = {"prompt": ask.prompt, "max_tokens": ask.new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
     usage: dict[str, int] = {}
     async with session.post(url, json={**body, "stream_options": {"include_usage": True}}) as response:
@@ -123,10 +123,10 @@ async def _events(session: aiohttp.ClientSession, url: str, ask: Ask) -> AsyncIt
         raise RuntimeError(f"asked for {ask.new_tokens} tokens, and the usage was {usage}")
 
 
-async def over_http(url: str, asks: list[Ask], clients: int) -> list[Timing]:
+async def over_http(url: str, asks: list[GenerationInput], clients: int) -> list[Timing]:
     started, places = time.perf_counter(), asyncio.Semaphore(len(asks) if asks[-1].arrival else clients)
 
-    async def one(ask: Ask) -> Timing:
+    async def one(ask: GenerationInput) -> Timing:
         await asyncio.sleep(ask.arrival)
         async with places:
             sent = time.perf_counter() - started
@@ -142,7 +142,7 @@ async def latecomers(url: str, tokens: Iterator[int]) -> None:
     counts = [0] * 15
 
     async def long(at: int) -> None:
-        async for _ in _events(session, url, Ask(list(islice(tokens, 32)), 900)):
+        async for _ in _events(session, url, GenerationInput(list(islice(tokens, 32)), 900)):
             counts[at] += 1
 
     async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
@@ -153,7 +153,7 @@ async def latecomers(url: str, tokens: Iterator[int]) -> None:
         step_seconds, steps, waits = 1 / (max(counts) - before), [], []
         for _ in range(_LATECOMERS):
             before, sent = max(counts), time.perf_counter()
-            events = _events(session, url, Ask(list(islice(tokens, 32)), 2))
+            events = _events(session, url, GenerationInput(list(islice(tokens, 32)), 2))
             seen = [(max(counts) - before, time.perf_counter() - sent) async for _ in events]
             steps.append(seen[0][0])
             waits.append(seen[0][1])

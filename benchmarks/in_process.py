@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from tiffin.config.settings import offline_settings
 from tiffin.messages import Reply, Request
 from tiffin.runner.load import load_handler
 from tiffin.runner.work import Work
-from tiffin.settings import offline_settings
 
 
-class Engine:
+class InProcessModel:
     def __init__(self, model: str, settings: dict[str, Any]) -> None:
         chosen = {"hf_model_id": model, "hf_model_dir": None, "hf_task": None}
         self._handler, self.info = load_handler(offline_settings(**chosen, **settings))

@@ -48,23 +48,23 @@ def embed() -> None:
     from sentence_transformers import SentenceTransformer
 
     llm, library, texts = LLM(_MINILM), SentenceTransformer(_MINILM, device="cpu"), distinct_texts(0)
-    chance = random.Random(0)
+    rng = random.Random(0)
     llm.embed("warm", use_tqdm=False), library.encode("warm")
 
     def one_round() -> tuple[int, Callable[[], object], Callable[[], object]]:
-        some = [" ".join(islice(texts, chance.choice((1, 1, 1, 2, 4)))) for _ in range(1000)]
+        some = [" ".join(islice(texts, rng.choice((1, 1, 1, 2, 4)))) for _ in range(1000)]
         return len(some), lambda: llm.embed(some, use_tqdm=False), lambda: library.encode(some)
 
     _compare("Texts/s", iter(one_round, None))
 
 
 def generate() -> None:
-    llm, library, chance = LLM(_SMOL), Library(_SMOL), random.Random(0)
+    llm, library, rng = LLM(_SMOL), Library(_SMOL), random.Random(0)
     tokens = (token for text in distinct_texts(0) for token in library.tokenizer.encode(" " + text))
-    in_batches(library.generate, Scenario(1, 1, new_tokens=(2, 2)).asks(tokens, chance), 1)
+    in_batches(library.generate, Scenario(1, 1, new_tokens=(2, 2)).asks(tokens, rng), 1)
 
     def one_round() -> tuple[int, Callable[[], object], Callable[[], object]]:
-        asks = Scenario(16, 64, new_tokens=(8, 128)).asks(tokens, chance)
+        asks = Scenario(16, 64, new_tokens=(8, 128)).asks(tokens, rng)
         sampling = [SamplingParams(temperature=0, max_tokens=ask.new_tokens, ignore_eos=True) for ask in asks]
         return (
             sum(ask.new_tokens for ask in asks),

@@ -3,8 +3,8 @@
 import functools
 from pathlib import Path
 
+from tiffin.config.settings import Settings
 from tiffin.runner.requirements import overlay
-from tiffin.settings import Settings
 
 DROPPED_TASKS = (
     "image-to-image",

@@ -20,7 +20,7 @@ from benchmarks import trials
 from benchmarks.servers import Server
 from benchmarks.tables import row
 from tiffin.bench.load import run_load
-from tiffin.jobs.calls import Call
+from tiffin.jobs.calls import RouteCall
 from tiffin.samples.texts import distinct_texts
 
 _MINILM = {"HF_MODEL_ID": "sentence-transformers/all-MiniLM-L6-v2"}
@@ -30,19 +30,21 @@ _GOOD_SECONDS = 10  # a later answer is no use to its caller
 
 
 @cache
-def _embeddings() -> trials.Subject:
+def _embeddings() -> trials.ServerUnderTrial:
     from sentence_transformers import SentenceTransformer
 
     wanted = dict(zip(_TEXTS, SentenceTransformer(_MINILM["HF_MODEL_ID"], device="cpu").encode(_TEXTS), strict=True))
-    return trials.Subject(_TEXTS, lambda text, answer: np.allclose(answer["embeddings"], wanted[text], atol=1e-3))
+    return trials.ServerUnderTrial(
+        _TEXTS, lambda text, answer: np.allclose(answer["embeddings"], wanted[text], atol=1e-3)
+    )
 
 
-def _labels() -> trials.Subject:
+def _labels() -> trials.ServerUnderTrial:
     from transformers import pipeline
 
     scored = pipeline("text-classification", _SST2["HF_MODEL_ID"], device="cpu")(_TEXTS)
     wanted = dict(zip(_TEXTS, scored, strict=True))
-    return trials.Subject(_TEXTS, lambda text, answer: abs(answer[0]["score"] - wanted[text]["score"]) < 1e-3)
+    return trials.ServerUnderTrial(_TEXTS, lambda text, answer: abs(answer[0]["score"] - wanted[text]["score"]) < 1e-3)
 
 
 def _listed(outcomes: Counter[str]) -> str:
@@ -67,7 +69,7 @@ def overload() -> None:
     with Server({**_SST2, "TIFFIN_MAX_QUEUE": "64"}) as server:
         server.wait_until_ready()
         for _ in range(3):
-            calls = (Call("", json.dumps({"inputs": text}).encode()) for text in _TEXTS * 100)
+            calls = (RouteCall("", json.dumps({"inputs": text}).encode()) for text in _TEXTS * 100)
             peak = run_load(server.url, calls, clients=64, seconds=15).rate
             ended = uvloop.run(trials.flood(server.url, subject, 5 * peak, seconds))
             good = sum(x == "right" and took < _GOOD_SECONDS for x, _, took in ended) / max(at for _, at, _ in ended)

@@ -10,7 +10,7 @@ import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 
-from benchmarks.in_process import Engine
+from benchmarks.in_process import InProcessModel
 from benchmarks.tables import row
 from tiffin.messages import Request, TokenIds
 from tiffin.samples.texts import distinct_texts, prose
@@ -21,14 +21,14 @@ _WINDOW = 256
 
 def cosines(model: str, count: int) -> Any:
     texts = list(islice(distinct_texts(0), count))
-    ours = Engine(model, _INT8).answer([Request(texts, {"normalize": True})])[0]["embeddings"]
+    ours = InProcessModel(model, _INT8).answer([Request(texts, {"normalize": True})])[0]["embeddings"]
     return (ours * SentenceTransformer(model, device="cpu").encode(texts, normalize_embeddings=True)).sum(axis=1)
 
 
 def equal_labels(model: str, count: int) -> float:
     texts = list(islice(distinct_texts(0), count))
     theirs = transformers.pipeline("text-classification", model, device="cpu")(texts)
-    ours = Engine(model, _INT8).answer([Request(texts)])[0]
+    ours = InProcessModel(model, _INT8).answer([Request(texts)])[0]
     return float(np.mean([one["label"] == other["label"] for one, other in zip(ours, theirs, strict=True)]))
 
 
@@ -37,7 +37,9 @@ def perplexities(model: str, windows: int) -> tuple[float, float]:
     ids = transformers.AutoTokenizer.from_pretrained(model).encode(prose(), verbose=False)
     texts = [ids[start : start + _WINDOW] for start in range(0, len(ids), _WINDOW)][:windows]
     asked = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
-    answers = Engine(model, _INT8).answer([Request(TokenIds(text), dict(asked), detailed=True) for text in texts])
+    answers = InProcessModel(model, _INT8).answer(
+        [Request(TokenIds(text), dict(asked), detailed=True) for text in texts]
+    )
     ours = -np.mean([token.logprob for (choice,) in answers for token in choice.prompt[1:]])
     reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():

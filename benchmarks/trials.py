@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 120
 
 
 @dataclass
-class Subject:
+class ServerUnderTrial:
     texts: Sequence[str]
     is_right: Callable[[str, Any], bool]
 
@@ -38,7 +38,7 @@ def session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(_PATIENCE_SECONDS))
 
 
-async def ask(client: aiohttp.ClientSession, url: str, subject: Subject, text: str) -> str:
+async def ask(client: aiohttp.ClientSession, url: str, subject: ServerUnderTrial, text: str) -> str:
     """`right`, `wrong`, `no answer`, or a refusal's status."""
     try:
         async with client.post(url, json={"inputs": text}) as response:
@@ -53,17 +53,17 @@ def resident_bytes(server: Server) -> int:
     return sum(process.memory_info().rss for _, process in server.processes())
 
 
-async def soak(server: Server, subject: Subject, clients: int, seconds: float) -> Tally:
+async def soak(server: Server, subject: ServerUnderTrial, clients: int, seconds: float) -> Tally:
     """One request in ten is bad or abandoned."""
-    tally, chance, end = Tally(), random.Random(0), time.monotonic() + seconds
+    tally, rng, end = Tally(), random.Random(0), time.monotonic() + seconds
 
     async def one(client: aiohttp.ClientSession) -> str:
-        luck, text = chance.random(), chance.choice(subject.texts)
+        luck, text = rng.random(), rng.choice(subject.texts)
         if luck < 0.05:
-            async with client.post(server.url, data=chance.choice(_BAD_BODIES)) as response:
+            async with client.post(server.url, data=rng.choice(_BAD_BODIES)) as response:
                 return f"bad: {response.status}"
         try:
-            async with asyncio.timeout(chance.expovariate(2) if luck < 0.1 else None):
+            async with asyncio.timeout(rng.expovariate(2) if luck < 0.1 else None):
                 return await ask(client, server.url, subject, text)
         except TimeoutError:
             return "abandoned"
@@ -87,31 +87,31 @@ async def soak(server: Server, subject: Subject, clients: int, seconds: float) -
     return tally
 
 
-async def flood(url: str, subject: Subject, rate: float, seconds: float) -> list[tuple[str, float, float]]:
+async def flood(url: str, subject: ServerUnderTrial, rate: float, seconds: float) -> list[tuple[str, float, float]]:
     """Open loop: Poisson arrivals that wait for nobody. Each outcome, when it came, and how long it took."""
-    chance, started, due, sent = random.Random(0), time.monotonic(), 0.0, []
+    rng, started, due, sent = random.Random(0), time.monotonic(), 0.0, []
 
     async def one(client: aiohttp.ClientSession, due: float) -> tuple[str, float, float]:
-        outcome = await ask(client, url, subject, chance.choice(subject.texts))
+        outcome = await ask(client, url, subject, rng.choice(subject.texts))
         return outcome, (ended := time.monotonic() - started), ended - due
 
     async with session() as client:
-        while (due := due + chance.expovariate(rate)) < seconds:
+        while (due := due + rng.expovariate(rate)) < seconds:
             await asyncio.sleep(started + due - time.monotonic())
             sent.append(asyncio.create_task(one(client, due)))
         return await asyncio.gather(*sent)
 
 
 @asynccontextmanager
-async def _loaded(url: str, subject: Subject, clients: int) -> AsyncIterator[list[tuple[float, str]]]:
+async def _loaded(url: str, subject: ServerUnderTrial, clients: int) -> AsyncIterator[list[tuple[float, str]]]:
     """Gives when each request was sent, and its outcome. A client stops at its first failure."""
     outcomes: list[tuple[float, str]] = []
-    chance, going = random.Random(0), True
+    rng, going = random.Random(0), True
 
     async def keep_asking(client: aiohttp.ClientSession) -> None:
         outcome = "right"
         while going and outcome == "right":
-            sent, outcome = time.monotonic(), await ask(client, url, subject, chance.choice(subject.texts))
+            sent, outcome = time.monotonic(), await ask(client, url, subject, rng.choice(subject.texts))
             outcomes.append((sent, outcome))
 
     async with session() as client:
@@ -138,19 +138,19 @@ def _running(processes: Sequence[psutil.Process]) -> int:
     return count
 
 
-async def kill_runners(server: Server, subject: Subject, clients: int, kills: int) -> Counter[str]:
-    chance, killed = random.Random(0), []
+async def kill_runners(server: Server, subject: ServerUnderTrial, clients: int, kills: int) -> Counter[str]:
+    rng, killed = random.Random(0), []
     async with _loaded(server.url, subject, clients) as outcomes:
         for _ in range(kills):
             await _more_answers(outcomes, 2 * clients)
-            await asyncio.sleep(chance.random() / 2)
+            await asyncio.sleep(rng.random() / 2)
             killed += [process for role, process in server.processes() if role == "runner"]
             killed[-1].kill()
         await _more_answers(outcomes, 2 * clients)
     return Counter(outcome for _, outcome in outcomes) + Counter({"left behind": _running(killed)})
 
 
-async def terminate(server: Server, subject: Subject, clients: int, delay: float) -> Counter[str]:
+async def terminate(server: Server, subject: ServerUnderTrial, clients: int, delay: float) -> Counter[str]:
     """A request that is sent in the last quarter of a second may cross the signal, and so be refused."""
     async with _loaded(server.url, subject, clients) as outcomes:
         await _more_answers(outcomes, clients)

@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 from PIL import Image, ImageFilter
 
-from tiffin.jobs.calls import Call
+from tiffin.jobs.calls import RouteCall
 from tiffin.media.audio import read_audio
 from tiffin.samples.texts import distinct_texts
 
@@ -34,22 +34,22 @@ def bodies(task: str, seed: int, parameters: dict[str, Any], shape: str = "sente
 
 
 def _text_inputs(task: str, seed: int, shape: str) -> Iterator[Any]:
-    texts, chance = distinct_texts(seed), random.Random(seed)
+    texts, rng = distinct_texts(seed), random.Random(seed)
     words = (word for text in texts for word in text.split())
     if task == "question-answering":
         while True:
             yield {"question": "How are names bound?", "context": " ".join(islice(words, _CONTEXT_WORDS))}
 
     def one() -> Any:
-        text = " ".join(islice(words, chance.randint(*_LONG_WORDS))) if shape == "long" else next(texts)
+        text = " ".join(islice(words, rng.randint(*_LONG_WORDS))) if shape == "long" else next(texts)
         return ["how are names bound?", text] if task == "sentence-ranking" else text
 
     while True:
         yield [one() for _ in range(32)] if shape == "list" else one()
 
 
-def call_of(body: bytes) -> Call:
-    return Call("", body, {b"RI": "audio/wav", b"\xff\xd8": "image/jpeg"}.get(body[:2], "application/json"))
+def call_of(body: bytes) -> RouteCall:
+    return RouteCall("", body, {b"RI": "audio/wav", b"\xff\xd8": "image/jpeg"}.get(body[:2], "application/json"))
 
 
 def translated(body: bytes, url: str, model: str) -> bytes:
@@ -88,19 +88,19 @@ def speech() -> Any:
 
 
 def _clips(seed: int) -> Iterator[bytes]:
-    chance, sound = random.Random(seed), speech()
+    rng, sound = random.Random(seed), speech()
     while True:
-        start = chance.randrange(len(sound) - _CLIP_SECONDS * RATE)
+        start = rng.randrange(len(sound) - _CLIP_SECONDS * RATE)
         yield wav(sound[start : start + _CLIP_SECONDS * RATE])
 
 
 def _photos(seed: int) -> Iterator[bytes]:
     """Blurred noise, which compresses about as a photo does. Encoding each anew would take the servers' CPU."""
-    chance = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     files = []
     for _ in range(16):
-        noise = Image.fromarray(chance.integers(0, 256, (*_PHOTO_SIZE[::-1], 3), np.uint8))
+        noise = Image.fromarray(rng.integers(0, 256, (*_PHOTO_SIZE[::-1], 3), np.uint8))
         noise.filter(ImageFilter.GaussianBlur(1)).save(file := io.BytesIO(), "JPEG", quality=90)
         files.append(file.getvalue())
     while True:
-        yield from (file + chance.bytes(8) for file in files)  # a decoder ignores what follows the image
+        yield from (file + rng.bytes(8) for file in files)  # a decoder ignores what follows the image

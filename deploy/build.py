@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from tiffin.config.settings import BAKED_MODEL_DIR, BAKED_SETTINGS, Settings, offline_settings
 from tiffin.engines.exports.cache import BAKED_CACHE, LIBRARIES, NAMES, release
 from tiffin.errors import StartupError, TiffinError
 from tiffin.hub.custom import find_custom_code
@@ -20,7 +21,6 @@ from tiffin.hub.fetch import base_model_folder, model_folder
 from tiffin.hub.files import list_folder, model_files, read_json
 from tiffin.hub.trust import BAKED_DOWNLOADS, downloaded, require_trust
 from tiffin.runner.load import load_handler
-from tiffin.settings import BAKED_MODEL_DIR, BAKED_SETTINGS, Settings, offline_settings
 
 ROOT = Path(__file__).parent.parent
 BAKED = BAKED_MODEL_DIR.name

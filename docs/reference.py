@@ -8,21 +8,24 @@ from pathlib import Path
 from pydantic import AliasChoices
 from pydantic.fields import FieldInfo
 
-from tiffin.settings import Settings
-from tiffin.variables import Group
+from tiffin.config.settings import Settings
+from tiffin.config.variables import SettingsGroup
 
 PAGE = Path(__file__).with_name("settings.md")
 
-_START, _END = "<!-- Written by `make docs`, from tiffin/variables.py. -->\n", "<!-- End of what it writes. -->\n"
+_START, _END = (
+    "<!-- Written by `make docs`, from tiffin/config/variables.py. -->\n",
+    "<!-- End of what it writes. -->\n",
+)
 
 
 def page() -> str:
     text = PAGE.read_text()
-    tables = "".join(_table(group) for group in Settings.__bases__ if issubclass(group, Group))
+    tables = "".join(_table(group) for group in Settings.__bases__ if issubclass(group, SettingsGroup))
     return f"{text[: text.index(_START)]}{_START}{tables}\n{text[text.index(_END) :]}"
 
 
-def _table(group: type[Group]) -> str:
+def _table(group: type[SettingsGroup]) -> str:
     meanings = _docstrings(group)
     rows = (
         f"| {_names(name, field)} | {_default(field)} | {' '.join(meanings[name].split())} |\n"
@@ -31,7 +34,7 @@ def _table(group: type[Group]) -> str:
     return f"\n## {group.__doc__}\n\n| Variable | Default | |\n|---|---|---|\n{''.join(rows)}"
 
 
-def _docstrings(group: type[Group]) -> dict[str, str]:
+def _docstrings(group: type[SettingsGroup]) -> dict[str, str]:
     """pydantic's own reading of them would parse the source at each start of each process."""
     (definition,) = ast.parse(inspect.getsource(group)).body
     assert isinstance(definition, ast.ClassDef)

@@ -9,11 +9,11 @@ from tiffin.errors import BadInput
 from ._parameters import Parameters
 
 MAX_NEW_TOKENS = 4096
-USUAL_NEW_TOKENS = 256
+DEFAULT_NEW_TOKENS = 256
 
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 _TokenId = Annotated[int, Field(ge=0)]
-_TokenIds = Annotated[list[_TokenId], Field(min_length=1, max_length=10_000)]
+_IdList = Annotated[list[_TokenId], Field(min_length=1, max_length=10_000)]
 
 
 class GenerateParameters(Parameters):
@@ -40,17 +40,17 @@ class GenerateParameters(Parameters):
     no_repeat_ngram_size: int | None = Field(None, ge=0, le=100)
     encoder_no_repeat_ngram_size: int | None = Field(None, ge=0, le=100)
     renormalize_logits: bool | None = None
-    bad_words_ids: list[_TokenIds] | None = Field(None, min_length=1, max_length=1000)
-    suppress_tokens: _TokenIds | None = None
+    bad_words_ids: list[_IdList] | None = Field(None, min_length=1, max_length=1000)
+    suppress_tokens: _IdList | None = None
     forced_bos_token_id: _TokenId | None = None
     forced_eos_token_id: _TokenId | None = None
     decoder_start_token_id: _TokenId | None = None
-    eos_token_id: _TokenId | _TokenIds | None = None
+    eos_token_id: _TokenId | _IdList | None = None
     pad_token_id: _TokenId | None = None
     max_time: float | None = Field(None, gt=0)
     seed: Seed | None = None
 
-    def generate_options(self, model: Any, usual: dict[str, Any] | None = None) -> dict[str, Any]:
+    def generate_options(self, model: Any, default: dict[str, Any] | None = None) -> dict[str, Any]:
         """Greedy and up to 256 tokens, as far as the caller, the task's `usual` options and the model say nothing."""
         own = self.given(*GenerateParameters.model_fields.keys() - {"seed"})
         require_known_tokens(own, getattr(model.config.get_text_config(decoder=True), "vocab_size", None))
@@ -59,7 +59,7 @@ class GenerateParameters(Parameters):
             "num_beams": getattr(settings, "num_beams", None) or 1,
             "do_sample": bool(getattr(settings, "do_sample", False)),
             "use_cache": True,  # some checkpoints were saved with it off, for training
-            **(usual or {}),
+            **(default or {}),
             **own,
         }
         if self.temperature is not None and self.temperature < 1e-4:
@@ -70,8 +70,7 @@ class GenerateParameters(Parameters):
         elif "max_length" in options:
             options["max_new_tokens"] = None  # a pipeline's default would win over it
         elif getattr(settings, "max_length", None) in (None, 20) and not getattr(settings, "max_new_tokens", None):
-            options["max_new_tokens"] = max(USUAL_NEW_TOKENS, self.min_new_tokens or 0, self.min_length or 0)
-        require_enough_beams(options)
+            options["max_new_tokens"] = max(DEFAULT_NEW_TOKENS, self.min_new_tokens or 0, self.min_length or 0)
         return options
 
 
@@ -79,12 +78,6 @@ def require_known_tokens(options: dict[str, Any], vocabulary: int | None) -> Non
     for name, value in options.items():
         if vocabulary and name.endswith(("_id", "_ids", "suppress_tokens")) and _highest(value) >= vocabulary:
             raise BadInput(f"{name} is outside this model's vocabulary of {vocabulary} tokens")
-
-
-def require_enough_beams(options: dict[str, Any]) -> None:
-    beams = options.get("num_beams", 1)
-    if options.get("num_return_sequences", 1) > beams and (beams > 1 or not options.get("do_sample")):
-        raise BadInput("num_return_sequences may be at most num_beams, unless do_sample is set and num_beams is 1")
 
 
 def _highest(value: Any) -> int:

@@ -35,7 +35,7 @@ class Notes:
     unfinished: bool = False
 
 
-class _Step(NamedTuple):
+class _Paused(NamedTuple):
     paused: "InterceptedCode"
     notes: Notes
     call: Any  # or the result, if the code has ended
@@ -63,9 +63,9 @@ class InterceptedHandler(Handler[State]):
 
         paused, notes = InterceptedCode(code), Notes()
         with callers_fault():
-            return self._item(_Step(paused, notes, paused.advance(notes)))
+            return self._item(_Paused(paused, notes, paused.advance(notes)))
 
-    def _item(self, step: _Step) -> Item:
+    def _item(self, step: _Paused) -> Item:
         if step.paused.dead:
             return Item(step, 0, "ended")
         self.batching.fit(step.call)
@@ -84,7 +84,7 @@ class InterceptedHandler(Handler[State]):
         paused, notes, call = item.data
         try:
             notes.unfinished |= self.batching.was_stopped(call, output)
-            step = _Step(paused, notes, paused.advance(output))
+            step = _Paused(paused, notes, paused.advance(output))
             return self._ended(item, step.call) if paused.dead else self._item(step)
         except Exception as error:
             return error
@@ -94,12 +94,12 @@ class InterceptedHandler(Handler[State]):
         return result
 
 
-class Asked(NamedTuple):
+class EachInputState(NamedTuple):
     request: Request
     single: bool
 
 
-class EachInput(InterceptedHandler[Asked]):
+class EachInput(InterceptedHandler[EachInputState]):
     """One result for each input."""
 
     keys: ClassVar[tuple[str, ...]]  # the names that an object may give its input
@@ -109,9 +109,9 @@ class EachInput(InterceptedHandler[Asked]):
     def answer(self, given: Given[Any], notes: Notes) -> Any:
         """May call the model as if it had it to itself."""
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], EachInputState]:
         given, single = self.read(request)
-        return (self.start(partial(self._plain_answer, each)) for each in given), Asked(request, single)
+        return (self.start(partial(self._plain_answer, each)) for each in given), EachInputState(request, single)
 
     def read(self, request: Request) -> tuple[list[Given[Any]], bool]:
         return each_input(request, self.keys, self.parameters)
@@ -124,7 +124,7 @@ class EachInput(InterceptedHandler[Asked]):
     def _plain_answer(self, given: Given[Any], notes: Notes) -> Any:
         return plain(self.answer(given, notes))
 
-    def finish(self, state: Asked, outputs: list[Any]) -> Any:
+    def finish(self, state: EachInputState, outputs: list[Any]) -> Any:
         return unlisted(outputs, state.single)
 
 

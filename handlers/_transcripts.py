@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from pydantic import Field
 
 from tiffin.errors import BadInput
-from tiffin.media.audio import Samples, Window, read_audio, windows
+from tiffin.media.audio import AudioWindow, Samples, read_audio, windows
 from tiffin.media.results import plain
 from tiffin.messages import Request
 from tiffin.runner.handler import Handler, Item
@@ -35,12 +35,12 @@ class Clip:
     seconds: float = 0
 
 
-class Asked(NamedTuple):
+class TranscriptState(NamedTuple):
     clips: list[Clip]
     single: bool
 
 
-class Recognizer(Handler[Asked]):
+class Recognizer(Handler[TranscriptState]):
     parameters: ClassVar[type[SpeechParameters]] = SpeechParameters
     takes_media = True
     slow = True
@@ -51,15 +51,15 @@ class Recognizer(Handler[Asked]):
         """Refuses what this model cannot do, before any sound is decoded."""
 
     @abstractmethod
-    def cut(self, pieces: Iterator[Samples], parameters: Any) -> Iterator[Window]: ...
+    def cut(self, pieces: Iterator[Samples], parameters: Any) -> Iterator[AudioWindow]: ...
 
     @abstractmethod
-    def window_item(self, window: Window, clip: Clip) -> Item: ...
+    def window_item(self, window: AudioWindow, clip: Clip) -> Item: ...
 
     @abstractmethod
     def transcript(self, clip: Clip, outputs: list[Any]) -> dict[str, Any]: ...
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], TranscriptState]:
         given, single = each_input(request, ["audio"], self.parameters)
         for each in given:
             self.check(each.parameters)
@@ -72,15 +72,15 @@ class Recognizer(Handler[Asked]):
                     clip.seconds = (window.start + len(window.samples)) / self.rate
                     yield self.window_item(window, clip)
 
-        return items(), Asked(clips, single)
+        return items(), TranscriptState(clips, single)
 
-    def finish(self, state: Asked, outputs: list[Any]) -> Any:
+    def finish(self, state: TranscriptState, outputs: list[Any]) -> Any:
         results = list(map(self.transcript, state.clips, in_groups(outputs, (clip.windows for clip in state.clips))))
         return unlisted(plain(results), state.single)
 
     def overlapping(
         self, pieces: Iterable[Samples], seconds: float, parameters: SpeechParameters, unit: int = 1, **options: Any
-    ) -> Iterator[Window]:
+    ) -> Iterator[AudioWindow]:
         """`unit` is the number of samples in one of the model's frames."""
         stride = seconds / 6 if parameters.stride_length_s is None else parameters.stride_length_s
         strides = stride if isinstance(stride, tuple) else (stride, stride)

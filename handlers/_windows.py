@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tiffin.engines.encoder import TokenEncoder
 from tiffin.engines.model import ModelSource
-from tiffin.engines.tokenization.tokens import SECOND, Layout, Tokens
+from tiffin.engines.tokenization.tokens import SECOND, TokenLayout, Tokens
 from tiffin.runner.handler import Item, State
 
 from ._text import EncoderHandler, Reduced
@@ -17,7 +17,7 @@ _PIECE_CHARACTERS = 20_000
 _LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
-class Token(NamedTuple):
+class WindowToken(NamedTuple):
     id: int
     start: int
     end: int
@@ -25,8 +25,8 @@ class Token(NamedTuple):
     word_end: int
 
 
-class Window(NamedTuple):
-    tokens: list[Token]
+class TokenWindow(NamedTuple):
+    tokens: list[WindowToken]
     first: int  # the place of its first token among the text's
 
 
@@ -34,7 +34,7 @@ class WindowHandler(EncoderHandler[State]):
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
         assert isinstance(self.encoder, TokenEncoder)
-        self.layout: Layout = self.encoder.tokenizer.layout
+        self.layout: TokenLayout = self.encoder.tokenizer.layout
         self.tokenizer = self.library_tokenizer
 
     def framed(self, *parts: Sequence[int]) -> tuple[Tokens, list[int]]:
@@ -55,7 +55,7 @@ class WindowHandler(EncoderHandler[State]):
         return Item(reduced, size, self.facts.batching_key(size), truncated)
 
 
-def read_tokens(tokenizer: Any, text: str) -> Iterator[Token]:
+def read_tokens(tokenizer: Any, text: str) -> Iterator[WindowToken]:
     start = 0
     while start < len(text):
         end = start + _PIECE_CHARACTERS
@@ -65,28 +65,28 @@ def read_tokens(tokenizer: Any, text: str) -> Iterator[Token]:
         start = end
 
 
-def _placed_tokens(tokenizer: Any, piece: str, base: int) -> Iterator[Token]:
+def _placed_tokens(tokenizer: Any, piece: str, base: int) -> Iterator[WindowToken]:
     encoded = tokenizer(piece, add_special_tokens=False, verbose=False).encodings[0]
     offsets, words = encoded.offsets, encoded.word_ids
     word_starts = {word: start for word, (start, _) in zip(words[::-1], offsets[::-1], strict=True)}
     word_ends = {word: end for word, (_, end) in zip(words, offsets, strict=True)}
     for token_id, (start, end), word in zip(encoded.ids, offsets, words, strict=True):
-        yield Token(token_id, base + start, base + end, base + word_starts[word], base + word_ends[word])
+        yield WindowToken(token_id, base + start, base + end, base + word_starts[word], base + word_ends[word])
 
 
-def _word_tokens(tokenizer: Any, piece: str, base: int) -> Iterator[Token]:
+def _word_tokens(tokenizer: Any, piece: str, base: int) -> Iterator[WindowToken]:
     """A tokenizer written in Python gives no offsets, so each token gets its word's."""
     for word in re.finditer(r"\S+", piece):
         start, end = base + word.start(), base + word.end()
         for token_id in tokenizer.encode(word[0], add_special_tokens=False):
-            yield Token(token_id, start, end, start, end)
+            yield WindowToken(token_id, start, end, start, end)
 
 
-def windows(tokens: Iterable[Token], room: int, overlap: int) -> Iterator[Window]:
+def windows(tokens: Iterable[WindowToken], room: int, overlap: int) -> Iterator[TokenWindow]:
     """At the places where a tokenizer's `stride` cuts. An empty text has none."""
     tokens = iter(tokens)
     held, first = list(islice(tokens, room)), 0
     while held:
-        yield Window(held, first)
+        yield TokenWindow(held, first)
         fresh = list(islice(tokens, room - overlap))
         held, first = (held[room - overlap :] + fresh if fresh else []), first + room - overlap

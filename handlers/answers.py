@@ -17,10 +17,10 @@ from tiffin.runner.handler import Item
 from ._inputs import in_groups, string, strings, wrong_shape
 from ._parameters import Parameters
 from ._text import Reduced, softmax
-from ._windows import Window, WindowHandler, read_tokens, windows
+from ._windows import TokenWindow, WindowHandler, read_tokens, windows
 
-_USUAL_LENGTH = 384
-_USUAL_STRIDE = 128
+_DEFAULT_LENGTH = 384
+_DEFAULT_STRIDE = 128
 
 
 class AnswerParameters(Parameters):
@@ -40,56 +40,58 @@ class Question(NamedTuple):
     parameters: AnswerParameters
 
 
-class Found(NamedTuple):
+class AnswerSpan(NamedTuple):
     """In one window."""
 
     spans: list[tuple[float, int, int]]  # score, start, end
     no_answer: float
 
 
-class Asked(NamedTuple):
+class AnswerState(NamedTuple):
     questions: list[Question]
     window_counts: list[int]
     rows: bool
 
 
-class QuestionAnswering(WindowHandler[Asked]):
+class QuestionAnswering(WindowHandler[AnswerState]):
     tasks: ClassVar = {"question-answering": {"question": "What do bees collect?", "context": "Bees collect nectar."}}
     parameters = AnswerParameters
     recipe = Recipe("transformers", "AutoModelForQuestionAnswering")
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], AnswerState]:
         listed = isinstance(request.inputs, list)
         questions = [
             question
             for at, value in enumerate(request.inputs if listed else [request.inputs])
             for question in _questions(value, f"inputs[{at}]" if listed else "inputs", request.parameters)
         ]
-        asked = Asked(questions, [0] * len(questions), request.rows)
+        asked = AnswerState(questions, [0] * len(questions), request.rows)
         return self._items(asked), asked
 
-    def _items(self, asked: Asked) -> Iterator[Item]:
+    def _items(self, asked: AnswerState) -> Iterator[Item]:
         context_first = self.layout.padding_side == "left"
         for at, (question, context, parameters) in enumerate(asked.questions):
-            length = min(parameters.max_seq_len or min(self.layout.default_limit, _USUAL_LENGTH), self.facts.max_tokens)
-            asking = [token.id for token in islice(read_tokens(self.tokenizer, question), length)]
+            length = min(
+                parameters.max_seq_len or min(self.layout.default_limit, _DEFAULT_LENGTH), self.facts.max_tokens
+            )
+            builder = [token.id for token in islice(read_tokens(self.tokenizer, question), length)]
             if not self.tokenizer.is_fast:
-                asking = asking[: parameters.max_question_len or 64]
-            room = length - len(self.layout.pair) + 2 - len(asking)
+                builder = builder[: parameters.max_question_len or 64]
+            room = length - len(self.layout.pair) + 2 - len(builder)
             if room < 1:
                 raise BadInput(f"question {at} leaves no room for its context within max_seq_len={length} tokens")
-            stride = min(length // 2, _USUAL_STRIDE) if parameters.doc_stride is None else parameters.doc_stride
+            stride = min(length // 2, _DEFAULT_STRIDE) if parameters.doc_stride is None else parameters.doc_stride
             # A stride close to the window would read the context hundreds of times.
             for window in windows(read_tokens(self.tokenizer, context), room, min(stride, room * 7 // 8)):
                 ids = [token.id for token in window.tokens]
-                tokens, starts = self.framed(*((ids, asking) if context_first else (asking, ids)))
+                tokens, starts = self.framed(*((ids, builder) if context_first else (builder, ids)))
                 marks = [place for place, token in enumerate(tokens.ids) if token == self.tokenizer.cls_token_id]
                 asked.window_counts[at] += 1
                 yield self.item(Reduced(tokens, partial(_found, window, starts[not context_first], marks, parameters)))
             if not asked.window_counts[at]:
                 raise BadInput(f"the context of question {at} holds no text")
 
-    def finish(self, state: Asked, outputs: list[Found]) -> Any:
+    def finish(self, state: AnswerState, outputs: list[AnswerSpan]) -> Any:
         results = list(map(_best, state.questions, in_groups(outputs, state.window_counts)))
         return results[0] if len(results) == 1 and not state.rows else results
 
@@ -113,7 +115,9 @@ def _questions(value: Any, where: str, given: dict[str, Any]) -> list[Question]:
     return [Question(question, context, parameters) for question, context in zip(asked, contexts, strict=True)]
 
 
-def _found(window: Window, first: int, marks: list[int], parameters: AnswerParameters, logits: Floats) -> Found:
+def _found(
+    window: TokenWindow, first: int, marks: list[int], parameters: AnswerParameters, logits: Floats
+) -> AnswerSpan:
     """`marks` are the places of [CLS], whose share of the probability stands for "no answer"."""
     count = len(window.tokens)
     marks = [place for place in marks if not first <= place < first + count]
@@ -129,10 +133,10 @@ def _found(window: Window, first: int, marks: list[int], parameters: AnswerParam
             head, tail = window.tokens[row], window.tokens[row + column]
             span = (head.word_start, tail.word_end) if parameters.align_to_words else (head.start, tail.end)
             spans.append((float(scores[row, column]), *span))
-    return Found(spans, no_answer)
+    return AnswerSpan(spans, no_answer)
 
 
-def _best(question: Question, found: list[Found]) -> Any:
+def _best(question: Question, found: list[AnswerSpan]) -> Any:
     spans = [span for window in found for span in window.spans]
     if question.parameters.handle_impossible_answer:
         spans.append((min(window.no_answer for window in found), 0, 0))

@@ -16,23 +16,25 @@ from ._pictures import pixel_inputs
 
 _MAX_TOKENS = 1 << 20
 
-_Text = Annotated[str, Field(max_length=100_000)]
+_CaptionText = Annotated[str, Field(max_length=100_000)]
 _Place = Annotated[int, Field(ge=0, le=1000)]
 
 
 class CaptionParameters(GenerateParameters):
-    prompt: _Text | None = None
+    prompt: _CaptionText | None = None
 
 
 class VisualQuestionParameters(GenerateParameters):
-    question: _Text
+    question: _CaptionText
     padding: bool | str = False
     truncation: bool = False
 
 
 class DocumentParameters(GenerateParameters):
-    question: _Text
-    word_boxes: list[tuple[_Text, tuple[_Place, _Place, _Place, _Place]]] | None = Field(None, max_length=100_000)
+    question: _CaptionText
+    word_boxes: list[tuple[_CaptionText, tuple[_Place, _Place, _Place, _Place]]] | None = Field(
+        None, max_length=100_000
+    )
     lang: str | None = Field(None, pattern=r"^\w+(\+\w+)*$")
     doc_stride: int | None = Field(None, ge=0, le=_MAX_TOKENS)
     max_seq_len: int | None = Field(None, ge=1, le=_MAX_TOKENS)

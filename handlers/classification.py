@@ -26,13 +26,13 @@ class ClassificationParameters(TokenizerParameters):
     text_pair: str | None = None
 
 
-class Asked(NamedTuple):
+class ClassificationState(NamedTuple):
     parameters: ClassificationParameters
     given_as: type
     compat: bool
 
 
-class TextClassification(EncoderHandler[Asked]):
+class TextClassification(EncoderHandler[ClassificationState]):
     tasks: ClassVar = {"text-classification": "I love this product"}
     aliases: ClassVar = {"sentiment-analysis": "text-classification"}
     parameters = ClassificationParameters
@@ -41,7 +41,7 @@ class TextClassification(EncoderHandler[Asked]):
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "labels": self.facts.labels}
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], ClassificationState]:
         inputs, given = spread(request, "inputs")
         if request.compat and not isinstance(inputs, list):
             given = {"top_k": self.source.settings.default_top_k, **given}
@@ -52,9 +52,9 @@ class TextClassification(EncoderHandler[Asked]):
             texts = [_text(inputs, "inputs", parameters)]
         # Padding that a caller asks for cannot change a score, so it is not computed.
         options = parameters.cutting_only_if(self.source.settings.tiffin_auto_truncate).token_options()
-        return self.items(texts, options), Asked(parameters, type(inputs), request.compat)
+        return self.items(texts, options), ClassificationState(parameters, type(inputs), request.compat)
 
-    def finish(self, state: Asked, outputs: list[Floats]) -> Any:
+    def finish(self, state: ClassificationState, outputs: list[Floats]) -> Any:
         parameters = state.parameters
         ranked = "top_k" in parameters.model_fields_set
         results: list[Any] = []

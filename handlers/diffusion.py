@@ -27,14 +27,14 @@ _MAX_PROMPT_CHARACTERS = 20_000
 # Where pipelines say which images their checker has painted black.
 _SAFETY_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 
-_Side = Annotated[int, Field(ge=1, le=8192)]
-_Prompt = Annotated[str, Field(max_length=_MAX_PROMPT_CHARACTERS)]
+_Pixels = Annotated[int, Field(ge=1, le=8192)]
+_PromptText = Annotated[str, Field(max_length=_MAX_PROMPT_CHARACTERS)]
 _Scale = Annotated[float, Field(ge=0, le=100)]
 
 
 class _Size(BaseModel):
-    height: _Side | None = None
-    width: _Side | None = None
+    height: _Pixels | None = None
+    width: _Pixels | None = None
 
 
 class SharedOptions(Parameters):
@@ -53,10 +53,10 @@ class SharedOptions(Parameters):
 
 
 class DiffusionParameters(SharedOptions):
-    prompt: _Prompt | None = None
-    negative_prompt: _Prompt | Annotated[list[_Prompt], Field(max_length=100)] | None = None
-    height: _Side | None = None
-    width: _Side | None = None
+    prompt: _PromptText | None = None
+    negative_prompt: _PromptText | Annotated[list[_PromptText], Field(max_length=100)] | None = None
+    height: _Pixels | None = None
+    width: _Pixels | None = None
     target_size: _Size = _Size()
     seed: Seed | None = None
     scheduler: str | None = None
@@ -64,7 +64,7 @@ class DiffusionParameters(SharedOptions):
     output_type: Literal["pil"] = "pil"
 
 
-class _Wanted(NamedTuple):
+class _ImageRequest(NamedTuple):
     own: dict[str, Any]  # listed in a batch
     shared: dict[str, Any]
     scheduler: str | None
@@ -96,7 +96,7 @@ class Diffusion(Handler[bool]):
         self._multiple = max(8, scale * (2 if getattr(pipeline, "transformer", None) else 1))
         latents = getattr(pipeline, "default_sample_size", None)
         latents = latents or getattr(getattr(getattr(pipeline, "unet", None), "config", None), "sample_size", None)
-        self._usual_side = latents * scale if isinstance(latents, int) else 1024
+        self._default_side = latents * scale if isinstance(latents, int) else 1024
         text_config = getattr(getattr(pipeline, "text_encoder", None), "config", None)
         self._text_layers = getattr(text_config, "num_hidden_layers", math.inf)
         self.takes_media = source.task == "image-to-image"
@@ -131,7 +131,7 @@ class Diffusion(Handler[bool]):
                 image.thumbnail((2048, 2048))
             size = (width or image.width, height or image.height)
         else:
-            size = (width or self._usual_side, height or self._usual_side)
+            size = (width or self._default_side, height or self._default_side)
         if size[0] * size[1] > MAX_PIXELS:
             raise TooLarge(f"an image may have {MAX_PIXELS} pixels, and {size[0]}x{size[1]} has more")
 
@@ -144,14 +144,14 @@ class Diffusion(Handler[bool]):
             shared |= {"width": drawn[0], "height": drawn[1]} if "width" in self._takes else {}
 
         seed = secrets.randbits(63) if parameters.seed is None else (parameters.seed + seed_offset) % 2**64
-        wanted = _Wanted(own, shared, parameters.scheduler, seed, crop, request)
+        wanted = _ImageRequest(own, shared, parameters.scheduler, seed, crop, request)
         key = (repr(shared), tuple(own), parameters.scheduler, drawn)
         is_cut = any(self._is_cut(text, shared) for text in own.values() if isinstance(text, str))
         return Item(wanted, max(16, drawn[0] * drawn[1] // 128), key, is_cut)
 
     def _shared_options(self, parameters: DiffusionParameters) -> dict[str, Any]:
         settings = self._source.settings
-        usual = {
+        default = {
             "num_inference_steps": settings.default_num_inference_steps,
             "guidance_scale": settings.default_guidance_scale,
         }
@@ -167,7 +167,9 @@ class Diffusion(Handler[bool]):
             )
         if parameters.scheduler and parameters.scheduler not in self._schedulers:
             raise BadInput(f"bad parameter 'scheduler'; allowed: {', '.join(sorted(self._schedulers))}")
-        options = {name: value for name, value in usual.items() if value is not None and name in self._takes} | options
+        options = {
+            name: value for name, value in default.items() if value is not None and name in self._takes
+        } | options
         if "strength" in self._takes:
             steps, strength = (
                 options.get(name, self._takes[name].default) for name in ("num_inference_steps", "strength")
@@ -199,7 +201,7 @@ class Diffusion(Handler[bool]):
     def compute(self, items: Sequence[Item]) -> list[Any]:
         import torch
 
-        batch: list[_Wanted] = [item.data for item in items]
+        batch: list[_ImageRequest] = [item.data for item in items]
         first = batch[0]
         own = {name: [each.own[name] for each in batch] for name in first.own}
         # On the CPU, so that a seed draws the same image on any device.
@@ -218,7 +220,7 @@ class Diffusion(Handler[bool]):
             for at, (image, each) in enumerate(zip(output.images, batch, strict=True))
         ]
 
-    def _fitted(self, image: Image.Image, wanted: _Wanted) -> Image.Image:
+    def _fitted(self, image: Image.Image, wanted: _ImageRequest) -> Image.Image:
         if wanted.crop is None:
             return image
         width, height = wanted.crop

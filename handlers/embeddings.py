@@ -38,14 +38,14 @@ class EmbeddingParameters(VectorParameters):
     output_value: Literal["sentence_embedding"] = "sentence_embedding"
 
 
-class Asked(NamedTuple):
+class EmbeddingState(NamedTuple):
     parameters: VectorParameters
     single: bool
     comparisons: list[int] | None = None  # for similarity: how many texts each has, its source included
     bare: bool = False  # the numbers with no object around them
 
 
-class SentenceEmbeddings(EncoderHandler[Asked]):
+class SentenceEmbeddings(EncoderHandler[EmbeddingState]):
     tasks: ClassVar = {
         "sentence-embeddings": "A cat sleeps on the windowsill",
         "sentence-similarity": {
@@ -64,7 +64,7 @@ class SentenceEmbeddings(EncoderHandler[Asked]):
             "prompts": facts.prompts,
         }
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], EmbeddingState]:
         compares = request.task == "sentence-similarity"
         if request.compat:  # InferenceClient sends both tasks to the one URL
             first = request.inputs[0] if isinstance(request.inputs, list) and request.inputs else request.inputs
@@ -80,7 +80,7 @@ class SentenceEmbeddings(EncoderHandler[Asked]):
         )
         return self.items(texts, parameters.prompted_options(self.facts)), asked._replace(bare=request.compat)
 
-    def finish(self, state: Asked, outputs: list[Floats]) -> Any:
+    def finish(self, state: EmbeddingState, outputs: list[Floats]) -> Any:
         parameters = state.parameters
         if not outputs:
             return {"embeddings": []} if state.comparisons is None and not state.bare else []
@@ -96,7 +96,7 @@ class SentenceEmbeddings(EncoderHandler[Asked]):
         return unlisted(cosines if state.bare else [{"similarities": each} for each in cosines], state.single)
 
 
-def _read_texts(request: Request) -> tuple[list[Text], Asked]:
+def _read_texts(request: Request) -> tuple[list[Text], EmbeddingState]:
     inputs, given = spread(request, "sentences")
     single = isinstance(inputs, str)
     if not single and not isinstance(inputs, list):
@@ -110,10 +110,10 @@ def _read_texts(request: Request) -> tuple[list[Text], Asked]:
     parameters = EmbeddingParameters.parse({**client_extras(request), **given})
     if parameters.precision.endswith("int8") and len(texts) == 1:
         raise BadInput(f"precision={parameters.precision} is calibrated on the request's vectors, so it needs several")
-    return texts, Asked(parameters, single)
+    return texts, EmbeddingState(parameters, single)
 
 
-def _read_comparisons(request: Request) -> tuple[list[Text], Asked]:
+def _read_comparisons(request: Request) -> tuple[list[Text], EmbeddingState]:
     single = not isinstance(request.inputs, list)
     texts: list[Text] = []
     counts = []
@@ -125,7 +125,7 @@ def _read_comparisons(request: Request) -> tuple[list[Text], Asked]:
         others = [others] if isinstance(others, str) else strings(others, f"{where}.sentences")
         texts += [string(value["source_sentence"], f"{where}.source_sentence"), *others]
         counts.append(1 + len(others))
-    return texts, Asked(VectorParameters.parse(request.parameters), single, counts)
+    return texts, EmbeddingState(VectorParameters.parse(request.parameters), single, counts)
 
 
 def _quantized(vectors: Floats, precision: str) -> NDArray[Any]:

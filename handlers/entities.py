@@ -7,21 +7,21 @@ from typing import Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
+from tiffin.config.variables import Aggregation
 from tiffin.engines.encoder import Floats
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.errors import BadInput
 from tiffin.messages import Request
 from tiffin.runner.handler import Item
-from tiffin.variables import Aggregation
 
 from ._inputs import Given, each_input, in_groups, string, strings, unlisted
 from ._parameters import Parameters
 from ._text import Reduced, softmax
-from ._windows import Window, WindowHandler, read_tokens, windows
+from ._windows import TokenWindow, WindowHandler, read_tokens, windows
 
 Entity = dict[str, Any]
 
-_USUAL_STRIDE = 128
+_DEFAULT_STRIDE = 128
 
 
 class EntityParameters(Parameters):
@@ -33,18 +33,18 @@ class EntityParameters(Parameters):
     grouped_entities: bool | None = None
     ignore_subwords: bool = False
 
-    def strategy(self, usual: Aggregation) -> Aggregation:
+    def strategy(self, default: Aggregation) -> Aggregation:
         if self.aggregation_strategy or self.grouped_entities is None:
-            return self.aggregation_strategy or usual
+            return self.aggregation_strategy or default
         return ("first" if self.ignore_subwords else "simple") if self.grouped_entities else "none"
 
 
-class Asked(NamedTuple):
+class EntityState(NamedTuple):
     single: bool
     window_counts: list[int]  # for each text; filled as they are read
 
 
-class TokenClassification(WindowHandler[Asked]):
+class TokenClassification(WindowHandler[EntityState]):
     tasks: ClassVar = {"token-classification": "Maria Jensen joined Siemens in Munich."}
     aliases: ClassVar = {"ner": "token-classification"}
     example_parameters: ClassVar = {"aggregation_strategy": "simple"}
@@ -65,35 +65,35 @@ class TokenClassification(WindowHandler[Asked]):
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "labels": self.facts.labels}
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], EntityState]:
         if request.parameters.get("is_split_into_words") is True and isinstance(request.inputs, list):
             nested = bool(request.inputs) and isinstance(request.inputs[0], list)
             texts = [" ".join(strings(words, "inputs")) for words in (request.inputs if nested else [request.inputs])]
             request.inputs = texts
         given, single = each_input(request, ["text"], EntityParameters)
-        usual = self.source.settings.default_aggregation_strategy if request.compat else "none"
+        default = self.source.settings.default_aggregation_strategy if request.compat else "none"
         for value, where, parameters in given:
             string(value, where)
             if (parameters.stride or 0) > self._room * 7 // 8:
                 raise BadInput(f"stride may be at most {self._room * 7 // 8}, since a window has {self._room} tokens")
-            if not self.tokenizer.is_fast and parameters.strategy(usual) not in ("none", "simple"):
+            if not self.tokenizer.is_fast and parameters.strategy(default) not in ("none", "simple"):
                 raise BadInput("this model's tokenizer knows no words: aggregation_strategy may be none or simple")
-        asked = Asked(single, [0] * len(given))
-        return self._items(given, usual, asked), asked
+        asked = EntityState(single, [0] * len(given))
+        return self._items(given, default, asked), asked
 
-    def _items(self, given: list[Given[EntityParameters]], usual: Aggregation, asked: Asked) -> Iterator[Item]:
+    def _items(self, given: list[Given[EntityParameters]], default: Aggregation, asked: EntityState) -> Iterator[Item]:
         for at, (text, _, parameters) in enumerate(given):
-            stride = min(_USUAL_STRIDE, self._room // 4) if parameters.stride is None else parameters.stride
+            stride = min(_DEFAULT_STRIDE, self._room // 4) if parameters.stride is None else parameters.stride
             for window in windows(read_tokens(self.tokenizer, text), self._room, stride):
                 tokens, (start,) = self.framed([token.id for token in window.tokens])
                 asked.window_counts[at] += 1
                 read = partial(
-                    self._entities, text, window, start, parameters.strategy(usual), parameters.ignore_labels
+                    self._entities, text, window, start, parameters.strategy(default), parameters.ignore_labels
                 )
                 yield self.item(Reduced(tokens, read))
 
     def _entities(
-        self, text: str, window: Window, start: int, name: str, ignored: list[str], logits: Floats
+        self, text: str, window: TokenWindow, start: int, name: str, ignored: list[str], logits: Floats
     ) -> list[Entity]:
         tokens, strategy = window.tokens, self._strategies(name)
         scores = softmax(logits[start : start + len(tokens)])
@@ -107,7 +107,7 @@ class TokenClassification(WindowHandler[Asked]):
             if entity.get("entity", entity.get("entity_group")) not in ignored
         ]
 
-    def finish(self, state: Asked, outputs: list[list[Entity]]) -> Any:
+    def finish(self, state: EntityState, outputs: list[list[Entity]]) -> Any:
         return unlisted(list(map(self._joined, in_groups(outputs, state.window_counts))), state.single)
 
     def _joined(self, found: list[list[Entity]]) -> list[Entity]:

@@ -17,17 +17,17 @@ class FeatureParameters(TokenizerParameters):
     groups = ("tokenize_kwargs",)
 
 
-class Asked(NamedTuple):
+class FeatureState(NamedTuple):
     single: bool
     compat: bool
 
 
-class FeatureExtraction(EncoderHandler[Asked]):
+class FeatureExtraction(EncoderHandler[FeatureState]):
     tasks: ClassVar = {"feature-extraction": "Green tea"}
     parameters = FeatureParameters
     recipe = Recipe("transformers", "AutoModel")
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], FeatureState]:
         inputs, given = spread(request, "inputs")
         parameters = FeatureParameters.parse({**client_extras(request), **given})
         pads = parameters.padding not in (False, "do_not_pad")
@@ -38,8 +38,8 @@ class FeatureExtraction(EncoderHandler[Asked]):
         )
         single = isinstance(inputs, str)
         texts = [inputs] if single else strings(inputs, "inputs", "a string or a list of strings")
-        return self.items(texts, options), Asked(single, request.compat)
+        return self.items(texts, options), FeatureState(single, request.compat)
 
-    def finish(self, state: Asked, outputs: list[Floats]) -> Any:
+    def finish(self, state: FeatureState, outputs: list[Floats]) -> Any:
         # The pipeline keeps its batch axis.
         return unlisted(outputs if state.compat else [vectors[None] for vectors in outputs], state.single)

@@ -35,7 +35,7 @@ _IGNORED = ("batch_size", "num_workers", "timeout", "options")
 # These load or run code.
 _FORBIDDEN = ("chat_template", "custom_generate", "trust_remote_code")
 _MAX_AUDIO_SECONDS = 600
-_USUAL_FRAMES = 16
+_DEFAULT_FRAMES = 16
 
 
 class _Numbers(Parameters):
@@ -164,7 +164,7 @@ class AnyPipeline(InterceptedHandler[bool]):
                 raise BadInput(f"{where} is longer than {_MAX_AUDIO_SECONDS} s, the limit for this task")
             return first.samples
         if medium == "video":
-            return read_frames(value, where, getattr(self._pipeline.model.config, "num_frames", _USUAL_FRAMES))
+            return read_frames(value, where, getattr(self._pipeline.model.config, "num_frames", _DEFAULT_FRAMES))
         return value
 
     def finish(self, state: bool, outputs: list[Any]) -> Any:

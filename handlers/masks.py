@@ -29,12 +29,12 @@ class MaskParameters(TokenizerParameters):
     targets: str | list[str] | None = Field(None, max_length=10_000)
 
 
-class Asked(NamedTuple):
+class MaskState(NamedTuple):
     mask_counts: list[int]
     rows: bool
 
 
-class FillMask(WindowHandler[Asked]):
+class FillMask(WindowHandler[MaskState]):
     tasks: ClassVar = {"fill-mask": "She poured a cup of [MASK]."}
     parameters = MaskParameters
     recipe = Recipe("transformers", "AutoModelForMaskedLM")
@@ -48,12 +48,12 @@ class FillMask(WindowHandler[Asked]):
     def example(self, task: str) -> Any:
         return self.tasks[task].replace("[MASK]", self.tokenizer.mask_token)
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], MaskState]:
         given, _ = each_input(request, ["text"], MaskParameters)
-        asked = Asked([], request.rows)
+        asked = MaskState([], request.rows)
         return self._items(given, asked), asked
 
-    def _items(self, given: list[Given[MaskParameters]], asked: Asked) -> Iterator[Item]:
+    def _items(self, given: list[Given[MaskParameters]], asked: MaskState) -> Iterator[Item]:
         mask = self.tokenizer.mask_token
         for value, where, parameters in given:
             options = parameters.cutting_only_if(self.source.settings.tiffin_auto_truncate).token_options()
@@ -102,6 +102,6 @@ class FillMask(WindowHandler[Asked]):
             )
         return fillings
 
-    def finish(self, state: Asked, outputs: list[Any]) -> Any:
+    def finish(self, state: MaskState, outputs: list[Any]) -> Any:
         results = [unlisted(group, len(group) == 1) for group in in_groups(outputs, state.mask_counts)]
         return results[0] if len(results) == 1 and not state.rows else results

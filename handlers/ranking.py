@@ -33,13 +33,13 @@ class Ranking(NamedTuple):
     parameters: RankingParameters
 
 
-class Asked(NamedTuple):
+class RankingState(NamedTuple):
     parameters: RankingParameters
     single: bool
     rankings: list[Ranking]  # empty when the inputs are pairs
 
 
-class SentenceRanking(EncoderHandler[Asked]):
+class SentenceRanking(EncoderHandler[RankingState]):
     tasks: ClassVar = {
         "sentence-ranking": {"query": "What do pandas eat?", "texts": ["The zoo opened in 1932.", "Pandas eat bamboo."]}
     }
@@ -47,7 +47,7 @@ class SentenceRanking(EncoderHandler[Asked]):
     parameters = RankingParameters
     recipe = Recipe("sentence_transformers", "CrossEncoder")
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], RankingState]:
         inputs, given = spread(request, "sentences")
         cuts = request.cuts_long_input or self.source.settings.tiffin_auto_truncate
         parameters = RankingParameters.parse(given).cutting_only_if(cuts)
@@ -58,7 +58,7 @@ class SentenceRanking(EncoderHandler[Asked]):
                 raise BadInput("top_k needs inputs with a query and texts: the scores of pairs keep their order")
             pairs = (_pair(value, where) for where, value in values.items())
             items = self.items(list(pairs), parameters.prompted_options(self.facts))
-            return items, Asked(parameters, single, [])
+            return items, RankingState(parameters, single, [])
 
         if len(self.facts.labels) != 1:
             raise BadInput(
@@ -70,9 +70,9 @@ class SentenceRanking(EncoderHandler[Asked]):
             for query, texts, own in rankings
             for item in self.items(((query, text) for text in texts), own.prompted_options(self.facts))
         )
-        return items, Asked(parameters, single, rankings)
+        return items, RankingState(parameters, single, rankings)
 
-    def finish(self, state: Asked, outputs: list[Floats]) -> Any:
+    def finish(self, state: RankingState, outputs: list[Floats]) -> Any:
         if not state.rankings:
             scores = [_score(output, state.parameters) for output in outputs]
             return {"scores": scores[0] if state.single else scores}

@@ -35,12 +35,12 @@ class Seq2SeqParameters(GenerateParameters):
     tgt_lang: str | None = None
 
 
-class Asked(NamedTuple):
+class Seq2SeqState(NamedTuple):
     single: bool
     breaks: list[list[str]]  # for each input, what stood between its paragraphs
 
 
-class Seq2Seq(InterceptedHandler[Asked]):
+class Seq2Seq(InterceptedHandler[Seq2SeqState]):
     tasks: ClassVar = {
         "summarization": "The council voted on Monday to build a bridge. Work starts in May and will take three years.",
         "translation": "The train leaves at nine.",
@@ -67,8 +67,8 @@ class Seq2Seq(InterceptedHandler[Asked]):
         self._field = "translation_text" if self._translates else "generated_text"
         self._field = "summary_text" if source.task == "summarization" else self._field
         named = _LANGUAGES.fullmatch(source.task)
-        usual = [getattr(self._tokenizer, name, None) for name in ("src_lang", "tgt_lang")]
-        self._languages = named.groups() if named else usual
+        default = [getattr(self._tokenizer, name, None) for name in ("src_lang", "tgt_lang")]
+        self._languages = named.groups() if named else default
 
     def example(self, task: str) -> Any:
         return self.tasks.get(task, self.tasks["translation"])
@@ -79,14 +79,14 @@ class Seq2Seq(InterceptedHandler[Asked]):
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), **self._tuned.describe(), "max_input_length": self._limit}
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], Seq2SeqState]:
         given, single = each_input(request, ["text"], Seq2SeqParameters)
         for value, where, _ in given:
             string(value, where)
-        asked = Asked(single, [])
+        asked = Seq2SeqState(single, [])
         return self._items(given, asked), asked
 
-    def _items(self, given: list[Given[Seq2SeqParameters]], asked: Asked) -> Iterator[Item]:
+    def _items(self, given: list[Given[Seq2SeqParameters]], asked: Seq2SeqState) -> Iterator[Item]:
         for text, where, parameters in given:
             # Translators are trained on sentences, and silently drop the later paragraphs of a long text.
             apart = self._translates and (parameters.num_return_sequences or 1) == 1
@@ -96,8 +96,8 @@ class Seq2Seq(InterceptedHandler[Asked]):
                 yield self.start(partial(self._generated, paragraph, where, parameters))
 
     def _generated(self, text: str, where: str, parameters: Seq2SeqParameters, notes: Notes) -> list[str]:
-        usual = dict(self._task_options(parameters))
-        text = (usual.pop("prefix", None) or getattr(self._model.config, "prefix", None) or "") + text
+        default = dict(self._task_options(parameters))
+        text = (default.pop("prefix", None) or getattr(self._model.config, "prefix", None) or "") + text
         limit = self._limit
         if parameters.truncation not in (None, False, "do_not_truncate"):
             limit = min(limit, self._tokenizer.model_max_length)
@@ -116,7 +116,7 @@ class Seq2Seq(InterceptedHandler[Asked]):
         }
 
         notes.seed = parameters.seed
-        output = self._model.generate(**{**on_device, **parameters.generate_options(self._model, usual)})
+        output = self._model.generate(**{**on_device, **parameters.generate_options(self._model, default)})
         tidy = parameters.clean_up_tokenization_spaces
         return self._tokenizer.batch_decode(output, skip_special_tokens=True, clean_up_tokenization_spaces=tidy)
 
@@ -147,7 +147,7 @@ class Seq2Seq(InterceptedHandler[Asked]):
                 raise BadInput(f"{name} {quoted(code)} is not one of this model's language codes")
         return dict(tokenizer._build_translation_inputs(text, src_lang=source, tgt_lang=target, **options))
 
-    def finish(self, state: Asked, outputs: list[list[str]]) -> Any:
+    def finish(self, state: Seq2SeqState, outputs: list[list[str]]) -> Any:
         groups = in_groups(outputs, (len(breaks) + 1 for breaks in state.breaks))
         results = []
         for breaks, (texts, *later) in zip(state.breaks, groups, strict=True):

@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 from tiffin.engines.model import ModelSource
 from tiffin.errors import BadInput, StartupError, one_line
 from tiffin.hub.files import read_json
-from tiffin.media.audio import Samples, Window, find_pause, windows
+from tiffin.media.audio import AudioWindow, Samples, find_pause, windows
 from tiffin.runner.handler import Item
 
 from ._intercepted import InterceptedHandler, Notes
 from ._sound import long_enough, sound_batching
-from ._transcripts import Asked, Clip, Recognizer, SpeechParameters, spans
+from ._transcripts import Clip, Recognizer, SpeechParameters, TranscriptState, spans
 
 # Up to the first, a recording is heard whole, as in the toolkit. Memory grows quickly with the length.
 _WHOLE_SECONDS = 60
@@ -26,7 +26,7 @@ _PAUSE_SECONDS = 0.5
 _SEGMENT_SECONDS = 7
 
 
-class SpeechRecognition(Recognizer, InterceptedHandler[Asked]):
+class SpeechRecognition(Recognizer, InterceptedHandler[TranscriptState]):
     tasks: ClassVar = {"automatic-speech-recognition": "@speech.wav"}
 
     @classmethod
@@ -56,7 +56,7 @@ class SpeechRecognition(Recognizer, InterceptedHandler[Asked]):
         if parameters.return_timestamps == "char" and self._pipeline.type == "ctc_with_lm":
             raise BadInput('this model has a language model, which gives timestamps only for words; ask for "word"')
 
-    def cut(self, pieces: Iterator[Samples], parameters: SpeechParameters) -> Iterator[Window]:
+    def cut(self, pieces: Iterator[Samples], parameters: SpeechParameters) -> Iterator[AudioWindow]:
         if not self._ctc:  # nothing says where in a window their words were, so windows cannot overlap
             seconds = max(1, parameters.chunk_length_s or _GENERATED_SECONDS)
             return windows(
@@ -72,10 +72,10 @@ class SpeechRecognition(Recognizer, InterceptedHandler[Asked]):
                 return self.overlapping(chain(held, pieces), _WINDOW_SECONDS, parameters, self._unit)
         return windows(held, count)
 
-    def window_item(self, window: Window, clip: Clip) -> Item:
+    def window_item(self, window: AudioWindow, clip: Clip) -> Item:
         return self.start(partial(self._heard, window, clip.parameters))
 
-    def _heard(self, window: Window, parameters: SpeechParameters, notes: Notes) -> dict[str, Any]:
+    def _heard(self, window: AudioWindow, parameters: SpeechParameters, notes: Notes) -> dict[str, Any]:
         inputs = next(self._pipeline.preprocess(long_enough(window.samples)))
         if window.left or window.right:
             inputs["stride"] = (len(window.samples), window.left, window.right)

@@ -5,20 +5,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
-from tiffin.choices import Choice
 from tiffin.engines.model import ModelSource
 from tiffin.errors import BadInput, TooLarge
-from tiffin.messages import Request, TokenIds
+from tiffin.messages import Choice, Request, TokenIds
 from tiffin.runner.generation import Assignment
 from tiffin.runner.handler import Item
 
-from . import _tgi
-from ._chat import for_template, is_chat
-from ._generation import MAX_NEW_TOKENS, require_enough_beams
+from ._generation import MAX_NEW_TOKENS
 from ._inputs import spread, wrong_shape
 from ._intercepted import Notes, callers_fault
-from ._language import Asked, LanguageHandler
-from ._language_parameters import LanguageParameters
+from ._llm import tgi
+from ._llm.chat import for_template, is_chat
+from ._llm.handler import GenerationRequest, LanguageHandler
+from ._llm.parameters import LanguageParameters
 
 # Each with the value that turns it off.
 _LIBRARY_ONLY = {
@@ -32,7 +31,7 @@ _ENGINE_ONLY = (
 _MAX_LIBRARY_SEQUENCES = 16
 
 
-class TextGeneration(LanguageHandler[Asked]):
+class TextGeneration(LanguageHandler[GenerationRequest]):
     tasks: ClassVar = {"text-generation": "Once upon a time"}
     aliases: ClassVar = {"conversational": "text-generation"}
     example_parameters: ClassVar = {"max_new_tokens": 32}
@@ -62,15 +61,15 @@ class TextGeneration(LanguageHandler[Asked]):
         if request.detailed:
             return assignment
         if not request.stream:
-            return replace(assignment, result=partial(_tgi.records, asked))
+            return replace(assignment, result=partial(tgi.records, asked))
         parameters = asked.parameters
         if parameters.max_new_tokens == 0:
             raise BadInput("a stream needs max_new_tokens of at least 1")
         if not asked.single or asked.draws > 1 or parameters.decoder_input_details or parameters.return_tensors:
             raise BadInput("a stream takes one input and one sequence, and no decoder_input_details or return_tensors")
-        return replace(assignment, event=_tgi.Events(asked))
+        return replace(assignment, event=tgi.Events(asked))
 
-    def _read(self, request: Request) -> Asked:
+    def _read(self, request: Request) -> GenerationRequest:
         inputs, given = spread(request, "text_inputs")
         parameters = LanguageParameters.parse(given)
         single = not isinstance(inputs, list) or is_chat(inputs)
@@ -84,7 +83,7 @@ class TextGeneration(LanguageHandler[Asked]):
         like_tgi = request.stream or (request.compat and not self.source.settings.api_inference_compat)
         echoes = parameters.return_full_text
         echoes = not (like_tgi or request.detailed) if echoes is None else echoes
-        return Asked(request, parameters, self.settings(request, parameters), placed, single, echoes)
+        return GenerationRequest(request, parameters, self.settings(request, parameters), placed, single, echoes)
 
     def encode(self, value: Any, where: str, parameters: LanguageParameters) -> tuple[list[int], dict[str, Any]]:
         if isinstance(value, TokenIds):
@@ -105,7 +104,7 @@ class TextGeneration(LanguageHandler[Asked]):
         self.require_known(where, max(ids, default=0))  # a token may have been added to the tokenizer alone
         return ids, {}
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], GenerationRequest]:
         asked = self._read(request)
         parameters, option = asked.parameters, _library_option(asked)
         others = [name for name in _ENGINE_ONLY if getattr(parameters, name)] + ["stream"] * request.stream
@@ -115,10 +114,9 @@ class TextGeneration(LanguageHandler[Asked]):
             raise BadInput(f"{whose}{option} cannot be combined with {others[0]}")
         if asked.draws > _MAX_LIBRARY_SEQUENCES:
             raise BadInput(f"with {option}, num_return_sequences may be at most {_MAX_LIBRARY_SEQUENCES}")
-        require_enough_beams(asked.settings)
         return (self.start(partial(self._search, asked, at)) for at in range(len(asked.inputs))), asked
 
-    def _search(self, asked: Asked, at: int, notes: Notes) -> list[Choice]:
+    def _search(self, asked: GenerationRequest, at: int, notes: Notes) -> list[Choice]:
         import torch
 
         from tiffin.engines.generation.sequence_state import SequenceState
@@ -146,10 +144,10 @@ class TextGeneration(LanguageHandler[Asked]):
                 whole.extend(state.push(row[state.generated]))
         return choices
 
-    def finish(self, state: Asked, outputs: list[Any]) -> Any:
+    def finish(self, state: GenerationRequest, outputs: list[Any]) -> Any:
         choices = [choice for some in outputs for choice in some]
-        return choices if state.request.detailed else _tgi.records(state, choices)
+        return choices if state.request.detailed else tgi.records(state, choices)
 
 
-def _library_option(asked: Asked) -> str:
+def _library_option(asked: GenerationRequest) -> str:
     return next((name for name, off in _LIBRARY_ONLY.items() if asked.settings.get(name, off) != off), "")

@@ -13,7 +13,7 @@ from tiffin.errors import BadInput
 from tiffin.media.images import image_base64, read_detailed_image, read_image
 
 from ._inputs import Given
-from ._intercepted import Asked, EachInput, Notes, run_steps
+from ._intercepted import EachInput, EachInputState, Notes, run_steps
 from ._parameters import HypothesisParameters, LabelParameters, Parameters, RankedParameters
 
 # The library scales a score for every class or query up to the image's size.
@@ -22,7 +22,7 @@ _MAX_MASK_SCORES = 1 << 27
 _ONNX_BUDGET = 784
 
 
-class FeatureParameters(Parameters):
+class ImageFeatureParameters(Parameters):
     pool: bool = False
 
 
@@ -94,9 +94,9 @@ class ImageClassification(ImagePipeline):
 
 class ImageFeatures(ImagePipeline):
     tasks: ClassVar = {"image-feature-extraction": "@photo.jpg"}
-    parameters = FeatureParameters
+    parameters = ImageFeatureParameters
 
-    def answer(self, given: Given[FeatureParameters], notes: Notes) -> Any:
+    def answer(self, given: Given[ImageFeatureParameters], notes: Notes) -> Any:
         if given.parameters.pool and any("pooler." in name for name in self.pipeline.model.unloaded):
             raise BadInput("this model was saved without its pooling layer, so pool would give random numbers")
         output = self.pipeline.forward(self.pipeline.preprocess(read_image(given.value, given.where)))
@@ -167,7 +167,7 @@ class ImageSegmentation(ImagePipeline):
             for each in segments
         ]
 
-    def finish(self, state: Asked, outputs: list[Any]) -> Any:
+    def finish(self, state: EachInputState, outputs: list[Any]) -> Any:
         if state.request.compat:
             outputs = [
                 [{**each, "score": 1 if each["score"] is None else each["score"]} for each in x] for x in outputs

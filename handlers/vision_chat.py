@@ -10,12 +10,12 @@ from tiffin.media.images import read_image
 from tiffin.messages import Request
 from tiffin.runner.generation import Assignment
 
-from ._chat import for_template, is_chat
 from ._generation import GenerateParameters
 from ._inputs import Given, string, wrong_shape
 from ._intercepted import EachInput, Notes, callers_fault
-from ._language import Asked, LanguageHandler
-from ._language_parameters import LanguageParameters
+from ._llm.chat import for_template, is_chat
+from ._llm.handler import GenerationRequest, LanguageHandler
+from ._llm.parameters import LanguageParameters
 
 _MAX_IMAGES = 32
 _MAX_CHARACTERS = 1 << 20
@@ -67,7 +67,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
             raise BadInput("this model takes messages, on /v1/chat/completions")
         parameters = LanguageParameters.parse(request.parameters)
         return self.assignment(
-            Asked(request, parameters, self.settings(request, parameters), [("messages", request.inputs)])
+            GenerationRequest(request, parameters, self.settings(request, parameters), [("messages", request.inputs)])
         )
 
     def encode(self, value: Any, where: str, parameters: LanguageParameters) -> tuple[list[int], dict[str, Any]]:

@@ -38,14 +38,14 @@ class VoiceParameters(GenerateParameters):
     guidance_scale: float | None = Field(None, ge=0, le=100)
 
 
-class Asked(NamedTuple):
+class VoiceState(NamedTuple):
     given: list[Given[VoiceParameters]]
     piece_counts: list[int]
     single: bool
     accept: str
 
 
-class TextToAudio(InterceptedHandler[Asked]):
+class TextToAudio(InterceptedHandler[VoiceState]):
     tasks: ClassVar = {"text-to-audio": "Good morning.", "text-to-speech": "Good morning."}
     parameters = VoiceParameters
     answer_types = (JSON, *AUDIO_TYPES)
@@ -66,7 +66,7 @@ class TextToAudio(InterceptedHandler[Asked]):
             self.batching = Batching(pipeline.model)
             self.batching.level = "none"
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], VoiceState]:
         given, single = each_input(request, ["text", "text_inputs"], VoiceParameters)
         require_one_file(request, single)
         for value, where, _ in given:
@@ -74,10 +74,10 @@ class TextToAudio(InterceptedHandler[Asked]):
                 raise BadInput(f"{where} is empty")
             if len(value) > _MAX_CHARACTERS:
                 raise TooLarge(f"{where} has more than {_MAX_CHARACTERS} characters")
-        asked = Asked(given, [], single, request.accept)
+        asked = VoiceState(given, [], single, request.accept)
         return self._items(asked), asked
 
-    def _items(self, asked: Asked) -> Iterator[Item]:
+    def _items(self, asked: VoiceState) -> Iterator[Item]:
         for text, _, parameters in asked.given:
             pieces = [text] if self._kind.startswith("musicgen") else _pieces(text)
             asked.piece_counts.append(len(pieces))
@@ -131,7 +131,7 @@ class TextToAudio(InterceptedHandler[Asked]):
             if options.get("guidance_scale", 1) < 1:
                 raise BadInput("this model's guidance_scale must be at least 1")
 
-    def finish(self, state: Asked, outputs: list[Samples]) -> Any:
+    def finish(self, state: VoiceState, outputs: list[Samples]) -> Any:
         rate = self._pipeline.sampling_rate
         results: list[Any] = []
         for given, pieces in zip(state.given, in_groups(outputs, state.piece_counts), strict=True):

@@ -16,7 +16,7 @@ from tiffin.engines.model import ModelSource
 from tiffin.engines.tokenization.parts import load_part
 from tiffin.errors import BadInput, quoted
 from tiffin.hub.files import read_json
-from tiffin.media.audio import Samples, Window, find_pause, is_steady
+from tiffin.media.audio import AudioWindow, Samples, find_pause, is_steady
 from tiffin.runner.handler import Item
 from tiffin.runner.plan import slow_costs
 
@@ -50,7 +50,7 @@ class WhisperParameters(SpeechParameters):
         return values
 
 
-class _Heard(NamedTuple):
+class _Transcribed(NamedTuple):
     features: Any
     place: tuple[int, int, int]  # the window's start, length and left stride
     options: dict[str, Any]
@@ -115,12 +115,12 @@ class WhisperRecognition(Recognizer):
             )
         return token
 
-    def cut(self, pieces: Iterator[Samples], parameters: WhisperParameters) -> Iterator[Window]:
+    def cut(self, pieces: Iterator[Samples], parameters: WhisperParameters) -> Iterator[AudioWindow]:
         # A cut in a pause needs no overlap, which saves a third of the work.
         seconds = parameters.chunk_length_s or self._extractor.chunk_length
         return self.overlapping(pieces, seconds, parameters, find_end=partial(find_pause, rate=self.rate))
 
-    def window_item(self, window: Window, clip: Clip) -> Item:
+    def window_item(self, window: AudioWindow, clip: Clip) -> Item:
         parameters = clip.parameters
         options = parameters.generate_options(self._model) | parameters.given("prompt", *_ALONE[1:])
         options |= {"language": self._language(parameters), "return_timestamps": bool(parameters.return_timestamps)}
@@ -138,7 +138,7 @@ class WhisperRecognition(Recognizer):
         # A caller who sets the library's own threshold gets the library's judgement.
         may_be_silent = parameters.no_speech_threshold is None and is_steady(window.samples, self.rate)
         place = (window.start, len(window.samples), window.left)
-        heard = _Heard(features, place, options, clip, may_be_silent)
+        heard = _Transcribed(features, place, options, clip, may_be_silent)
         key = object() if words or parameters.given(*_ALONE) else (repr(options), clip.detailed)
         return Item(heard, _WINDOW_SIZE * options["num_beams"], key)
 

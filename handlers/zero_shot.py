@@ -24,13 +24,13 @@ class ZeroShotParameters(HypothesisParameters):
     truncation: bool = True
 
 
-class Asked(NamedTuple):
+class ZeroShotState(NamedTuple):
     given: list[Given[ZeroShotParameters]]
     single: bool
     compat: bool
 
 
-class ZeroShotClassification(EncoderHandler[Asked]):
+class ZeroShotClassification(EncoderHandler[ZeroShotState]):
     tasks: ClassVar = {"zero-shot-classification": "My card was charged twice."}
     example_parameters: ClassVar = {"candidate_labels": ["billing", "shipping"]}
     parameters = ZeroShotParameters
@@ -41,13 +41,13 @@ class ZeroShotClassification(EncoderHandler[Asked]):
         labels = enumerate(self.facts.labels)
         self._entailment = next((at for at, label in labels if label.lower().startswith("entail")), -1)
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], Asked]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], ZeroShotState]:
         given, single = each_input(request, ["text", "sequences"], ZeroShotParameters)
         if (pairs := sum(len(each.parameters.candidate_labels) for each in given)) > MAX_INPUTS:
             raise TooLarge(f"a request may make {MAX_INPUTS} pairs of a text and a label, and this makes {pairs}")
         for value, where, _ in given:
             string(value, where)
-        return self._items(given), Asked(given, single, request.compat)
+        return self._items(given), ZeroShotState(given, single, request.compat)
 
     def _items(self, given: list[Given[ZeroShotParameters]]) -> Iterator[Item]:
         for at, (text, _, parameters) in enumerate(given):
@@ -58,7 +58,7 @@ class ZeroShotClassification(EncoderHandler[Asked]):
                 item.truncated &= position == 0  # a text counts once
                 yield item
 
-    def finish(self, state: Asked, outputs: list[Floats]) -> Any:
+    def finish(self, state: ZeroShotState, outputs: list[Floats]) -> Any:
         groups = in_groups(outputs, (len(each.parameters.candidate_labels) for each in state.given))
         results: list[Any] = []
         for (text, _, parameters), logits in zip(state.given, groups, strict=True):

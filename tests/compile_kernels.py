@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from tiffin.engines.architectures.spec import Norm
 from tiffin.engines.cuda.kernels import attention, rows, sampling
-from tiffin.engines.cuda.kernels.attention import Heads, Layout, Scoring, attend
+from tiffin.engines.cuda.kernels.attention import BatchLayout, Heads, Scoring, attend
 from tiffin.engines.cuda.kernels.kv_write import Positioning, write_kv
 
 CAPABILITIES = (80, 89, 90)
@@ -38,7 +38,7 @@ def decoder(dtype, heads, hidden, vocabulary=0, head_norms=False, **scoring):
     norms = [x.new_zeros(heads.size) if head_norms else None] * 2
     queries = write_kv(qkv, cache, numbers, numbers, heads, Positioning(torch.zeros(8, heads.size), *norms))
     for spans, decodes in ((1, True), (256, True), (4, False)):
-        layout = Layout(numbers[: 5 * spans], numbers, numbers, decodes)
+        layout = BatchLayout(numbers[: 5 * spans], numbers, numbers, decodes)
         attend(queries, *cache, heads, layout, Scoring(0.1, None, 0, **scoring))
     if vocabulary:
         rows.normalize(x, x, x[0], None, Norm("", "rms", 1e-6), keeps_sum=True)
@@ -49,7 +49,7 @@ def decoder(dtype, heads, hidden, vocabulary=0, head_norms=False, **scoring):
 def encoder(dtype, heads, activation, pooling, bias=None):
     x, numbers = torch.zeros(64, heads.queries * heads.size, dtype=dtype), torch.zeros(20, dtype=torch.int32)
     qkv = x.repeat(1, 3).chunk(3, 1)
-    attend(*qkv, heads, Layout(numbers, numbers, None, False), Scoring(0.1, None, None, distance_bias=bias))
+    attend(*qkv, heads, BatchLayout(numbers, numbers, None, False), Scoring(0.1, None, None, distance_bias=bias))
     rows.normalize(x, x, x[0], x[0], Norm("", "layer", 1e-6), keeps_sum=False)
     rows.activate(x.repeat(1, 4), activation, gated=False)
     rows.pool(x, numbers, pooling)

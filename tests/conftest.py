@@ -11,7 +11,7 @@ from tests import tiny_media_models, tiny_models
 from tests.containers import only_bento
 from tests.language import Reference
 from tests.support import KEY, MINILM, RESNET, SMOL, SST2, WHISPER, Exports, Loaded, serving
-from tiffin.settings import Settings
+from tiffin.config.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")

@@ -14,12 +14,12 @@ MEDIA = Path(__file__).parent / "recorded" / "media"
 
 
 def drawing(width, height, seed=0):
-    chance = random.Random(seed)
-    image = Image.new("RGB", (width, height), tuple(chance.choices(range(256), k=3)))
+    rng = random.Random(seed)
+    image = Image.new("RGB", (width, height), tuple(rng.choices(range(256), k=3)))
     pen = ImageDraw.Draw(image)
     for _ in range(12):
-        (left, right), (top, bottom) = (sorted(chance.sample(range(side), 2)) for side in (width, height))
-        chance.choice([pen.ellipse, pen.rectangle])((left, top, right, bottom), tuple(chance.choices(range(256), k=3)))
+        (left, right), (top, bottom) = (sorted(rng.sample(range(side), 2)) for side in (width, height))
+        rng.choice([pen.ellipse, pen.rectangle])((left, top, right, bottom), tuple(rng.choices(range(256), k=3)))
     return image
 
 

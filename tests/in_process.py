@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import uvicorn
 
+from tiffin.config.prompts import read_templates
 from tiffin.formats.packing import pack, unpack
 from tiffin.front.app import build_app
 from tiffin.front.gateway import Gateway
 from tiffin.messages import LENGTH
-from tiffin.prompts import read_templates
 
 
 class _ModelService:

@@ -13,12 +13,12 @@ import psutil
 import pytest
 
 from benchmarks.servers import Server
+from tiffin.config.settings import Settings
 from tiffin.errors import BadInput
 from tiffin.formats.packing import pack, unpack
 from tiffin.messages import Blob, Request
 from tiffin.runner.load import load_handler
 from tiffin.runner.work import Work
-from tiffin.settings import Settings
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

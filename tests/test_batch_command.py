@@ -32,11 +32,11 @@ from tests.language import user
 from tests.support import MARCO, RESNET, SMOL, SST2, close_to, eventually
 from tiffin import cli
 from tiffin.errors import Unloadable
-from tiffin.jobs import pump
-from tiffin.jobs.asking import Asking
-from tiffin.jobs.calls import INPUT_CUT, Answer, Call, refusal
+from tiffin.jobs import in_flight
+from tiffin.jobs.calls import INPUT_CUT, Answer, RouteCall, refusal
 from tiffin.jobs.checkpoint import Checkpoint
 from tiffin.jobs.fingerprint import Fingerprint
+from tiffin.jobs.row_requests import RowRequestBuilder
 from tiffin.jobs.sources import open_source
 
 
@@ -172,7 +172,9 @@ def test_any_table_is_read_as_it_was_written(tmp_path_factory, rows, delimiter, 
     path = tmp_path_factory.getbasetemp() / "any.csv"
     with path.open("w", newline="", encoding=encoding) as file:
         csv.writer(file, delimiter=delimiter).writerows([("note", "inputs"), *rows])
-    assert [tuple(row.columns.values()) for row in open_source(path, None, Asking().column_sets).rows()] == rows
+    assert [
+        tuple(row.columns.values()) for row in open_source(path, None, RowRequestBuilder().column_sets).rows()
+    ] == rows
 
 
 @pytest.mark.parametrize(
@@ -364,12 +366,12 @@ def long_job(tmp_path, count, pause):
 
 @pytest.mark.parametrize("kills", [5, pytest.param(30, marks=pytest.mark.slow)])
 def test_killed_at_random_it_ends_as_an_unbroken_run(tmp_path, kills):
-    count, chance, output = 300 * kills, random.Random(kills), tmp_path / "out.jsonl"
+    count, rng, output = 300 * kills, random.Random(kills), tmp_path / "out.jsonl"
     arguments, wanted = long_job(tmp_path, count, 0.002)
-    for point in sorted(chance.randrange(-count // 4, count) for _ in range(kills)):
+    for point in sorted(rng.randrange(-count // 4, count) for _ in range(kills)):
         with start(*arguments) as job:
             eventually(lambda point=point, job=job: saved_rows(output) >= point or job.poll() is not None)
-            time.sleep(chance.random() * (0.2 if point > 0 else 1.5))
+            time.sleep(rng.random() * (0.2 if point > 0 else 1.5))
             children = psutil.Process(job.pid).children(recursive=True) if job.poll() is None else []
             job.kill()
         assert not output.exists() or output.read_text() == wanted
@@ -587,8 +589,8 @@ def test_the_summary_says_how_to_cut_long_rows(batch, tmp_path, monkeypatch):
 
 
 def test_a_model_that_has_loaded_is_waited_for_again(monkeypatch):
-    monkeypatch.setattr(pump, "RETRY_SECONDS", 0)
-    monkeypatch.setattr(pump, "LOAD_PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(in_flight, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(in_flight, "LOAD_PATIENCE_SECONDS", 0.3)
     steps, saved = iter(["fail", "slow", "fail", "answer"]), []
 
     async def ask(_):
@@ -600,7 +602,7 @@ def test_a_model_that_has_loaded_is_waited_for_again(monkeypatch):
     async def save(answers):
         saved.extend(answer.status for _, answer in answers)
 
-    asyncio.run(pump.Pump(ask, save, 1).run(enumerate([Call("/", b"{}")] * 2)))
+    asyncio.run(in_flight.InFlightRows(ask, save, 1).run(enumerate([RouteCall("/", b"{}")] * 2)))
     assert saved == [200, 200]
 
 

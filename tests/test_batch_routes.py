@@ -12,14 +12,14 @@ from tests.jobs import echo_model, jsonl, read_jsonl, request_line
 from tests.language import user
 from tests.support import MINILM, call, close_to, eventually, processes, serving
 from tests.test_openai import client_of
+from tiffin.config.settings import Settings
 from tiffin.errors import NotFound, Unloadable
-from tiffin.jobs import pump
+from tiffin.jobs import in_flight
 from tiffin.jobs import store as storing
 from tiffin.jobs.batches import Batches
-from tiffin.jobs.calls import Answer, Call
+from tiffin.jobs.calls import Answer, RouteCall
 from tiffin.jobs.journal import Journal
 from tiffin.jobs.local import LocalModel
-from tiffin.settings import Settings
 
 EMBEDDINGS = "/v1/embeddings"
 
@@ -224,8 +224,8 @@ def stored_batch(store):
 
 
 def test_rows_for_a_model_that_never_loads_fail_in_the_end(monkeypatch):
-    monkeypatch.setattr(pump, "LOAD_PATIENCE_SECONDS", 0.05)
-    monkeypatch.setattr(pump, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(in_flight, "LOAD_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(in_flight, "RETRY_SECONDS", 0.01)
     saved = {}
 
     async def ask(call):
@@ -236,5 +236,5 @@ def test_rows_for_a_model_that_never_loads_fail_in_the_end(monkeypatch):
     async def save(answers):
         saved.update(answers)
 
-    asyncio.run(pump.Pump(ask, save, 1).run(enumerate(Call("/", body) for body in (b"broken", b"1"))))
+    asyncio.run(in_flight.InFlightRows(ask, save, 1).run(enumerate(RouteCall("/", body) for body in (b"broken", b"1"))))
     assert saved == {0: Answer(503, b"null", "the weights are broken"), 1: Answer(200, b"1")}

@@ -1,4 +1,4 @@
-"""Batching as a user sees and steers it, and the BentoML internals that tiffin/glue.py leans on."""
+"""Batching as a user sees and steers it, and the BentoML internals that tiffin/serving/ leans on."""
 
 import asyncio
 import re
@@ -8,10 +8,10 @@ import pytest
 from bentoml._internal.marshal.dispatcher import CorkDispatcher
 
 from tests.support import MINILM, call, call_all, close_to, eventually, get, metric, processes, receive, send, serving
-from tiffin.front.merging import MergedCalls
-from tiffin.glue import PromptDispatcher
+from tiffin.config.settings import Settings
+from tiffin.front.client.coalescing import Coalescer
 from tiffin.samples.texts import distinct_texts
-from tiffin.settings import Settings
+from tiffin.serving.glue import EagerDispatcher
 
 DISPATCHED = "bentoml_service_adaptive_batch_size"
 
@@ -61,7 +61,7 @@ def test_two_workers_merge_calls_and_split_the_threads(embedder):
 def test_a_lone_call_is_released_at_once_whatever_was_learned():
     async def ticks_until_answered():
         stock = CorkDispatcher(60_000, 8, fallback=None, get_batch_size=len)
-        dispatcher = PromptDispatcher(stock, Settings())
+        dispatcher = EagerDispatcher(stock, Settings())
         dispatcher.optimizer.wait = 30  # as after a slow burst
 
         async def echo(calls):
@@ -77,7 +77,7 @@ def test_a_lone_call_is_released_at_once_whatever_was_learned():
 
 def test_the_dispatcher_outlives_a_fault_in_its_loop(caplog):
     async def run():
-        dispatcher = PromptDispatcher(CorkDispatcher(1000, 8, fallback=None), Settings())
+        dispatcher = EagerDispatcher(CorkDispatcher(1000, 8, fallback=None), Settings())
 
         @dispatcher
         async def call(batches):
@@ -99,7 +99,7 @@ def test_a_merged_calls_replies_leave_room_for_other_work():
             return [body for _, _, body in requests]
 
     async def run():
-        calls = MergedCalls(Echo(), "predict", {}, lambda: 1, 256)
+        calls = Coalescer(Echo(), "predict", {}, lambda: 1, 256)
         sent = [asyncio.create_task(calls.send((number, 1, b"%d" % number))) for number in range(200)]
         answered = [0]
         while answered[-1] < len(sent):

@@ -15,8 +15,8 @@ from tiffin import cli
 from tiffin.bench.inputs import read_rows, sample_calls
 from tiffin.bench.load import Outcome, run_load
 from tiffin.bench.verdict import findings
-from tiffin.jobs.asking import Asking
-from tiffin.jobs.calls import Call
+from tiffin.jobs.calls import RouteCall
+from tiffin.jobs.row_requests import RowRequestBuilder
 
 MODEL = {"max_batch_size": 64, "max_wait_ms": 0, "workers": 1, "batch_sharing": "any", "custom_code": False}
 MODEL |= {"device": "cpu", "engine": "onnx", "precision": "auto"}
@@ -119,7 +119,7 @@ def test_a_mistake_is_named(bench, arguments, cause):
 
 
 def test_the_load_counts_answers_and_failures(classifier):
-    calls = (Call("/", body) for body in (b'{"inputs": "a"}', b"{", b'{"inputs": "b"}'))
+    calls = (RouteCall("/", body) for body in (b'{"inputs": "a"}', b"{", b'{"inputs": "b"}'))
     outcome = run_load(classifier.url, calls, clients=2, seconds=60)
     assert (len(outcome.latencies), len(outcome.batch_sizes), outcome.failures) == (2, 2, {400: 1})
     assert "not valid JSON" in outcome.reasons[400]
@@ -127,7 +127,7 @@ def test_the_load_counts_answers_and_failures(classifier):
 
 def test_the_load_ends_though_the_server_never_answers(classifier):
     with frozen(classifier):
-        outcome = run_load(classifier.url, repeat(Call("/", b'{"inputs": "a"}')), 3, seconds=1, patience=0.2)
+        outcome = run_load(classifier.url, repeat(RouteCall("/", b'{"inputs": "a"}')), 3, seconds=1, patience=0.2)
     assert (outcome.abandoned, outcome.latencies) == (3, [])
 
 
@@ -140,7 +140,7 @@ def test_samples_keep_the_examples_shape_and_never_repeat():
 
 def test_a_spreadsheets_file_is_read_and_a_long_one_only_at_its_start(tmp_path):
     (file := tmp_path / "rows.csv").write_text("Title\r\nid;Text\r\n" + "1;Déjà vu\r\n" * 10_001, "utf-16", newline="")
-    calls, faults = read_rows(file, None, Asking())
+    calls, faults = read_rows(file, None, RowRequestBuilder())
     assert (len(calls), orjson.loads(calls[0].body), faults) == (10_000, {"inputs": "Déjà vu"}, [])
 
 

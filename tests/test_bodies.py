@@ -17,9 +17,9 @@ from tiffin.formats.jsons import MAX_DEPTH, MAX_VALUES, json_value, scalar
 from tiffin.formats.media_types import answer_type
 from tiffin.formats.tables import csv_inputs
 from tiffin.formats.text import decode_pieces, decode_text, lines_of
-from tiffin.front.bodies import _form_body
-from tiffin.front.forms import Form, Upload
-from tiffin.front.results import PIECE_BYTES, json_pieces, to_json
+from tiffin.front.bodies.forms import Form, Upload
+from tiffin.front.bodies.parsing import _form_body
+from tiffin.front.responses.results import PIECE_BYTES, json_pieces, to_json
 
 cells = st.text('ab ,;\t|"\n\u2028é東', min_size=1).filter(
     lambda text: text == text.strip() and not {"\t", "\n"} <= set(text)

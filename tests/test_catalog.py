@@ -2,9 +2,9 @@
 
 import pytest
 
-from tiffin.catalog import read_catalog
+from tiffin.config.catalog import read_catalog
+from tiffin.config.settings import Settings, offline_settings, read_settings
 from tiffin.errors import StartupError
-from tiffin.settings import Settings, offline_settings, read_settings
 
 
 def from_file(tmp_path, text, encoding="utf-8", **settings):

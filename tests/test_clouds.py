@@ -16,11 +16,11 @@ from benchmarks.servers import ROOT, free_port
 from tests.containers import container
 from tests.files import drawing, encoded
 from tests.support import RESNET, SMOL, SQUAD, TEXTS, Loaded, as_json, call, close_to, get
-from tiffin.catalog import read_catalog
+from tiffin.config.catalog import read_catalog
+from tiffin.config.settings import Settings
 from tiffin.errors import StartupError
 from tiffin.hub.fetch import model_folder
 from tiffin.messages import Blob, Request
-from tiffin.settings import Settings
 
 VERTEX_HEALTH = "/v1/endpoints/12/deployedModels/34"
 VERTEX_PREDICT = f"{VERTEX_HEALTH}:predict"

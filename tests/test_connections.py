@@ -11,8 +11,8 @@ import pytest
 import uvicorn
 
 from tests.support import eventually
-from tiffin.front import connections
-from tiffin.front.connections import GuardedProtocol
+from tiffin.serving import connections
+from tiffin.serving.connections import GuardedProtocol
 
 LARGE = 30 << 20
 

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from tiffin.config.settings import Settings
 from tiffin.errors import InternalError
 from tiffin.formats.packing import pack, unpack
 from tiffin.host import host
 from tiffin.host.pool import Pool
 from tiffin.messages import Reply
 from tiffin.runner.wire import Loaded, Progress, Submit
-from tiffin.settings import Settings
 
 DESCRIPTION = {"model_dir": "model", "custom_code": False, "batch_sharing": "any", "streams": False}
 
@@ -24,7 +24,7 @@ class SharedSteps:
     fate, was_terminated, lost_replies = "crashed", False, False
 
     def __init__(self):
-        self.pulse = SimpleNamespace(turn=0, numbers=())
+        self.heartbeat = SimpleNamespace(turn=0, numbers=())
         self._running, self._loaded = {}, False
 
     def send(self, message):
@@ -36,7 +36,7 @@ class SharedSteps:
             self._loaded = True
             return Loaded(DESCRIPTION, 0)
         await asyncio.sleep(0)
-        self.pulse.numbers = tuple(self._running)
+        self.heartbeat.numbers = tuple(self._running)
         if [1, True] in self._running.values():
             return None
         done = [number for number, (steps, _) in self._running.items() if steps == 1]

@@ -15,11 +15,11 @@ from benchmarks.servers import ROOT, Server
 from tests.files import MEDIA, drawing, opened, saved
 from tests.in_process import front
 from tests.support import Loaded, as_json, call, close_to
+from tiffin.config.settings import Settings
 from tiffin.errors import BadInput, InternalError, StartupError
 from tiffin.hub.custom import find_custom_code
 from tiffin.messages import Blob, Request
 from tiffin.runner.load import load_handler
-from tiffin.settings import Settings
 
 ECHO = """
     class EndpointHandler:

@@ -17,8 +17,8 @@ from tests.in_process import front
 from tests.jobs import echo_model
 from tests.support import MINILM, SST2, Loaded, call, close_to, eventually, get, processes, refusal, running
 from tests.test_native_encoders import saved
+from tiffin.config.settings import Settings
 from tiffin.messages import Request
-from tiffin.settings import Settings
 
 LONG = "good " * 998
 

@@ -13,11 +13,11 @@ from benchmarks.servers import ROOT
 from tests import tiny_models
 from tests.damage import zero_second_half
 from tests.support import Loaded, close_to
+from tiffin.config.settings import Settings
 from tiffin.engines.exports import cache
 from tiffin.engines.exports import main as export
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.errors import StartupError
-from tiffin.settings import Settings
 
 RECIPE = Recipe("transformers", "AutoModelForSequenceClassification")
 

@@ -12,12 +12,12 @@ from benchmarks.servers import ROOT, free_port
 from deploy.build import bake
 from tests.fake_hub import FakeHub
 from tests.support import eventually
+from tiffin.config.settings import read_settings
 from tiffin.errors import StartupError
 from tiffin.hub import progress
 from tiffin.hub.fetch import model_folder
 from tiffin.hub.files import needed_files
 from tiffin.runner.load import load_handler
-from tiffin.settings import read_settings
 
 NEEDED = {"config.json": b"{}", "model.safetensors": b"weights", "1_Pooling/config.json": b"{ }"}
 REPO = {**NEEDED, "pytorch_model.bin": b"old", "tf_model.h5": b"tf", "onnx/model.onnx": b"x", "onnx/config.json": b"y"}
@@ -273,7 +273,7 @@ def test_baking_does_not_turn_downloaded_code_into_the_operators(hub, here, tmp_
         bake("acme/own", None, baked, exports=False)
     with pytest.raises(StartupError, match=BOTH_SETTINGS):
         here(hf_model_dir=baked)
-    monkeypatch.setattr("tiffin.settings.BAKED_MODEL_DIR", baked)
+    monkeypatch.setattr("tiffin.config.settings.BAKED_MODEL_DIR", baked)
     assert read_settings().ignore_custom_handler
 
 

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiffin.choices import Choice
 from tiffin.engines.generation.batcher import Sample, Sequence
 from tiffin.engines.generation.blocks import BLOCK_TOKENS, blocks_for
 from tiffin.engines.generation.engine import Engine
 from tiffin.engines.generation.paged import PagedBatcher
 from tiffin.engines.generation.scheduler import StepScheduler
 from tiffin.errors import TooLarge
+from tiffin.messages import Choice
 from tiffin.runner.faults import presentable
 
 POISON = 999

@@ -136,12 +136,15 @@ def test_the_chances_are_transformers(seed, temperature, top_k, top_p, min_p, ty
 
 
 def test_tokens_are_drawn_by_their_chances():
-    chances = {0: 0.4, 255: 0.1, 256: 0.25, 300: 0.05, 699: 0.2}
+    probabilities = {0: 0.4, 255: 0.1, 256: 0.25, 300: 0.05, 699: 0.2}
     logits = np.full(700, -np.inf, np.float32)
-    logits[list(chances)] = np.log(list(chances.values()))
+    logits[list(probabilities)] = np.log(list(probabilities.values()))
     sampler = SequenceSampler(Sampling(temperature=1), [], [0])
     drawn = Counter(sampler.pick(logits, None) for _ in range(4000))
-    assert chisquare([drawn[token] for token in chances], [4000 * each for each in chances.values()]).pvalue > 0.01
+    assert (
+        chisquare([drawn[token] for token in probabilities], [4000 * each for each in probabilities.values()]).pvalue
+        > 0.01
+    )
 
 
 def test_presence_and_frequency_count_only_what_was_written():

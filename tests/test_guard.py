@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tiffin.config.settings import Settings
 from tiffin.errors import TooLarge, Unavailable
 from tiffin.front.admission import Admission
-from tiffin.front.events import EventStream
 from tiffin.front.guard import LatencyGuard
+from tiffin.front.responses.events import EventStream
 from tiffin.messages import ForwardPass, Reply
-from tiffin.settings import Settings
 
 
 class Guarded:
@@ -57,16 +57,16 @@ def test_it_is_off_by_default_and_while_it_warms_up():
 )
 @pytest.mark.parametrize("custom", [False, True])
 def test_a_bigger_batch_or_a_longer_text_is_not_overload_but_a_slower_model_is(cost, custom):
-    model, chance = Guarded(), random.Random(0)
+    model, rng = Guarded(), random.Random(0)
 
     def run(rows, length, slowness=1):
-        seconds = cost(rows, length if not custom else 64 + length // 8) * slowness * chance.uniform(0.8, 1.2)
+        seconds = cost(rows, length if not custom else 64 + length // 8) * slowness * rng.uniform(0.8, 1.2)
         return model.after(seconds, rows=rows, tokens=1 if custom else length, size=300 + 4 * length)
 
     for rows, length in [(1, 5)] * 20 + [(64, 500)] * 20:
         assert run(rows, length) == (True, False)
     for _ in range(1000):
-        assert run(2 ** chance.randint(0, 6), 5 * 2 ** chance.randint(0, 6)) == (True, False)
+        assert run(2 ** rng.randint(0, 6), 5 * 2 ** rng.randint(0, 6)) == (True, False)
     assert (False, True) in [run(1, 5, slowness=500) for _ in range(3)]
 
 

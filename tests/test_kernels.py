@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from benchmarks.servers import ROOT
+from tiffin.config.settings import Settings
 from tiffin.engines.architectures.spec import MLP, Attention, Embeddings, Layer, Norm, Spec, activation
 from tiffin.engines.cpu.kernels import codes
 from tiffin.engines.cpu.kernels.features import FEATURES
 from tiffin.engines.cpu.support import keep_machine_code_in
-from tiffin.settings import Settings
 
 keep_machine_code_in(Settings().cache_dir)
 

@@ -14,12 +14,12 @@ from PIL import Image
 from tests.language import Reference, byte_tokenizer, choices, completion, tiny_language_model, user
 from tests.support import GPT2, SMOL, Loaded, close_to, refusal
 from tests.test_generation_text import llama_tokenizer
+from tiffin.config.settings import Settings
 from tiffin.engines.cpu import support
 from tiffin.engines.torch.paged import TorchDecoder
 from tiffin.errors import BadInput, InternalError, StartupError
 from tiffin.messages import Request
 from tiffin.runner.load import load_handler
-from tiffin.settings import Settings
 
 NO_GROUPS = {"num_key_value_heads": "unset", "head_dim": "unset"}
 WINDOW = {"sliding_window": 19}
@@ -57,8 +57,8 @@ GENERAL = {
 
 
 def prompts(*lengths):
-    chance = random.Random(0)
-    return [[chance.randrange(20, 280) for _ in range(length)] for length in lengths]
+    rng = random.Random(0)
+    return [[rng.randrange(20, 280) for _ in range(length)] for length in lengths]
 
 
 def assert_like_transformers(folder, path, **settings):
@@ -230,7 +230,7 @@ def test_lengths(loaded):
     assert "leaves no room" in refusal(model, "one two three", max_length=2)
     assert "no chat template" in refusal(model, user("Hi"))
     assert "vocabulary" in refusal(model, "a", logit_bias={"60000": 1})
-    assert "at most num_beams" in refusal(model, "a", num_beams=2, n=3)
+    assert "needs as many num_beams" in refusal(model, "a", num_beams=2, n=3)
     assert "cannot be combined with details" in refusal(model, "a", num_beams=2, details=True)
     (reply,) = model.replies([completion(long, 100, truncate=1020, ignore_eos=True)])
     assert (len(reply.result[0].ids), reply.truncated, reply.unfinished) == (4, 1, 1)
@@ -401,7 +401,7 @@ def test_a_list_keeps_nobody_out_of_the_general_path(tmp_path):
 @pytest.mark.parametrize("engine", ["auto", "torch"])
 def test_streams_go_on_between_the_layers_of_a_librarys_pass(engine, tmp_path, monkeypatch):
     model = Loaded(tiny_language_model(tmp_path, "LlamaForCausalLM"), tiffin_engine=engine)
-    monkeypatch.setattr(sys.modules["tiffin.handlers._language"], "_MAX_STALL_SECONDS", -1)
+    monkeypatch.setattr(sys.modules["tiffin.handlers._llm.handler"], "_MAX_STALL_SECONDS", -1)
     reference, (work, replies) = Reference(tmp_path), model.work()
     work.submit(0, completion("a stream", 4))
     work.submit(1, completion("a search", 2, num_beams=2))

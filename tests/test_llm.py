@@ -14,8 +14,8 @@ from benchmarks.servers import ROOT
 from tests.language import user
 from tests.support import MINILM, SMOL, TEXTS, close_to
 from tiffin import LLM, SamplingParams
+from tiffin.config.settings import Settings
 from tiffin.llm.options import with_dtype
-from tiffin.settings import Settings
 
 PROMPTS = ["The capital of France is", "One, two,", "Water boils at"]
 

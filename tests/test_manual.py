@@ -9,8 +9,8 @@ from benchmarks.servers import ROOT
 from docs import reference
 from tests.manual import Reader, blocks
 from tests.support import call, get
+from tiffin.config.settings import Settings
 from tiffin.runner import registry
-from tiffin.settings import Settings
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 

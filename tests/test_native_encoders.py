@@ -138,12 +138,12 @@ def test_a_cached_tensor_that_is_half_zeros_is_exported_again(tmp_path, caplog):
 
 def test_a_deep_model_needs_few_open_files(tmp_path):
     folder = saved(tmp_path / "model", "BertForSequenceClassification", num_hidden_layers=24, initializer_range=0.02)
-    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 100, usual[1]))
+    default = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 100, default[1]))
     try:
         native(folder)
     finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+        resource.setrlimit(resource.RLIMIT_NOFILE, default)
 
 
 def test_a_cached_export_loads_without_torch(loaded):

@@ -14,13 +14,13 @@ from tests import fake_chip, tiny_models
 from tests.files import drawing, encoded
 from tests.language import Reference, choices, completion, tiny_language_model
 from tests.support import TEXTS, Loaded, as_json, close_to, refusal
+from tiffin.config.settings import Settings
 from tiffin.engines.model import ModelSource
 from tiffin.engines.neuron import cores
 from tiffin.engines.neuron.choice import static_shape
 from tiffin.errors import StartupError
 from tiffin.hub.files import has_weights, needed_files
 from tiffin.messages import Request
-from tiffin.settings import Settings
 
 SHAPES = {"hf_optimum_batch_size": 4, "hf_optimum_sequence_length": 64}
 SHORT = [text[:40] for text in TEXTS]

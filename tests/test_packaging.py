@@ -1,13 +1,17 @@
+import ast
 import os
 import shutil
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
 
 import pytest
 import transformers
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import tiffin
 from benchmarks.servers import BENTOML, ROOT, Server
@@ -15,7 +19,7 @@ from deploy.build import bentofile
 from tests.containers import container, only_bento
 from tests.support import MINILM, SST2, call, close_to, eventually, get, processes
 from tiffin.errors import StartupError
-from tiffin.launch import presets
+from tiffin.serving.launch import presets
 
 LOVE = {"inputs": "I love it"}
 PIP = ("-m", "pip", "install", "-q")
@@ -39,6 +43,24 @@ def test_the_bento_and_the_wheel_have_the_same_dependencies():
     assert set(neuron) >= {*project["dependencies"], *extras["neuron"], *extras["google"]}
     with pytest.raises(StartupError, match="BASE_IMAGE"):
         bentofile("neuron")
+
+
+def test_every_package_that_we_import_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (each for name, some in project["optional-dependencies"].items() if name != "dev" for each in some)
+    declared = {canonicalize_name(Requirement(each).name) for each in (*project["dependencies"], *extras)}
+    imported = set()
+    for path in (ROOT / "service.py", *(ROOT / "tiffin").rglob("*.py"), *(ROOT / "handlers").rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    providers = packages_distributions()
+    outside = imported - sys.stdlib_module_names - {"tiffin"}
+    assert "torch" in outside
+    assert not {name for name in outside if not declared & set(map(canonicalize_name, providers.get(name, [name])))}
+    assert f"bentoml=={version('bentoml')}" in project["dependencies"]
 
 
 def test_a_bento_serves_by_tag_with_the_checkout_gone(bento, tmp_path):

@@ -11,10 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiffin import errors
-from tiffin.choices import Choice, Token, ToolCall
 from tiffin.formats.packing import pack, pack_in_pieces, unpack
-from tiffin.front.results import to_json
-from tiffin.messages import Blob, FetchedUrl, Reply, Request, TokenIds
+from tiffin.front.responses.results import to_json
+from tiffin.messages import Blob, Choice, FetchedUrl, Reply, Request, Token, TokenIds, ToolCall
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()) | st.binary()
 leaves |= st.builds(Blob, st.binary(), st.text()) | st.builds(TokenIds, st.lists(st.integers()))

@@ -13,11 +13,11 @@ import pytest
 
 from tests.puppet import calls, puppet
 from tests.support import as_json, running
+from tiffin.config.settings import Settings
 from tiffin.errors import InternalError, Unavailable
 from tiffin.formats.packing import pack, unpack
 from tiffin.host.pool import Pool
 from tiffin.messages import Request
-from tiffin.settings import Settings
 
 NUMBERS = itertools.count()
 
@@ -142,7 +142,7 @@ async def test_the_watchdog_ends_a_hang_and_spares_a_slow_request(tmp_path):
 
 @asynchronous
 async def test_an_idle_model_is_unloaded_and_no_request_that_races_with_it_is_lost(tmp_path):
-    model, chance = puppet(tmp_path / "model"), random.Random(0)
+    model, rng = puppet(tmp_path / "model"), random.Random(0)
     async with pool_of(hf_model_dir=model, unload_idle=True, idle_timeout=0.05) as pool:
         await asyncio.sleep(0.3)
         assert ((await pool.status())["state"], calls(model)) == ("ready", [])
@@ -150,7 +150,7 @@ async def test_an_idle_model_is_unloaded_and_no_request_that_races_with_it_is_lo
         await until(lambda: not running(runner))
         for at in range(8):
             assert (await ask(pool, str(at)))["echo"] == str(at)
-            await asyncio.sleep(chance.uniform(0.04, 0.11))
+            await asyncio.sleep(rng.uniform(0.04, 0.11))
             assert (await pool.status())["state"] == "ready"
     assert [each for each in calls(model) if each != "load"] == ["long", *"01234567"]
 
@@ -184,7 +184,7 @@ async def test_a_busy_model_goes_on_when_the_caller_of_its_rival_hangs_up(tmp_pa
 
 @asynchronous
 async def test_busy_models_take_turns_in_too_little_memory(tmp_path):
-    models, chance = [str(puppet(tmp_path / name)) for name in "abc"], random.Random(1)
+    models, rng = [str(puppet(tmp_path / name)) for name in "abc"], random.Random(1)
     async with pool_of(tiffin_models=",".join(models), tiffin_memory_mb=1) as pool:
         others_done = False
 
@@ -194,9 +194,9 @@ async def test_busy_models_take_turns_in_too_little_memory(tmp_path):
 
         busy, asked = [asyncio.create_task(keep_busy()) for _ in range(3)], {}
         for at in range(30):
-            model = chance.choice(models)
+            model = rng.choice(models)
             asked[str(at), model[-1]] = ask(pool, str(at), model)
-            await asyncio.sleep(chance.random() / 10)
+            await asyncio.sleep(rng.random() / 10)
             assert list((await pool.status())["listed"].values()).count("loaded") <= 1
         answers = await asyncio.gather(*asked.values())
         others_done = True

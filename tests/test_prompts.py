@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.servers import Server
+from tiffin.config.prompts import PromptTemplate, read_templates
 from tiffin.errors import BadInput, StartupError
-from tiffin.prompts import Template, read_templates
 
 ENTRY = {
     "prompt_template": [{"role": "user", "content": "Grüße {{an}} {who}"}],
@@ -56,7 +56,7 @@ def test_a_wrong_file_names_the_cause(tmp_path, text, cause):
 
 @given(st.text("{}ab!:"), st.text("{}ab!:"))
 def test_values_stay_text(a, b):
-    template = Template(prompt_template=[{"role": "user", "content": "{a}|{b}|{a}"}])
+    template = PromptTemplate(prompt_template=[{"role": "user", "content": "{a}|{b}|{a}"}])
     assert template.messages({"a": a, "b": b})[0]["content"] == f"{a}|{b}|{a}"
 
 

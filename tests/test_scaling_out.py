@@ -16,7 +16,7 @@ from bentoml._internal.utils.cattr import bentoml_cattr
 from benchmarks.servers import LOOPBACK, ROOT, Server, free_port
 from deploy.build import bentofile
 from tests.support import call, close_to, eventually, get, metric
-from tiffin.settings import Settings
+from tiffin.config.settings import Settings
 
 NGINX = shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin")
 

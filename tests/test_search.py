@@ -9,12 +9,12 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tiffin.config.settings import Settings
 from tiffin.engines.architectures.families import families
 from tiffin.engines.model import ModelSource
 from tiffin.engines.pipelines import tuning
 from tiffin.engines.pipelines.generation import GenerationBatching
 from tiffin.engines.pipelines.intercept import ModelCall
-from tiffin.settings import Settings
 
 TOKENIZER = SimpleNamespace(pad_token_id=0, eos_token_id=1, sep_token_id=None)
 options = st.fixed_dictionaries(

@@ -1,12 +1,12 @@
 import pytest
 
-from tiffin import cpus, memory
-from tiffin.catalog import read_catalog
+from tiffin.config.catalog import read_catalog
+from tiffin.config.prompts import read_templates
+from tiffin.config.settings import Settings, read_settings, settings_or_defaults
 from tiffin.engines import devices
 from tiffin.errors import StartupError
-from tiffin.launch import presets, read_env_file
-from tiffin.prompts import read_templates
-from tiffin.settings import Settings, read_settings, settings_or_defaults
+from tiffin.serving.launch import presets, read_env_file
+from tiffin.system import cpus, memory
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from tests.jobs import echo_model, jsonl, read_jsonl, request_line
 from tests.support import call, eventually, get, serving
 from tests.test_batch_routes import create, ended, results, slow_lines
 from tests.test_openai import client_of
+from tiffin.config.settings import Settings
 from tiffin.front.app import build_app
 from tiffin.jobs import store as storing
 from tiffin.jobs.batches import Batches
@@ -24,7 +25,6 @@ from tiffin.jobs.identity import Identities, obstacle
 from tiffin.jobs.journal import Journal
 from tiffin.jobs.routes import ROUTES
 from tiffin.messages import Status
-from tiffin.settings import Settings
 
 LINES = jsonl([request_line("a", "/predict", inputs=1)])
 
@@ -187,7 +187,7 @@ def test_work_without_a_named_program_is_not_finished_by_one(tmp_path):
     for name in ("inference.py", "serve.py"):
         (tmp_path / name).write_text("")
     model = {"model_dir": str(tmp_path), "task": "custom"}
-    plain, usual, other = (
+    plain, default, other = (
         fingerprint(model, Settings(sagemaker_program=x)) for x in (None, "inference.py", "serve.py")
     )
-    assert usual == plain and plain.digest not in other
+    assert default == plain and plain.digest not in other

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from tiffin.config.settings import Settings
 from tiffin.errors import StartupError
 from tiffin.hub.task import infer_task
 from tiffin.runner.load import load_handler
 from tiffin.runner.registry import find_handler
-from tiffin.settings import Settings
 
 CLASSIFIER = {"architectures": ["BertForSequenceClassification"]}
 ONE_SCORE = {**CLASSIFIER, "id2label": {"0": "LABEL_0"}}

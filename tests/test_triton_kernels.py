@@ -16,7 +16,7 @@ from tiffin.errors import BadInput
 pytest.importorskip("triton")
 
 from tiffin.engines.cuda.kernels import rows
-from tiffin.engines.cuda.kernels.attention import Heads, Layout, Scoring, attend, make_spans
+from tiffin.engines.cuda.kernels.attention import BatchLayout, Heads, Scoring, attend, make_spans
 from tiffin.engines.cuda.sampler import DeviceSampler
 
 CPU = torch.device("cpu")
@@ -74,7 +74,7 @@ def test_attention(chunks, heads, kind, window, soft_cap, sinks, dtype):
         [at for length, count in zip(lengths, counts, strict=True) for at in range(length - count, length)]
     )
     got = attend(
-        torch.cat(queries).flatten(1), *cache, heads, Layout(spans, positions, tables, kind == "decode"), scoring
+        torch.cat(queries).flatten(1), *cache, heads, BatchLayout(spans, positions, tables, kind == "decode"), scoring
     )
     wanted = torch.cat([plain_attention(own, *pair, scoring) for own, pair in zip(queries, pairs, strict=True)])
     torch.testing.assert_close(got.double(), wanted, rtol=0, atol=1e-5 if dtype == torch.float32 else 4e-3)

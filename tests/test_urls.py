@@ -12,7 +12,7 @@ from yarl import URL
 
 from tests.in_process import front
 from tests.support import RESNET, Loaded, call, close_to
-from tiffin.front import urls
+from tiffin.front import media_urls
 
 IMAGE = Path("tests/recorded/media/text-total.jpg").read_bytes()
 BASE64 = base64.b64encode(IMAGE).decode()
@@ -60,7 +60,7 @@ def test_a_url_gives_what_its_file_would(server, hosts):
 
 
 def test_limits_and_other_hosts(server, hosts, monkeypatch):
-    monkeypatch.setattr(urls, "MAX_BYTES", 2 * len(IMAGE))
+    monkeypatch.setattr(media_urls, "MAX_BYTES", 2 * len(IMAGE))
     for given, status, cause in [
         (f"http://{hosts.other.host}/image", 400, "TIFFIN_MEDIA_HOSTS"),
         (f"http://{hosts.listed.host}@{hosts.other.host}/image", 400, "TIFFIN_MEDIA_HOSTS"),
@@ -73,7 +73,7 @@ def test_limits_and_other_hosts(server, hosts, monkeypatch):
     ]:
         answer = call(server, {"inputs": given})
         assert (answer.status, cause in answer.json["error"], "secret" in answer.json["error"]) == (status, True, False)
-    monkeypatch.setattr(urls, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(media_urls, "MAX_SECONDS", 0.1)
     assert "not fetched within" in call(server, {"inputs": f"{hosts.url}/slow"}).json["error"]
     assert hosts.other.asked == []
 
@@ -105,4 +105,4 @@ def test_a_chats_image_is_fetched_and_its_text_is_not(hosts, tiny):
     ],
 )
 def test_which_hosts_a_list_names(url, allowed):
-    assert urls._allowed(URL(url), ["a.example", "*.b.example"]) == allowed
+    assert media_urls._allowed(URL(url), ["a.example", "*.b.example"]) == allowed

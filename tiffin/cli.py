@@ -7,18 +7,19 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from tiffin import __version__, launch
+from tiffin import __version__
 from tiffin.bench.server import RunningServer
 from tiffin.bench.trial import Trial
+from tiffin.config.prompts import PromptTemplate, read_templates, text_template
+from tiffin.config.settings import Settings, given_api_key, offline_settings
 from tiffin.errors import StartupError, TiffinError, quoted
 from tiffin.formats.jsons import json_object
-from tiffin.jobs.asking import Asking
-from tiffin.jobs.cluster import OnRay
+from tiffin.jobs.cluster import RayAnswerer
 from tiffin.jobs.export import export, unpublished_rows
-from tiffin.jobs.job import Here, Job
+from tiffin.jobs.job import Job, LocalAnswerer
+from tiffin.jobs.row_requests import RowRequestBuilder
 from tiffin.jobs.sinks import sink_for
-from tiffin.prompts import Template, read_templates, text_template
-from tiffin.settings import Settings, given_api_key, offline_settings
+from tiffin.serving import launch
 
 _SOME_FAILED, _NOT_FINISHED, _INTERRUPTED = 1, 2, 130
 _INPUTS = ".jsonl, .csv, .tsv, .txt, .xlsx, .parquet, or a folder of media"
@@ -120,10 +121,10 @@ def _serve(arguments: argparse.Namespace) -> int:
 def _bench(arguments: argparse.Namespace) -> int:
     try:
         parameters = json_object(arguments.parameters, "--parameters")
-        asking = Asking(tuple(arguments.column), None, arguments.chat, parameters)
+        builder = RowRequestBuilder(tuple(arguments.column), None, arguments.chat, parameters)
         server = RunningServer(arguments.url, given_api_key(), arguments.model)
         trial = Trial(server, arguments.clients, arguments.seconds)
-        return _SOME_FAILED if trial.run(arguments.input, arguments.encoding, asking, _show) else 0
+        return _SOME_FAILED if trial.run(arguments.input, arguments.encoding, builder, _show) else 0
     except TiffinError as error:
         return _say(f"tiffin: {error}", _NOT_FINISHED)
     except KeyboardInterrupt:
@@ -166,10 +167,10 @@ def _run_job(arguments: argparse.Namespace) -> dict[str, Any]:
         raise StartupError("--actors needs --ray, and must be at least 1")
     parameters = json_object(arguments.parameters, "--parameters")
     chat = arguments.chat or bool(arguments.prompt)
-    asking = Asking(tuple(arguments.column), _template(arguments, settings), chat, parameters)
-    answer = OnRay(settings, arguments.ray, arguments.actors) if arguments.ray else Here(settings)
+    builder = RowRequestBuilder(tuple(arguments.column), _template(arguments, settings), chat, parameters)
+    answer = RayAnswerer(settings, arguments.ray, arguments.actors) if arguments.ray else LocalAnswerer(settings)
     try:
-        job = Job(arguments.input, arguments.encoding, asking, arguments.sheet)
+        job = Job(arguments.input, arguments.encoding, builder, arguments.sheet)
     except StartupError as error:
         if count := unpublished_rows(arguments.output):
             advice = "To write them out, add --export FILE to this command"
@@ -178,7 +179,7 @@ def _run_job(arguments: argparse.Namespace) -> dict[str, Any]:
     return job.run(arguments.output, answer, arguments.replace)
 
 
-def _template(arguments: argparse.Namespace, settings: Settings) -> Template | None:
+def _template(arguments: argparse.Namespace, settings: Settings) -> PromptTemplate | None:
     if arguments.template is not None:
         return text_template(arguments.template)
     if not arguments.prompt:

@@ -33,7 +33,7 @@ def main() -> int:
     import transformers
 
     from benchmarks.gpu.answers import check_answers
-    from benchmarks.gpu.models import LLAMA, QWEN, Workshop
+    from benchmarks.gpu.models import LLAMA, QWEN, ModelFactory
 
     if device == "cuda" and not torch.cuda.is_available():
         raise SystemExit(f"torch {torch.__version__} sees no GPU; `--device cpu --tiny` rehearses the command")
@@ -46,7 +46,7 @@ def main() -> int:
 
     failed = []
     with tempfile.TemporaryDirectory(prefix="tiffin-") as folder, torch.no_grad():
-        workshop = Workshop(Path(folder), device, arguments.tiny)
+        workshop = ModelFactory(Path(folder), device, arguments.tiny)
 
         @cache
         def trial() -> "SpeedTrial":

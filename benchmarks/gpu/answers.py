@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 
-from benchmarks.gpu.models import BERT, QWEN, Shape, Workshop, texts
-from benchmarks.in_process import Engine
+from benchmarks.gpu.models import BERT, QWEN, ModelFactory, Shape, texts
+from benchmarks.in_process import InProcessModel
 from benchmarks.tables import row
-from tiffin.memory import release_device_memory
 from tiffin.messages import Request
+from tiffin.system.memory import release_device_memory
 
 _SHALLOW = QWEN.but("Qwen3, 4 layers", num_hidden_layers=4)
 _WINDOWED = _SHALLOW.but("Mistral, with a window", "MistralForCausalLM", sliding_window=200)
@@ -18,7 +18,7 @@ _UNDESCRIBED = _SHALLOW.but("Granite, with its own modules", "GraniteForCausalLM
 _TOP_K = 5
 
 
-def check_answers(workshop: Workshop, settings: dict[str, Any]) -> bool:
+def check_answers(workshop: ModelFactory, settings: dict[str, Any]) -> bool:
     row("Model", "Precision", "Engine", "Our error", "transformers' error", "Agrees", "Reason", header=True)
     verdicts = []
     for precision in ("float16", "bfloat16"):
@@ -33,12 +33,12 @@ def check_answers(workshop: Workshop, settings: dict[str, Any]) -> bool:
     return all(verdicts)
 
 
-def _decoder(workshop: Workshop, shape: Shape, settings: dict[str, Any]) -> bool:
+def _decoder(workshop: ModelFactory, shape: Shape, settings: dict[str, Any]) -> bool:
     """Rounding may flip a near tie, and all that follows it. So the logprobs of our own tokens are compared."""
     dtype = getattr(torch, settings["tiffin_precision"])
     release_device_memory()
     model, folder = workshop.build(shape, dtype)
-    engine, count = Engine(str(folder), settings), 3 if workshop.tiny else 24
+    engine, count = InProcessModel(str(folder), settings), 3 if workshop.tiny else 24
     greedy = {"max_new_tokens": count, "ignore_eos": True, "details": True}
     sampled = greedy | {"temperature": 0.8, "top_k": _TOP_K, "top_p": 0.95, "seed": 1}
     prompts = texts(model, (3, 20) if workshop.tiny else range(3, 700, 17))
@@ -56,14 +56,14 @@ def _decoder(workshop: Workshop, shape: Shape, settings: dict[str, Any]) -> bool
     return _report(shape, settings, engine, ours, halved, logprobs(), chosen_well)
 
 
-def _encoder(workshop: Workshop, settings: dict[str, Any]) -> bool:
+def _encoder(workshop: ModelFactory, settings: dict[str, Any]) -> bool:
     release_device_memory()
     model, folder = workshop.build(BERT, torch.float32)
     library, inputs = (
         sentence_model(folder, workshop.device),
         list(texts(model, (3, 40) if workshop.tiny else range(1, 510, 7))),
     )
-    engine = Engine(str(folder), settings)
+    engine = InProcessModel(str(folder), settings)
     # Some are sent alone, to go through the graphs.
     results = [
         engine.answer([Request(some, {})])[0]["embeddings"] for some in (inputs[:1], inputs[1:5], inputs[5:]) if some
@@ -81,7 +81,13 @@ def sentence_model(folder: Any, device: str) -> Any:
 
 
 def _report(
-    shape: Shape, settings: dict[str, Any], engine: Engine, ours: Any, halved: Any, exact: Any, chosen_well: bool = True
+    shape: Shape,
+    settings: dict[str, Any],
+    engine: InProcessModel,
+    ours: Any,
+    halved: Any,
+    exact: Any,
+    chosen_well: bool = True,
 ) -> bool:
     """Our answers agree if they are at most twice as far from float32 as the library's in the same precision."""
     own, theirs = (float(np.sqrt(np.mean(np.square(each - exact)))) for each in (ours, halved))

@@ -44,7 +44,7 @@ BERT = Shape("BERT-base", "BertModel", _sizes(768, 3072, 12, 12, 30522, 512))
 
 
 @dataclass(frozen=True)
-class Workshop:
+class ModelFactory:
     folder: Path
     device: str
     tiny: bool

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from benchmarks.gpu.answers import sentence_model
-from benchmarks.gpu.models import BERT, LLAMA, QWEN, Shape, Workshop, texts
+from benchmarks.gpu.models import BERT, LLAMA, QWEN, ModelFactory, Shape, texts
 from benchmarks.servers import Server
 from benchmarks.tables import row
 from tiffin.bench.load import Outcome, run_load
-from tiffin.jobs.calls import Call
-from tiffin.memory import release_device_memory
+from tiffin.jobs.calls import RouteCall
+from tiffin.system.memory import release_device_memory
 
 # These are for an H100.
 _STREAM_TARGETS = {LLAMA.name: (155, 9000), QWEN.name: (500, 15000)}
@@ -30,7 +30,7 @@ _READY_SECONDS = 240
 
 
 class SpeedTrial:
-    def __init__(self, workshop: Workshop, env: dict[str, str]) -> None:
+    def __init__(self, workshop: ModelFactory, env: dict[str, str]) -> None:
         self._workshop = workshop
         self._env = env
         self._tokens, self._clients = (3, 3) if workshop.tiny else (128, 256)
@@ -43,7 +43,7 @@ class SpeedTrial:
         library = [self._generate(model, count) for count in counts]
         del model
         body = {"max_tokens": self._tokens, "ignore_eos": True, "temperature": 0, "stream": True}
-        calls = (Call("/v1/completions", json.dumps({"prompt": text, **body}).encode()) for text in prompts)
+        calls = (RouteCall("/v1/completions", json.dumps({"prompt": text, **body}).encode()) for text in prompts)
         with self._serving(folder) as (server, _):
             for count, target, theirs in zip(counts, _STREAM_TARGETS[shape.name], library, strict=True):
                 self._load(server, calls, count, 0.1)
@@ -68,9 +68,9 @@ class SpeedTrial:
         )
         del model, library
 
-        def calls(inputs: list[Any]) -> Iterator[Call]:
+        def calls(inputs: list[Any]) -> Iterator[RouteCall]:
             bodies = [json.dumps({"input": each, "encoding_format": "base64"}).encode() for each in inputs]
-            return itertools.cycle(Call("/v1/embeddings", body) for body in bodies)
+            return itertools.cycle(RouteCall("/v1/embeddings", body) for body in bodies)
 
         lists = calls([long[at : at + per_list] for at in range(0, len(long) - per_list + 1, per_list)])
         with self._serving(folder) as (server, _):
@@ -104,7 +104,7 @@ class SpeedTrial:
                 raise RuntimeError(f"{info['engine']} serves {folder.name}: {info['engine_reason']}")
             yield server, seconds
 
-    def _load(self, server: Server, calls: Iterator[Call], clients: int, seconds: float) -> Outcome:
+    def _load(self, server: Server, calls: Iterator[RouteCall], clients: int, seconds: float) -> Outcome:
         outcome = run_load(server.url, calls, clients, seconds, patience=60)
         if outcome.unanswered:
             raise RuntimeError(f"{outcome.unanswered} requests had no answer: {outcome.reasons}\n{server.log[-2000:]}")

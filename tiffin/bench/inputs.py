@@ -10,8 +10,8 @@ import orjson
 from tiffin import samples
 from tiffin.errors import BadInput, StartupError
 from tiffin.jobs import openai_lines
-from tiffin.jobs.asking import Asking
-from tiffin.jobs.calls import Call
+from tiffin.jobs.calls import RouteCall
+from tiffin.jobs.row_requests import RowRequestBuilder
 from tiffin.jobs.sources import UNREADABLE, open_source
 from tiffin.samples.texts import distinct_texts
 
@@ -19,18 +19,18 @@ MAX_ROWS = 10_000
 _MAX_BYTES = 256 << 20
 
 
-class Rows(NamedTuple):
-    calls: list[Call]
+class FileInputs(NamedTuple):
+    calls: list[RouteCall]
     faults: list[str]  # of the rows that were left out
 
 
-def read_rows(file: Path, encoding: str | None, asking: Asking) -> Rows:
+def read_rows(file: Path, encoding: str | None, builder: RowRequestBuilder) -> FileInputs:
     """The file's start, so that no reading slows the clients. Raises StartupError."""
-    found, size = Rows([], []), 0
+    found, size = FileInputs([], []), 0
     try:
-        for row in islice(open_source(file, encoding, asking.column_sets).rows(), MAX_ROWS):
+        for row in islice(open_source(file, encoding, builder.column_sets).rows(), MAX_ROWS):
             try:
-                found.calls.append(call := asking.call(row, openai_lines.is_request(row.columns)))
+                found.calls.append(call := builder.call(row, openai_lines.is_request(row.columns)))
             except BadInput as error:
                 found.faults.append(str(error))
                 continue
@@ -44,14 +44,14 @@ def read_rows(file: Path, encoding: str | None, asking: Asking) -> Rows:
     return found
 
 
-def sample_calls(model: dict[str, Any], parameters: dict[str, Any]) -> Iterator[Call]:
+def sample_calls(model: dict[str, Any], parameters: dict[str, Any]) -> Iterator[RouteCall]:
     """The model's own example, each time with other prose after its last text. Raises StartupError."""
     if not (example := samples.sendable(model["example"])):
         raise StartupError(f"there is no sample {model['medium']}; name a folder of yours with --input")
     parameters = example.get("parameters", {}) | parameters
 
-    def call(inputs: Any) -> Call:
-        return Call("/", orjson.dumps({"inputs": inputs} | ({"parameters": parameters} if parameters else {})))
+    def call(inputs: Any) -> RouteCall:
+        return RouteCall("/", orjson.dumps({"inputs": inputs} | ({"parameters": parameters} if parameters else {})))
 
     if model["medium"]:
         return repeat(call(example["inputs"]))

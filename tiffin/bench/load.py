@@ -14,7 +14,7 @@ import orjson
 import uvloop
 
 from tiffin.errors import one_line
-from tiffin.jobs.calls import Call
+from tiffin.jobs.calls import RouteCall
 
 NO_ANSWER = 0  # in a status's place
 
@@ -46,7 +46,7 @@ class Outcome:
 
 def run_load(
     url: str,
-    calls: Iterator[Call],
+    calls: Iterator[RouteCall],
     clients: int,
     seconds: float,
     patience: float = _PATIENCE_SECONDS,
@@ -71,14 +71,14 @@ def run_load(
     return uvloop.run(run())
 
 
-def run_arrivals(url: str, calls: Iterator[Call], rate: float, seconds: float) -> Outcome:
+def run_arrivals(url: str, calls: Iterator[RouteCall], rate: float, seconds: float) -> Outcome:
     """At random times. Latency counts from when a request was due, so a stalled sender hides nothing."""
 
     async def run() -> Outcome:
-        chance = random.Random(0)
+        rng = random.Random(0)
         async with _sending(url, seconds + _PATIENCE_SECONDS) as sender, asyncio.TaskGroup() as running:
             due = sender.started
-            while (due := due + chance.expovariate(rate)) < sender.started + seconds:
+            while (due := due + rng.expovariate(rate)) < sender.started + seconds:
                 await asyncio.sleep(due - time.perf_counter())
                 running.create_task(sender.send(next(calls), min(due, time.perf_counter())))
         return sender.outcome
@@ -99,7 +99,7 @@ class _Sender:
         self._session, self._url = session, url
         self.started, self.outcome = time.perf_counter(), Outcome()
 
-    async def send(self, call: Call, since: float) -> bool:
+    async def send(self, call: RouteCall, since: float) -> bool:
         outcome, headers = self.outcome, {"Content-Type": call.content_type}
         try:
             # A redirect would send the load to a server that the user has not named.

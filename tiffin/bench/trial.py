@@ -14,8 +14,8 @@ from tiffin.bench.inputs import read_rows, sample_calls
 from tiffin.bench.load import Outcome, run_load
 from tiffin.bench.server import LOAD_SECONDS, RunningServer
 from tiffin.errors import StartupError
-from tiffin.jobs.asking import Asking
-from tiffin.jobs.calls import Call
+from tiffin.jobs.calls import RouteCall
+from tiffin.jobs.row_requests import RowRequestBuilder
 
 Show = Callable[[str], None]
 
@@ -36,15 +36,15 @@ class Trial:
         self._seconds = seconds
         self._patience = max(_LEAST_PATIENCE_SECONDS, seconds)
 
-    def run(self, file: Path | None, encoding: str | None, asking: Asking, show: Show) -> bool:
+    def run(self, file: Path | None, encoding: str | None, builder: RowRequestBuilder, show: Show) -> bool:
         """Returns whether any request went unanswered. Raises StartupError."""
-        if not file and (asking.columns or asking.chat or encoding):
+        if not file and (builder.columns or builder.chat or encoding):
             raise StartupError("--column, --chat and --encoding need --input")
-        rows = read_rows(file, encoding, asking) if file else None
+        rows = read_rows(file, encoding, builder) if file else None
         if rows and self._server.path != "/" and any(call.path != "/" for call in rows.calls):
             raise StartupError("the file's lines are whole requests, so --model cannot apply")
         model = self._server.describe()
-        given = cycle(rows.calls) if rows else sample_calls(model, asking.parameters)
+        given = cycle(rows.calls) if rows else sample_calls(model, builder.parameters)
         calls = (call._replace(path=self._server.path) if call.path == "/" else call for call in given)
 
         show(f"{model['model_id']} as {model['task']}, with {model['engine']} on {model['device']}.")
@@ -69,7 +69,7 @@ class Trial:
             raise StartupError("no round had an answer")
         return any(each.unanswered for each in outcomes.values())
 
-    def _require_an_answer(self, calls: Iterator[Call], from_file: bool) -> None:
+    def _require_an_answer(self, calls: Iterator[RouteCall], from_file: bool) -> None:
         """It also wakes a model that was unloaded."""
         for _ in range(_FIRST_TRIES if from_file else 1):
             first = self._load(islice(calls, 1), 1, 1, LOAD_SECONDS)
@@ -80,7 +80,7 @@ class Trial:
         remedy = "" if from_file else ". --parameters adds to the samples, and --input replaces them"
         raise StartupError(f"the server did not take the first inputs: {next(iter(first.reasons.values()))}{remedy}")
 
-    def _load(self, calls: Iterator[Call], clients: int, seconds: float, patience: float) -> Outcome:
+    def _load(self, calls: Iterator[RouteCall], clients: int, seconds: float, patience: float) -> Outcome:
         return run_load(self._server.url, calls, clients, seconds, patience, self._server.headers)
 
 

@@ -9,12 +9,12 @@ from tiffin.engines.architectures.spec import Unsupported
 from tiffin.engines.cpu.support import prepare_kernels, require_supported
 from tiffin.engines.cuda import support as cuda
 from tiffin.engines.encoder import Encoder
-from tiffin.engines.exports.cache import Kind, NoExport, NoExportOfAnyKind, damaged, exported
+from tiffin.engines.exports.cache import ExportKind, NoExport, NoExportOfAnyKind, damaged, exported
 from tiffin.engines.heads import describe_saved
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.errors import StartupError
 from tiffin.hub.files import has_remote_code
-from tiffin.memory import release_device_memory
+from tiffin.system.memory import release_device_memory
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,9 @@ def open_onnx(
     return None, reason
 
 
-def _opened(source: ModelSource, recipe: Recipe, kind: Kind, opener: Callable[[Path, ModelSource], Opened]) -> Opened:
+def _opened(
+    source: ModelSource, recipe: Recipe, kind: ExportKind, opener: Callable[[Path, ModelSource], Opened]
+) -> Opened:
     with exported(source, recipe, kind) as folder:
         try:
             return opener(folder, source)

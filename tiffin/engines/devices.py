@@ -3,8 +3,8 @@
 import platform
 from pathlib import Path
 
+from tiffin.config.settings import NVIDIA_DEVICE_FILE, Settings
 from tiffin.errors import StartupError
-from tiffin.settings import NVIDIA_DEVICE_FILE, Settings
 
 _GPU_DEVICE_FILES = (NVIDIA_DEVICE_FILE, "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, WSL
 

@@ -4,19 +4,19 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from tiffin.engines.lost_device import exit_if_device_is_lost
-from tiffin.memory import is_out_of_memory
+from tiffin.system.memory import is_out_of_memory
 
-Row = TypeVar("Row")
-Result = TypeVar("Result")
+RowT = TypeVar("RowT")
+ResultT = TypeVar("ResultT")
 
 
 def run_isolating(
-    batch: list[Row],
-    run: Callable[[list[Row]], list[Result]],
-    fail: Callable[[list[Row], Exception], list[Result]],
-    owner: Callable[[Row], Hashable] = id,
-    shrink: Callable[[Row], list[Row]] = lambda _: [],
-) -> list[Result]:
+    batch: list[RowT],
+    run: Callable[[list[RowT]], list[ResultT]],
+    fail: Callable[[list[RowT], Exception], list[ResultT]],
+    owner: Callable[[RowT], Hashable] = id,
+    shrink: Callable[[RowT], list[RowT]] = lambda _: [],
+) -> list[ResultT]:
     """Runs a batch. If that raises, the batch is halved until one owner's rows stand alone, and those go to `fail`.
 
     If memory ran out, one owner's rows are halved too, and `shrink` may replace a lone row with a smaller one.
@@ -34,7 +34,7 @@ def run_isolating(
     return [result for part in parts for result in run_isolating(part, run, fail, owner, shrink)]
 
 
-def _halves(batch: list[Row], owner: Callable[[Row], Hashable]) -> list[list[Row]]:
+def _halves(batch: list[RowT], owner: Callable[[RowT], Hashable]) -> list[list[RowT]]:
     owners = list(dict.fromkeys(map(owner, batch)))
     if not (first := set(owners[: len(owners) // 2])):
         return []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from tiffin.settings import Settings
+from tiffin.config.settings import Settings
 
 IMAGE_CLASSIFIER = "AutoModelForImageClassification"
 

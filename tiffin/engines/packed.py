@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tiffin.engines.architectures.spec import Head
 from tiffin.engines.encoder import Floats
-from tiffin.engines.tokenization.tokens import Layout, Tokens
+from tiffin.engines.tokenization.tokens import TokenLayout, Tokens
 
 Int32s = NDArray[np.int32]
 
@@ -31,7 +31,7 @@ class PackedTokens(NamedTuple):
         return [own.copy() for own in output[: len(self.starts)]]
 
 
-def pack_tokens(batch: Sequence[Tokens], layout: Layout) -> PackedTokens:
+def pack_tokens(batch: Sequence[Tokens], layout: TokenLayout) -> PackedTokens:
     lengths = np.array([len(each.ids) for each in batch], np.int32)
     starts = lengths.cumsum(dtype=np.int32) - lengths
     ids = np.fromiter(chain.from_iterable(each.ids for each in batch), np.int32)

@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from tiffin.formats.encoding import Carried
+from tiffin.formats.row_json import Carried
 
 
 class ArrowPlace(NamedTuple):

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from tiffin.formats.encoding import encode_whole, loaded
+from tiffin.formats.row_json import encode_whole, loaded
 
 # After a sign, only a call, a link to a program or a reference to another file can do more than arithmetic.
 _RUNNABLE = re.compile(

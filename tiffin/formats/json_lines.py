@@ -9,8 +9,8 @@ from typing import Any
 import orjson
 
 from tiffin.errors import BadInput
-from tiffin.formats.encoding import LongNumber, encode
 from tiffin.formats.jsons import require_within_limits
+from tiffin.formats.row_json import LongNumber, encode
 from tiffin.formats.text import require_whole
 
 # Python writes NaN for a missing value. Unlike orjson, this decoder also keeps long integers whole.

@@ -10,8 +10,7 @@ import numpy as np
 import orjson
 
 from tiffin import errors
-from tiffin.choices import Choice, Token, ToolCall
-from tiffin.messages import Blob, FetchedUrl, Reply, Request, TokenIds
+from tiffin.messages import Blob, Choice, FetchedUrl, Reply, Request, Token, TokenIds, ToolCall
 
 MEDIA_TYPE = "application/vnd.tiffin+msgpack"
 

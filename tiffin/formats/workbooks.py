@@ -15,7 +15,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 from tiffin.errors import BadInput, TooLarge, one_line, quoted
 from tiffin.formats.cells import cell_text
-from tiffin.formats.encoding import Carried, loaded
 from tiffin.formats.headers import (
     MAX_COLUMNS,
     SAMPLED_ROWS,
@@ -25,6 +24,7 @@ from tiffin.formats.headers import (
     find_header,
     no_header,
 )
+from tiffin.formats.row_json import Carried, loaded
 
 MAX_ROWS = 1_048_575  # below the header
 

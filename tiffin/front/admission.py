@@ -9,9 +9,9 @@ from contextlib import asynccontextmanager, contextmanager
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
+from tiffin.config.settings import Settings
 from tiffin.errors import TiffinError, TooLarge, TooLate, Unavailable
 from tiffin.front.siblings import BYTES, QUEUED, Siblings
-from tiffin.settings import Settings
 
 _SMALL_BYTES = 64 << 10
 _READ_AHEAD_BYTES = 1 << 20

@@ -8,22 +8,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from tiffin.config.settings import Settings
 from tiffin.errors import quoted
-from tiffin.front import (
-    monitoring,
-    openai,
-    openai_audio,
-    openai_text,
-    openapi,
-    pages,
-    prompt_route,
-    sagemaker,
-    tei,
-    toolkit,
-    vertex,
-)
-from tiffin.front.exchange import plain_envelope
-from tiffin.settings import Settings
+from tiffin.front import monitoring, pages
+from tiffin.front.context import plain_envelope
+from tiffin.front.protocols import prompt, sagemaker, tei, toolkit, vertex
+from tiffin.front.protocols.openai import audio, routes, text
+from tiffin.front.reference import openapi
 
 
 def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlette:
@@ -38,14 +29,14 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
         "/tokenize": tei.tokenize,
         "/v1/rerank": tei.cohere_rerank,
         "/v1/score": tei.score,
-        "/v1/chat/completions": openai_text.chat,
-        "/v1/completions": openai_text.completions,
-        "/v2/models/{name}/infer": prompt_route.infer,
-        "/v1/embeddings": openai.embeddings,
-        "/v1/images/generations": openai.images,
-        "/v1/audio/transcriptions": openai_audio.transcriptions,
-        "/v1/audio/translations": openai_audio.translations,
-        "/v1/audio/speech": openai_audio.speech,
+        "/v1/chat/completions": text.chat,
+        "/v1/completions": text.completions,
+        "/v2/models/{name}/infer": prompt.infer,
+        "/v1/embeddings": routes.embeddings,
+        "/v1/images/generations": routes.images,
+        "/v1/audio/transcriptions": audio.transcriptions,
+        "/v1/audio/translations": audio.translations,
+        "/v1/audio/speech": audio.speech,
     }
     if settings.enable_task_route:
         posted |= dict.fromkeys(("/pipeline/{task}", "/models/{id:path}/pipeline/{task}"), toolkit.predict)
@@ -61,8 +52,8 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posted.items()),
             Route("/models/{id:path}", toolkit.predict, methods=["POST"]),
             *more_routes,
-            Route("/v1/models", openai.models),
-            Route("/v1/models/{id:path}", openai.model),
+            Route("/v1/models", routes.models),
+            Route("/v1/models/{id:path}", routes.model),
             Route("/", pages.home),
             Route("/health", monitoring.health),
             Route("/info", monitoring.info),
@@ -84,5 +75,5 @@ async def _no_such_route(http: Request, error: Exception) -> Response:
 
 def error_response(path: str, message: str, status: int, headers: Mapping[str, str] | None) -> Response:
     """For a request that reaches no route."""
-    envelope = openai.envelope if path.startswith("/v1/") else plain_envelope
+    envelope = routes.envelope if path.startswith("/v1/") else plain_envelope
     return JSONResponse(envelope(message, status), status, headers)

@@ -4,9 +4,9 @@ import logging
 import time
 from collections.abc import Callable, Hashable
 
+from tiffin.config.settings import Settings
 from tiffin.errors import Unavailable
 from tiffin.messages import Reply
-from tiffin.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -59,5 +59,5 @@ class LatencyGuard:
             logger.info("The model is back to its usual speed")
             self.frozen = False
             # The other shapes still remember the overload.
-            self._averages = {each: (usual, usual) for each, (_, usual) in self._averages.items()}
+            self._averages = {each: (default, default) for each, (_, default) in self._averages.items()}
             self._averages[shape] = fast, slow

@@ -11,10 +11,10 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tiffin import logs
+from tiffin.config.settings import Settings
 from tiffin.front.app import error_response
 from tiffin.front.pages import OPEN_PATHS
-from tiffin.settings import Settings
+from tiffin.system import logs
 
 access_log = logging.getLogger("bentoml.access")  # where BentoML's users look for it
 
@@ -102,7 +102,7 @@ def cors(settings: Settings) -> Middleware:
     return Middleware(CORSMiddleware, origins, every, allow_headers=every, expose_headers=_OWN_HEADERS)
 
 
-class FewPaths:
+class BoundedPathLabels:
     """Shows BentoML's metrics a bounded set of paths. They keep a series for each, and callers choose them."""
 
     def __init__(self, app: ASGIApp, metrics: Middleware, routes: Iterable[str]) -> None:

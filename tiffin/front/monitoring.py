@@ -7,7 +7,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import PlainTextResponse, Response
 
 from tiffin import __version__, metrics
-from tiffin.front.exchange import Exchange, json_route
+from tiffin.front.context import RequestContext, json_route
 from tiffin.front.gateway import Gateway
 from tiffin.front.siblings import FROZEN, REFUSING
 from tiffin.messages import Status
@@ -20,14 +20,14 @@ async def health(http: HttpRequest) -> Response:
 
 
 @json_route()
-async def info(exchange: Exchange) -> dict[str, Any]:
+async def info(context: RequestContext) -> dict[str, Any]:
     """The model, its task and engine, and an example request. `?model=NAME` waits until that one is loaded."""
-    gateway = exchange.gateway
-    status = await gateway.watch.known_status()
+    gateway = context.gateway
+    status = await gateway.poller.known_status()
     name, loaded = status.model_id, status.loaded or {}
-    if asked := exchange.http.query_params.get("model"):
+    if asked := context.http.query_params.get("model"):
         name = await gateway.find_model(asked)
-        loaded = await (await gateway.line_to(name)).description()
+        loaded = await (await gateway.client_for(name)).description()
     return {
         "status": gateway.state,
         "version": __version__,
@@ -43,7 +43,7 @@ async def info(exchange: Exchange) -> dict[str, Any]:
 def toolkit_gauges(gateway: Gateway) -> str:
     """Read at each scrape, because a freeze ends by the clock."""
     gateway.publish_guards()
-    admission, status, siblings = gateway.admission, gateway.watch.status, gateway.siblings
+    admission, status, siblings = gateway.admission, gateway.poller.status, gateway.siblings
     queued = admission.queued
     computing = min(queued, status.computing if status else 0)
     accepting = admission.accepting and not siblings.total(REFUSING)
@@ -57,9 +57,9 @@ def toolkit_gauges(gateway: Gateway) -> str:
 
 
 @json_route()
-async def stats(exchange: Exchange) -> dict[str, Any]:
+async def stats(context: RequestContext) -> dict[str, Any]:
     """Batch sizes and waits since the start."""
-    gateway = exchange.gateway
+    gateway = context.gateway
     # Served apart, each service has only its own metrics.
     totals = defaultdict(float, {**metrics.totals(), **await gateway.model.call("totals")})
 
@@ -79,7 +79,7 @@ async def stats(exchange: Exchange) -> dict[str, Any]:
         "mean_compute_ms": mean("tiffin_compute_seconds", 1000),
         "padding_percent": round(100 * padding / (padding + totals["tiffin_input_tokens_total"] or 1), 1),
     }
-    return {"summary": _summary(numbers, await gateway.watch.known_status()), **numbers}
+    return {"summary": _summary(numbers, await gateway.poller.known_status()), **numbers}
 
 
 def _summary(numbers: dict[str, float], status: Status) -> str:

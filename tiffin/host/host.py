@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from tiffin.config.settings import Settings
 from tiffin.errors import InternalError, StartupError, TiffinError, Unavailable, one_line
 from tiffin.formats.packing import pack
 from tiffin.host.backoff import Backoff
 from tiffin.host.process import Runner, started
 from tiffin.messages import GenerationReport, Reply
 from tiffin.runner.wire import Cancel, Fetched, Loaded, LoadFailed, Proceed, Progress, Submit
-from tiffin.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Unwanted(Exception):
     """All who waited for a model have left before it had room."""
 
 
-class Keeper(Protocol):
+class HostOwner(Protocol):
     """What a host needs of its pool."""
 
     async def make_place(self, host: "Host") -> None: ...
@@ -39,7 +39,7 @@ class Keeper(Protocol):
 
 
 @dataclass(slots=True)
-class Call:
+class PendingRequest:
     """A request that awaits its answer."""
 
     payload: bytes
@@ -52,7 +52,7 @@ class Call:
 
 
 class Host:
-    def __init__(self, name: str, settings: Settings, worker: int, keeper: Keeper, stays_loaded: bool) -> None:
+    def __init__(self, name: str, settings: Settings, worker: int, owner: HostOwner, stays_loaded: bool) -> None:
         """Workers count from 0."""
         self.name = name
         self.state: Literal["unloaded", "loading", "loaded", "restarting", "failed"] = "unloaded"
@@ -63,10 +63,10 @@ class Host:
         self.last_used = time.monotonic()
         self._settings = settings
         self._worker = worker
-        self._keeper = keeper
+        self._owner = owner
         self._stays_loaded = stays_loaded
-        self._calls: dict[int, Call] = {}
-        self._suspects: dict[int, Call] = {}  # the calls with crashes, in the order of their next try
+        self._calls: dict[int, PendingRequest] = {}
+        self._suspects: dict[int, PendingRequest] = {}  # the calls with crashes, in the order of their next try
         self._describers: list[asyncio.Future[dict[str, Any]]] = []
         self._runner: Runner | None = None
         self._gpu_bytes = 0
@@ -94,7 +94,7 @@ class Host:
 
     @property
     def computing(self) -> int:
-        return len(self._runner.pulse.numbers) if self._runner else 0
+        return len(self._runner.heartbeat.numbers) if self._runner else 0
 
     def memory(self) -> int:
         """What it takes of its device, or is expected to."""
@@ -115,7 +115,7 @@ class Host:
         finally:
             self._describers.remove(described)
 
-    def submit(self, calls: dict[int, Call]) -> None:
+    def submit(self, calls: dict[int, PendingRequest]) -> None:
         """Each is answered in the end, unless it is withdrawn."""
         self._calls.update(calls)
         if self.state == "failed":
@@ -178,7 +178,7 @@ class Host:
     async def _run_runner(self) -> None:
         """Raises StartupError if it does not get as far as serving."""
         try:
-            await self._keeper.make_place(self)
+            await self._owner.make_place(self)
             async with started(self._settings, self._worker) as runner:
                 watchdog = asyncio.create_task(runner.watch(self._settings.timeout, self._calls.__contains__))
                 try:
@@ -211,7 +211,7 @@ class Host:
                     if not self.description:  # otherwise it has been measured
                         self.needs = needs
                     self._tries_triton = needs.tries_triton
-                    await self._keeper.make_room(self)
+                    await self._owner.make_room(self)
                     runner.send(Proceed())
                 case Loaded(description, gpu_bytes):
                     self.description, self._gpu_bytes = description, gpu_bytes
@@ -236,7 +236,7 @@ class Host:
             self._leaving = leaving
             self._end_if_done()
             while isinstance(progress := await runner.receive(), Progress):
-                self._keeper.observe(self, progress)
+                self._owner.observe(self, progress)
                 for number, reply, more in progress.replies:
                     self._backoff.reset()
                     self._answer(number, reply, more)
@@ -246,18 +246,18 @@ class Host:
             if time.monotonic() >= since + _STEADY_SECONDS:
                 self._backoff.reset()
             if self.description["streams"]:
-                self._keeper.observe(self, Progress(generation=GenerationReport()))
+                self._owner.observe(self, Progress(generation=GenerationReport()))
 
-    def _pass_on(self, calls: dict[int, Call]) -> None:
+    def _pass_on(self, calls: dict[int, PendingRequest]) -> None:
         if not self._runner or self._leaving:
             return
         if due := {number: call for number, call in self._cleared(calls).items() if not call.submitted}:
             for call in due.values():
-                call.submitted, call.replies, call.turn = True, 0, self._runner.pulse.turn
+                call.submitted, call.replies, call.turn = True, 0, self._runner.heartbeat.turn
             payloads = {number: call.payload for number, call in due.items()}
             self._runner.send(Submit(payloads, frozenset(due.keys() & self._suspects)))
 
-    def _cleared(self, calls: dict[int, Call]) -> dict[int, Call]:
+    def _cleared(self, calls: dict[int, PendingRequest]) -> dict[int, PendingRequest]:
         """Suspects are tried one at a time. One that has been in two crashes gets the runner to itself."""
         if not self._suspects:
             return calls
@@ -270,7 +270,8 @@ class Host:
             call.replies += 1
             call.deliver(reply, more)
             self.last_used = time.monotonic()
-            if not more and self._suspects.pop(number, None):
+            if not more and number in self._suspects:
+                del self._suspects[number]
                 self._pass_on(self._calls)
             self._end_if_done()
 
@@ -293,7 +294,7 @@ class Host:
         runs_once = self.description["custom_code"] and self.description["batch_sharing"] == "none"
         pause = self._backoff.begin_pause(least=0)
         logger.error("The runner of %s %s; starting another in %g s", self.name, runner.fate, pause)
-        blamed = set(runner.pulse.numbers)
+        blamed = set(runner.heartbeat.numbers)
         # Between two pieces of work it shows no request, though it may hold an answer that it has not sent.
         in_doubt = not blamed or runner.lost_replies
         for number, call in list(self._calls.items()):
@@ -302,7 +303,7 @@ class Host:
             call.unexplained_deaths += not blamed
             if call.replies > 1:
                 self._refuse([number], Unavailable("the model's process died while it was writing this stream"))
-            elif runs_once and (number in blamed or (in_doubt and call.turn != runner.pulse.turn)):
+            elif runs_once and (number in blamed or (in_doubt and call.turn != runner.heartbeat.turn)):
                 reason = f"the model's process died, and its custom code is not called twice: it {runner.fate}"
                 self._refuse([number], InternalError(reason))
             elif (call.crashes and blamed == {number}) or call.unexplained_deaths >= _MAX_UNEXPLAINED_DEATHS:
@@ -317,7 +318,7 @@ class Host:
     def _fail_to_load(self, reason: str) -> None:
         self.state, self._failure = "failed", reason
         self._backoff.begin_pause(least=2)
-        self._keeper.load_failed(self, reason)
+        self._owner.load_failed(self, reason)
         self._refuse(self._calls, self._refusal())
         for described in self._describers:
             if not described.done():

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tiffin.catalog import has_main_model, read_catalog
+from tiffin.config.catalog import has_main_model, read_catalog
+from tiffin.config.settings import Settings
 from tiffin.errors import Unavailable
 from tiffin.formats.packing import pack
-from tiffin.host.host import Call, Host, Unwanted
-from tiffin.messages import LENGTH, Parcel, Readiness, Reply, Status, Target
+from tiffin.host.host import Host, PendingRequest, Unwanted
+from tiffin.messages import LENGTH, PackedRequest, Readiness, Reply, Status, Target
 from tiffin.runner.wire import Progress
-from tiffin.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Pool:
         except Unavailable as error:
             return {"failure": (str(error), error.retry_after)}
 
-    async def predict(self, requests: list[Parcel], model: str = "", task: str = "") -> list[bytes]:
+    async def predict(self, requests: list[PackedRequest], model: str = "", task: str = "") -> list[bytes]:
         """Returns a packed Reply for each."""
         host, loop = self._host(model, task), asyncio.get_running_loop()
         replies: dict[int, asyncio.Future[bytes]] = {number: loop.create_future() for number, _, _ in requests}
@@ -79,7 +79,7 @@ class Pool:
             if number in self._withdrawn:
                 replies[number].set_result(_LEFT)
             else:
-                calls[number] = Call(payload, partial(_settle, replies[number]))
+                calls[number] = PendingRequest(payload, partial(_settle, replies[number]))
         host.submit(calls)
         try:
             return [await reply for reply in replies.values()]
@@ -88,11 +88,11 @@ class Pool:
 
     predict_heavy = predict
 
-    async def stream(self, request: Parcel, model: str = "", task: str = "") -> AsyncGenerator[bytes, None]:
+    async def stream(self, request: PackedRequest, model: str = "", task: str = "") -> AsyncGenerator[bytes, None]:
         """Yields packed Replies, each after its length. They queue here, so a slow reader never holds up the runner."""
         host, (number, _, payload), more = self._host(model, task), request, True
         replies: asyncio.Queue[tuple[bytes, bool]] = asyncio.Queue()
-        host.submit({number: Call(payload, lambda *reply: replies.put_nowait(reply))})
+        host.submit({number: PendingRequest(payload, lambda *reply: replies.put_nowait(reply))})
         try:
             while more:
                 arrived = [await replies.get(), *(replies.get_nowait() for _ in range(replies.qsize()))]

@@ -11,20 +11,24 @@ from contextlib import asynccontextmanager, suppress
 
 import psutil
 
-from tiffin import child
-from tiffin.cpus import compute_threads
+from tiffin.config.settings import Settings
 from tiffin.engines.neuron.cores import own_cores
 from tiffin.messages import LENGTH
-from tiffin.runner.pulse import Pulse
+from tiffin.runner.heartbeat import Heartbeat
 from tiffin.runner.wire import FromRunner, Load, ToRunner, frame
-from tiffin.settings import Settings
+from tiffin.system import child
+from tiffin.system.cpus import compute_threads
 
 
 class Runner:
     def __init__(
-        self, process: subprocess.Popen[bytes], pulse: Pulse, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        process: subprocess.Popen[bytes],
+        heartbeat: Heartbeat,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
-        self.pulse = pulse
+        self.heartbeat = heartbeat
         self.lost_replies = False  # its socket broke before all of them were read
         self._process = process
         self._usage = psutil.Process(process.pid)
@@ -77,8 +81,8 @@ class Runner:
         while self._process.poll() is None:
             await asyncio.sleep(tick)
             # Compiled code can keep the interpreter from beating, but then it uses the CPU.
-            last_life, life = life, (self.pulse.beats, self._cpu_seconds())
-            last_turn, turn, numbers = turn, self.pulse.turn, self.pulse.numbers
+            last_life, life = life, (self.heartbeat.beats, self._cpu_seconds())
+            last_turn, turn, numbers = turn, self.heartbeat.turn, self.heartbeat.numbers
             silent = silent + tick if life == last_life else 0
             stuck = stuck + tick if turn == last_turn and numbers and not any(map(is_wanted, numbers)) else 0
             if timeout and max(silent, stuck) >= timeout:
@@ -107,9 +111,9 @@ async def started(settings: Settings, worker: int) -> AsyncIterator[Runner]:
     ours, theirs = socket.socketpair()
     with theirs:
         reader, writer = await asyncio.open_unix_connection(sock=ours)
-        page = Pulse.new_file()
+        page = Heartbeat.new_file()
         try:
-            pulse = Pulse(page)
+            heartbeat = Heartbeat(page)
             process = subprocess.Popen(
                 child.command("tiffin.runner.main", str(theirs.fileno()), str(page)),
                 stdin=subprocess.PIPE,
@@ -120,7 +124,7 @@ async def started(settings: Settings, worker: int) -> AsyncIterator[Runner]:
             )
         finally:
             os.close(page)
-    runner = Runner(process, pulse, reader, writer)
+    runner = Runner(process, heartbeat, reader, writer)
     with process:
         try:
             runner.send(Load(settings, worker))

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from tiffin.config.settings import Settings
 from tiffin.errors import StartupError
 from tiffin.hub.custom import candidates
 from tiffin.hub.storage import copied_from_storage
-from tiffin.settings import Settings
 
 _MARKS = {"config.json", "modules.json", "model_index.json", "adapter_config.json"}
 _MAX_DEPTH = 4

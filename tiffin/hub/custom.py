@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
+from tiffin.config.settings import Settings
 from tiffin.errors import StartupError
-from tiffin.settings import Settings
 
-Kind = Literal["EndpointHandler", "PreTrainedPipeline", "hooks", "script"]
+CodeKind = Literal["EndpointHandler", "PreTrainedPipeline", "hooks", "script"]
 
 HOOKS = frozenset({
     "model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn",
@@ -17,24 +17,24 @@ HOOKS = frozenset({
 
 
 class CustomCode(NamedTuple):
-    kind: Kind
+    kind: CodeKind
     file: Path
 
 
-def candidates(settings: Settings) -> dict[str, Kind]:
+def candidates(settings: Settings) -> dict[str, CodeKind]:
     """The files that may hold such code, the one that wins first."""
     if settings.ignore_custom_handler:
         return {}
-    others: dict[str, Kind] = {
+    others: dict[str, CodeKind] = {
         "pipeline.py": "PreTrainedPipeline",
         "code/inference.py": "hooks",
         "inference.py": "hooks",
     }
     handler = str(PurePosixPath(settings.hf_default_pipeline_name))
-    usual: dict[str, Kind] = {handler: "EndpointHandler"}
-    usual |= {name: kind for name, kind in others.items() if name != handler}
-    named: dict[str, Kind] = dict.fromkeys(_program_names(settings), "hooks")
-    return named | {name: kind for name, kind in usual.items() if name not in named}
+    default: dict[str, CodeKind] = {handler: "EndpointHandler"}
+    default |= {name: kind for name, kind in others.items() if name != handler}
+    named: dict[str, CodeKind] = dict.fromkeys(_program_names(settings), "hooks")
+    return named | {name: kind for name, kind in default.items() if name not in named}
 
 
 def find_custom_code(folder: Path, settings: Settings) -> CustomCode | None:
@@ -83,7 +83,7 @@ def _program_names(settings: Settings) -> list[str]:
     return [str(PurePosixPath(place, name)) for place in ("code", ".")]
 
 
-def _marks(name: str, kind: Kind) -> frozenset[str]:
+def _marks(name: str, kind: CodeKind) -> frozenset[str]:
     """The names that show a file to be meant for a server."""
     if kind != "hooks":
         return frozenset({kind})

@@ -10,14 +10,14 @@ from pathlib import Path
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import RevisionNotFoundError
 
+from tiffin.config.settings import Settings
 from tiffin.errors import StartupError, one_line, quoted
 from tiffin.hub.custom import candidates, find_custom_code
 from tiffin.hub.files import has_weights, needed_files, with_shards
+from tiffin.hub.manifest import Manifest
 from tiffin.hub.progress import logged_progress
-from tiffin.hub.receipt import Receipt
 from tiffin.hub.trust import Untrusted
 from tiffin.hub.unserved import refuse_gguf
-from tiffin.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def wanted_revision(settings: Settings) -> str:
     return settings.hf_revision or "main"
 
 
-def ask_hub(settings: Settings, model_id: str) -> Receipt:
+def ask_hub(settings: Settings, model_id: str) -> Manifest:
     revision = wanted_revision(settings)
     try:
         hub = HfApi(token=settings.token)
@@ -37,7 +37,7 @@ def ask_hub(settings: Settings, model_id: str) -> Receipt:
         if code := _custom_code(settings, model_id, str(info.sha), sizes):
             if not settings.hf_trust_remote_code:
                 raise Untrusted(model_id, code)
-            return Receipt(model_id, revision, str(info.sha), sizes, {})  # the code may read any of the files
+            return Manifest(model_id, revision, str(info.sha), sizes, {})  # the code may read any of the files
         with tempfile.TemporaryDirectory(prefix="tiffin-") as scratch:
             find = partial(_one_file, settings, model_id, str(info.sha), scratch)
             needed = with_shards(needed_files(sizes, settings.hf_framework), sizes, find)
@@ -51,7 +51,7 @@ def ask_hub(settings: Settings, model_id: str) -> Receipt:
         kind = "safetensors" if settings.hf_framework == "safetensors" else "PyTorch or safetensors"
         raise StartupError(f"{model_id} has no {kind} weights")
     left_out = {name: size for name, size in sizes.items() if name not in files}
-    return Receipt(model_id, revision, str(info.sha), files, left_out)
+    return Manifest(model_id, revision, str(info.sha), files, left_out)
 
 
 def _custom_code(settings: Settings, model_id: str, commit: str, names: dict[str, int]) -> str | None:
@@ -72,27 +72,27 @@ def _one_file(settings: Settings, model_id: str, commit: str, scratch: str, name
     return Path(hf_hub_download(model_id, name, revision=commit, local_dir=scratch, token=settings.token))
 
 
-def download(settings: Settings, receipt: Receipt, folder: Path, local_dir: Path | None) -> None:
-    missing = receipt.missing(folder)
+def download(settings: Settings, manifest: Manifest, folder: Path, local_dir: Path | None) -> None:
+    missing = manifest.missing(folder)
     if not missing:  # cached, or another worker was first
         return
-    size = sum(receipt.files[name] for name in missing)
-    logger.info("Downloading %s to %s", receipt.model_id, folder)
+    size = sum(manifest.files[name] for name in missing)
+    logger.info("Downloading %s to %s", manifest.model_id, folder)
     try:
         # A snapshot holds only links; the bytes go elsewhere in its repository's folder.
         with logged_progress(local_dir or folder.parent.parent, size):
             snapshot_download(
-                receipt.model_id,
-                revision=receipt.commit,
+                manifest.model_id,
+                revision=manifest.commit,
                 allow_patterns=[glob.escape(name) for name in missing],
                 local_dir=local_dir,
                 token=settings.token,
             )
     except Exception as error:
-        raise _hub_failure(settings, receipt.model_id, error) from None
+        raise _hub_failure(settings, manifest.model_id, error) from None
     # When the Hub goes away, snapshot_download returns whatever it has.
-    if missing := receipt.missing(folder):
-        raise StartupError(f"the download of {receipt.model_id} stopped before {missing[0]}; start again to resume")
+    if missing := manifest.missing(folder):
+        raise StartupError(f"the download of {manifest.model_id} stopped before {missing[0]}; start again to resume")
 
 
 def disk_failure(settings: Settings, model_id: str, error: OSError) -> StartupError:

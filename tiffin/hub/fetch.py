@@ -11,14 +11,14 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from tiffin.config.settings import DEFAULT_MODEL_DIR, Settings
 from tiffin.errors import StartupError, quoted
 from tiffin.hub.clouds import cloud_folder
 from tiffin.hub.custom import candidates, find_custom_code, is_serving_code
 from tiffin.hub.download import ask_hub, disk_failure, download, wanted_revision
 from tiffin.hub.files import has_weights, is_empty, model_files, read_json
-from tiffin.hub.receipt import FOLDER_RECEIPT, Receipt, cache_receipt
+from tiffin.hub.manifest import FOLDER_MANIFEST, Manifest, cache_manifest
 from tiffin.hub.trust import Untrusted
-from tiffin.settings import DEFAULT_MODEL_DIR, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def model_folder(settings: Settings) -> Path:
     if not model_id:
         from_cloud = None if folder and not is_empty(folder) else cloud_folder(settings)
         return _given_folder(from_cloud or folder or DEFAULT_MODEL_DIR, settings)
-    if folder and not is_empty(folder) and not (folder / FOLDER_RECEIPT).exists():
+    if folder and not is_empty(folder) and not (folder / FOLDER_MANIFEST).exists():
         logger.info("%s is not empty, so it is served and HF_MODEL_ID only names it", folder)
         return _given_folder(folder, settings)
     if Path(model_id).is_dir():
@@ -63,10 +63,10 @@ def base_model_folder(folder: Path, settings: Settings) -> Path | None:
 
 
 def _given_folder(folder: Path, settings: Settings) -> Path:
-    receipt = Receipt.read(folder / FOLDER_RECEIPT)
-    if receipt and (receipt.missing(folder) or _widened(receipt, folder, settings).missing(folder)):
+    manifest = Manifest.read(folder / FOLDER_MANIFEST)
+    if manifest and (manifest.missing(folder) or _widened(manifest, folder, settings).missing(folder)):
         raise StartupError(
-            f"{folder} holds an unfinished download; set HF_MODEL_ID={receipt.model_id} too, to finish it"
+            f"{folder} holds an unfinished download; set HF_MODEL_ID={manifest.model_id} too, to finish it"
         )
     if is_empty(folder):
         state = "is empty" if folder.is_dir() else "is not a folder"
@@ -75,43 +75,43 @@ def _given_folder(folder: Path, settings: Settings) -> Path:
 
 
 def _fill_folder(settings: Settings, model_id: str, folder: Path) -> Path:
-    def own_receipt() -> Receipt | None:
-        receipt = Receipt.read(folder / FOLDER_RECEIPT)
+    def own_manifest() -> Manifest | None:
+        manifest = Manifest.read(folder / FOLDER_MANIFEST)
         revision = wanted_revision(settings)
-        if receipt and (receipt.model_id != model_id or revision not in (receipt.revision, receipt.commit)):
+        if manifest and (manifest.model_id != model_id or revision not in (manifest.revision, manifest.commit)):
             raise StartupError(
-                f"{folder} holds {receipt.model_id} at {receipt.revision}, not {model_id} at {revision}; "
+                f"{folder} holds {manifest.model_id} at {manifest.revision}, not {model_id} at {revision}; "
                 "empty it, or choose another HF_MODEL_DIR"
             )
-        return receipt
+        return manifest
 
-    receipt = own_receipt()
-    if receipt is None or receipt.missing(folder):  # a finished folder may be read-only
+    manifest = own_manifest()
+    if manifest is None or manifest.missing(folder):  # a finished folder may be read-only
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / _LOCK):
-            receipt = own_receipt() or ask_hub(settings, model_id)
-            receipt.write(folder / FOLDER_RECEIPT)
-            download(settings, receipt, folder, local_dir=folder)
-    receipt = _widened(_with_left_out(receipt, folder, settings), folder, settings)
-    if receipt.missing(folder):
+            manifest = own_manifest() or ask_hub(settings, model_id)
+            manifest.write(folder / FOLDER_MANIFEST)
+            download(settings, manifest, folder, local_dir=folder)
+    manifest = _widened(_with_left_out(manifest, folder, settings), folder, settings)
+    if manifest.missing(folder):
         with FileLock(folder / _LOCK):
-            receipt.write(folder / FOLDER_RECEIPT)
-            download(settings, receipt, folder, local_dir=folder)
+            manifest.write(folder / FOLDER_MANIFEST)
+            download(settings, manifest, folder, local_dir=folder)
     return folder
 
 
-def _widened(receipt: Receipt, folder: Path, settings: Settings) -> Receipt:
+def _widened(manifest: Manifest, folder: Path, settings: Settings) -> Manifest:
     """Custom code may read any of its repository's files, and a download that ignored it took only the model's."""
-    if not receipt.left_out or not (code := _repository_code(receipt, folder, settings)):
-        return receipt
+    if not manifest.left_out or not (code := _repository_code(manifest, folder, settings)):
+        return manifest
     if not settings.hf_trust_remote_code:
-        raise Untrusted(receipt.model_id, code)
-    return receipt.whole()
+        raise Untrusted(manifest.model_id, code)
+    return manifest.whole()
 
 
-def _repository_code(receipt: Receipt, folder: Path, settings: Settings) -> str | None:
+def _repository_code(manifest: Manifest, folder: Path, settings: Settings) -> str | None:
     """Returns the name of the file that would serve, unless it is the operator's own."""
-    names = receipt.whole().files
+    names = manifest.whole().files
     for name in candidates(settings):
         if is_serving_code(folder, name, settings):
             return name if name in names else None
@@ -120,15 +120,15 @@ def _repository_code(receipt: Receipt, folder: Path, settings: Settings) -> str 
     return None
 
 
-def _with_left_out(receipt: Receipt, folder: Path, settings: Settings) -> Receipt:
+def _with_left_out(manifest: Manifest, folder: Path, settings: Settings) -> Manifest:
     """Asks the Hub if the folder does not say what was left out. Without an answer, the folder serves as it is."""
-    if receipt.left_out is None and settings.hf_trust_remote_code and _repository_code(receipt, folder, settings):
+    if manifest.left_out is None and settings.hf_trust_remote_code and _repository_code(manifest, folder, settings):
         with suppress(StartupError, OSError):
-            names = ask_hub(settings.model_copy(update={"hf_revision": receipt.commit}), receipt.model_id).files
-            receipt = replace(receipt, left_out={name: names[name] for name in names.keys() - receipt.files})
+            names = ask_hub(settings.model_copy(update={"hf_revision": manifest.commit}), manifest.model_id).files
+            manifest = replace(manifest, left_out={name: names[name] for name in names.keys() - manifest.files})
             with FileLock(folder / _LOCK):
-                receipt.write(folder / FOLDER_RECEIPT)
-    return receipt
+                manifest.write(folder / FOLDER_MANIFEST)
+    return manifest
 
 
 def _fill_cache(settings: Settings, model_id: str) -> Path:
@@ -147,21 +147,21 @@ def _fill_cache(settings: Settings, model_id: str) -> Path:
 
 
 def _current_snapshot(settings: Settings, model_id: str, repo: Path) -> Path:
-    receipt = ask_hub(settings, model_id)
-    snapshot = repo / "snapshots" / receipt.commit
+    manifest = ask_hub(settings, model_id)
+    snapshot = repo / "snapshots" / manifest.commit
     try:
         repo.mkdir(parents=True, exist_ok=True)
         with FileLock(repo / _LOCK):
-            receipt.write(cache_receipt(repo, receipt.commit))
-            download(settings, receipt, snapshot, local_dir=None)
+            manifest.write(cache_manifest(repo, manifest.commit))
+            download(settings, manifest, snapshot, local_dir=None)
             # We download by commit, which leaves out the branch's name that an offline start needs.
-            if receipt.revision != receipt.commit:
-                ref = repo / "refs" / receipt.revision
+            if manifest.revision != manifest.commit:
+                ref = repo / "refs" / manifest.revision
                 ref.parent.mkdir(parents=True, exist_ok=True)
-                if not ref.is_file() or ref.read_text() != receipt.commit:
-                    ref.write_text(receipt.commit)
+                if not ref.is_file() or ref.read_text() != manifest.commit:
+                    ref.write_text(manifest.commit)
     except OSError as error:
-        if receipt.missing(snapshot):  # a whole one may be read-only
+        if manifest.missing(snapshot):  # a whole one may be read-only
             raise disk_failure(settings, model_id, error) from None
     return snapshot
 
@@ -171,9 +171,9 @@ def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
     ref = repo / "refs" / revision
     commit = ref.read_text().strip() if ref.is_file() else revision
     snapshot = repo / "snapshots" / commit
-    if receipt := Receipt.read(cache_receipt(repo, commit)):
+    if manifest := Manifest.read(cache_manifest(repo, commit)):
         return (
-            None if receipt.missing(snapshot) or _widened(receipt, snapshot, settings).missing(snapshot) else snapshot
+            None if manifest.missing(snapshot) or _widened(manifest, snapshot, settings).missing(snapshot) else snapshot
         )
 
     # Another tool filled it. Loading refuses a model without its tokenizer or some of its weights,

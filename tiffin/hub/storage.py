@@ -3,19 +3,16 @@
 import hashlib
 import logging
 import re
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from tiffin.errors import StartupError, one_line, quoted
+from tiffin.system.folders import build_once
 
 logger = logging.getLogger(__name__)
 
 _PARALLEL_FILES = 8
-_COPIED = ".tiffin-copied"
 
 
 def copied_from_storage(uri: str, cache_dir: Path) -> Path:
@@ -35,9 +32,7 @@ def copied_from_storage(uri: str, cache_dir: Path) -> Path:
             raise StartupError(f"AIP_STORAGE_URI={uri} holds no files")
         state = [(name, blob.generation, blob.crc32c) for name, blob in sorted(files.items())]
         folder = cache_dir / "storage" / hashlib.sha256(repr((uri, state)).encode()).hexdigest()[:32]
-        if not (folder / _COPIED).exists():
-            logger.info("Copying %s to %s", uri, folder)
-            _copy(files, folder)
+        build_once(folder, lambda: _copy(uri, files, folder))
     except StartupError:
         raise
     except Exception as error:  # its HTTP, authentication and API errors share no base
@@ -45,7 +40,7 @@ def copied_from_storage(uri: str, cache_dir: Path) -> Path:
     return folder
 
 
-def _copy(files: dict[str, Any], folder: Path) -> None:
+def _copy(uri: str, files: dict[str, Any], folder: Path) -> None:
     def download(name: str) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         files[name].download_to_filename(str(folder / name))
@@ -53,10 +48,6 @@ def _copy(files: dict[str, Any], folder: Path) -> None:
     for name in files:
         if name.startswith("/") or ".." in name.split("/"):
             raise StartupError(f"AIP_STORAGE_URI holds {quoted(name)}, which would lie outside the model's folder")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not (folder / _COPIED).exists():  # or another worker was first
-            shutil.rmtree(folder, ignore_errors=True)
-            with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-                list(pool.map(download, files))
-            (folder / _COPIED).touch()
+    logger.info("Copying %s to %s", uri, folder)
+    with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+        list(pool.map(download, files))

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from tiffin.config.settings import Settings
 from tiffin.errors import StartupError
 from tiffin.hub.files import read_json
-from tiffin.hub.receipt import FOLDER_RECEIPT, Receipt, cache_receipt
-from tiffin.settings import Settings
+from tiffin.hub.manifest import FOLDER_MANIFEST, Manifest, cache_manifest
 
 BAKED_DOWNLOADS = ".tiffin-from-hub.json"  # lists the files of a bento's model that came from the Hub
 
@@ -32,8 +32,8 @@ def downloaded(names: Iterable[str], folder: Path, settings: Settings) -> list[s
     repo = folder.parent.parent
     # A Hub id stands for a download even if another tool has filled the cache.
     by_id = repo.name == f"models--{settings.hf_model_id}".replace("/", "--")
-    if by_id or cache_receipt(repo, folder.name).is_file():
+    if by_id or cache_manifest(repo, folder.name).is_file():
         return [name for name in names if not name.startswith("../")]
-    receipt = Receipt.read(folder / FOLDER_RECEIPT)
-    listed = {*(receipt.files if receipt else ()), *read_json(folder / BAKED_DOWNLOADS, [])}
+    manifest = Manifest.read(folder / FOLDER_MANIFEST)
+    listed = {*(manifest.files if manifest else ()), *read_json(folder / BAKED_DOWNLOADS, [])}
     return [name for name in names if name in listed]

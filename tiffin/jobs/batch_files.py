@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from itertools import islice
 
 from tiffin.errors import BadInput, quoted
-from tiffin.formats.encoding import encode
-from tiffin.front.openai import envelope
+from tiffin.formats.row_json import encode
+from tiffin.front.protocols.openai.routes import envelope
 from tiffin.jobs import openai_lines
 from tiffin.jobs.calls import Answer
 from tiffin.jobs.journal import Journal

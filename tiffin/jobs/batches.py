@@ -16,8 +16,8 @@ from tiffin.front.gateway import Gateway
 from tiffin.jobs import batch_files, openai_lines
 from tiffin.jobs.calls import answer
 from tiffin.jobs.identity import obstacle
+from tiffin.jobs.in_flight import Answers, InFlightRows
 from tiffin.jobs.journal import Journal
-from tiffin.jobs.pump import Answers, Pump
 from tiffin.jobs.store import OPEN, Store, now
 from tiffin.messages import Json
 
@@ -73,7 +73,7 @@ class Batches:
 
     def _claim(self, batch: Json) -> None:
         """One batch at a time asks the model. Beside it, one that needs no model is validated or finished."""
-        name, status = batch["id"], self._app.state.gateway.watch.status
+        name, status = batch["id"], self._app.state.gateway.poller.status
         asks = batch["status"] == "in_progress" and now() < batch["expires_at"]
         slot_taken = self._answering if asks else self._working.keys() - {self._answering}
         if slot_taken or name in self._working or time.monotonic() < self._retry_at.get(name, 0):
@@ -140,7 +140,7 @@ class Batches:
 
     async def _answer(self, batch: Json, journal: Journal) -> None:
         gateway: Gateway = self._app.state.gateway
-        status = await gateway.watch.known_status()
+        status = await gateway.poller.known_status()
         slow = status.listed or (await gateway.default.description())["slow"]  # each line may name another model
         # Half of a language model's places stay free for interactive requests.
         window = min(1024, status.workers * (max(1, status.max_batch_size // 2) if slow else _LIGHT_WINDOW))
@@ -161,7 +161,7 @@ class Batches:
         rows = ((row, openai_lines.call_of(line)) for row, line in lines if not finished[row])
         with suppress(_Stopped):
             ask = partial(answer, self._app, background=True)
-            await Pump(ask, lambda answers: asyncio.to_thread(save, answers), window).run(rows)
+            await InFlightRows(ask, lambda answers: asyncio.to_thread(save, answers), window).run(rows)
 
     def _finish(self, name: str, journal: Journal) -> Json:
         done, failed, _ = journal.counts()

@@ -9,15 +9,15 @@ from starlette.applications import Starlette
 from starlette.types import Message
 
 from tiffin.errors import InternalError, TiffinError, Unavailable
-from tiffin.front.exchange import JobRow
-from tiffin.front.results import to_json
+from tiffin.front.context import JobRow
+from tiffin.front.responses.results import to_json
 from tiffin.messages import JSON
 
 INPUT_CUT, OUTPUT_CUT = 1, 2
 CUT_NAMES = {0: None, INPUT_CUT: "input", OUTPUT_CUT: "output", INPUT_CUT + OUTPUT_CUT: "both"}
 
 
-class Call(NamedTuple):
+class RouteCall(NamedTuple):
     path: str
     body: bytes
     content_type: str = JSON
@@ -34,7 +34,7 @@ def refusal(reason: object, status: int = 400) -> Answer:
     return Answer(status, b"null", str(reason).encode(errors="replace").decode())
 
 
-async def answer(app: Starlette, call: Call, background: bool = False) -> Answer:
+async def answer(app: Starlette, call: RouteCall, background: bool = False) -> Answer:
     """Raises Unavailable, which says nothing about the row."""
     sent: list[Message] = []
     row = JobRow(background)

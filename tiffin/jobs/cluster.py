@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tiffin.config.settings import Settings
 from tiffin.errors import StartupError, one_line
 from tiffin.jobs.fingerprint import Fingerprint
+from tiffin.jobs.in_flight import Answers, InFlightRows, Numbered, Save, take
 from tiffin.jobs.local import ModelThread
-from tiffin.jobs.pump import Answers, Numbered, Pump, Save, take
-from tiffin.settings import Settings
 
 _BLOCK_ROWS = 256
 _BLOCKS_AT_ONCE = 2  # for each actor, so that its batch stays full while a block's last rows end
@@ -37,7 +37,7 @@ class _Actor:
         try:
             if isinstance(self._loaded, Fingerprint):
                 model = self._thread.model
-                self._thread.run(Pump(model.answer, keep, model.window).run(iter(rows)))
+                self._thread.run(InFlightRows(model.answer, keep, model.window).run(iter(rows)))
         except StartupError as error:
             return error, []
         return self._loaded, answers
@@ -50,7 +50,7 @@ def _table(blocks: list[Any]) -> Any:
 
 
 @dataclass
-class OnRay:
+class RayAnswerer:
     settings: Settings
     address: str
     actors: int | None

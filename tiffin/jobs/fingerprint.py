@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tiffin.config.settings import Settings
 from tiffin.hub.files import list_folder, model_files, needed_files
-from tiffin.settings import Settings
 
 _SHAPING = (
     "hf_default_pipeline_name", "ignore_custom_handler", "api_inference_compat", "default_content_type",

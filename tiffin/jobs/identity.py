@@ -5,14 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tiffin.catalog import read_catalog
+from tiffin.config.catalog import read_catalog
+from tiffin.config.settings import Settings
 from tiffin.errors import BadInput, Unloadable
 from tiffin.front.gateway import Gateway
 from tiffin.jobs import batch_files
 from tiffin.jobs.fingerprint import fingerprint
 from tiffin.jobs.store import Store
 from tiffin.messages import Json
-from tiffin.settings import Settings
 
 
 class Identities:
@@ -38,7 +38,7 @@ class Identities:
 
 async def models_of(batch: Json, gateway: Gateway, store: Store) -> dict[str, str]:
     """Returns the digest of each model that the batch's lines will ask."""
-    status, names = await gateway.watch.known_status(), {batch["model"]}
+    status, names = await gateway.poller.known_status(), {batch["model"]}
     if status.listed:
         names = await asyncio.to_thread(_named, store, batch, set(status.listed))
     return {name: (await _identity(gateway, name))["digest"] for name in sorted(names)}
@@ -46,7 +46,7 @@ async def models_of(batch: Json, gateway: Gateway, store: Store) -> dict[str, st
 
 async def obstacle(batch: Json, private: Json, gateway: Gateway) -> str | None:
     """Says why this server must not answer the batch's lines, if so."""
-    status = await gateway.watch.known_status()
+    status = await gateway.poller.known_status()
     if "models" not in private:  # format 1 kept only the name
         since = (await _identity(gateway, status.model_id))["sole_since"]
         if since and since <= batch["created_at"] + 1 and not status.listed and batch["endpoint"] != "/predict":

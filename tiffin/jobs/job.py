@@ -11,19 +11,19 @@ from typing import Any, Protocol
 import orjson
 from tqdm import tqdm
 
+from tiffin.config.settings import Settings
 from tiffin.errors import BadInput, StartupError, TooLarge
 from tiffin.formats import workbooks
 from tiffin.formats.headers import MAX_COLUMNS
 from tiffin.jobs import openai_lines
-from tiffin.jobs.asking import Asking
-from tiffin.jobs.calls import CUT_NAMES, Answer, Call, refusal
+from tiffin.jobs.calls import CUT_NAMES, Answer, RouteCall, refusal
 from tiffin.jobs.checkpoint import Checkpoint, checkpoint_of
 from tiffin.jobs.fingerprint import Fingerprint
+from tiffin.jobs.in_flight import Answers, InFlightRows, Numbered, Save
 from tiffin.jobs.local import LocalModel
-from tiffin.jobs.pump import Answers, Numbered, Pump, Save
+from tiffin.jobs.row_requests import RowRequestBuilder
 from tiffin.jobs.sinks import Record, sink_for
 from tiffin.jobs.sources import UNREADABLE, Folder, Row, open_source
-from tiffin.settings import Settings
 
 _ADDED_COLUMNS = ("output", "error", "truncated")
 
@@ -38,7 +38,7 @@ class Answerer(Protocol):
 
 
 @dataclass
-class Here:
+class LocalAnswerer:
     settings: Settings
 
     def __call__(self, rows: Iterator[Numbered], loaded: Callable[[Fingerprint], None], save: Save) -> None:
@@ -47,7 +47,9 @@ class Here:
             try:
                 await model.load()
                 loaded(model.fingerprint())
-                await Pump(model.answer, lambda answers: asyncio.to_thread(save, answers), model.window).run(rows)
+                await InFlightRows(model.answer, lambda answers: asyncio.to_thread(save, answers), model.window).run(
+                    rows
+                )
             finally:
                 await model.close()
 
@@ -55,16 +57,18 @@ class Here:
 
 
 class Job:
-    def __init__(self, input_path: Path, encoding: str | None, asking: Asking, sheet: str | None = None) -> None:
+    def __init__(
+        self, input_path: Path, encoding: str | None, builder: RowRequestBuilder, sheet: str | None = None
+    ) -> None:
         """Reads the input through, so that a file that cannot be read costs no work. Raises StartupError."""
-        self._asking = asking
+        self._builder = builder
         self._reading = [encoding] if sheet is None else [encoding, sheet]
         self._openai: bool | None = None  # whether the rows are OpenAI's batch lines
         self._columns: dict[str, None] = {}
         self._total = 0
         self._bar: Any = None
         try:
-            self._source = open_source(input_path, encoding, asking.column_sets, sheet)
+            self._source = open_source(input_path, encoding, builder.column_sets, sheet)
             self._digest = self._source.digest()
             self._survey()
         except UNREADABLE as error:
@@ -88,7 +92,7 @@ class Job:
             raise BadInput("it has no images or recordings" if isinstance(self._source, Folder) else "it has no rows")
         if not usable:
             raise BadInput(f"no row can be used. The first: {first_fault}")
-        given = self._asking
+        given = self._builder
         if (self._openai or isinstance(self._source, Folder)) and (given.columns or given.template or given.chat):
             raise BadInput("--column, --template, --prompt and --chat are for rows with columns")
         if self._openai and given.parameters:
@@ -110,7 +114,7 @@ class Job:
             return checkpoint.summary
 
     def _answer_the_rest(self, checkpoint: Checkpoint, answer: Answerer, replace: bool) -> None:
-        given, template = self._asking, self._asking.template
+        given, template = self._builder, self._builder.template
         options = [list(given.columns), template and template.model_dump(mode="json"), given.chat, given.parameters]
         facts = {"input": self._digest, "options": [*options, *self._reading], **self._source.facts()}
         # Nothing is discarded before the model has loaded.
@@ -151,9 +155,9 @@ class Job:
             if self._bar is not None:
                 self._bar.close()
 
-    def _call(self, row: Row) -> Call | Answer:
+    def _call(self, row: Row) -> RouteCall | Answer:
         try:
-            return self._asking.call(row, bool(self._openai))
+            return self._builder.call(row, bool(self._openai))
         except BadInput as error:
             return refusal(error, 413 if isinstance(error, TooLarge) else 400)
 

@@ -5,15 +5,15 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from tiffin.config.settings import Settings
 from tiffin.errors import StartupError, Unavailable
 from tiffin.front.app import build_app
-from tiffin.front.calls import InProcess
+from tiffin.front.client.transport import InProcess
 from tiffin.front.gateway import Gateway
 from tiffin.host.pool import Pool
-from tiffin.jobs.calls import Answer, Call, answer
+from tiffin.jobs.calls import Answer, RouteCall, answer
 from tiffin.jobs.fingerprint import Fingerprint, fingerprint
 from tiffin.runner.wire import Progress
-from tiffin.settings import Settings
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class LocalModel:
         size = self.description["max_batch_size"]
         return min(2048, max(2 * size, 16 if self.description["slow"] else _LIGHT_WINDOW))
 
-    async def answer(self, call: Call) -> Answer:
+    async def answer(self, call: RouteCall) -> Answer:
         self._require_alive()
         return await answer(self._app, call)
 

@@ -6,8 +6,8 @@ from typing import Any
 import orjson
 
 from tiffin.errors import BadInput, quoted
-from tiffin.formats.encoding import encode
-from tiffin.jobs.calls import CUT_NAMES, Answer, Call
+from tiffin.formats.row_json import encode
+from tiffin.jobs.calls import CUT_NAMES, Answer, RouteCall
 
 ENDPOINTS = (
     "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/images/generations", "/v1/rerank", "/v1/score",
@@ -20,7 +20,7 @@ def is_request(line: dict[str, Any]) -> bool:
     return ("custom_id" in line) + str(line.get("url")).startswith("/") + isinstance(line.get("body"), dict) >= 2
 
 
-def call_of(line: dict[str, Any]) -> Call:
+def call_of(line: dict[str, Any]) -> RouteCall:
     url, body = line.get("url"), line.get("body")
     if not isinstance(line.get("custom_id"), str):
         raise BadInput("custom_id must be a string")
@@ -32,7 +32,7 @@ def call_of(line: dict[str, Any]) -> Call:
         raise BadInput(f"the url {quoted(url)} is not one of {', '.join(ENDPOINTS)}")
     if not isinstance(body, dict):
         raise BadInput("body must be an object")
-    return Call(url, encode(body))
+    return RouteCall(url, encode(body))
 
 
 def result(job: str, row: int, custom_id: Any, answer: Answer) -> dict[str, Any]:

@@ -16,11 +16,11 @@ from starlette.routing import Route
 
 from tiffin.errors import BadInput, Forbidden, NotFound, StartupError, TooLarge, Unavailable
 from tiffin.formats.media_types import FORM_TYPE
-from tiffin.front.exchange import NEVER_A_PAGE, Exchange, json_route
-from tiffin.front.fields import Fields
-from tiffin.front.forms import spooled_form
-from tiffin.front.openai import envelope
-from tiffin.front.openapi import takes
+from tiffin.front.bodies.fields import Fields
+from tiffin.front.bodies.forms import spooled_form
+from tiffin.front.context import NEVER_A_PAGE, RequestContext, json_route
+from tiffin.front.protocols.openai.routes import envelope
+from tiffin.front.reference.openapi import takes
 from tiffin.jobs.identity import models_of
 from tiffin.jobs.openai_lines import ENDPOINTS
 from tiffin.jobs.store import DAY, MAX_STORED_BYTES, RETENTION_SECONDS, Store, new_id, now
@@ -30,17 +30,17 @@ MAX_FILE_BYTES = 512 << 20
 
 _MAX_PAGE = 10_000
 _STATUSES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
-_Seconds = Annotated[int, Field(ge=3600, le=RETENTION_SECONDS)]
+_Lifetime = Annotated[int, Field(ge=3600, le=RETENTION_SECONDS)]
 _Key = Annotated[str, Field(max_length=64)]
 _Value = Annotated[str, Field(max_length=512)]
 
 
-class _Upload(Fields):
+class _UploadBody(Fields):
     purpose: Literal["batch"]
-    seconds: _Seconds = Field(RETENTION_SECONDS, alias="expires_after[seconds]")
+    seconds: _Lifetime = Field(RETENTION_SECONDS, alias="expires_after[seconds]")
 
 
-class _Page(Fields):
+class _PageQuery(Fields):
     after: str | None = None
     limit: int | None = Field(None, ge=1, le=_MAX_PAGE)
     order: Literal["asc", "desc"] = "desc"
@@ -48,10 +48,10 @@ class _Page(Fields):
 
 
 class _Expiry(BaseModel):
-    seconds: _Seconds = RETENTION_SECONDS
+    seconds: _Lifetime = RETENTION_SECONDS
 
 
-class _Batch(Fields):
+class _BatchBody(Fields):
     model_config = ConfigDict(extra="forbid")
 
     input_file_id: str
@@ -61,17 +61,17 @@ class _Batch(Fields):
     output_expires_after: _Expiry = _Expiry()
 
 
-def _route(path: str, method: str, answer: Callable[[Exchange, Store], Awaitable[Any]], *body: Any) -> Route:
+def _route(path: str, method: str, answer: Callable[[RequestContext, Store], Awaitable[Any]], *body: Any) -> Route:
     @json_route(envelope)
     @functools.wraps(answer)
-    async def endpoint(exchange: Exchange) -> Any:
-        if method == "POST" and exchange.gateway.admission.stopping:
+    async def endpoint(context: RequestContext) -> Any:
+        if method == "POST" and context.gateway.admission.stopping:
             raise Unavailable("the server is stopping")
-        if not exchange.gateway.settings.api_key and not _is_local(exchange.http):
+        if not context.gateway.settings.api_key and not _is_local(context.http):
             raise Forbidden("files and batches are only for callers on this machine, unless TIFFIN_API_KEY is set")
-        store = exchange.http.app.state.batches.store
+        store = context.http.app.state.batches.store
         try:
-            return await answer(exchange, store)
+            return await answer(context, store)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR):
                 raise
@@ -102,11 +102,11 @@ def _is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-async def _upload(exchange: Exchange, store: Store) -> Json:
+async def _upload(context: RequestContext, store: Store) -> Json:
     """Stores a file of requests, for a batch."""
     room = await asyncio.to_thread(store.room)
-    async with spooled_form(exchange.http, MAX_FILE_BYTES) as form:
-        fields, upload = _Upload.parse({k: v for k, v in form.items() if isinstance(v, str)}), form.get("file")
+    async with spooled_form(context.http, MAX_FILE_BYTES) as form:
+        fields, upload = _UploadBody.parse({k: v for k, v in form.items() if isinstance(v, str)}), form.get("file")
         if upload is None or isinstance(upload, str):
             raise BadInput('the form needs a file in the field "file"')
         if (upload.size or 0) > room:
@@ -127,35 +127,35 @@ def _keep(store: Store, content: BinaryIO, filename: str, seconds: int) -> Json:
     return file
 
 
-async def _files(exchange: Exchange, store: Store) -> Json:
+async def _files(context: RequestContext, store: Store) -> Json:
     """Lists the stored files."""
-    page = _Page.parse(dict(exchange.http.query_params))
+    page = _PageQuery.parse(dict(context.http.query_params))
     limit, ascending = page.limit or _MAX_PAGE, page.order == "asc"
     return await asyncio.to_thread(store.page, "file", page.after, limit, ascending, page.purpose)
 
 
-async def _file(exchange: Exchange, store: Store) -> Json:
+async def _file(context: RequestContext, store: Store) -> Json:
     """Describes a file."""
-    return await asyncio.to_thread(store.owned, "file", exchange.http.path_params["id"])
+    return await asyncio.to_thread(store.owned, "file", context.http.path_params["id"])
 
 
-async def _content(exchange: Exchange, store: Store) -> FileResponse:
+async def _content(context: RequestContext, store: Store) -> FileResponse:
     """A file's bytes."""
-    path = store.path((await _file(exchange, store))["id"])
+    path = store.path((await _file(context, store))["id"])
     if not path.is_file():
         raise NotFound("the file's content is gone")
     return FileResponse(path, headers=NEVER_A_PAGE, media_type="application/octet-stream")
 
 
-async def _delete(exchange: Exchange, store: Store) -> Json:
+async def _delete(context: RequestContext, store: Store) -> Json:
     """Deletes a file that no open batch reads."""
-    await asyncio.to_thread(store.delete_file, file_id := exchange.http.path_params["id"])
+    await asyncio.to_thread(store.delete_file, file_id := context.http.path_params["id"])
     return {"id": file_id, "object": "file", "deleted": True}
 
 
-async def _create(exchange: Exchange, store: Store) -> Json:
+async def _create(context: RequestContext, store: Store) -> Json:
     """Starts a batch."""
-    body = await _Batch.read(exchange.http)
+    body = await _BatchBody.read(context.http)
     if body.endpoint not in ENDPOINTS:
         raise BadInput(f"endpoint must be one of {', '.join(ENDPOINTS)}")
     window = int(body.completion_window[:-1]) * (DAY if body.completion_window.endswith("d") else 3600)
@@ -166,7 +166,7 @@ async def _create(exchange: Exchange, store: Store) -> Json:
         "id": new_id("batch"),
         "object": "batch",
         **body.model_dump(include={"input_file_id", "endpoint", "completion_window", "metadata"}),
-        "model": (await exchange.gateway.watch.known_status()).model_id,
+        "model": (await context.gateway.poller.known_status()).model_id,
         "status": "validating",
         "created_at": created,
         "expires_at": created + window,
@@ -174,26 +174,26 @@ async def _create(exchange: Exchange, store: Store) -> Json:
         "request_counts": {"total": 0, "completed": 0, "failed": 0},
     }
     await asyncio.to_thread(store.owned, "file", body.input_file_id)
-    models = await models_of(batch, exchange.gateway, store)
+    models = await models_of(batch, context.gateway, store)
     await asyncio.to_thread(
         store.add_batch, batch, {"output_seconds": body.output_expires_after.seconds, "models": models}
     )
-    exchange.http.app.state.batches.wake()
+    context.http.app.state.batches.wake()
     return batch
 
 
-async def _batches(exchange: Exchange, store: Store) -> Json:
+async def _batches(context: RequestContext, store: Store) -> Json:
     """Lists the batches."""
-    page = _Page.parse(dict(exchange.http.query_params))
+    page = _PageQuery.parse(dict(context.http.query_params))
     return await asyncio.to_thread(store.page, "batch", page.after, page.limit or 20)
 
 
-async def _batch(exchange: Exchange, store: Store) -> Json:
+async def _batch(context: RequestContext, store: Store) -> Json:
     """A batch's status and counts."""
-    return await asyncio.to_thread(store.owned, "batch", exchange.http.path_params["id"])
+    return await asyncio.to_thread(store.owned, "batch", context.http.path_params["id"])
 
 
-async def _cancel(exchange: Exchange, store: Store) -> Json:
+async def _cancel(context: RequestContext, store: Store) -> Json:
     """Ends a batch, and keeps its answers so far."""
 
     def cancelling(batch: Json) -> Json:
@@ -201,18 +201,18 @@ async def _cancel(exchange: Exchange, store: Store) -> Json:
             raise BadInput(f"a batch that is {batch['status']} cannot be cancelled")
         return {} if batch["status"].startswith("cancel") else {"status": "cancelling"}
 
-    batch = await asyncio.to_thread(store.update, (await _batch(exchange, store))["id"], cancelling)
-    exchange.http.app.state.batches.wake()
+    batch = await asyncio.to_thread(store.update, (await _batch(context, store))["id"], cancelling)
+    context.http.app.state.batches.wake()
     return batch
 
 
 ROUTES = [
-    _route("/v1/files", "POST", _upload, _Upload, FORM_TYPE),
+    _route("/v1/files", "POST", _upload, _UploadBody, FORM_TYPE),
     _route("/v1/files", "GET", _files),
     _route("/v1/files/{id}", "GET", _file),
     _route("/v1/files/{id}", "DELETE", _delete),
     _route("/v1/files/{id}/content", "GET", _content),
-    _route("/v1/batches", "POST", _create, _Batch),
+    _route("/v1/batches", "POST", _create, _BatchBody),
     _route("/v1/batches", "GET", _batches),
     _route("/v1/batches/{id}", "GET", _batch),
     _route("/v1/batches/{id}/cancel", "POST", _cancel),

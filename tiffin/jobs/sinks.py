@@ -13,7 +13,7 @@ from tiffin.errors import StartupError
 from tiffin.formats import workbooks
 from tiffin.formats.arrow import carried_array
 from tiffin.formats.cells import cell_text, csv_cell
-from tiffin.formats.encoding import encode, encode_whole, loaded
+from tiffin.formats.row_json import encode, encode_whole, loaded
 
 Record = dict[str, Any]  # an answer in it is an orjson.Fragment
 Records = Callable[[], Iterator[Record]]  # from the start, at each call

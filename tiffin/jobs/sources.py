@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 from tiffin.errors import BadInput, StartupError, UnreadableType, quoted
 from tiffin.formats import workbooks
 from tiffin.formats.arrow import ArrowPlace, exact_values
-from tiffin.formats.encoding import Carried
 from tiffin.formats.headers import ColumnSets, distinct_names
 from tiffin.formats.json_lines import SeveralValues, as_written, json_line
+from tiffin.formats.row_json import Carried
 from tiffin.formats.tables import Table
 from tiffin.formats.text import PIECE, decode_pieces, lines_of, numbered_lines, require_whole
 from tiffin.jobs.disk import file_digest
@@ -102,7 +102,7 @@ def open_source(path: Path, encoding: str | None, column_sets: ColumnSets, sheet
     raise BadInput("its name must end in .jsonl, .csv, .tsv, .txt, .xlsx or .parquet")
 
 
-class _Text(Source):
+class _TextSource(Source):
     def __init__(self, path: Path, encoding: str | None, hint: str = _ENCODING_HINT) -> None:
         super().__init__(path)
         self._encoding = encoding
@@ -120,7 +120,7 @@ class _Text(Source):
         return numbered_lines(lines_of(self.text()))
 
 
-class Lines(_Text):
+class Lines(_TextSource):
     def rows(self) -> Iterator[Row]:
         for number, text in self.lines():
             try:
@@ -129,7 +129,7 @@ class Lines(_Text):
                 yield Row({"inputs": None}, str(error))
 
 
-class JsonLines(_Text):
+class JsonLines(_TextSource):
     def rows(self) -> Iterator[Row]:
         if (listed := self._whole_array()) is not None:
             return listed
@@ -167,7 +167,7 @@ def _json_row(value: Any, written: Any) -> Row:
     return Row({"inputs": value}, carried=None if written is None else {"inputs": written})
 
 
-class Csv(_Text):
+class Csv(_TextSource):
     def __init__(self, path: Path, encoding: str | None, column_sets: ColumnSets) -> None:
         super().__init__(path, encoding)
         self._table = Table(lambda: lines_of(self.text()), column_sets, _COLUMN_HINT)

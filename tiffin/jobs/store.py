@@ -18,7 +18,7 @@ from tiffin.jobs.database import Database
 from tiffin.jobs.disk import sync
 from tiffin.messages import Json
 
-Kind = Literal["file", "batch"]
+ObjectKind = Literal["file", "batch"]
 
 FORMAT = 2
 DAY = 86_400
@@ -40,7 +40,7 @@ _OWNED = "coalesce(owner = ?, true)"
 _OWN_NAME = re.compile(r"(file-|batch_)[0-9a-f]{32}")
 
 
-def new_id(kind: Kind) -> str:
+def new_id(kind: ObjectKind) -> str:
     """They sort by age, so a list can go on after one that has been deleted."""
     return ("file-" if kind == "file" else "batch_") + f"{time.time_ns():016x}{secrets.token_hex(8)}"
 
@@ -77,13 +77,13 @@ class Store:
     def _select(self, query: str, *values: object) -> list[Any]:
         return self._open().select(query, *values) if self._exists() else []
 
-    def get(self, kind: Kind, object_id: str) -> Json:
+    def get(self, kind: ObjectKind, object_id: str) -> Json:
         found = self._select("SELECT shown FROM objects WHERE kind = ? AND id = ?", kind, object_id)
         if not found:
             raise _not_found(kind, object_id)
         return json.loads(found[0][0])
 
-    def owned(self, kind: Kind, object_id: str) -> Json:
+    def owned(self, kind: ObjectKind, object_id: str) -> Json:
         """Gets an object for a caller, to whom those of another key do not exist."""
         if not self._select(f"SELECT 1 FROM objects WHERE id = ? AND {_OWNED}", object_id, self._owner):
             raise _not_found(kind, object_id)
@@ -92,7 +92,7 @@ class Store:
     def private(self, batch_id: str) -> Json:
         return json.loads(self._select("SELECT private FROM objects WHERE id = ?", batch_id)[0][0])
 
-    def page(self, kind: Kind, after: str | None, limit: int, ascending: bool = False, purpose: str = "") -> Json:
+    def page(self, kind: ObjectKind, after: str | None, limit: int, ascending: bool = False, purpose: str = "") -> Json:
         query = f"SELECT shown FROM objects WHERE {_OWNED} AND kind = ? "
         query += "AND ? IN ('', json_extract(shown, '$.purpose')) AND id "
         query += "> ? ORDER BY id LIMIT ?" if ascending else "< ? ORDER BY id DESC LIMIT ?"
@@ -184,7 +184,7 @@ class Store:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def _not_found(kind: Kind, object_id: str) -> NotFound:
+def _not_found(kind: ObjectKind, object_id: str) -> NotFound:
     return NotFound(f"there is no {kind} {quoted(object_id, 60)}")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from tiffin.config.settings import offline_settings
 from tiffin.errors import BadInput, StartupError, TiffinError
 from tiffin.jobs.local import ModelThread
 from tiffin.llm.meter import Meter
@@ -19,11 +20,10 @@ from tiffin.llm.options import check_options, task_named, with_dtype
 from tiffin.llm.translation import inputs_of, output_of, parameters_of
 from tiffin.llm_types import EmbeddingOutput, EmbeddingRequestOutput, RequestOutput, SamplingParams
 from tiffin.messages import Reply, Request, TokenIds
-from tiffin.settings import offline_settings
 
-Prompt = str | dict[str, Any] | list[int]
+PromptInput = str | dict[str, Any] | list[int]
 Conversation = list[dict[str, Any]]
-Sampling = SamplingParams | Sequence[SamplingParams] | None
+SamplingInput = SamplingParams | Sequence[SamplingParams] | None
 
 _TEXTS_PER_REQUEST = 128
 _EMBEDDING_WINDOW = 4
@@ -80,7 +80,11 @@ class LLM:
         self._ids = itertools.count()
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Sampling = None, *, use_tqdm: bool = True
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        sampling_params: SamplingInput = None,
+        *,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. A prompt is a text, `{"prompt": …}` or `{"prompt_token_ids": …}`."""
         return self._write(inputs_of(prompts), sampling_params, use_tqdm, {})
@@ -88,7 +92,7 @@ class LLM:
     def chat(
         self,
         messages: Conversation | Iterable[Conversation],
-        sampling_params: Sampling = None,
+        sampling_params: SamplingInput = None,
         *,
         use_tqdm: bool = True,
         add_generation_prompt: bool = True,
@@ -107,7 +111,11 @@ class LLM:
         return self._write(conversations, sampling_params, use_tqdm, {**options, "tools": tools})
 
     def embed(
-        self, prompts: Prompt | Iterable[Prompt], *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
     ) -> list[EmbeddingRequestOutput]:
         """The model's own vectors, as sentence-transformers gives them.
 
@@ -148,7 +156,9 @@ class LLM:
             raise ValueError(f"truncate_prompt_tokens must be -1, or from 1 to {limit}")
         return cut_at
 
-    def _write(self, inputs: list[Any], given: Sampling, shown: bool, options: dict[str, Any]) -> list[RequestOutput]:
+    def _write(
+        self, inputs: list[Any], given: SamplingInput, shown: bool, options: dict[str, Any]
+    ) -> list[RequestOutput]:
         sampling = list(given) if isinstance(given, Sequence) else [given or SamplingParams()] * len(inputs)
         if len(sampling) != len(inputs):
             raise ValueError(f"there are {len(inputs)} prompts, but {len(sampling)} sampling parameters")

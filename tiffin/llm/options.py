@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tiffin.settings import Settings
+from tiffin.config.settings import Settings
 
 # They tune vLLM's own machinery, and change no answer.
 _UNUSED_OPTIONS = frozenset({

@@ -3,10 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
-from tiffin.choices import Choice, Token
 from tiffin.errors import quoted
 from tiffin.llm_types import CompletionOutput, Logprob, RequestOutput, SamplingParams
-from tiffin.messages import TokenIds
+from tiffin.messages import Choice, Token, TokenIds
 
 
 def inputs_of(prompts: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tiffin.errors import BadInput, TooLarge
 from tiffin.media import ogg
 from tiffin.media.gaps import Gaps
-from tiffin.media.lengths import Tally
+from tiffin.media.lengths import LengthCheck
 from tiffin.media.source import file_bytes
 
 Samples = NDArray[np.float32]
@@ -28,7 +28,7 @@ _INAUDIBLE_ENERGY = 1e-8  # three steps of 16-bit sound
 _STEADY_RATIO = 4  # 6 dB
 
 
-class Window(NamedTuple):
+class AudioWindow(NamedTuple):
     samples: Samples
     start: int
     left: int  # how many samples at each end are only context, because a neighbour covers them
@@ -93,7 +93,7 @@ def _decoded(container: Any, data: bytes, where: str) -> Iterator[Any]:
         raise BadInput(f"{where} uses a codec that we lack")
     if stream.codec_context.name == "flac":
         stream.codec_context.options = {"err_detect": "crccheck+explode"}  # or a damaged frame is read as noise
-    tally, gaps = Tally(container, stream, data), Gaps(container, data, where)
+    tally, gaps = LengthCheck(container, stream, data), Gaps(container, data, where)
     for packet in container.demux():
         tally.count(packet)
         try:
@@ -134,7 +134,7 @@ def windows(
     left: int = 0,
     right: int = 0,
     find_end: Callable[[Samples], int | None] = lambda _: None,
-) -> Iterator[Window]:
+) -> Iterator[AudioWindow]:
     """Overlapping cuts, at the places where transformers' pipeline makes them.
 
     Where `find_end` names a better end for a window, the next starts there, with no overlap.
@@ -147,10 +147,10 @@ def windows(
         while count > length:
             samples = np.concatenate(held)
             end = find_end(samples[:length])
-            yield Window(samples[: end or length], start, own_left, 0 if end else right)
+            yield AudioWindow(samples[: end or length], start, own_left, 0 if end else right)
             step, own_left = (end, 0) if end else (length - left - right, left)
             held, count, start = [samples[step:]], count - step, start + step
-    yield Window(np.concatenate(held), start, own_left, 0)
+    yield AudioWindow(np.concatenate(held), start, own_left, 0)
 
 
 def find_pause(samples: Samples, rate: int, or_quietest: bool = False) -> int | None:

@@ -17,7 +17,7 @@ _MP3_FRAME_COUNT = re.compile(
 )
 
 
-class Tally:
+class LengthCheck:
     """Of one stream. It is shown the packets of all streams, since Matroska states only the length of the longest."""
 
     def __init__(self, container: Any, stream: Any, data: bytes) -> None:

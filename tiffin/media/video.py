@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tiffin.errors import BadInput, TooLarge
 from tiffin.media.audio import open_container
-from tiffin.media.lengths import Tally
+from tiffin.media.lengths import LengthCheck
 from tiffin.media.source import file_bytes
 
 MAX_FRAME_PIXELS = 4096 * 2304
@@ -24,7 +24,7 @@ def read_frames(value: Any, where: str, count: int) -> NDArray[np.uint8]:
             stream, total = container.streams.video[0], 0
             if stream.codec_context is None:
                 raise BadInput(f"{where} uses a codec that we lack")
-            width, height, tally = stream.width, stream.height, Tally(container, stream, data)
+            width, height, tally = stream.width, stream.height, LengthCheck(container, stream, data)
             for packet in container.demux():
                 tally.count(packet)
                 if packet.stream is stream and packet.size:

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from tiffin.errors import InternalError, TiffinError, TooLarge
-from tiffin.logs import log_fault
-from tiffin.memory import is_out_of_memory
+from tiffin.system.logs import log_fault
+from tiffin.system.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 

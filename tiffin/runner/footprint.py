@@ -3,8 +3,8 @@
 from tiffin.engines.cuda.support import wants_triton
 from tiffin.engines.model import ModelSource
 from tiffin.hub.files import model_files
-from tiffin.memory import usable_bytes
 from tiffin.runner.wire import Fetched
+from tiffin.system.memory import usable_bytes
 
 _LIBRARY_BYTES = 100 << 20  # the least that a runner takes
 

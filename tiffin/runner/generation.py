@@ -7,9 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tiffin.choices import Choice
 from tiffin.errors import TooLarge
-from tiffin.messages import MAX_RESULT_BYTES, ForwardPass, Reply
+from tiffin.messages import MAX_RESULT_BYTES, Choice, ForwardPass, Reply
 from tiffin.runner.faults import Focus, presentable
 
 if TYPE_CHECKING:
@@ -34,13 +33,13 @@ class Assignment:
 
 
 @dataclass
-class _Job:
+class _Generation:
     assignment: Assignment
     states: dict[int, "SequenceState"] = field(default_factory=dict)  # those in the engine, by index
     choices: dict[int, Choice] = field(default_factory=dict)
 
 
-class GenerationJobs:
+class GenerationRequests:
     """A stream gets a reply at once, one for each piece, and a last one. All but the last say `more`."""
 
     def __init__(
@@ -54,7 +53,7 @@ class GenerationJobs:
         self._on_reply = on_reply
         self._on_pass = on_pass
         self._focus = focus
-        self._jobs: dict[int, _Job] = {}
+        self._entries: dict[int, _Generation] = {}
         self._unopened: OrderedDict[int, Assignment] = OrderedDict()
         self._compiling: dict[int, Future[Any]] = {}
         self._media_bytes: dict[int, int] = {}
@@ -80,23 +79,23 @@ class GenerationJobs:
         return 0 if self._compiling else self.engine.delay()
 
     def _open(self, request_id: int, assignment: Assignment) -> None:
-        job = self._jobs[request_id] = _Job(assignment)
+        entry = self._entries[request_id] = _Generation(assignment)
         try:
-            self._draw(request_id, job)
+            self._draw(request_id, entry)
         except Exception as error:
             self._fail(request_id, error)
             return
         if assignment.event:
             self._on_reply(request_id, Reply(more=True, truncated=assignment.reply.truncated))
-        self._finish_if_whole(request_id, job)
+        self._finish_if_whole(request_id, entry)
 
     def cancel(self, request_id: int) -> None:
         self._unopened.pop(request_id, None)
         if compiling := self._compiling.pop(request_id, None):
             compiling.cancel()
         self._media_bytes.pop(request_id, None)
-        if job := self._jobs.pop(request_id, None):
-            for state in job.states.values():
+        if entry := self._entries.pop(request_id, None):
+            for state in entry.states.values():
                 self.engine.remove(state)
 
     def step(self) -> None:
@@ -119,50 +118,50 @@ class GenerationJobs:
         with ExitStack() as focus:
             outputs, forward, owners = self.engine.step(show)
         self._on_pass(forward)
-        for request_id in self._jobs.keys() & owners:
-            self._jobs[request_id].assignment.reply.count(forward)
+        for request_id in self._entries.keys() & owners:
+            self._entries[request_id].assignment.reply.count(forward)
         for owner, piece in outputs:
             assert isinstance(owner, int)
-            if job := self._jobs.get(owner):
+            if entry := self._entries.get(owner):
                 try:
-                    self._take(owner, job, piece)
+                    self._take(owner, entry, piece)
                 except Exception as error:
                     with self._focus([owner]):
                         self._fail(owner, error)
                 else:
-                    self._finish_if_whole(owner, job)
+                    self._finish_if_whole(owner, entry)
 
-    def _draw(self, request_id: int, job: _Job) -> None:
+    def _draw(self, request_id: int, entry: _Generation) -> None:
         # One more than can run, so that the engine is never idle between two of them.
-        while len(job.states) <= self.engine.max_running and (state := next(job.assignment.states, None)):
-            job.states[state.index] = state
-            self.engine.add(state, request_id, job.assignment.background)
+        while len(entry.states) <= self.engine.max_running and (state := next(entry.assignment.states, None)):
+            entry.states[state.index] = state
+            self.engine.add(state, request_id, entry.assignment.background)
             if media := state.sequence.media:
                 self._media_bytes[request_id] = sum(each.nbytes for each in media.values())
 
-    def _take(self, request_id: int, job: _Job, piece: Choice | Exception) -> None:
+    def _take(self, request_id: int, entry: _Generation, piece: Choice | Exception) -> None:
         if isinstance(piece, Exception):
             raise piece
-        assignment, reply = job.assignment, job.assignment.reply
+        assignment, reply = entry.assignment, entry.assignment.reply
         reply.output_bytes += piece.nbytes
         if reply.output_bytes > MAX_RESULT_BYTES:
             raise TooLarge(f"the result would be larger than {MAX_RESULT_BYTES >> 20} MiB; ask for less")
         if assignment.event:
             self._on_reply(request_id, Reply(assignment.event(piece), more=True))
-        elif (whole := job.choices.setdefault(piece.index, piece)) is not piece:
+        elif (whole := entry.choices.setdefault(piece.index, piece)) is not piece:
             whole.extend(piece)
         if piece.finish:
             reply.unfinished += piece.finish == "length"
-            del job.states[piece.index]
-            self._draw(request_id, job)
+            del entry.states[piece.index]
+            self._draw(request_id, entry)
 
-    def _finish_if_whole(self, request_id: int, job: _Job) -> None:
-        if job.states:
+    def _finish_if_whole(self, request_id: int, entry: _Generation) -> None:
+        if entry.states:
             return
-        assignment = job.assignment
+        assignment = entry.assignment
         try:
             if assignment.result:
-                assignment.reply.result = assignment.result([job.choices[index] for index in sorted(job.choices)])
+                assignment.reply.result = assignment.result([entry.choices[index] for index in sorted(entry.choices)])
         except Exception as error:
             self._fail(request_id, error)
         else:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tiffin import samples
-from tiffin.cpus import compute_threads
+from tiffin.config.settings import Settings
 from tiffin.engines.devices import pick_device
 from tiffin.engines.model import ModelSource
 from tiffin.engines.neuron.choice import static_shape
@@ -21,7 +21,7 @@ from tiffin.runner import registry
 from tiffin.runner.handler import Handler
 from tiffin.runner.plan import fixed_costs
 from tiffin.runner.requirements import install_requirements
-from tiffin.settings import Settings
+from tiffin.system.cpus import compute_threads
 
 logger = logging.getLogger(__name__)
 

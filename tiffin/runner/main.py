@@ -14,7 +14,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from tiffin import logs
 from tiffin.engines.lost_device import exit_if_device_is_lost
 from tiffin.engines.model import ModelSource
 from tiffin.errors import InternalError, load_failure
@@ -22,10 +21,11 @@ from tiffin.formats.packing import pack, unpack
 from tiffin.messages import LENGTH, ForwardPass, Reply, Request
 from tiffin.runner import footprint
 from tiffin.runner.handler import Handler
+from tiffin.runner.heartbeat import Heartbeat
 from tiffin.runner.load import load_handler
-from tiffin.runner.pulse import Pulse
 from tiffin.runner.wire import Cancel, Load, Loaded, LoadFailed, Progress, Submit, frame
 from tiffin.runner.work import Work
+from tiffin.system import logs
 
 logger = logging.getLogger(__name__)
 
@@ -35,26 +35,26 @@ _PROMPT_REPLIES = 2  # a stream's acceptance and its first token
 _MAX_LOGGED_IDS = 8
 
 
-def main(socket_descriptor: str, pulse_descriptor: str) -> None:
+def main(socket_descriptor: str, heartbeat_descriptor: str) -> None:
     worker = socket.socket(fileno=os.dup(int(socket_descriptor)))  # select() cannot watch a number past 1023
     os.close(int(socket_descriptor))
-    pulse = Pulse(int(pulse_descriptor))
-    os.close(int(pulse_descriptor))
+    heartbeat = Heartbeat(int(heartbeat_descriptor))
+    os.close(int(heartbeat_descriptor))
     try:
-        _load_and_serve(worker, pulse)
+        _load_and_serve(worker, heartbeat)
     except (EOFError, ConnectionError):
         logger.debug("The worker has gone")
 
 
-def _load_and_serve(worker: socket.socket, pulse: Pulse) -> None:
+def _load_and_serve(worker: socket.socket, heartbeat: Heartbeat) -> None:
     load: Load = _receive(worker)
-    settings, focus = load.settings, _Focus(pulse)
+    settings, focus = load.settings, _RequestsInProgress(heartbeat)
     logging.basicConfig()
     logs.use(logs.Formatter(settings, f"runner:{load.worker + 1}", focus.log_context))
     logging.getLogger("tiffin").setLevel(settings.log_level)
     logging.captureWarnings(settings.tiffin_log_format == "json")
     if settings.timeout:
-        threading.Thread(target=_keep_beating, args=(pulse, settings.timeout / 4), daemon=True).start()
+        threading.Thread(target=_keep_beating, args=(heartbeat, settings.timeout / 4), daemon=True).start()
 
     def wait_for_room(source: ModelSource) -> None:
         worker.sendall(frame(footprint.expected(source)))
@@ -68,27 +68,27 @@ def _load_and_serve(worker: socket.socket, pulse: Pulse) -> None:
         return
     gc.freeze()  # or each full collection walks the libraries' objects again
     worker.sendall(frame(Loaded(description, footprint.gpu_bytes(description["device"]))))
-    _Conversation(worker, focus, handler, description["task"], description["max_batch_size"]).serve()
+    _WorkerLink(worker, focus, handler, description["task"], description["max_batch_size"]).serve()
 
 
-def _keep_beating(pulse: Pulse, seconds: float) -> None:
+def _keep_beating(heartbeat: Heartbeat, seconds: float) -> None:
     while True:
-        pulse.beat()
+        heartbeat.beat()
         time.sleep(seconds)
 
 
-class _Focus:
+class _RequestsInProgress:
     """The requests that are being worked on: the log names them, and a crash is laid at their door."""
 
-    def __init__(self, pulse: Pulse) -> None:
+    def __init__(self, heartbeat: Heartbeat) -> None:
         self.ids: dict[int, str] = {}
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._numbers: Sequence[int] = ()
 
     @contextmanager
     def on(self, numbers: Sequence[int]) -> Iterator[None]:
         outer, self._numbers = self._numbers, numbers
-        self._pulse.show(numbers)
+        self._heartbeat.show(numbers)
         try:
             yield
         except Exception as error:
@@ -96,16 +96,18 @@ class _Focus:
             raise
         finally:
             self._numbers = outer
-            self._pulse.show(outer)
+            self._heartbeat.show(outer)
 
     def log_context(self) -> dict[str, str]:
         return {"request_id": " ".join(filter(None, map(self.ids.get, self._numbers[:_MAX_LOGGED_IDS])))}
 
 
-class _Conversation:
+class _WorkerLink:
     """With the worker."""
 
-    def __init__(self, worker: socket.socket, focus: _Focus, handler: Handler[Any], task: str, max_items: int) -> None:
+    def __init__(
+        self, worker: socket.socket, focus: _RequestsInProgress, handler: Handler[Any], task: str, max_items: int
+    ) -> None:
         self._worker = worker
         self._focus = focus
         self._engine = handler.engine

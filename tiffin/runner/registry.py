@@ -36,7 +36,7 @@ def _require_library_task(name: str, origin: str) -> None:
 
 def custom_handlers() -> Any:
     """The module of handlers that run a repository's own code."""
-    return _module("_custom")
+    return _module("_custom.loading")
 
 
 def _own_handlers(name: str) -> list[tuple[str, type[Handler[Any]]]]:

@@ -8,7 +8,6 @@ import importlib
 import logging
 import os
 import pkgutil
-import shutil
 import site
 import subprocess
 import sys
@@ -18,15 +17,12 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
-from filelock import FileLock
-
+from tiffin.config.settings import Settings
 from tiffin.errors import StartupError
 from tiffin.hub.trust import require_trust
-from tiffin.settings import Settings
+from tiffin.system.folders import build_once
 
 logger = logging.getLogger(__name__)
-
-_INSTALLED = "installed"
 
 
 def install_requirements(folder: Path, code_folder: Path, settings: Settings) -> None:
@@ -54,11 +50,7 @@ def overlay(file: Path, cache: Path) -> Path:
     """The site-packages of an environment that meets the file's requirements."""
     home = cache / _key(file)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
-    if not (home / _INSTALLED).is_file():  # a finished one may be read-only
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(home.with_suffix(".lock")):
-            if not (home / _INSTALLED).is_file():  # another worker may have been first
-                _install(file, home, packages)
+    build_once(home, lambda: _install(file, home, packages))
     return packages
 
 
@@ -77,14 +69,11 @@ def _own_packages() -> list[str]:
 
 def _install(file: Path, home: Path, packages: Path) -> None:
     logger.info("Installing %s; later starts will reuse it", file)
-    shutil.rmtree(home, ignore_errors=True)
     venv.create(home, symlinks=True, with_pip=find_spec("pip") is None)  # uv leaves pip out
     (packages / "tiffin-own.pth").write_text("\n".join(_own_packages()))
     command = [f"{home}/bin/python", "-P", "-m", "pip", "install", "--disable-pip-version-check", "-r", file.name]
     done = subprocess.run(command, cwd=file.parent, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     logger.debug("pip said:\n%s%s", done.stdout, done.stderr)
     if done.returncode:
-        shutil.rmtree(home, ignore_errors=True)
         errors = [line for line in done.stderr.splitlines() if line.lower().startswith("error")]
         raise StartupError(f"pip could not install {file}: {(errors or [done.stderr])[-1][:300]}")
-    (home / _INSTALLED).touch()

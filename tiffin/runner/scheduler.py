@@ -19,7 +19,7 @@ _BACKGROUND_TIME_SHARE = 16  # others get this many tokens for each of its own
 
 
 @dataclass(eq=False)
-class _Job:
+class _ScheduledRequest:
     id: int
     lane: "_Lane"
     suspect: bool
@@ -34,14 +34,14 @@ class _Job:
 
 
 class _Slot(NamedTuple):
-    job: _Job
+    entry: _ScheduledRequest
     position: int
     item: Item
 
     @property
     def key(self) -> Hashable:
         """A suspect's items share no pass, even with each other."""
-        return object() if self.job.suspect else self.item.key
+        return object() if self.entry.suspect else self.item.key
 
 
 _Computed = tuple[list[tuple[_Slot, Any]], float]  # each slot with its output, and the seconds that they took
@@ -55,11 +55,11 @@ class _Launched(NamedTuple):
 
 @dataclass
 class _Lane:
-    jobs: deque[_Job] = field(default_factory=deque)
+    entries: deque[_ScheduledRequest] = field(default_factory=deque)
     passes: deque[list[_Slot]] = field(default_factory=deque)  # the current round
 
     def __bool__(self) -> bool:
-        return bool(self.jobs or self.passes)
+        return bool(self.entries or self.passes)
 
 
 class Scheduler:
@@ -89,11 +89,11 @@ class Scheduler:
         self._on_pass = on_pass
         self._focus = focus
         self._turn_tokens = max(1, handler.costs.token_budget // 2)
-        self._jobs: dict[int, _Job] = {}
+        self._entries: dict[int, _ScheduledRequest] = {}
         self._light, self._heavy, self._background = _Lane(), _Lane(), _Lane()
         self._light_lead = 0  # in tokens, since both lanes have had work
         self._background_debt = 0  # the tokens that others may compute before its next pass
-        self._computing: list[_Job] = []
+        self._computing: list[_ScheduledRequest] = []
 
     @property
     def busy(self) -> bool:
@@ -102,20 +102,25 @@ class Scheduler:
     @property
     def pass_abandoned(self) -> bool:
         """Whether everyone in the running pass has left."""
-        return all(job.over for job in self._computing)
+        return all(entry.over for entry in self._computing)
 
     def submit(self, request_id: int, request: Request) -> None:
         lane = self._background if request.background else self._heavy if request.heavy else self._light
-        job = self._jobs[request_id] = _Job(request_id, lane, request.suspect)
-        with self._failing_alone(job):
-            items, job.state = self._handler.prepare(request)
-            job.undrawn = iter(items)
-            self._enqueue(job)
+        entry = self._entries[request_id] = _ScheduledRequest(request_id, lane, request.suspect)
+        with self._failing_alone(entry):
+            items, entry.state = self._handler.prepare(request)
+            entry.undrawn = iter(items)
+            self._enqueue(entry)
 
     def cancel(self, request_id: int) -> None:
-        if job := self._jobs.pop(request_id, None):
-            job.over = True
-            job.state, job.undrawn, job.drawn, job.outputs = None, None, [], []  # its lane may hold it for a while
+        if entry := self._entries.pop(request_id, None):
+            entry.over = True
+            entry.state, entry.undrawn, entry.drawn, entry.outputs = (
+                None,
+                None,
+                [],
+                [],
+            )  # its lane may hold it for a while
 
     def step(self) -> None:
         """Runs the next forward pass or, if passes are launched, starts it and ends the one before."""
@@ -145,27 +150,27 @@ class Scheduler:
                 if contested:
                     self._light_lead += tokens if lane is self._light else -tokens
 
-    def _enqueue(self, job: _Job) -> None:
-        if not job.queued and not job.over and (job.undrawn or job.drawn):
-            job.queued = True
-            job.lane.jobs.append(job)
+    def _enqueue(self, entry: _ScheduledRequest) -> None:
+        if not entry.queued and not entry.over and (entry.undrawn or entry.drawn):
+            entry.queued = True
+            entry.lane.entries.append(entry)
 
-    def _draw_turn(self, job: _Job) -> list[_Slot]:
+    def _draw_turn(self, entry: _ScheduledRequest) -> list[_Slot]:
         """Items are prepared only now, so that a waiting request holds its JPEG and not its tensors."""
-        turn, job.drawn = job.drawn, []
+        turn, entry.drawn = entry.drawn, []
         tokens = sum(max(1, slot.item.size) for slot in turn)
-        while job.undrawn and not job.drawn:
-            item = next(job.undrawn, None)
+        while entry.undrawn and not entry.drawn:
+            item = next(entry.undrawn, None)
             if item is None:
-                job.undrawn = None
+                entry.undrawn = None
                 break
             # One item past the turn is drawn too, so that a request's last turn is known to be its last.
-            (turn if tokens < self._turn_tokens else job.drawn).append(_Slot(job, len(job.outputs), item))
-            job.outputs.append(None)
-            job.uncomputed += 1
-            job.reply.tokens += item.size
+            (turn if tokens < self._turn_tokens else entry.drawn).append(_Slot(entry, len(entry.outputs), item))
+            entry.outputs.append(None)
+            entry.uncomputed += 1
+            entry.reply.tokens += item.size
             tokens += max(1, item.size)
-        self._finish_if_whole(job)
+        self._finish_if_whole(entry)
         return turn
 
     def _plan_round(self, lane: _Lane) -> None:
@@ -176,33 +181,33 @@ class Scheduler:
             passes = max(costs.passes_per_round, _BACKGROUND_PASS_SHARE)
             costs = replace(costs, token_budget=budget, passes_per_round=passes)
         room = costs.token_budget * costs.passes_per_round
-        while lane.jobs and room > 0:
-            job = lane.jobs.popleft()
-            job.queued = False
-            if job.over:
+        while lane.entries and room > 0:
+            entry = lane.entries.popleft()
+            entry.queued = False
+            if entry.over:
                 continue
-            with self._failing_alone(job):
-                turn = self._draw_turn(job)
+            with self._failing_alone(entry):
+                turn = self._draw_turn(entry)
                 slots += turn
                 room -= sum(max(1, slot.item.size) for slot in turn)
-                self._enqueue(job)
+                self._enqueue(entry)
         sizes, keys = [slot.item.size for slot in slots], [slot.key for slot in slots]
         for batch in plan_batches(sizes, keys, costs, self._max_items):
             lane.passes.append([slots[index] for index in batch])
 
     def _launched(self, slots: list[_Slot], running: list[_Slot]) -> bool:
         """A pass that fails, here or on the device, is computed again in the plain way, which finds the cause."""
-        slots = [slot for slot in slots if not slot.job.over]
-        if self._launch and slots and not any(slot.job.suspect for slot in slots):
+        slots = [slot for slot in slots if not slot.entry.over]
+        if self._launch and slots and not any(slot.entry.suspect for slot in slots):
             # A fault of the pass that is still running may show only now.
-            with suppress(Exception), self._focus(list({slot.job.id for slot in (*running, *slots)})):
+            with suppress(Exception), self._focus(list({slot.entry.id for slot in (*running, *slots)})):
                 started = time.perf_counter()
                 self._in_flight = _Launched(slots, self._launch([slot.item for slot in slots]), started)
         return self._in_flight is not None
 
     def _collect(self, launched: _Launched) -> None:
         slots, outputs = launched.slots, None
-        with suppress(Exception), self._focus(list({slot.job.id for slot in slots})):
+        with suppress(Exception), self._focus(list({slot.entry.id for slot in slots})):
             outputs = list(zip(slots, launched.wait(), strict=True))
         started, self._collected = max(launched.started, self._collected), time.perf_counter()
         if outputs is None:
@@ -211,75 +216,75 @@ class Scheduler:
             self._hand_out(outputs, self._collected - started)
 
     def _compute(self, slots: list[_Slot]) -> None:
-        slots = [slot for slot in slots if not slot.job.over]
-        for outputs, seconds in run_isolating(slots, self._forward, self._fail_all, owner=lambda slot: slot.job):
+        slots = [slot for slot in slots if not slot.entry.over]
+        for outputs, seconds in run_isolating(slots, self._forward, self._fail_all, owner=lambda slot: slot.entry):
             self._hand_out(outputs, seconds)
 
     def _forward(self, slots: list[_Slot]) -> list[_Computed]:
-        slots = [slot for slot in slots if not slot.job.over]
-        self._computing = list(dict.fromkeys(slot.job for slot in slots))
+        slots = [slot for slot in slots if not slot.entry.over]
+        self._computing = list(dict.fromkeys(slot.entry for slot in slots))
         if not slots:
             return []
         started = time.perf_counter()
-        with self._focus([job.id for job in self._computing]):
+        with self._focus([entry.id for entry in self._computing]):
             outputs = list(zip(slots, self._handler.compute([slot.item for slot in slots]), strict=True))
         return [(outputs, time.perf_counter() - started)]
 
     def _fail_all(self, slots: list[_Slot], error: Exception) -> list[_Computed]:
         """The slots are all of one request."""
-        self._fail(slots[0].job, error)
+        self._fail(slots[0].entry, error)
         return []
 
     def _hand_out(self, outputs: list[tuple[_Slot, Any]], seconds: float) -> None:
-        sizes, jobs = [slot.item.size for slot, _ in outputs], dict.fromkeys(slot.job for slot, _ in outputs)
+        sizes, entries = [slot.item.size for slot, _ in outputs], dict.fromkeys(slot.entry for slot, _ in outputs)
         padding = max(sizes) * len(sizes) - sum(sizes) if self._handler.costs.pads else 0
-        forward = ForwardPass(len(sizes), len(jobs), sum(sizes), padding, seconds)
+        forward = ForwardPass(len(sizes), len(entries), sum(sizes), padding, seconds)
         self._on_pass(forward)
-        largest = max((self._take(slot, output) for slot, output in outputs if not slot.job.over), default=0)
-        for job in jobs:
-            job.reply.count(forward, largest)
-            if not job.over:
-                with self._failing_alone(job):
-                    self._finish_if_whole(job)
+        largest = max((self._take(slot, output) for slot, output in outputs if not slot.entry.over), default=0)
+        for entry in entries:
+            entry.reply.count(forward, largest)
+            if not entry.over:
+                with self._failing_alone(entry):
+                    self._finish_if_whole(entry)
 
     def _take(self, slot: _Slot, output: Any) -> int:
         """Returns the output's size."""
-        job, position, item = slot
+        entry, position, item = slot
         size = 0
         if isinstance(output, Exception):
-            self._fail(job, output)
+            self._fail(entry, output)
         elif isinstance(output, Item):
-            job.drawn.append(_Slot(job, position, output))
-            self._enqueue(job)
+            entry.drawn.append(_Slot(entry, position, output))
+            self._enqueue(entry)
         else:
-            job.outputs[position] = output
-            job.uncomputed -= 1
-            job.reply.truncated += item.truncated
-            job.reply.unfinished += item.unfinished
+            entry.outputs[position] = output
+            entry.uncomputed -= 1
+            entry.reply.truncated += item.truncated
+            entry.reply.unfinished += item.unfinished
             size = _size(output)
-            job.reply.output_bytes += size
+            entry.reply.output_bytes += size
         return size
 
-    def _finish_if_whole(self, job: _Job) -> None:
-        if job.reply.output_bytes > MAX_RESULT_BYTES:
+    def _finish_if_whole(self, entry: _ScheduledRequest) -> None:
+        if entry.reply.output_bytes > MAX_RESULT_BYTES:
             raise TooLarge(f"the result would be larger than {MAX_RESULT_BYTES >> 20} MiB; send fewer inputs")
-        if not job.undrawn and not job.uncomputed:
-            job.reply.result = self._handler.finish(job.state, job.outputs)
-            self._on_reply(job.id, job.reply)
-            self.cancel(job.id)
+        if not entry.undrawn and not entry.uncomputed:
+            entry.reply.result = self._handler.finish(entry.state, entry.outputs)
+            self._on_reply(entry.id, entry.reply)
+            self.cancel(entry.id)
 
     @contextmanager
-    def _failing_alone(self, job: _Job) -> Iterator[None]:
-        with self._focus([job.id]):
+    def _failing_alone(self, entry: _ScheduledRequest) -> Iterator[None]:
+        with self._focus([entry.id]):
             try:
                 yield
             except Exception as error:
-                self._fail(job, error)
+                self._fail(entry, error)
 
-    def _fail(self, job: _Job, error: Exception) -> None:
-        self.cancel(job.id)
-        with self._focus([job.id]):
-            self._on_reply(job.id, Reply(error=presentable(error)))
+    def _fail(self, entry: _ScheduledRequest, error: Exception) -> None:
+        self.cancel(entry.id)
+        with self._focus([entry.id]):
+            self._on_reply(entry.id, Reply(error=presentable(error)))
 
 
 def _size(output: Any) -> int:

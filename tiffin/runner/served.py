@@ -17,7 +17,7 @@ class _Listed(NamedTuple):
     tokens: list[list[dict[str, Any]]]
 
 
-class Served:
+class ServedHandler:
     def __init__(self, handler: Handler[Any], task: str) -> None:
         self._handler = handler
         self._task = task

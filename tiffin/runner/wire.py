@@ -8,8 +8,8 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
+from tiffin.config.settings import Settings
 from tiffin.messages import LENGTH, ForwardPass, GenerationReport
-from tiffin.settings import Settings
 
 
 @dataclass

@@ -8,10 +8,10 @@ from typing import Any
 from tiffin.errors import Unavailable
 from tiffin.messages import ForwardPass, Reply, Request
 from tiffin.runner.faults import Focus, presentable
-from tiffin.runner.generation import GenerationJobs
+from tiffin.runner.generation import GenerationRequests
 from tiffin.runner.handler import Handler
 from tiffin.runner.scheduler import Scheduler
-from tiffin.runner.served import Served
+from tiffin.runner.served import ServedHandler
 
 _LINGER_SHARE = 0.05
 _MAX_LINGER_SECONDS = 0.05
@@ -30,11 +30,11 @@ class Work:
     ) -> None:
         """`exchange_messages` is called between the tokens of a long pass, and may submit or cancel."""
         self._handler = handler
-        self._served = Served(handler, task)
+        self._served = ServedHandler(handler, task)
         self._on_reply = on_reply
         self._exchange_messages = exchange_messages
         self._scheduler = Scheduler(self._served, max_items, self._answered, on_pass, focus, handler.launch)
-        self._generation = GenerationJobs(handler.engine, on_reply, on_pass, focus) if handler.engine else None
+        self._generation = GenerationRequests(handler.engine, on_reply, on_pass, focus) if handler.engine else None
         self._expected = 0  # callers who have just been answered, and may be back in a moment
         self._linger_until = 0.0
         handler.between_tokens = self._between_tokens

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
-class Sample(NamedTuple):
+class SampleFile(NamedTuple):
     path: Path
     media_type: str
 
 
 FILES = {
-    "image": Sample(Path(__file__).with_name("clock.png"), "image/png"),
-    "audio": Sample(Path(__file__).with_name("welcome.mp3"), "audio/mpeg"),  # spoken by espeak-ng
+    "image": SampleFile(Path(__file__).with_name("clock.png"), "image/png"),
+    "audio": SampleFile(Path(__file__).with_name("welcome.mp3"), "audio/mpeg"),  # spoken by espeak-ng
 }
 
 

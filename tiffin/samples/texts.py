@@ -17,11 +17,11 @@ def distinct_texts(seed: int) -> Iterator[str]:
     """Runs of prose with the lengths of its sentences: about 28 tokens on average."""
     lengths = [count for sentence in re.split(r"(?<=\.) ", prose()) if 3 <= (count := len(sentence.split())) <= 80]
     words = prose().split()
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     seen = set()
     while True:
-        length = chance.choice(lengths)
-        start = chance.randrange(len(words) - length)
+        length = rng.choice(lengths)
+        start = rng.randrange(len(words) - length)
         text = " ".join(words[start : start + length])
         if text not in seen:
             seen.add(text)

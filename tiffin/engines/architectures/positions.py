@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tiffin.engines.architectures.spec import Config, DistanceBias, Embeddings, Rotary, Unsupported
 
-Ints = NDArray[np.integer[Any]]
+Integers = NDArray[np.integer[Any]]
 
 
 def rotary(config: Config, features: int) -> Rotary:
@@ -57,13 +57,13 @@ def _yarn_amplitude(given: Config, factor: float) -> float:
     return 1 + growth
 
 
-def angles(rotary: Rotary, positions: Ints) -> NDArray[np.float32]:
+def angles(rotary: Rotary, positions: Integers) -> NDArray[np.float32]:
     """Each position's row holds its cosines and then its sines."""
     turned = positions[:, None].astype(np.float32) * np.array(rotary.frequencies, np.float32)
     return np.concatenate([np.cos(turned), np.sin(turned)], axis=1) * np.float32(rotary.amplitude)
 
 
-def table_rows(embeddings: Embeddings, ids: Ints, positions: Ints, lengths: Ints) -> Ints:
+def table_rows(embeddings: Embeddings, ids: Integers, positions: Integers, lengths: Integers) -> Integers:
     """Finds each token's row in the learned table, for sequences of these lengths that lie end to end."""
     if embeddings.padding_id is None:
         return positions + embeddings.first_position
@@ -73,7 +73,7 @@ def table_rows(embeddings: Embeddings, ids: Ints, positions: Ints, lengths: Ints
     return np.where(pads, embeddings.padding_id, positions - skipped + embeddings.padding_id + 1)
 
 
-def distance_buckets(bias: DistanceBias, reach: int) -> Ints:
+def distance_buckets(bias: DistanceBias, reach: int) -> Integers:
     """Finds the bucket of each key from `reach` tokens before a query to as many after it."""
     ahead = np.arange(-reach, reach + 1)
     count = bias.buckets // 2 if bias.both_ways else bias.buckets

@@ -17,7 +17,7 @@ from tiffin.engines.encoder import Floats, TokenEncoder
 from tiffin.engines.exports.texts import read_text_side
 from tiffin.engines.model import ModelSource
 from tiffin.engines.packed import pack_tokens
-from tiffin.engines.tokenization.tokens import Layout, Tokens
+from tiffin.engines.tokenization.tokens import TokenLayout, Tokens
 
 SPEC_FILE = "spec.json"
 STORED_SPEC = TypeAdapter(Spec)
@@ -36,7 +36,7 @@ class NativeEncoder(TokenEncoder):
         return self.network.run(batch)
 
 
-class _Files(Mapping[str, Array]):
+class _MappedTensors(Mapping[str, Array]):
     """The files are mapped, so only the words in use take memory. A map holds a descriptor, so none is kept here."""
 
     def __init__(self, folder: Path) -> None:
@@ -56,8 +56,8 @@ class _Files(Mapping[str, Array]):
 
 
 class _ExportedNetwork:
-    def __init__(self, folder: Path, threads: int, quantized: bool, layout: Layout) -> None:
-        spec, tensors = STORED_SPEC.validate_json((folder / SPEC_FILE).read_bytes()), _Files(folder)
+    def __init__(self, folder: Path, threads: int, quantized: bool, layout: TokenLayout) -> None:
+        spec, tensors = STORED_SPEC.validate_json((folder / SPEC_FILE).read_bytes()), _MappedTensors(folder)
         self._head, self._layout = spec.head, layout
         self._embedder = TokenEmbedder(spec.embeddings, tensors)
         self._pass = BidirectionalPass(Stack(spec, tensors, threads, quantized, spec.head.pooling == "first"))

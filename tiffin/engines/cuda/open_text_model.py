@@ -23,7 +23,7 @@ from tiffin.engines.tensors import ModelTensors
 from tiffin.engines.tokenization.tokens import Text, TokenOptions
 from tiffin.engines.torch.load import open_torch
 from tiffin.engines.torch.network import TorchEncoder
-from tiffin.memory import release_device_memory
+from tiffin.system.memory import release_device_memory
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from tiffin.engines.architectures.spec import (
     Rotary,
 )
 from tiffin.engines.cuda.kernels import rows
-from tiffin.engines.cuda.kernels.attention import Heads, Layout, Scoring, attend
+from tiffin.engines.cuda.kernels.attention import BatchLayout, Heads, Scoring, attend
 from tiffin.engines.cuda.kernels.kv_write import Positioning, write_kv
 from tiffin.engines.cuda.weights import DeviceWeights
 
@@ -35,7 +35,7 @@ HEAD_FUNCTIONS: dict[HeadFunction, Callable[[torch.Tensor], torch.Tensor]] = {
 class DeviceBatch(NamedTuple):
     ids: torch.Tensor
     table_rows: torch.Tensor  # of each token, in a learned table of positions
-    layout: Layout
+    layout: BatchLayout
     wanted: torch.Tensor  # the rows that `gather` keeps
     slots: torch.Tensor | None = None  # of a decoder
     types: torch.Tensor | None = None  # of an encoder

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from tiffin.engines.cuda.kernels.attention import Heads, Layout, make_spans
+from tiffin.engines.cuda.kernels.attention import BatchLayout, Heads, make_spans
 from tiffin.engines.cuda.ops import DeviceBatch
 from tiffin.engines.cuda.transfers import Section, upload_sections
 from tiffin.engines.generation.paged import PackedStep
@@ -27,7 +27,7 @@ def upload_step(
     # A chunk in the middle of a prompt wants no logits, but no kernel takes an empty batch.
     sections += [Section(step.wanted, max(1, rows)), Section(step.tables, 1)]
     ids, positions, slots, on_device, wanted, tables = upload_sections(sections, like.device, fixed)
-    return DeviceBatch(ids, positions, Layout(on_device, positions, tables, decodes(step)), wanted, slots)
+    return DeviceBatch(ids, positions, BatchLayout(on_device, positions, tables, decodes(step)), wanted, slots)
 
 
 def fed_back(ids: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:

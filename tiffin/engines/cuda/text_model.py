@@ -11,7 +11,7 @@ from tiffin.engines.architectures.forward import forward
 from tiffin.engines.architectures.positions import table_rows
 from tiffin.engines.architectures.spec import Spec
 from tiffin.engines.cuda.graphs import Graphs
-from tiffin.engines.cuda.kernels.attention import SPAN_WORDS, Layout, make_spans
+from tiffin.engines.cuda.kernels.attention import SPAN_WORDS, BatchLayout, make_spans
 from tiffin.engines.cuda.ops import HEAD_FUNCTIONS, CudaOps, DeviceBatch, heads_of
 from tiffin.engines.cuda.transfers import Section, download, upload_sections
 from tiffin.engines.cuda.weights import DeviceWeights
@@ -87,7 +87,7 @@ class CudaTextNetwork:
         sections += [Section(spans, SPAN_WORDS * self._spans(tokens) if tokens else 0)]
         uploaded = upload_sections(sections, self._weights.device, self._inputs if tokens else None)
         ids, types, positions, learned, firsts, pooled, tiles = uploaded
-        return DeviceBatch(ids, learned, Layout(tiles, positions, None, False), firsts, types=types, ranges=pooled)
+        return DeviceBatch(ids, learned, BatchLayout(tiles, positions, None, False), firsts, types=types, ranges=pooled)
 
     def _run(self, batch: DeviceBatch) -> torch.Tensor:
         head = self._spec.head

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 import pickle
 import shutil
 import signal
@@ -18,17 +17,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
-
-from tiffin import child
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.errors import StartupError, one_line
 from tiffin.hub.files import list_folder, model_files
+from tiffin.system import child
+from tiffin.system.folders import build_once, is_built
 
 logger = logging.getLogger(__name__)
 
-Kind = Literal["tensors", "onnx"]  # and its folder in the cache
-NAMES: dict[Kind, str] = {"tensors": "native", "onnx": "ONNX"}
+ExportKind = Literal["tensors", "onnx"]  # and its folder in the cache
+NAMES: dict[ExportKind, str] = {"tensors": "native", "onnx": "ONNX"}
 
 EXPORT_TIMEOUT_SECONDS = 900
 VERDICT = "verdict.json"
@@ -50,7 +48,7 @@ class _Interrupted(NoExport):
 
 
 @contextmanager
-def exported(source: ModelSource, recipe: Recipe, kind: Kind) -> Iterator[Path]:
+def exported(source: ModelSource, recipe: Recipe, kind: ExportKind) -> Iterator[Path]:
     """The folder of a checked export, which may be gone after the block."""
     key = Path(kind, _cache_key(source, recipe))
     baked = source.folder / BAKED_CACHE / key
@@ -60,7 +58,7 @@ def exported(source: ModelSource, recipe: Recipe, kind: Kind) -> Iterator[Path]:
         if not folder:
             folder = kept
             try:
-                _export_under_lock(source, recipe, kind, folder)
+                build_once(kept, lambda: _export_if_due(source, recipe, kind, kept), lambda _: not _damaged_file(kept))
             except OSError as error:
                 logger.warning("Cannot keep the export (%s); set TIFFIN_CACHE_DIR to start faster", error)
                 try:
@@ -77,7 +75,7 @@ def damaged(folder: Path, error: Exception) -> NoExport:
 
 
 def _is_usable(folder: Path) -> bool:
-    if not os.path.isfile(folder / VERDICT):
+    if not is_built(folder):
         return False
     if name := _damaged_file(folder):
         logger.warning("%s is damaged, so that export is not used", folder / name)
@@ -134,30 +132,19 @@ def _cache_key(source: ModelSource, recipe: Recipe) -> str:
     return key.hexdigest()[:32]
 
 
-def _export_under_lock(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not _damaged_file(folder):  # another worker was first
-            return
-        attempts = folder.with_suffix(".interrupted")
-        has_fallback = source.settings.tiffin_engine != kind
+def _export_if_due(source: ModelSource, recipe: Recipe, kind: ExportKind, folder: Path) -> None:
+    attempts = folder.with_suffix(".interrupted")
+    has_fallback = source.settings.tiffin_engine != kind
+    if has_fallback:
+        _require_due(attempts)
+    try:
+        _export(source, recipe, kind, folder)
+    except _Interrupted as error:
         if has_fallback:
-            _require_due(attempts)
-        draft = folder.with_suffix(".draft")
-        for leftover in (draft, folder):
-            shutil.rmtree(leftover, ignore_errors=True)
-        draft.mkdir()
-        try:
-            _export(source, recipe, kind, draft)
-            draft.rename(folder)
-            attempts.unlink(missing_ok=True)
-        except _Interrupted as error:
-            if has_fallback:
-                with attempts.open("a") as file:
-                    print(error, file=file)
-            raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            with attempts.open("a") as file:
+                print(error, file=file)
+        raise
+    attempts.unlink(missing_ok=True)
 
 
 def _require_due(attempts: Path) -> None:
@@ -172,7 +159,7 @@ def _require_due(attempts: Path) -> None:
             )
 
 
-def _export(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> None:
+def _export(source: ModelSource, recipe: Recipe, kind: ExportKind, folder: Path) -> None:
     """In a process of its own, which may crash or hang, and takes torch's memory with it when it ends."""
     logger.info("Making the %s export of %s; later starts will reuse it", NAMES[kind], source.settings.model_name)
     verdict = _run_exporter(source, recipe, kind, folder)
@@ -190,7 +177,7 @@ def _export(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> No
     (folder / VERDICT).write_text(json.dumps({**verdict, "checksums": checksums}))
 
 
-def _run_exporter(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> dict[str, str]:
+def _run_exporter(source: ModelSource, recipe: Recipe, kind: ExportKind, folder: Path) -> dict[str, str]:
     output = None if source.settings.log_level == "DEBUG" else subprocess.DEVNULL
     with tempfile.TemporaryFile() as exchange:  # nameless, because the settings hold the token
         pickle.dump((source, recipe, kind, folder), exchange)

@@ -13,7 +13,7 @@ from tiffin.engines import probes
 from tiffin.engines.architectures.spec import Unsupported
 from tiffin.engines.cpu.support import prepare_kernels
 from tiffin.engines.encoder import Encoder, run_apart, run_together
-from tiffin.engines.exports.cache import LIBRARY_ONLY, NAMES, VERDICT, Kind, NoExport
+from tiffin.engines.exports.cache import LIBRARY_ONLY, NAMES, VERDICT, ExportKind, NoExport
 from tiffin.engines.exports.texts import write_text_side
 from tiffin.engines.model import IMAGE_CLASSIFIER, ModelSource, Recipe
 from tiffin.engines.tokenization.tokens import Text
@@ -21,7 +21,7 @@ from tiffin.engines.torch.load import open_torch
 from tiffin.engines.torch.network import TorchEncoder
 from tiffin.engines.torch.pretrained import load_pipeline
 from tiffin.errors import load_failure, one_line
-from tiffin.memory import is_out_of_memory
+from tiffin.system.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def main(descriptor: str) -> None:
     (folder / VERDICT).write_text(json.dumps(_verdict(source, recipe, kind, folder)))
 
 
-def _verdict(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> dict[str, str]:
+def _verdict(source: ModelSource, recipe: Recipe, kind: ExportKind, folder: Path) -> dict[str, str]:
     try:
         if recipe.class_name == IMAGE_CLASSIFIER:
             from tiffin.engines.onnx.export_images import write_checked
@@ -62,7 +62,7 @@ def _verdict(source: ModelSource, recipe: Recipe, kind: Kind, folder: Path) -> d
         return {"failure": f"the {NAMES[kind]} export failed with {one_line(error.__cause__ or error, 200)}"}
 
 
-def _write_encoder(encoder: Encoder, recipe: Recipe, kind: Kind, source: ModelSource, folder: Path) -> str:
+def _write_encoder(encoder: Encoder, recipe: Recipe, kind: ExportKind, source: ModelSource, folder: Path) -> str:
     if not isinstance(encoder, TorchEncoder):
         raise NoExport(LIBRARY_ONLY)
     if kind == "onnx" and encoder.facts.max_tokens > _MAX_ONNX_TOKENS:
@@ -83,7 +83,7 @@ def _write_encoder(encoder: Encoder, recipe: Recipe, kind: Kind, source: ModelSo
     return "native"
 
 
-def _checker(reference: TorchEncoder, kind: Kind) -> Callable[[Encoder], None]:
+def _checker(reference: TorchEncoder, kind: ExportKind) -> Callable[[Encoder], None]:
     texts: list[Text] = [*probes.TEXTS, *(probes.PAIRS if reference.tokenizer.layout.takes_pairs else ())]
     texts += [texts[0], probes.longest_text(reference.facts.max_tokens)]
     wanted = run_apart(reference, texts)

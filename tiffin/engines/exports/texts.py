@@ -10,7 +10,7 @@ from tokenizers import Tokenizer as RustTokenizer
 from tiffin.engines.encoder import TokenEncoder
 from tiffin.engines.model import Facts, ModelSource, from_pretrained_options
 from tiffin.engines.tokenization.layouts import rust_copy
-from tiffin.engines.tokenization.tokens import Layout, RustSplit, Split, Tokenizer, library_split
+from tiffin.engines.tokenization.tokens import RustSplit, Split, Tokenizer, TokenLayout, library_split
 
 FACTS = "facts.json"
 _RUST_TOKENIZER = "tokenizer.json"
@@ -29,7 +29,7 @@ def write_text_side(encoder: TokenEncoder, library_tokenizer: Any, folder: Path)
 def read_text_side(folder: Path, source: ModelSource) -> tuple[Facts, Tokenizer]:
     stored = json.loads((folder / FACTS).read_text())
     facts = Facts(**stored["facts"])
-    return facts, Tokenizer(_split(folder, source), Layout(**stored["layout"]), facts.max_tokens)
+    return facts, Tokenizer(_split(folder, source), TokenLayout(**stored["layout"]), facts.max_tokens)
 
 
 def _split(folder: Path, source: ModelSource) -> Split:

@@ -103,7 +103,7 @@ def unheard(_: list[Sequence]) -> None:
     """For a step whose sequences nobody asks about."""
 
 
-class Stepped(NamedTuple):
+class StepResult(NamedTuple):
     samples: list[Sample]
     computed: list[Sequence]  # also those in the midst of their prompts, which get no sample
     sequences: int
@@ -125,7 +125,7 @@ class Batcher(Protocol):
 
     def remove(self, sequence: Sequence) -> None: ...
 
-    def step(self, announce: Announce = unheard) -> Stepped:
+    def step(self, announce: Announce = unheard) -> StepResult:
         """Each sequence that gets a new token must have it appended, or be removed, before the next step.
 
         A pass's sequences are announced before it starts, so that a crash in it can be laid on them.

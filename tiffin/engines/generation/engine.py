@@ -5,10 +5,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tiffin.choices import Choice
 from tiffin.engines.generation.batcher import Batcher, Sequence
 from tiffin.engines.generation.sequence_state import SequenceState
-from tiffin.messages import ForwardPass, GenerationReport
+from tiffin.messages import Choice, ForwardPass, GenerationReport
 
 
 @dataclass(slots=True)
@@ -23,7 +22,7 @@ class Output(NamedTuple):
     piece: Choice | Exception  # after an error or a piece with a `finish`, its sequence has left
 
 
-class Step(NamedTuple):
+class EngineStep(NamedTuple):
     outputs: list[Output]
     forward: ForwardPass
     owners: set[Hashable]  # whose sequences were computed, with or without an output
@@ -62,7 +61,7 @@ class Engine:
             return 0
         return max(0, next(iter(self._members.values())).since + self._max_wait - self._clock())
 
-    def step(self, announce: Callable[[set[Hashable]], None] = lambda _: None) -> Step:
+    def step(self, announce: Callable[[set[Hashable]], None] = lambda _: None) -> EngineStep:
         """Before a pass starts, `announce` is told the owners of its sequences."""
         self._idle = False
         started = self._clock()
@@ -84,7 +83,7 @@ class Engine:
                     self.remove(member.state)
         requests = min(max(1, len(owners)), stepped.sequences)
         forward = ForwardPass(stepped.sequences, requests, stepped.tokens, stepped.padding, self._clock() - started)
-        return Step(found, forward, owners)
+        return EngineStep(found, forward, owners)
 
     def report(self) -> GenerationReport:
         """The present load, and what has happened since the last report."""

@@ -15,7 +15,7 @@ from tiffin.engines.generation.batcher import (
     Sample,
     Sampler,
     Sequence,
-    Stepped,
+    StepResult,
     unheard,
 )
 from tiffin.engines.generation.cohort import PER_TOKEN, Cohort, state_holders
@@ -57,7 +57,7 @@ class GeneralBatcher:
     def occupancy(self) -> Occupancy:
         return Occupancy(len(self._running()), len(self._waiting), self._used() / self._capacity, self._preemptions)
 
-    def step(self, announce: Announce = unheard) -> Stepped:
+    def step(self, announce: Announce = unheard) -> StepResult:
         self._make_room()
         self._regroup()
         self._admit()
@@ -70,7 +70,7 @@ class GeneralBatcher:
             padding += len(cohort.rows) * (1 if cohort.started else cohort.width) - computed
             largest, tokens = max(largest, len(members)), tokens + computed
             samples += self._advance(cohort)
-        return Stepped(samples, running, largest, tokens, padding)
+        return StepResult(samples, running, largest, tokens, padding)
 
     def _advance(self, cohort: Cohort) -> list[Sample]:
         whole = list(cohort.rows)

@@ -16,7 +16,7 @@ from tiffin.engines.model import ModelSource
 from tiffin.engines.torch.modules import require_pageable
 from tiffin.engines.torch.pretrained import load_config, load_model
 from tiffin.errors import StartupError, one_line
-from tiffin.memory import release_device_memory
+from tiffin.system.memory import release_device_memory
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from tiffin.engines.generation.blocks import BLOCK_TOKENS, blocks_for
 from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError
-from tiffin.memory import usable_bytes
+from tiffin.system.memory import usable_bytes
 
 # A CPU is no faster on more, and each of them delays every stream's next token.
 _CPU_PREFILL_TOKENS = 64

@@ -14,7 +14,7 @@ from tiffin.engines.generation.batcher import (
     Sample,
     Sampler,
     Sequence,
-    Stepped,
+    StepResult,
     unheard,
 )
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
@@ -73,7 +73,7 @@ class PagedBatcher:
     def occupancy(self) -> Occupancy:
         return self._scheduler.occupancy()
 
-    def step(self, announce: Announce = unheard) -> Stepped:
+    def step(self, announce: Announce = unheard) -> StepResult:
         chunks = self._ahead[0] if self._ahead else self._scheduler.plan()
         announce(sequences := [chunk.sequence for chunk in chunks])
 
@@ -87,7 +87,7 @@ class PagedBatcher:
             return [result]
 
         samples = [each for wait in run_isolating(chunks, start, self._failed, shrink=_first_half) for each in wait()]
-        return Stepped(samples, sequences, len(chunks), sum(chunk.end - chunk.start for chunk in chunks))
+        return StepResult(samples, sequences, len(chunks), sum(chunk.end - chunk.start for chunk in chunks))
 
     def _failed(self, chunks: list[Chunk], error: Exception) -> list[_Awaited]:
         samples = [Sample(chunk.sequence, chunk.end, error) for chunk in self._still_running(chunks)]

@@ -5,12 +5,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from tiffin.choices import Choice, Token
 from tiffin.engines.generation.batcher import Logprobs, Sample, Sampling, Sequence
 from tiffin.engines.generation.grammar import Guide
 from tiffin.engines.generation.text import Detokenizer, Needles
 from tiffin.engines.generation.tool_calls import MARKERS, ToolCallReader
 from tiffin.engines.generation.vocabulary import Vocabulary
+from tiffin.messages import Choice, Token
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tiffin.engines.generation.batcher import (
     Sample,
     Sampler,
     Sequence,
-    Stepped,
+    StepResult,
     unheard,
 )
 from tiffin.engines.generation.fairness import FairShare
@@ -41,7 +41,7 @@ class SlotBatcher:
         running = len(self._slots) - self._slots.count(None)
         return Occupancy(running, len(self._waiting), running / len(self._slots), 0)
 
-    def step(self, announce: Announce = unheard) -> Stepped:
+    def step(self, announce: Announce = unheard) -> StepResult:
         """Prefills one newcomer, and decodes a token for all the others."""
         samples: list[Sample] = []
         tokens = 0
@@ -52,7 +52,7 @@ class SlotBatcher:
             self._waiting.remove(newcomer)
             slot, length = self._slots.index(None), len(newcomer.tokens)
             if newcomer.scores_prompt:
-                return Stepped([Sample(newcomer, 0, BadInput("a compiled model cannot score a prompt"))], [], 0, 0)
+                return StepResult([Sample(newcomer, 0, BadInput("a compiled model cannot score a prompt"))], [], 0, 0)
             self._slots[slot] = newcomer
             if length > 1:  # the model takes a lone token for a later one, so it goes with the others
                 announce([newcomer])
@@ -69,7 +69,7 @@ class SlotBatcher:
             drawn = [LogitsRow(due[slot], len(due[slot].tokens)) if slot in due else None for slot in range(len(ids))]
             samples += self.sampler.sample(rows, drawn)()
         computed, padding = [sample.sequence for sample in samples], len(self._slots) - len(due) if due else 0
-        return Stepped(samples, computed, len(samples), tokens + len(due), padding)
+        return StepResult(samples, computed, len(samples), tokens + len(due), padding)
 
     def _forward(self, ids: list[list[int]], positions: list[list[int]], slots: list[int]) -> Floats:
         with torch.no_grad():

@@ -7,8 +7,8 @@ import string
 from collections.abc import Collection
 from typing import Any
 
-from tiffin.choices import ToolCall
 from tiffin.engines.generation.text import Needles
+from tiffin.messages import ToolCall
 
 _OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|python_tag|>")
 MARKERS = (*_OPENERS, "</tool_call>", "[ARGS]")

@@ -4,7 +4,7 @@ from typing import Any
 
 from llguidance.hf import from_tokenizer
 
-from tiffin.choices import Token
+from tiffin.messages import Token
 
 
 class Vocabulary:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tiffin.settings import Settings
+from tiffin.config.settings import Settings
 
 _CORES_PER_CHIP = 2
 

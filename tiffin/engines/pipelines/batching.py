@@ -11,7 +11,7 @@ import torch
 from tiffin.engines.pipelines.intercept import ModelCall, intercept
 from tiffin.engines.torch.network import is_half_precision
 from tiffin.errors import BadInput
-from tiffin.memory import is_out_of_memory
+from tiffin.system.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def text_padding(tokenizer: Any, cropped: tuple[str, ...] = (), left: bool = Fal
     return Padding({"input_ids": tokenizer.pad_token_id or 0, **fillers}, left, cropped)
 
 
-class _Kind(NamedTuple):
+class _BatchKind(NamedTuple):
     """Of a shared pass."""
 
     method: str
@@ -51,7 +51,7 @@ class Batching:
         self.level = "any" if padding else "equal"
         self.positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
         self._input_positions = getattr(model.config, "max_encoder_position_embeddings", self.positions)
-        self._proven: set[_Kind] = set()
+        self._proven: set[_BatchKind] = set()
         self._tolerance = 5e-2 if is_half_precision(model) else 1e-3
 
     def key(self, call: ModelCall) -> Hashable:
@@ -100,10 +100,10 @@ class Batching:
             if len(groups) > 1:  # the level has fallen since
                 outputs = {c: out for group in groups.values() for c, out in zip(group, self.run(group), strict=True)}
                 return [outputs[call] for call in calls]
-            kind = _Kind(calls[0].method, padded=len({self._length(call) for call in calls}) > 1)
+            kind = _BatchKind(calls[0].method, padded=len({self._length(call) for call in calls}) > 1)
             return self._together(calls) if kind in self._proven else self._checked(calls, kind)
 
-    def _checked(self, calls: Sequence[ModelCall], kind: _Kind) -> list[Any]:
+    def _checked(self, calls: Sequence[ModelCall], kind: _BatchKind) -> list[Any]:
         try:
             outputs = self._together(calls)
         except Exception as error:
@@ -122,7 +122,7 @@ class Batching:
         self._share_less(kind)
         return self.run(calls)
 
-    def _share_less(self, kind: _Kind) -> None:
+    def _share_less(self, kind: _BatchKind) -> None:
         self.level = "equal" if kind.padded else "none"
         who = "only inputs of equal shape" if kind.padded else "no two inputs"
         logger.warning("This model's answers depend on its batch, so %s will share a pass", who)

@@ -42,7 +42,7 @@ def listed(ids: int | list[int] | None) -> list[int]:
     return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
-class _TorchDecoder:
+class _TorchRows:
     """Holds the rows that are still being decoded."""
 
     def __init__(self, model: Any, tokens: torch.Tensor, given: dict[str, Any]) -> None:
@@ -75,7 +75,7 @@ class _TorchDecoder:
         self.tokens = torch.cat([self.tokens, self._unread], dim=1)
 
 
-class _NativeDecoder:
+class _NativeRows:
     def __init__(self, beams: "Beams", tokens: torch.Tensor) -> None:
         self._beams = beams
         self.tokens = self._unread = tokens
@@ -89,7 +89,7 @@ class _NativeDecoder:
         self.tokens = torch.cat([self.tokens[rows], self._unread], dim=1)
 
 
-_Decoder = _TorchDecoder | _NativeDecoder
+_SearchRows = _TorchRows | _NativeRows
 
 
 def searcher(native: "NativeSeq2Seq | None") -> Callable[..., torch.Tensor]:
@@ -99,15 +99,15 @@ def searcher(native: "NativeSeq2Seq | None") -> Callable[..., torch.Tensor]:
         model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **given: Any
     ) -> torch.Tensor:
         if not native:
-            return _search(_TorchDecoder(model, input_ids, given), logits_processor, generation_config)
+            return _search(_TorchRows(model, input_ids, given), logits_processor, generation_config)
         mask = None if model.main_input_name == "input_features" else given.get("attention_mask")
         beams = native.beams(given["encoder_outputs"][0], mask, generation_config.num_beams)
-        return _search(_NativeDecoder(beams, input_ids), logits_processor, generation_config)
+        return _search(_NativeRows(beams, input_ids), logits_processor, generation_config)
 
     return search
 
 
-def _search(decoder: _Decoder, logits_processor: Any, generation_config: Any) -> torch.Tensor:
+def _search(decoder: _SearchRows, logits_processor: Any, generation_config: Any) -> torch.Tensor:
     ends = listed(generation_config.eos_token_id)
     logits_processor = LogitsProcessorList(map(_quicker, logits_processor))
     run = _beams if generation_config.num_beams > 1 else _greedy
@@ -131,7 +131,7 @@ def _quicker(processor: Any) -> Any:
     return suppress
 
 
-def _greedy(decoder: _Decoder, adjust: Any, settings: Any, ends: list[int]) -> list[list[int]]:
+def _greedy(decoder: _SearchRows, adjust: Any, settings: Any, ends: list[int]) -> list[list[int]]:
     written: list[list[int]] = decoder.tokens.tolist()
     live = written
     while True:
@@ -150,7 +150,7 @@ class _Input:
     ended: list[tuple[float, list[int]]] = field(default_factory=list)  # the best first
 
 
-def _beams(decoder: _Decoder, adjust: Any, settings: Any, ends: list[int]) -> list[list[int]]:
+def _beams(decoder: _SearchRows, adjust: Any, settings: Any, ends: list[int]) -> list[list[int]]:
     beams, start, penalty = settings.num_beams, decoder.tokens.shape[1], settings.length_penalty
     inputs = live = [_Input([0.0] + [_IMPOSSIBLE] * (beams - 1)) for _ in range(len(decoder.tokens) // beams)]
     while True:

@@ -6,7 +6,15 @@ from typing import Any
 from tokenizers import Tokenizer as RustTokenizer
 
 from tiffin.engines import probes
-from tiffin.engines.tokenization.tokens import FIRST, SECOND, Layout, RustSplit, Split, Template, library_split
+from tiffin.engines.tokenization.tokens import (
+    FIRST,
+    SECOND,
+    FrameTemplate,
+    RustSplit,
+    Split,
+    TokenLayout,
+    library_split,
+)
 from tiffin.errors import StartupError
 
 _UNSTATED_LIMIT = 8192
@@ -31,9 +39,9 @@ def max_tokens(model: Any, tokenizer: Any) -> int:
     return positions if reserved is None else positions - reserved - 1
 
 
-def read_layout(model: Any, tokenizer: Any, limit: int, strips: bool = False) -> Layout:
+def read_layout(model: Any, tokenizer: Any, limit: int, strips: bool = False) -> TokenLayout:
     pad_ids = (getattr(model.config, "pad_token_id", None), tokenizer.pad_token_id, 0)
-    return Layout(
+    return TokenLayout(
         single=_template(tokenizer, ["water"]),
         pair=_template(tokenizer, ["water", "house"]),
         vocab_size=min(len(tokenizer), getattr(model.config, "vocab_size", None) or len(tokenizer)),
@@ -63,7 +71,7 @@ def fastest_split(tokenizer: Any) -> Split:
     return RustSplit(backend) if backend else library_split(tokenizer)
 
 
-def _template(tokenizer: Any, words: list[str]) -> Template:
+def _template(tokenizer: Any, words: list[str]) -> FrameTemplate:
     encoded = tokenizer(*words)
     ids = encoded["input_ids"]
     slots = list(zip(ids, encoded.get("token_type_ids") or [0] * len(ids), strict=True))

@@ -18,7 +18,7 @@ Side = Literal["left", "right"]
 # Text to ids, without special tokens. The flag says to read "[SEP]" and the like as ordinary text.
 Split = Callable[[str, bool], list[int]]
 # Each slot is a token id, FIRST or SECOND, with its token type.
-Template = list[tuple[int, int]]
+FrameTemplate = list[tuple[int, int]]
 FIRST, SECOND = -1, -2
 
 MAX_CHARACTERS_READ = 1 << 20
@@ -29,11 +29,11 @@ _PARALLEL_TEXTS = 64
 
 
 @dataclass(frozen=True)
-class Layout:
+class TokenLayout:
     """How a model wants its tokens."""
 
-    single: Template
-    pair: Template
+    single: FrameTemplate
+    pair: FrameTemplate
     vocab_size: int
     pad_id: int
     uses_types: bool
@@ -128,7 +128,7 @@ def too_long(limit: int, length: int, whole: bool = True) -> BadInput:
 
 
 class Tokenizer:
-    def __init__(self, split: Split, layout: Layout, max_tokens: int) -> None:
+    def __init__(self, split: Split, layout: TokenLayout, max_tokens: int) -> None:
         self._split = functools.lru_cache(maxsize=2)(split)  # a ranking repeats its query in every pair
         self.rust = split if isinstance(split, RustSplit) else None
         self.layout = layout

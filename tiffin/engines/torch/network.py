@@ -11,7 +11,7 @@ from tiffin.engines import probes
 from tiffin.engines.encoder import Batch, Encoder, Floats, PaddedEncoder, run_apart, run_together
 from tiffin.engines.model import Facts
 from tiffin.engines.tokenization.layouts import fastest_split
-from tiffin.engines.tokenization.tokens import Layout, Text, Tokenizer
+from tiffin.engines.tokenization.tokens import Text, Tokenizer, TokenLayout
 
 Tensors = dict[str, torch.Tensor]
 
@@ -44,7 +44,7 @@ class TorchEncoder(PaddedEncoder):
     library_tokenizer: Any
 
 
-def torch_encoder(network: PaddedNetwork, tokenizer: Any, layout: Layout, facts: Facts) -> TorchEncoder:
+def torch_encoder(network: PaddedNetwork, tokenizer: Any, layout: TokenLayout, facts: Facts) -> TorchEncoder:
     ours = Tokenizer(fastest_split(tokenizer), layout, facts.max_tokens)
     encoder = TorchEncoder(facts, "torch", ours, network.eval().run, network, tokenizer)
     settle_batching(encoder, probes.TEXTS, is_half_precision(network))

@@ -16,7 +16,7 @@ _MAX_GATHERED_TOKENS = 1 << 16
 
 
 @dataclass
-class _Group:
+class _ChunkGroup:
     """Chunks of equal length, whose contexts are about as long."""
 
     rows: torch.Tensor  # chunk, token
@@ -39,7 +39,7 @@ class TorchDecoder(ModuleNetwork):
     def _tensor(self, values: Any) -> torch.Tensor:
         return torch.from_numpy(values).to(self._model.device, torch.long)
 
-    def _grouped(self, step: PackedStep) -> list[_Group]:
+    def _grouped(self, step: PackedStep) -> list[_ChunkGroup]:
         ends, lengths = step.counts.cumsum(), step.lengths
         alike = defaultdict(list)
         for chunk, (count, length) in enumerate(zip(step.counts.tolist(), lengths.tolist(), strict=True)):
@@ -54,7 +54,7 @@ class TorchDecoder(ModuleNetwork):
                 index, offset = np.divmod(np.minimum(context, lengths[chunks, None] - 1), BLOCK_TOKENS)
                 slots = step.tables[step.table_starts[chunks, None] + index] * BLOCK_TOKENS + offset
                 distances = self._tensor(step.positions[rows]).int()[:, None, :, None] - self._tensor(context).int()
-                groups.append(_Group(self._tensor(rows), self._tensor(slots), distances))
+                groups.append(_ChunkGroup(self._tensor(rows), self._tensor(slots), distances))
         return groups
 
     def _attend(self, call: AttentionCall) -> torch.Tensor:

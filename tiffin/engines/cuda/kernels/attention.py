@@ -55,7 +55,7 @@ class Scoring(NamedTuple):
     distance_bias: torch.Tensor | None = None  # head, distance; the middle is the query itself
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """Says where a batch's sequences lie."""
 
     spans: torch.Tensor
@@ -74,7 +74,7 @@ def make_spans(counts: Any, keys: Sequence[Any], group: int, tile: int) -> Any:
 
 
 def attend(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: Heads, layout: Layout, scoring: Scoring
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: Heads, layout: BatchLayout, scoring: Scoring
 ) -> torch.Tensor:
     """Queries have a row for each token. Keys and values have one for each slot of the cache, or for each token."""
     tokens, spans, bias = len(queries), len(layout.spans) // SPAN_WORDS, scoring.distance_bias

@@ -1,0 +1,1 @@
+"""Handlers that run a repository's own serving code."""

@@ -1,0 +1,1 @@
+"""What the handlers of language models share."""

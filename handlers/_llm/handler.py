@@ -1,0 +1,268 @@
+"""The base of handlers with a generation engine: from a request's parameters to its sequences."""
+
+import json
+import math
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from tiffin.config.prompts import read_templates
+from tiffin.errors import BadInput, StartupError, quoted
+from tiffin.messages import Reply, Request
+from tiffin.runner.generation import Assignment
+from tiffin.runner.handler import Item, State
+
+from .._generation import DEFAULT_NEW_TOKENS, GenerateParameters
+from .._intercepted import InterceptedHandler
+from .parameters import LanguageParameters, Tool
+
+if TYPE_CHECKING:
+    from tiffin.engines.generation.grammar import Guide
+    from tiffin.engines.generation.paths import GenerationPath
+    from tiffin.engines.generation.sequence_state import Options, Prompt, SequenceState
+
+_SAMPLING_FILTERS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_LIBRARY_TOP_K = 50
+_LIBRARY_MAX_LENGTH = 20  # what a configuration says when nobody has set it
+_MAX_CHARACTERS_PER_TOKEN = 32
+_MAX_STALL_SECONDS = 0.1
+
+
+@dataclass
+class GenerationRequest:
+    request: Request
+    parameters: LanguageParameters
+    settings: dict[str, Any]  # `generate`'s: the caller's, over the model's
+    inputs: list[tuple[str, Any]]  # each with its place in the body
+    single: bool = False
+    echoes: bool = False
+
+    @property
+    def draws(self) -> int:
+        return self.settings.get("num_return_sequences", 1)
+
+
+class LanguageHandler(InterceptedHandler[State]):
+    _in_library_pass = False
+    _engine_ran = 0.0
+
+    def start_engine(self, path: "GenerationPath", tokenizer: Any) -> None:
+        from torch.nn import ModuleList
+
+        from tiffin.engines.generation.engine import Engine
+        from tiffin.engines.generation.vocabulary import Vocabulary
+
+        model, settings = path.model, self.source.settings
+        self.path, self.tokenizer = path, tokenizer
+        self.engine = Engine(path.batcher, self.source.max_batch_size, settings.tiffin_max_wait_ms / 1000)
+        self.vocabulary = Vocabulary(tokenizer, path.vocabulary_size)
+        self.max_characters = _MAX_CHARACTERS_PER_TOKEN * path.context
+        default = (getattr(model.config, "task_specific_params", None) or {}).get("text-generation", {})
+        own = {name: getattr(model.generation_config, name, None) for name in GenerateParameters.model_fields}
+        self._defaults = {name: value for name, value in {**own, **default}.items() if value is not None}
+        if self._defaults.get("max_length") == _LIBRARY_MAX_LENGTH:
+            del self._defaults["max_length"]
+        model.register_forward_pre_hook(self._before_forward)
+        stacks = (each for each in model.modules() if isinstance(each, ModuleList))
+        for layer in (layer for stack in stacks for layer in stack):
+            layer.register_forward_pre_hook(self._before_layer)
+        # A cohort that is computed anew would read a written one as the place of an image.
+        places = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        self._never_written = {each: -math.inf for each in places if each and each < self.vocabulary.size}
+        for name, template in read_templates(settings.tiffin_prompts).items():
+            try:
+                LanguageParameters.parse(dict(template.default_config))
+            except BadInput as error:
+                raise StartupError(f"TIFFIN_PROMPTS: {name}.default_config: {error}") from None
+
+    def describe(self) -> dict[str, Any]:
+        path = self.path
+        return {
+            "engine": path.engine,
+            **({"precision": str(path.model.dtype).removeprefix("torch.")} if path.engine == "triton" else {}),
+            "generation_path": path.name,
+            "engine_reason": path.reason,
+            "batch_sharing": path.batching,
+            "max_total_tokens": path.context,
+            "kv_cache_tokens": path.cache_tokens,
+        }
+
+    def compute(self, items: Sequence[Item]) -> list[Any]:
+        with self._library_pass(True):
+            return super().compute(items)
+
+    def _before_forward(self, *_: Any) -> None:
+        """The engine gets a step for each of the library's, so that a beam search stalls no stream."""
+        if self._in_library_pass and self.between_tokens:
+            with self._library_pass(False):
+                self.between_tokens()
+            self._engine_ran = time.monotonic()
+
+    def _before_layer(self, *_: Any) -> None:
+        """The library reads a long prompt in one pass."""
+        if self._in_library_pass and time.monotonic() > self._engine_ran + _MAX_STALL_SECONDS:
+            self._before_forward()
+
+    @contextmanager
+    def _library_pass(self, inside: bool) -> Iterator[None]:
+        self._in_library_pass = inside
+        try:
+            yield
+        finally:
+            self._in_library_pass = not inside
+
+    @abstractmethod
+    def encode(self, value: Any, where: str, parameters: LanguageParameters) -> tuple[list[int], dict[str, Any]]:
+        """A prompt's tokens, and the processor's other tensors."""
+
+    def settings(self, request: Request, parameters: LanguageParameters) -> dict[str, Any]:
+        given = parameters.given(*GenerateParameters.model_fields.keys() - {"seed"})
+        named = {**given, "stop_token_ids": parameters.stop_token_ids, "logit_bias": list(parameters.logit_bias or ())}
+        for name, value in named.items():
+            if name.endswith(("_id", "_ids", "_bias", "suppress_tokens")):
+                self.require_known(name, value)
+        defaults = {"top_k": _LIBRARY_TOP_K, **self._defaults} if request.model_defaults else {}
+        if "max_length" in given:
+            defaults.pop("max_new_tokens", None)
+        if any(name in given for name in _SAMPLING_FILTERS):  # as TGI; transformers would ignore them
+            defaults["do_sample"] = True
+        settings = {**defaults, **given}
+        if settings.get("temperature", 1) < 1e-4:
+            settings |= {"do_sample": False, "temperature": 1.0}
+        return settings
+
+    def require_known(self, name: str, ids: Any) -> None:
+        for each in ids if isinstance(ids, list) else [ids]:
+            if isinstance(each, list):
+                self.require_known(name, each)
+            elif not 0 <= each < self.vocabulary.size:
+                raise BadInput(f"{name} has an id outside this model's vocabulary of {self.vocabulary.size} tokens")
+
+    def require_short(self, characters: int, where: str) -> None:
+        """Before the time is spent on tokenizing."""
+        if characters > self.max_characters:
+            context = f"the model's context of {self.path.context} tokens"
+            raise BadInput(f"{where} has {characters} characters, which is past {context}")
+
+    def assignment(self, asked: GenerationRequest) -> Assignment:
+        """Its result is the list of Choices, and its events are their pieces."""
+        reply, streams = Reply(), asked.request.stream
+        options = self.options(asked)
+        return Assignment(
+            self._states(asked, options, reply),
+            None if streams else list,
+            (lambda piece: piece) if streams else None,
+            reply,
+            asked.request.background,
+            options.guide,
+        )
+
+    def _states(self, asked: GenerationRequest, options: "Options", reply: Reply) -> Iterator["SequenceState"]:
+        from tiffin.engines.generation.sequence_state import SequenceState
+
+        for at, (where, value) in enumerate(asked.inputs):
+            prompt, cut = self.prompt(asked, value, where)
+            reply.truncated += cut
+            for draw in range(asked.draws):
+                yield SequenceState(prompt, options, self.vocabulary, at * asked.draws + draw, draw)
+
+    def prompt(self, asked: GenerationRequest, value: Any, where: str) -> tuple["Prompt", bool]:
+        """And whether it was cut."""
+        from tiffin.engines.generation.sequence_state import Prompt
+
+        parameters, settings = asked.parameters, asked.settings
+        context = min(self.path.context, asked.request.max_context or self.path.context)
+        ids, media = self.encode(value, where, parameters)
+        whole = len(ids)
+        if parameters.truncation not in (False, "do_not_truncate"):
+            ids = ids[: min(parameters.max_length or context, context - 1)]
+        if parameters.handle_long_generation:
+            ids = ids[-max(1, context - settings.get("max_new_tokens", DEFAULT_NEW_TOKENS)) :]
+        ids = ids[-(parameters.truncate or whole) :]
+        if not ids and self.tokenizer.bos_token_id is None:
+            raise BadInput(f"{where} is empty, and this model has no token to start from")
+        ids = ids or [self.tokenizer.bos_token_id]
+        if len(ids) >= context:
+            raise BadInput(f"{where} has {len(ids)} tokens, and the model's context holds {context} with the answer")
+
+        least = max(settings.get("min_new_tokens", 0), settings.get("min_length", 0) - len(ids))
+        most = settings.get("max_new_tokens")
+        if most is not None and least > most and not asked.request.model_defaults:
+            raise BadInput("min_tokens is more than max_tokens")
+        if most is None and (total := settings.get("max_length", 0)) > len(ids):
+            most = total - len(ids)
+        if most is None and parameters.max_length:
+            raise BadInput(f"{where} has {len(ids)} tokens, so max_length={total} leaves no room; set max_new_tokens")
+        if most is None:
+            most = max(DEFAULT_NEW_TOKENS, least) if asked.request.model_defaults else context
+        if not most and not asked.echoes and not parameters.decoder_input_details:
+            raise BadInput("the limit on new tokens must be at least 1, unless the prompt is echoed")
+        echo = "" if not asked.echoes else value if isinstance(value, str) else self.vocabulary.decode(ids)
+        return Prompt(ids, min(most, context - len(ids)), least, echo, media), len(ids) < whole
+
+    def options(self, asked: GenerationRequest) -> "Options":
+        from tiffin.engines.generation.batcher import Sampling
+        from tiffin.engines.generation.sequence_state import Options
+
+        request, parameters, settings = asked.request, asked.parameters, asked.settings
+        values = {**settings, **parameters.given("presence_penalty", "frequency_penalty", "logit_bias")}
+        values["logit_bias"] = {**values.get("logit_bias", {}), **self._never_written}
+        values["temperature"] = settings.get("temperature", 1.0) if settings.get("do_sample") else 0.0
+        ends = _ids(settings.get("eos_token_id", self._defaults.get("eos_token_id")))
+        if not ends or not request.model_defaults:  # chat models often name their end of turn only here
+            ends += _ids(self.tokenizer.eos_token_id)
+        ends = [*([] if parameters.ignore_eos else ends), *parameters.stop_token_ids]
+        libraries_stops = [*parameters.stop_sequence, *parameters.stop_strings]
+        keeps_stop = parameters.include_stop_str_in_output
+        scored = parameters.details or parameters.decoder_input_details or (request.stream and not request.detailed)
+        tools = _callable_tools(parameters) if request.detailed and request.reads_tool_calls else {}
+        return Options(
+            Sampling(**{each.name: values[each.name] for each in fields(Sampling) if each.name in values}),
+            seed=parameters.seed,
+            end_ids=tuple(each for each in ends if 0 <= each < self.vocabulary.size),
+            shows_end=bool(keeps_stop) or request.model_defaults,
+            stop=(*parameters.stop, *libraries_stops),
+            include_stop=bool(libraries_stops and not parameters.stop) if keeps_stop is None else keeps_stop,
+            skip_special_tokens=parameters.skip_special_tokens,
+            logprobs=parameters.top_n_tokens if scored else None,
+            prompt_logprobs=parameters.decoder_input_details,
+            guide=self._guide(parameters),
+            tools=tuple(tools),
+            max_tool_calls=None if parameters.parallel_tool_calls else 1,
+            cache_salt=json.dumps([parameters.cache_salt, parameters.prompt_cache_key]),
+        )
+
+    def _guide(self, parameters: LanguageParameters) -> "Future[Guide] | None":
+        from tiffin.engines.generation.grammar import Guide, json_grammar, regex_grammar
+
+        grammar, tools = parameters.enforced, _callable_tools(parameters)
+        if parameters.tool_choice not in ("none", "auto"):
+            return Guide.compile(json_grammar(None, tools), self.vocabulary)
+        if grammar is None:
+            return None
+        if grammar.type == "regex" and isinstance(grammar.value, str):
+            return Guide.compile(regex_grammar(grammar.value), self.vocabulary)
+        if grammar.type == "regex" or not isinstance(grammar.json_schema, dict):
+            raise BadInput("a schema must be a JSON object, and a regex a string")
+        return Guide.compile(json_grammar(grammar.json_schema, tools), self.vocabulary)
+
+
+def _ids(value: int | Iterable[int] | None) -> list[int]:
+    return [] if value is None else [value] if isinstance(value, int) else list(value)
+
+
+def _callable_tools(parameters: LanguageParameters) -> dict[str, dict[str, Any]]:
+    """The schemas of their arguments, by name."""
+    choice = parameters.tool_choice
+    tools = {tool.function.name: tool.function.arguments_schema for tool in parameters.tools}
+    if isinstance(choice, Tool):
+        if (name := choice.function.name) not in tools:
+            raise BadInput(f"tool_choice names {quoted(name)}, which is not among the tools")
+        return {name: tools[name]}
+    if choice == "required" and not tools:
+        raise BadInput("tool_choice is required, but there are no tools")
+    return {} if choice == "none" else tools

@@ -1,0 +1,142 @@
+"""What a caller may ask of a language model: transformers' options, TGI's, and those that OpenAI's routes need."""
+
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal
+
+import orjson
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from tiffin.errors import BadInput
+
+from .._generation import GenerateParameters
+
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+
+def _listed(value: Any) -> Any:
+    values = value if isinstance(value, list) else [value]
+    return [each for each in values if each != ""]
+
+
+_Stops = Annotated[list[Annotated[str, Field(max_length=1000)]], BeforeValidator(_listed), Field(max_length=64)]
+
+
+class Function(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    parameters: dict[str, Any] | None = None
+
+    @property
+    def arguments_schema(self) -> dict[str, Any]:
+        """A plain list of arguments is closed: the caller's function would fail on one that the model made up."""
+        schema = self.parameters or {"properties": {}}
+        listed, required = schema.get("properties"), schema.get("required", [])
+        is_plain = isinstance(listed, dict) and isinstance(required, list) and schema.keys() <= _PLAIN_KEYWORDS
+        closed = is_plain and all(str(name) in schema["properties"] for name in required)
+        return {"type": "object", **schema} | ({"additionalProperties": False} if closed else {})
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Grammar(BaseModel):
+    type: Literal["json", "json_schema", "regex"]
+    value: dict[str, Any] | str
+
+    @property
+    def json_schema(self) -> Any:
+        value: Any = self.value
+        with suppress(orjson.JSONDecodeError):
+            value = orjson.loads(value) if isinstance(value, str) else value
+        return value.get("schema", value) if self.type == "json_schema" and isinstance(value, dict) else value
+
+
+class _NamedSchema(BaseModel):
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: _NamedSchema | None = None
+    value: dict[str, Any] | str | None = None  # where InferenceClient puts a schema or a pattern
+    bare_schema: dict[str, Any] | None = Field(None, alias="schema")  # and llama.cpp's clients
+
+    def grammar(self) -> Grammar | None:
+        if self.type in ("text", "regex"):
+            return None if self.type == "text" else Grammar(type="regex", value=self.value or {})
+        given = (self.json_schema.json_schema if self.json_schema else None, self.value, self.bare_schema)
+        schema = next((each for each in given if each is not None), None)
+        if schema is None and self.type == "json_schema":
+            raise BadInput("response_format needs json_schema.schema")
+        return Grammar(type="json", value={"type": "object"} if schema is None else schema)
+
+
+class LanguageParameters(GenerateParameters):
+    synonyms: ClassVar = {
+        "max_tokens": "max_new_tokens",
+        "max_completion_tokens": "max_new_tokens",
+        "min_tokens": "min_new_tokens",
+        "n": "num_return_sequences",
+    }
+    groups: ClassVar = (*GenerateParameters.groups, "tokenizer_encode_kwargs")
+
+    # The context is their limit.
+    max_new_tokens: int | None = Field(None, ge=0)
+    min_new_tokens: int | None = Field(None, ge=0)
+    max_length: int | None = Field(None, ge=2)
+    min_length: int | None = Field(None, ge=0)
+    num_return_sequences: int | None = Field(None, ge=1, le=128)
+
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] | None = None
+    grammar: Grammar | None = None
+    response_format: ResponseFormat | None = None
+    best_of: Literal[1] = 1
+    watermark: Literal[False] = False
+
+    stop: _Stops = Field([])
+    # transformers' own, which leave the string in the text.
+    stop_sequence: _Stops = Field([])
+    stop_strings: _Stops = Field([])
+    include_stop_str_in_output: bool | None = None
+    stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=10_000)
+    ignore_eos: bool = False
+
+    cache_salt: str = Field("", max_length=1024)
+    prompt_cache_key: str = Field("", max_length=1024)
+
+    prefix: str = ""
+    add_special_tokens: bool = True
+    truncate: int | None = Field(None, ge=1)
+    truncation: bool | Literal["longest_first", "only_first", "do_not_truncate"] = False
+    handle_long_generation: Literal["hole"] | None = None
+    padding: bool | Literal["longest", "do_not_pad"] = False
+
+    continue_final_message: bool | None = None
+    enable_thinking: bool | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+    documents: list[dict[str, Any]] | None = None
+    tools: list[Tool] = Field([], max_length=128)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+
+    return_full_text: bool | None = None
+    return_text: bool | None = None
+    return_tensors: bool = False
+    skip_special_tokens: bool = True
+    clean_up_tokenization_spaces: bool | None = None  # transformers 5 ignores it too: it corrupts these models' text
+    details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: int = Field(0, ge=0, le=20)
+
+    @property
+    def enforced(self) -> Grammar | None:
+        """The schema or pattern, under TGI's name or OpenAI's."""
+        formatted = self.response_format.grammar() if self.response_format else None
+        if formatted and self.grammar:
+            raise BadInput("grammar cannot be combined with response_format")
+        return formatted or self.grammar

@@ -1,0 +1,1 @@
+"""Reads the settings, and the files that they name."""

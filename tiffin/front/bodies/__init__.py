@@ -1,0 +1,1 @@
+"""Receives and checks a request's body."""

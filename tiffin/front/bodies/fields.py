@@ -1,0 +1,39 @@
+"""Checks the fields of other servers' protocols."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.requests import Request as HttpRequest
+
+from tiffin.errors import invalid_field
+from tiffin.formats.jsons import json_object
+from tiffin.front.bodies.parsing import read_text
+from tiffin.front.context import RequestContext
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(extra="allow")  # the handler takes or refuses the rest, such as prompt_name
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate({name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            raise invalid_field(error, "field", cls.model_fields) from None
+
+    @classmethod
+    async def read(cls, http: HttpRequest, takes_media: bool = False) -> Self:
+        return cls.parse(json_object(await read_text(http, takes_media)))
+
+    @classmethod
+    async def read_for(cls, context: RequestContext, takes_media: bool = False) -> Self:
+        """Also turns the exchange to the model that the body names."""
+        body = await cls.read(context.http, takes_media)
+        await context.choose_model(body.model)
+        return body
+
+    @property
+    def rest(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})

@@ -1,0 +1,1 @@
+"""The way from the front to the model service."""

@@ -1,0 +1,156 @@
+"""The way to one model: each request goes by the lane that suits its size."""
+
+import itertools
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from tiffin.config.settings import Settings
+from tiffin.errors import BadInput, TooLarge, Unavailable, Unloadable
+from tiffin.formats.packing import pack, unpack
+from tiffin.front.client.coalescing import Coalescer
+from tiffin.front.client.status_poller import StatusPoller
+from tiffin.front.client.transport import ModelService
+from tiffin.front.guard import LatencyGuard
+from tiffin.front.siblings import Siblings
+from tiffin.messages import CALLS_PER_WORKER, LENGTH, MAX_INPUTS, Blob, PackedRequest, Reply, Request, Target
+
+# Beyond either, a request would hold up the others in a dispatcher's batch.
+_LIGHT_INPUTS = 16
+_LIGHT_BYTES = 2048
+_MAX_REQUESTS_PER_CALL = 64
+_BACKGROUND_CALLS_PER_WORKER = 3
+
+_numbers = itertools.count(secrets.randbits(62))  # several fronts may share a model service
+
+
+class ModelClient:
+    def __init__(
+        self, model: ModelService, poller: StatusPoller, target: Target, settings: Settings, siblings: Siblings
+    ) -> None:
+        self.target = target
+        self.guard = LatencyGuard(settings)
+        self._model = model
+        self._poller = poller
+        self._siblings = siblings
+        self._coalesces = settings.tiffin_merge_calls
+        self._described: dict[str, Any] | None = None
+        self._is_default = target == Target()
+        # The dispatcher runs one batch at a time, so a second model in it would hold up the first.
+        self._address = {} if self._is_default else target._asdict()
+        light_api = "predict" if self._is_default else "predict_heavy"
+        self._light = Coalescer(model, light_api, self._address, self._light_call_limit, _MAX_REQUESTS_PER_CALL)
+        self._background = Coalescer(
+            model, "predict_heavy", self._address, self._background_call_limit, _MAX_REQUESTS_PER_CALL // 2
+        )
+
+    @property
+    def described(self) -> dict[str, Any] | None:
+        status = self._poller.status
+        return (status.loaded if status and self._is_default else None) or self._described
+
+    async def description(self) -> dict[str, Any]:
+        """The loaded model's, which says how to read a body. It waits for a model that has never been loaded."""
+        if described := self.described:
+            return described
+        described = await self._model.call("describe", **self._address)
+        if failure := described.get("failure"):
+            if self.target.task:
+                raise BadInput(f"the task {self.target.task} cannot be run: {failure[0]}")
+            raise Unloadable(*failure)
+        self._described = described
+        return described
+
+    async def ask(self, request: Request) -> Reply:
+        """Cancelling this drops whatever of the request's work has not started."""
+        packed = _packed(request, await self.description())
+        if request.heavy:
+            answer = (await self._model.call("predict_heavy", requests=[packed], **self._address))[0]
+        else:
+            answer = await (self._background if request.background else self._light).send(packed)
+        reply: Reply = unpack(answer)
+        if not request.background:
+            self.guard.observe(reply, len(packed[2]))
+        return reply
+
+    async def ask_together(self, requests: list[Request]) -> list[Reply]:
+        """They reach the runner at the same moment, and so share its passes."""
+        described = await self.description()
+        packed_requests = [_packed(request, described, heavy=len(requests) > _LIGHT_INPUTS) for request in requests]
+        answers = await self._model.call("predict_heavy", requests=packed_requests, **self._address)
+        replies: list[Reply] = list(map(unpack, answers))
+        self.guard.observe(replies[-1], len(packed_requests[-1][2]))
+        return replies
+
+    async def stream(self, request: Request) -> AsyncGenerator[list[Reply], None]:
+        """The replies that have arrived, each time. Closing this ends the request's work."""
+        packed, unread, last = _packed(request, await self.description()), bytearray(), Reply(more=True)
+        async with aclosing(self._model.stream(request=packed, **self._address)) as pieces:
+            async for piece in pieces:
+                unread += piece
+                if replies := _take_replies(unread):
+                    last = replies[-1]
+                    yield replies
+        if last.more:
+            raise Unavailable("the model service broke off")
+        self.guard.observe(last, len(packed[2]))
+
+    def _light_call_limit(self) -> float:
+        status = self._poller.status
+        # A batch that waits to fill must be sent all there is.
+        if not self._coalesces or (status and status.max_wait_ms and self._is_default):
+            return float("inf")
+        return max(1, CALLS_PER_WORKER * (status.workers if status else 1) // self._siblings.count)
+
+    def _background_call_limit(self) -> float:
+        return _BACKGROUND_CALLS_PER_WORKER * (self._poller.status.workers if self._poller.status else 1)
+
+
+def _packed(request: Request, described: dict[str, Any], heavy: bool = False) -> PackedRequest:
+    # To custom code, a whole body is one item, whatever lists it holds.
+    inputs = 1 if described["reads"] == "body" else _count_inputs(request.inputs)
+    if inputs > MAX_INPUTS:
+        raise TooLarge(f"a request may hold {MAX_INPUTS} inputs, and this has {inputs}")
+    request.heavy = (
+        heavy
+        or described["slow"]
+        or isinstance(request.inputs, Blob)
+        or inputs * _count_labels(request) > _LIGHT_INPUTS
+        or _bytes_to_read(request, inputs) > _LIGHT_BYTES
+    )
+    payload = pack(request)
+    request.inputs = None  # a long recording would otherwise be held twice while it waits
+    return next(_numbers), inputs, payload
+
+
+def _take_replies(unread: bytearray) -> list[Reply]:
+    replies = []
+    while len(unread) >= LENGTH.size and len(unread) >= (end := LENGTH.size + LENGTH.unpack_from(unread)[0]):
+        replies.append(unpack(unread[LENGTH.size : end]))
+        del unread[:end]
+    return replies
+
+
+def _count_inputs(inputs: Any) -> int:
+    """About how many items the inputs will make, judged without knowing the task."""
+    if isinstance(inputs, dict):
+        return max(map(_count_inputs, inputs.values()), default=1)
+    if isinstance(inputs, list):
+        if len(inputs) > MAX_INPUTS:
+            return len(inputs)
+        return sum(_count_inputs(each) if isinstance(each, dict) else 1 for each in inputs)
+    return 1
+
+
+def _count_labels(request: Request) -> int:
+    """A zero-shot model reads each input once for each of them."""
+    labels = request.parameters.get("candidate_labels")
+    return labels.count(",") + 1 if isinstance(labels, str) else max(1, _count_inputs(labels))
+
+
+def _bytes_to_read(request: Request, inputs: int) -> int:
+    """About how much text the model will read. A query or a prompt is read again with every input."""
+    fields = request.inputs if isinstance(request.inputs, dict) else {}
+    repeated = sum(len(value) for value in (*fields.values(), *request.parameters.values()) if isinstance(value, str))
+    return len(pack([request.inputs, request.parameters])) + repeated * (inputs - 1)

@@ -1,0 +1,281 @@
+"""One HTTP request and its response: what every protocol shares."""
+
+import functools
+import logging
+import math
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response, StreamingResponse
+
+from tiffin import errors
+from tiffin.front.admission import CountedBody, Ticket
+from tiffin.front.disconnects import KEEPS_WORKING
+from tiffin.front.gateway import Gateway
+from tiffin.front.media_urls import fetch_media
+from tiffin.front.responses.events import EventStream, event
+from tiffin.front.responses.results import PIECE_BYTES, json_pieces, to_json
+from tiffin.messages import ANSWER_BYTES, MAX_RESULT_BYTES, Blob, Reply, Request
+from tiffin.system import logs
+
+logger = logging.getLogger(__name__)
+
+Envelope = Callable[[str, int], Any]  # from an error's message and status to its body
+Endpoint = Callable[[HttpRequest], Awaitable[Response]]
+
+# Bytes may repeat a caller's text, under a type that the caller chose.
+NEVER_A_PAGE = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
+_REQUESTS_AT_ONCE = 256  # each takes turns as a caller does, so a long list must not join whole
+_STATUSES = {
+    errors.TooLarge: 413,
+    errors.UnreadableType: 415,
+    errors.UnwritableType: 406,
+    errors.NotFound: 404,
+    errors.Forbidden: 403,
+    errors.BadInput: 400,
+    errors.Unavailable: 503,
+    errors.TooLate: 504,
+}
+
+
+@dataclass
+class JobRow:
+    background: bool
+    error: Exception | None = None
+    is_blob: bool = False
+
+
+class RequestContext:
+    def __init__(self, http: HttpRequest) -> None:
+        self.http = http
+        self.gateway: Gateway = http.app.state.gateway
+        self.client = self.gateway.default
+        self.reply = Reply()
+        self._row: JobRow | None = http.scope.get("state", {}).get("row")  # if the caller is a batch job
+        self._ticket: Ticket | None = None
+        self._upload: CountedBody | None = None
+        self._started = time.perf_counter()
+        self._queue_seconds = 0.0
+
+    async def admit(self, answer: Callable[["RequestContext"], Awaitable[Any]]) -> Any:
+        """Runs a route under the queue's limits. A batch job keeps its own window, and has no deadline."""
+        if self._row:
+            return await answer(self)
+        status = self.gateway.poller.status
+        if status and not status.listed and not self.http.path_params:  # otherwise the model is not known yet
+            self.client.guard.check()
+        ticket = self._ticket = self.gateway.admission.enter()
+        self._upload, value = CountedBody(self.http, ticket), None
+        self.http = HttpRequest(self.http.scope, self._upload.receive)
+        try:
+            async with ticket.in_time():
+                value = await answer(self)
+            return value
+        finally:
+            if not isinstance(value, EventStream):
+                ticket.close()
+
+    async def choose_model(self, name: str | None) -> None:
+        """By a body's `model`. A lone model answers to any, because clients insist on naming one of their vendor's."""
+        if name and (await self.gateway.poller.known_status()).listed:
+            self.client = await self.gateway.client_for(name)
+
+    async def model_name(self) -> str:
+        return self.client.target.model or (await self.gateway.poller.known_status()).model_id
+
+    async def description(self) -> dict[str, Any]:
+        if self._ticket and self._upload:
+            self.client.guard.check()
+            if not self.client.described:  # it is about to wait for a load
+                self._ticket.queue()
+                await self._upload.read_ahead()
+        described = await self.client.description()
+        self.http.scope[KEEPS_WORKING] = not described["discard_left"]
+        return described
+
+    async def ask(self, request: Request) -> Any:
+        """The model's result, or its error raised."""
+        asked, request.background = time.perf_counter(), bool(self._row and self._row.background)
+        await self._join_queue(request)
+        self.reply = await self.client.ask(request)
+        if self.reply.error:
+            raise self.reply.error
+        self._count_queue_time(self.reply, asked)
+        return self.reply.result
+
+    async def ask_each(self, requests: list[Request]) -> list[Reply]:
+        """A result or a caller's mistake for each. Any other error is raised."""
+        asked, replies, whole = time.perf_counter(), [], self.reply
+        for start in range(0, len(requests), _REQUESTS_AT_ONCE):
+            group = requests[start : start + _REQUESTS_AT_ONCE]
+            refusals = [await self._refusal(request) for request in group]
+            fit = [request for request, refusal in zip(group, refusals, strict=True) if not refusal]
+            answers = await self.client.ask_together(fit) if fit else []
+            for reply in answers:
+                if reply.error and not isinstance(reply.error, errors.BadInput):
+                    raise reply.error
+                whole.batch_size = max(whole.batch_size, reply.batch_size)
+                whole.truncated += reply.truncated
+                whole.unfinished += reply.unfinished
+                whole.output_bytes += reply.output_bytes
+            if whole.output_bytes > MAX_RESULT_BYTES:
+                raise errors.TooLarge(
+                    f"the result would be larger than {MAX_RESULT_BYTES >> 20} MiB; send fewer inputs"
+                )
+            whole.compute_seconds += max((reply.compute_seconds for reply in answers), default=0)
+            in_order = iter(answers)
+            replies += [refusal or next(in_order) for refusal in refusals]
+        self._count_queue_time(whole, asked)
+        return replies
+
+    async def _refusal(self, request: Request) -> Reply | None:
+        try:
+            await self._join_queue(request)
+        except errors.BadInput as error:  # of a URL
+            return Reply(error=error)
+        return None
+
+    async def stream(
+        self,
+        request: Request,
+        envelope: Envelope,
+        events: Callable[[Any], Iterable[Any]] = lambda result: [result],
+        closing: Callable[[], Iterable[Any]] = tuple,
+    ) -> EventStream:
+        """Raises if the request is refused. A later failure becomes the stream's last event."""
+        if not (ticket := self._ticket):
+            raise errors.BadInput("a batch cannot stream")
+
+        async def next_of(arrivals: AsyncGenerator[list[Reply], None]) -> list[Reply] | None:
+            async with ticket.in_time():
+                return await anext(arrivals, None)
+
+        async def written() -> AsyncGenerator[bytes, None]:
+            accepted, last = False, self.reply
+            try:
+                async with aclosing(self.client.stream(request)) as arrivals:
+                    while replies := await next_of(arrivals):
+                        if not accepted and not replies[0].error:
+                            self.reply, accepted = replies[0], True
+                            yield b""
+                        results = (reply.result for reply in replies if reply.result is not None)
+                        if data := b"".join(event(each) for result in results for each in events(result)):
+                            yield data
+                        if failure := (last := replies[-1]).error:
+                            raise failure
+                self._count_queue_time(last, self._started)
+                yield b"".join(map(event, closing()))
+            except Exception as error:
+                if not accepted:
+                    raise
+                yield event(self._failure(error, envelope)[0])
+            finally:
+                ticket.close()
+
+        await self._join_queue(request)
+        request.stream, pieces = True, written()
+        await anext(pieces)
+        return EventStream(pieces, {"X-Truncated": str(self.reply.truncated)} if self.reply.truncated else {}, ticket)
+
+    async def _join_queue(self, request: Request) -> None:
+        described, ticket, request.id = await self.description(), self._ticket, logs.request_id.get()
+        if ticket:
+            ticket.queue()
+        hosts = self.gateway.settings.tiffin_media_hosts
+        if hosts and described["takes_media"] and described["reads"] == "inputs":
+            await fetch_media(request, hosts, ticket.hold if ticket else lambda _: None)
+
+    def _count_queue_time(self, reply: Reply, asked: float) -> None:
+        self._queue_seconds = max(0.0, time.perf_counter() - asked - reply.compute_seconds)
+        self.gateway.queue_seconds.observe(self._queue_seconds)
+
+    def respond(self, value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+        if isinstance(value, Response):
+            return value
+        seconds = {
+            "queue": self._queue_seconds,
+            "compute": self.reply.compute_seconds,
+            "total": time.perf_counter() - self._started,
+        }
+        headers = {
+            "X-Batch-Size": str(self.reply.batch_size),
+            "Server-Timing": ", ".join(f"{name};dur={spent * 1000:.2f}" for name, spent in seconds.items()),
+            **(headers or {}),
+        }
+        if self.reply.truncated:
+            headers["X-Truncated"] = str(self.reply.truncated)
+            if self.http.scope["path"] == "/invocations":  # SageMaker passes on no other header
+                headers["X-Amzn-SageMaker-Custom-Attributes"] = f"truncated={self.reply.truncated}"
+        if self.reply.unfinished:
+            headers["X-Output-Truncated"] = str(self.reply.unfinished)
+        if value is None:  # from custom code
+            return Response(None, 204, headers)
+        if isinstance(value, Blob):
+            if self._row:
+                self._row.is_blob = True
+            return Response(value.data, status, {**headers, **NEVER_A_PAGE}, value.media_type)
+        if self.reply.output_bytes > PIECE_BYTES:
+            self.http.scope.setdefault("state", {})[ANSWER_BYTES] = self.reply.output_bytes
+            return StreamingResponse(json_pieces(value, self.reply.output_bytes), status, headers, "application/json")
+        return Response(to_json(value), status, headers, "application/json")
+
+    def refuse(self, error: Exception, envelope: Envelope) -> Response:
+        if self._row:
+            self._row.error = error
+        return self.respond(*self._failure(error, envelope))
+
+    def _failure(self, error: Exception, envelope: Envelope) -> tuple[Any, int, dict[str, str]]:
+        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+        if status == 503:
+            assert isinstance(error, errors.Unavailable)
+            return envelope(str(error), status), status, {"Retry-After": str(max(1, math.ceil(error.retry_after)))}
+        if status != 500:
+            return envelope(str(error), status), status, {}
+        if isinstance(error, errors.TiffinError):  # its cause has been logged where it arose
+            logger.error("The request failed: %s", error)
+        else:
+            logs.log_fault(logger, "The request failed", error)
+            error = errors.InternalError("internal error")
+        request_id = logs.request_id.get()
+        return envelope(f"{error} (request id {request_id})" if request_id else str(error), status), status, {}
+
+
+def plain_envelope(message: str, _status: int) -> dict[str, str]:
+    return {"error": message}
+
+
+def json_route(
+    envelope: Envelope = plain_envelope,
+) -> Callable[[Callable[[RequestContext], Awaitable[Any]]], Endpoint]:
+    """Makes an endpoint of a function that returns a JSON value, a Blob or a Response, or raises."""
+
+    def decorate(answer: Callable[[RequestContext], Awaitable[Any]]) -> Endpoint:
+        @functools.wraps(answer)
+        async def endpoint(http: HttpRequest) -> Response:
+            context = RequestContext(http)
+            try:
+                return context.respond(await answer(context))
+            except ClientDisconnect:
+                return Response(status_code=204)
+            except Exception as error:
+                return context.refuse(error, envelope)
+
+        return endpoint
+
+    return decorate
+
+
+def model_route(
+    envelope: Envelope = plain_envelope,
+) -> Callable[[Callable[[RequestContext], Awaitable[Any]]], Endpoint]:
+    """A json_route that gives a model work, and so goes through the queue."""
+
+    def decorate(answer: Callable[[RequestContext], Awaitable[Any]]) -> Endpoint:
+        return json_route(envelope)(functools.wraps(answer)(lambda context: context.admit(answer)))
+
+    return decorate

@@ -1,0 +1,132 @@
+"""Text Embeddings Inference's routes, the /v1/rerank of Cohere, Jina and vLLM, and vLLM's /v1/score."""
+
+import time
+import uuid
+from itertools import cycle
+from typing import Any
+
+from pydantic import Field
+
+from tiffin.errors import BadInput
+from tiffin.front.bodies.fields import Fields
+from tiffin.front.context import RequestContext, model_route
+from tiffin.front.protocols.openai import routes
+from tiffin.front.reference.openapi import takes
+from tiffin.messages import Request
+
+_ERROR_TYPES = {400: "Validation", 413: "Validation", 415: "Validation", 503: "Overloaded"}
+_RANKING = ("sentence-ranking",)
+_QUERY, _TEXTS = "What do pandas eat?", ["The zoo opened in 1932.", "Pandas eat bamboo."]
+
+
+class _EmbedBody(Fields):
+    inputs: Any
+    normalize: bool = True
+
+
+class _RerankBody(Fields):
+    query: str
+    texts: list[str] = Field(min_length=1)
+
+
+class _TokenizeBody(Fields):
+    inputs: str | list[str]
+    add_special_tokens: bool = True
+
+
+class _Document(Fields):
+    text: str
+
+
+class _CohereBody(Fields):
+    query: str
+    documents: list[str | _Document] = Field(min_length=1)
+    return_documents: bool = True
+
+
+class _ScoreBody(Fields):
+    text_1: str | list[str] = Field(min_length=1)
+    text_2: str | list[str] = Field(min_length=1)
+
+
+def _envelope(message: str, status: int) -> dict[str, str]:
+    return {"error": message, "error_type": _ERROR_TYPES.get(status, "Backend")}
+
+
+@takes(_EmbedBody, tasks=("sentence-embeddings",), example={"inputs": "Green tea"})
+@model_route(_envelope)
+async def embed(context: RequestContext) -> Any:
+    """TEI's embeddings."""
+    body = await _EmbedBody.read_for(context)
+    inputs = routes.embedding_inputs(body.inputs, "inputs")
+    request = Request(inputs, {**body.rest, "normalize": body.normalize}, task="sentence-embeddings")
+    return (await context.ask(request))["embeddings"]
+
+
+@takes(_RerankBody, tasks=_RANKING, example={"query": _QUERY, "texts": _TEXTS})
+@model_route(_envelope)
+async def rerank(context: RequestContext) -> Any:
+    """TEI's reranking."""
+    body = await _RerankBody.read_for(context)
+    return await context.ask(_ranking(body.query, body.texts, body.rest))
+
+
+@takes(
+    _TokenizeBody,
+    tasks=("sentence-embeddings", "sentence-ranking", "text-classification"),
+    example={"inputs": "Green tea"},
+)
+@model_route(_envelope)
+async def tokenize(context: RequestContext) -> Any:
+    """TEI's list of a text's tokens."""
+    body = await _TokenizeBody.read_for(context)
+    texts = [body.inputs] if isinstance(body.inputs, str) else body.inputs
+    return await context.ask(Request(texts, {**body.rest, "add_special_tokens": body.add_special_tokens}, "tokenize"))
+
+
+@takes(_CohereBody, tasks=_RANKING, example={"query": _QUERY, "documents": _TEXTS})
+@model_route(routes.envelope)
+async def cohere_rerank(context: RequestContext) -> dict[str, Any]:
+    """Cohere's reranking."""
+    body = await _CohereBody.read_for(context)
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    parameters = body.rest
+    if parameters.get("top_n") == 0:  # vLLM's way to say all
+        del parameters["top_n"]
+    results = [
+        {"index": each["index"], "relevance_score": each["score"]}
+        | ({"document": {"text": texts[each["index"]]}} if body.return_documents else {})
+        for each in await context.ask(_ranking(body.query, texts, parameters))
+    ]
+    return {
+        "id": f"rerank-{uuid.uuid4().hex}",
+        "model": await context.model_name(),
+        "usage": {"total_tokens": context.reply.tokens},
+        "results": results,
+    }
+
+
+@takes(_ScoreBody, tasks=_RANKING, example={"text_1": _QUERY, "text_2": _TEXTS})
+@model_route(routes.envelope)
+async def score(context: RequestContext) -> dict[str, Any]:
+    """vLLM's scores for pairs."""
+    body = await _ScoreBody.read_for(context)
+    firsts, seconds = ([each] if isinstance(each, str) else each for each in (body.text_1, body.text_2))
+    if len(firsts) not in (1, len(seconds)):
+        raise BadInput("text_1 must be one text, or as many as text_2")
+    pairs = [[first, second] for first, second in zip(cycle(firsts), seconds)]
+    parameters = {"activation_fn": "sigmoid", **body.rest}
+    result = await context.ask(Request(pairs, parameters, "sentence-ranking", cuts_long_input=False))
+    return {
+        "id": f"score-{uuid.uuid4().hex}",
+        "object": "list",
+        "created": int(time.time()),
+        "model": await context.model_name(),
+        "data": [{"index": at, "object": "score", "score": each} for at, each in enumerate(result["scores"])],
+        "usage": {"prompt_tokens": context.reply.tokens, "total_tokens": context.reply.tokens},
+    }
+
+
+def _ranking(query: str, texts: list[str], parameters: dict[str, Any]) -> Request:
+    # These protocols score from 0 to 1, whatever the model's own activation is.
+    return Request({"query": query, "texts": texts}, {"activation_fn": "sigmoid", **parameters}, "sentence-ranking")

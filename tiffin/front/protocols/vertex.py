@@ -1,0 +1,58 @@
+"""Vertex AI's protocol: `instances` in, `predictions` out."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from tiffin.errors import BadInput, TooLarge
+from tiffin.formats.bodies import parameters_of
+from tiffin.front.bodies.parsing import read_request
+from tiffin.front.context import RequestContext, model_route
+from tiffin.front.protocols import toolkit
+from tiffin.front.reference.openapi import takes
+from tiffin.front.responses.results import marked
+from tiffin.messages import MAX_INPUTS
+
+
+class _Instances(BaseModel):
+    instances: list[Any]
+    parameters: dict[str, Any] | None = None
+
+
+@takes(_Instances)
+@model_route()
+async def predict(context: RequestContext) -> Any:
+    """Vertex AI's predictions."""
+    http, model = context.http, await context.description()
+    if model["reads"] != "inputs":  # custom code gets the body as it is, and wraps its own result
+        return await toolkit.answer(context, await toolkit.read(http, model))
+    content_type = http.headers.get("content-type") or context.gateway.settings.default_content_type
+    body = await read_request(http, content_type, model["takes_media"])
+    if "inputs" in body and "instances" not in body:  # from rawPredict
+        return await toolkit.answer(context, await toolkit.read(http, model, body))
+
+    instances, read = body.get("instances"), toolkit.record_reader(http, model, parameters_of(body))
+    if not isinstance(instances, list):
+        raise BadInput('the body needs a list named "instances", as in {"instances": ["a text"]}')
+    if len(instances) > MAX_INPUTS:
+        raise TooLarge(f"a request may hold {MAX_INPUTS} instances, and this has {len(instances)}")
+    requests = []
+    for index, instance in enumerate(instances):
+        try:
+            requests.append(read(_unwrapped(instance, model["takes_media"])))
+        except BadInput as error:
+            raise type(error)(f"instances[{index}]: {error}") from None
+    replies = await context.ask_each(requests)
+    for index, reply in enumerate(replies):
+        if reply.error:
+            raise type(reply.error)(f"instances[{index}]: {reply.error}")
+    return {"predictions": list(map(marked, replies))}
+
+
+def _unwrapped(instance: Any, takes_media: bool) -> Any:
+    """Vertex AI writes a file as {"b64": …}."""
+    if not isinstance(instance, dict) or instance.keys() != {"b64"}:
+        return instance
+    if not takes_media:
+        raise BadInput('"b64" holds a file, and this model takes none; send the text itself')
+    return instance["b64"]

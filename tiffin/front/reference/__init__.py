@@ -1,0 +1,1 @@
+"""Builds the OpenAPI document that /docs shows."""

@@ -1,0 +1,140 @@
+"""The OpenAPI document, made from the routes themselves, the classes that check their bodies, and the loaded task."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from tiffin import __version__
+from tiffin.formats.media_types import FORM_TYPE
+from tiffin.front.context import Endpoint
+from tiffin.front.gateway import Gateway
+from tiffin.front.reference import task_schema
+from tiffin.messages import JSON, Json
+
+OWN_TASK = "own"
+
+_FITTING, _SERVER, _OTHERS = "For this model", "The server and its batches", "For other models, and the clouds"
+_RESPONSES: Json = {
+    "200": {"description": "The answer"},
+    "4XX": {"description": "The request is wrong, and `error` says how"},
+    "503": {"description": "The server is loading, overloaded or stopping; see Retry-After"},
+    "504": {"description": "TIFFIN_REQUEST_TIMEOUT has passed"},
+}
+_KEYS = {"bearer": {"type": "http", "scheme": "bearer"}, "key": {"type": "apiKey", "in": "header", "name": "X-API-Key"}}
+_OF_BENTOML = {"/livez": "Liveness", "/healthz": "Liveness", "/readyz": "Readiness", "/metrics": "Prometheus metrics"}
+_FOR_THE_CLOUDS = ("/score", "/invocations", "/ping", "/execution-parameters")
+
+
+class _Note(NamedTuple):
+    body: type[BaseModel]
+    media_type: str
+    tasks: tuple[str, ...]
+    example: Json | None
+
+
+_NOTES: dict[Callable[..., Any], _Note] = {}
+
+
+def takes(
+    body: type[BaseModel], media_type: str = JSON, *, tasks: tuple[str, ...] = (), example: Json | None = None
+) -> Callable[[Endpoint], Endpoint]:
+    """Documents an endpoint's body, and the tasks whose models answer it. A form has a `file` besides."""
+
+    def note(endpoint: Endpoint) -> Endpoint:
+        _NOTES[endpoint] = _Note(body, media_type, tasks, example)
+        return endpoint
+
+    return note
+
+
+async def document(http: HttpRequest) -> Response:
+    """It loads no model, so it knows the tasks of those that have been loaded."""
+    gateway: Gateway = http.app.state.gateway
+    paths: dict[str, Json] = {}
+    schemas: Json = {}
+    for route in (route for route in http.app.routes if route.include_in_schema):
+        for method in route.methods - {"HEAD"}:
+            paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, gateway, schemas)
+    for name, model in list(_models(gateway).items())[1:]:
+        unknown = paths["/models/{id}"]["post"] | {"parameters": [], "summary": "Its task shows once it is loaded"}
+        own = _task_operation(model, schemas) if model else unknown
+        paths[f"/models/{name.lstrip('/')}"] = {"post": own | {"tags": [_FITTING]}}
+    for path, summary in _OF_BENTOML.items():
+        paths[path] = {"get": {"tags": [_SERVER], "summary": summary, "responses": _RESPONSES}}
+    found: Json = {
+        "openapi": "3.1.0",
+        "info": {"title": "Tiffin", "version": __version__},
+        "tags": [{"name": name} for name in (_FITTING, _SERVER, _OTHERS)],
+        "paths": paths,
+        "components": {"schemas": schemas},
+    }
+    if gateway.settings.api_key:
+        found["components"]["securitySchemes"], found["security"] = _KEYS, [{name: []} for name in _KEYS]
+    return JSONResponse(found)
+
+
+def _operation(route: Route, gateway: Gateway, schemas: Json) -> Json:
+    operation: Json = {
+        "tags": [_group(route, gateway)],
+        "summary": (inspect.getdoc(route.endpoint) or "").partition("\n")[0],
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in route.param_convertors
+        ],
+        "responses": _RESPONSES,
+    }
+    if not (note := _NOTES.get(route.endpoint)):
+        return operation
+    if OWN_TASK in note.tasks and not route.param_convertors and (model := gateway.default.described):
+        return operation | _task_operation(model, schemas)
+    schema = task_schema.shared(note.body.model_json_schema(ref_template=task_schema.REFERENCE), schemas)
+    if note.media_type == FORM_TYPE:
+        schema["properties"]["file"] = {"type": "string", "format": "binary"}
+        schema["required"] = [*schema.get("required", ()), "file"]
+    content: Json = {"schema": schema}
+    if note.example:
+        names = _able(gateway, note.tasks) or list(_models(gateway))
+        content["example"] = ({"model": names[0]} if len(_models(gateway)) > 1 else {}) | note.example
+    return operation | {"requestBody": {"required": True, "content": {note.media_type: content}}}
+
+
+def _task_operation(model: Json, schemas: Json) -> Json:
+    files: Json = {kind: {} for kind in model["answer_types"]}
+    return {
+        "summary": f"{model['task']}, in the Inference Toolkit's shapes",
+        "requestBody": {"required": True, "content": task_schema.bodies(model, schemas)},
+        "responses": _RESPONSES | {"200": {**_RESPONSES["200"], "content": files}},
+    }
+
+
+def _group(route: Route, gateway: Gateway) -> str:
+    note = _NOTES.get(route.endpoint)
+    if route.path in _FOR_THE_CLOUDS:
+        return _OTHERS
+    if not note or not note.tasks:
+        return _SERVER
+    if OWN_TASK in note.tasks:
+        return _OTHERS if route.param_convertors else _FITTING
+    return _FITTING if _able(gateway, note.tasks) else _OTHERS
+
+
+def _models(gateway: Gateway) -> dict[str, Json | None]:
+    """By name, the default first, each with its description if it has been loaded."""
+    status = gateway.poller.status
+    known = {client.target.model: client.described for client in gateway.clients if not client.target.task}
+    default, *others = (status.listed or [status.model_id]) if status else [""]
+    return {default: known[""], **{name: known.get(name) for name in others}}
+
+
+def _able(gateway: Gateway, tasks: tuple[str, ...]) -> list[str]:
+    """The names of the loaded models that answer any of these."""
+    return [
+        name
+        for name, model in _models(gateway).items()
+        if model and {model["task"], *model["other_tasks"], "chat" if model["chats"] else ""} & set(tasks)
+    ]

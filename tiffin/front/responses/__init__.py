@@ -1,0 +1,1 @@
+"""Writes results as JSON or as server-sent events."""

@@ -1,0 +1,1 @@
+"""What Tiffin needs from the operating system: cores, memory, processes, folders and logs."""
