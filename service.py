@@ -25,7 +25,7 @@ from tiffin.messages import PackedRequest
 from tiffin.serving import glue, shutdown, supervisor, watchdog
 from tiffin.system.cpus import front_workers
 
-GATEWAY_TIMEOUT_SECONDS = 3600  # for BentoCloud's gateway; TIFFIN_REQUEST_TIMEOUT is our own deadline
+GATEWAY_TIMEOUT_SECONDS = 3600  # This is for BentoCloud's gateway. Our own deadline is TIFFIN_REQUEST_TIMEOUT.
 
 settings = settings_or_defaults()
 app = build_app(settings, ROUTES)
@@ -56,17 +56,17 @@ class Model:
 
     @bentoml.api(batchable=True, max_batch_size=max(GPU_BATCH_SIZE, settings.tiffin_max_batch_size or 0))
     async def predict(self, requests: list[PackedRequest]) -> list[bytes]:
-        """The default model's light requests. The dispatcher merges concurrent calls."""
+        """Answers the default model's light requests. The dispatcher merges concurrent calls."""
         return await self.pool.predict(requests)
 
     @bentoml.api
     async def predict_heavy(self, requests: list[PackedRequest], model: str = "", task: str = "") -> list[bytes]:
-        """Past the dispatcher, which would hold everyone's results until the longest was done."""
+        """Bypasses the dispatcher, which would hold everyone's results until the longest was done."""
         return await self.pool.predict(requests, model, task)
 
     @bentoml.api
     async def stream(self, request: PackedRequest, model: str = "", task: str = "") -> AsyncGenerator[bytes, None]:
-        """A language model's replies, as it writes them."""
+        """Yields a language model's replies as it generates them."""
         async with aclosing(self.pool.stream(request, model, task)) as replies:
             async for some in replies:
                 yield some
@@ -85,7 +85,7 @@ class Model:
 
     @bentoml.api
     async def identity(self, model: str) -> dict[str, Any]:
-        """What tells this model from any other, for a stored batch."""
+        """Returns what tells this model from any other, which a stored batch records."""
         return await self.identities.of(model, await self.pool.describe(model))
 
     @bentoml.api
@@ -105,8 +105,8 @@ class Model:
     workers=front_workers(settings),
     http={"host": settings.listen_host, "port": settings.listen_port},
     traffic={"timeout": GATEWAY_TIMEOUT_SECONDS},
-    logging={"access": {"enabled": False}},  # ours has request ids
-    runner_probe={"enabled": False},  # __is_ready__ answers from the gateway's cached status
+    logging={"access": {"enabled": False}},  # Our own access log has request ids.
+    runner_probe={"enabled": False},  # __is_ready__ answers from the cached status instead.
 )
 @bentoml.asgi_app(app)
 class Front:
@@ -124,13 +124,13 @@ class Front:
         app.state.templates = read_templates(settings.tiffin_prompts)
         model = glue.connect(self.model, settings)
         siblings = Siblings(settings.tiffin_run_dir, glue.worker_number())
-        leads = siblings.worker == 0  # it alone announces the server and works through the stored batches
+        leads = siblings.worker == 0  # Only the first front announces the server and runs the stored batches.
         own_url = Front.url if leads else None  # type: ignore[attr-defined]
         self.gateway = app.state.gateway = Gateway(model, settings, own_url, siblings)
         self.batches = app.state.batches = Batches(app, Store(settings.data_dir, settings.api_key), leads)
         self.beat = asyncio.create_task(watchdog.keep_beating(settings))
         shutdown.drain_first(settings, self.gateway.admission.drain)
-        gc.freeze()  # or each full collection holds every caller while it walks the libraries' objects
+        gc.freeze()  # Otherwise each full collection would stall every caller while it walks the libraries' objects.
 
     async def __is_ready__(self) -> bool:
         return self.gateway.state == "ready"

@@ -23,7 +23,7 @@ if not (Path(__file__).parent / "handlers").is_dir():
 
 
 def __getattr__(name: str) -> Any:
-    # Not at import: a runner must load no library before a model's requirements are in place.
+    # These are imported late, because a runner must load no library before a model's requirements are in place.
     if name in __all__:
         return getattr(import_module("tiffin.llm" if name == "LLM" else "tiffin.llm_types"), name)
     raise AttributeError(f"module 'tiffin' has no attribute {name!r}")

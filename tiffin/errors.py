@@ -1,4 +1,4 @@
-"""Failures by kind. The front gives each its HTTP status."""
+"""The kinds of failure. The front gives each kind its HTTP status."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ class TiffinError(Exception):
 
 
 class BadInput(TiffinError):
-    """The caller's mistake."""
+    """The caller has made a mistake."""
 
 
 class TooLarge(BadInput):
@@ -50,15 +50,15 @@ class TooLate(TiffinError):
 
 
 class InternalError(TiffinError):
-    """Our own fault. The details are in the log."""
+    """The fault is ours, and the log has the details."""
 
 
 class StartupError(TiffinError):
-    """A bad setting, or a model that cannot be loaded. It ends the server."""
+    """A setting is wrong, or a model cannot be loaded. This ends the server."""
 
 
 def quoted(text: object, limit: int = 40) -> str:
-    """A caller's text as an error may show it: short, and on one line."""
+    """Shortens a caller's text and puts it on one line, so that an error can show it."""
     text = str(text)
     return repr(text if len(text) <= limit else text[:limit] + "...")
 

@@ -1,4 +1,4 @@
-"""What the front, the model service and the runner say to each other."""
+"""The messages that the front, the model service and the runner send each other."""
 
 import struct
 from dataclasses import dataclass, field
@@ -17,25 +17,24 @@ AUDIO_TYPES = {
     "audio/mpeg": "mp3", "audio/mp3": "mp3", "audio/x-mpeg-3": "mp3", "audio/ogg": "opus", "audio/aac": "aac",
     "audio/pcm": "pcm",
 }  # fmt: skip
-LENGTH = struct.Struct("<Q")  # before each message of a series
-# Light calls that the front keeps in flight for each model worker. Later requests wait and travel together, which
-# saves a call's overhead for each of them. Several are needed, or the dispatcher would have nothing to merge.
+LENGTH = struct.Struct("<Q")  # In a series of messages, each follows its length.
+# The front keeps this many light calls in flight for each model worker, and coalesces later requests into one call.
+# Several are needed, or the dispatcher would have nothing to merge.
 CALLS_PER_WORKER = 12
-ANSWER_BYTES = "tiffin.answer_bytes"  # in a request's state, the size of the result that is being sent
+ANSWER_BYTES = "tiffin.answer_bytes"  # This key of the ASGI state holds the size of the result being sent.
 MAX_INPUTS = 100_000
 MAX_BODY_BYTES = 64 << 20
 MAX_MEDIA_BODY_BYTES = 256 << 20
 MAX_RESULT_BYTES = 256 << 20
 
 Json = dict[str, Any]
-PackedRequest = tuple[
-    int, int, bytes
-]  # a request as it travels: a number of its own, its count of inputs, and itself, packed
+# A request travels as a number of its own, its count of inputs, and its packed bytes.
+PackedRequest = tuple[int, int, bytes]
 Readiness = Literal["loading", "ready", "unavailable"]
 
 
 class Target(NamedTuple):
-    """Which runner a request is for. Empty stands for the default model, and for a model's own task."""
+    """Names the runner that a request is for. An empty name means the default model, or the model's own task."""
 
     model: str = ""
     task: str = ""
@@ -47,22 +46,22 @@ class Request:
 
     inputs: Any
     parameters: dict[str, Any] = field(default_factory=dict)
-    task: str | None = None  # None is the task that the model was loaded for
-    rows: bool = False  # the inputs are a file's rows, so two of them are never a pair
-    heavy: bool = False  # set at admission: it takes turns with other heavy ones, and keeps out of light ones' way
-    background: bool = False  # a batch job's, which gives way to all others
-    extras: dict[str, Any] = field(default_factory=dict)  # the body's other keys
-    accept: str = JSON  # the media type of the answer
-    compat: bool = False  # answer in the shapes that huggingface_hub's InferenceClient reads
-    # For OpenAI's routes: a transcript with its scores, n different images as base64, or Choices.
+    task: str | None = None  # None means the task that the model was loaded for.
+    rows: bool = False  # The inputs are a file's rows, so two of them are never a pair.
+    heavy: bool = False  # A heavy request takes turns with others, and keeps out of the light ones' way.
+    background: bool = False  # A batch job's request gives way to all others.
+    extras: dict[str, Any] = field(default_factory=dict)  # These are the body's other keys.
+    accept: str = JSON  # This is the media type of the answer.
+    compat: bool = False  # The answer takes the shapes that huggingface_hub's InferenceClient reads.
+    # OpenAI's routes need more: a transcript with its scores, n different images as base64, or Choices.
     detailed: bool = False
     stream: bool = False
-    cuts_long_input: bool = True  # whether the server that the route replaces does so unasked
-    model_defaults: bool = True  # whether the model's generation config fills in what the parameters leave open
-    max_context: int | None = None  # in tokens, if less than the model's
-    reads_tool_calls: bool = True  # otherwise they stay in the text
-    id: str = ""  # for the log
-    suspect: bool = False  # a runner has died over it, so each of its items gets a pass of its own
+    cuts_long_input: bool = True  # This is false if the server that the route replaces refuses long input.
+    model_defaults: bool = True  # The model's generation config fills in what the parameters leave open.
+    max_context: int | None = None  # A caller may allow fewer tokens than the model does.
+    reads_tool_calls: bool = True  # If this is false, tool calls stay in the text.
+    id: str = ""  # The log shows this.
+    suspect: bool = False  # A runner has died while it worked on this, so each item runs alone.
 
 
 @dataclass(slots=True)
@@ -78,7 +77,7 @@ class Blob:
 
 
 class FetchedUrl(str):
-    """To a task that wants a file, what the URL held. To one that wants text, still the URL."""
+    """A URL with what it held. A task that wants a file reads the data, and one that wants text reads the URL."""
 
     data: bytes
 
@@ -92,23 +91,23 @@ class TokenIds:
 
 class Token(NamedTuple):
     id: int
-    text: str  # for a written token, what it let through of the choice's text
+    text: str  # For a generated token, this is the part of the choice's text that it completed.
     raw: bytes
     special: bool
-    logprob: float | None  # the model's own, before any option; None for a prompt's first token
+    logprob: float | None  # It is taken before any sampling option, and a prompt's first token has none.
     top: tuple["Token", ...] = ()
-    rank: int = 0  # 1 is the likeliest
+    rank: int = 0  # The likeliest token has rank 1.
 
 
 class ToolCall(NamedTuple):
     id: str
     name: str
-    arguments: str  # JSON
+    arguments: str  # They are written as JSON.
 
 
 @dataclass(slots=True)
 class Choice:
-    """One text, or a piece of one. A whole one is nothing but its pieces joined."""
+    """One generated text, or a piece of one in a stream. A whole text is its pieces joined."""
 
     index: int
     prompt_tokens: int
@@ -116,15 +115,15 @@ class Choice:
     cached_tokens: int = 0
     text: str = ""
     ids: list[int] = field(default_factory=list)
-    tokens: list[Token] = field(default_factory=list)  # if logprobs were asked for
-    # In the first piece; the last two only if asked for.
+    tokens: list[Token] = field(default_factory=list)  # It stays empty unless logprobs were asked for.
+    # Only the first piece has these, and it has the last two only if they were asked for.
     prompt_ids: list[int] = field(default_factory=list)
     echo: str = ""
     prompt: list[Token] = field(default_factory=list)
-    # In the last piece.
+    # Only the last piece has these.
     tool_calls: list[ToolCall] = field(default_factory=list)
     finish: Literal["stop", "length", "tool_calls"] | None = None
-    stopped_by: str | int | None = None  # a stop string, or the id of an end token
+    stopped_by: str | int | None = None  # This is a stop string, or the id of an end token.
 
     def extend(self, piece: "Choice") -> None:
         self.text += piece.text
@@ -134,7 +133,7 @@ class Choice:
 
     @property
     def nbytes(self) -> int:
-        """About what it takes in memory."""
+        """Estimates the memory that this takes."""
         scored = sum(1 + len(token.top) for token in (*self.tokens, *self.prompt))
         return len(self.text) + len(self.echo) + 40 * len(self.ids) + 8 * len(self.prompt_ids) + 200 * scored
 
@@ -146,16 +145,16 @@ class Reply:
     result: Any = None
     error: TiffinError | None = None
     tokens: int = 0
-    truncated: int = 0  # how many of the request's items were cut
-    unfinished: int = 0  # how many of its outputs a token limit stopped
+    truncated: int = 0  # This counts the request's items that were cut.
+    unfinished: int = 0  # This counts the outputs that a token limit stopped.
     output_bytes: int = 0
-    batch_size: int = 0  # the largest forward pass that held one of its items
-    compute_seconds: float = 0.0  # all the passes that held one
-    more: bool = False  # in a stream, this is not the last
-    # What those passes had to do, for the latency guard.
+    batch_size: int = 0  # This is the size of the largest batch that held one of the request's items.
+    compute_seconds: float = 0.0  # This adds up all the batches that held one.
+    more: bool = False  # A stream's replies set this, all but the last.
+    # The latency guard needs to know how much work those batches were.
     passes: int = 0
     pass_tokens: int = 0
-    pass_output_bytes: int = 0  # the largest output, because a pass that writes lasts as long as its longest text
+    pass_output_bytes: int = 0  # A batch that generates lasts as long as its longest output, so the largest counts.
 
     def count(self, forward: "ForwardPass", output_bytes: int = 0) -> None:
         self.batch_size = max(self.batch_size, forward.items)
@@ -179,7 +178,7 @@ class GenerationReport:
     running: int = 0
     waiting: int = 0
     cache_used: float = 0.0
-    # Since the last report.
+    # These count from the last report.
     preemptions: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -190,13 +189,13 @@ class GenerationReport:
 
 @dataclass(slots=True)
 class Status:
-    """The model service's account of itself."""
+    """The state of the model service, which the front polls."""
 
     model_id: str
     workers: int
     max_batch_size: int
     max_wait_ms: float
     state: Readiness = "loading"
-    loaded: dict[str, Any] | None = None  # the default model's description, once it has been loaded
-    listed: dict[str, str] = field(default_factory=dict)  # with TIFFIN_MODELS, each model's state
-    computing: int = 0  # the requests in the running passes
+    loaded: dict[str, Any] | None = None  # This describes the default model, once it has been loaded.
+    listed: dict[str, str] = field(default_factory=dict)  # With TIFFIN_MODELS, this has each model's state.
+    computing: int = 0  # This counts the requests in the running batches.

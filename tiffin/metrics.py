@@ -14,11 +14,11 @@ _SIZES = tuple(2**power for power in range(9))
 
 
 class RunnerMetrics:
-    """Kept by each model worker."""
+    """The metrics that a model worker keeps for its runners."""
 
     def __init__(self) -> None:
         self._passes = _PassMetrics()
-        self._generation: _GenerationMetrics | None = None  # only a language model shows these
+        self._generation: _GenerationMetrics | None = None  # Only a language model has these.
 
     def record(self, progress: Progress, model: str) -> None:
         if progress.generation:
@@ -47,14 +47,14 @@ class _PassMetrics:
 class _GenerationMetrics:
     def __init__(self) -> None:
         self._first = Histogram("tiffin_first_token_seconds", "From reaching the engine to a token", buckets=_SECONDS)
-        self._gap = Histogram("tiffin_token_gap_seconds", "Time between two tokens of a text", buckets=_SECONDS)
+        self._gap = Histogram("tiffin_token_gap_seconds", "Time between two tokens of a sequence", buckets=_SECONDS)
         self._prompt = Counter("tiffin_prompt_tokens", "Tokens of prompts")
-        self._cached = Counter("tiffin_prefix_hit_tokens", "Tokens of prompts that were found in the cache")
-        self._output = Counter("tiffin_output_tokens", "Tokens written")
-        self._preemptions = Counter("tiffin_preemptions", "Times that a text gave up its place for a while")
-        self._running = Gauge("tiffin_running_sequences", "Texts being written", multiprocess_mode="livesum")
-        self._waiting = Gauge("tiffin_waiting_sequences", "Texts waiting for a place", multiprocess_mode="livesum")
-        self._cache = Gauge("tiffin_kv_cache_used_ratio", "Of the fullest worker's cache", multiprocess_mode="livemax")
+        self._cached = Counter("tiffin_prefix_hit_tokens", "Tokens of prompts that were found in the KV cache")
+        self._output = Counter("tiffin_output_tokens", "Tokens generated")
+        self._preemptions = Counter("tiffin_preemptions", "Sequences preempted")
+        self._running = Gauge("tiffin_running_sequences", "Sequences in the batch", multiprocess_mode="livesum")
+        self._waiting = Gauge("tiffin_waiting_sequences", "Sequences that wait", multiprocess_mode="livesum")
+        self._cache = Gauge("tiffin_kv_cache_used_ratio", "KV cache in use", multiprocess_mode="livemax")
         self._latest: dict[str, GenerationReport] = {}
 
     def record(self, report: GenerationReport, model: str) -> None:
@@ -72,14 +72,14 @@ class _GenerationMetrics:
         self._cache.set(max(each.cache_used for each in self._latest.values()))
 
 
-@functools.cache  # a metric can be registered only once
+@functools.cache  # A metric can be registered only once.
 def queue_histogram() -> Histogram:
-    """Kept by the front."""
+    """Returns the front's histogram of waiting times."""
     return Histogram("tiffin_queue_seconds", "A request's time outside its forward passes", buckets=_SECONDS)
 
 
 def totals() -> dict[str, float]:
-    """Each histogram's sum and count, and each counter, over all the workers of this server."""
+    """Adds up each counter, and each histogram's sum and count, over all the workers of this server."""
     found: dict[str, float] = defaultdict(float)
     for metric in MultiProcessCollector(None).collect():
         for sample in metric.samples:

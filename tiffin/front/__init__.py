@@ -1,1 +1,1 @@
-"""HTTP: protocols, body codecs and admission. Nothing here imports torch."""
+"""The front service, which owns HTTP: protocols, bodies and admission. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The bounded queue: which requests are accepted, and how long each may take."""
+"""Decides which requests are accepted, and how long each may take."""
 
 import asyncio
 import math
@@ -15,11 +15,11 @@ from tiffin.front.siblings import BYTES, QUEUED, Siblings
 
 _SMALL_BYTES = 64 << 10
 _READ_AHEAD_BYTES = 1 << 20
-_LARGE_SHARE = 0.9  # of the bytes, so that a few huge requests cannot shut out the small ones
+_LARGE_SHARE = 0.9  # A few huge requests must not take all the bytes, and shut out the small ones.
 
 
 class Admission:
-    """The limits hold for all front workers together."""
+    """Counts the accepted requests and their bytes. The limits hold for all front workers together."""
 
     def __init__(self, settings: Settings, siblings: Siblings | None = None) -> None:
         self.stopping = False
@@ -77,7 +77,7 @@ class Admission:
 
 
 class Ticket:
-    """One request's share. Its bytes count as they arrive, but a slow upload takes no place in the queue."""
+    """One request's share of the limits. Its bytes count as they arrive, but an upload takes no place until it ends."""
 
     def __init__(self, admission: Admission, seconds: float) -> None:
         self.bytes = 0
@@ -90,7 +90,7 @@ class Ticket:
             self.limit(seconds, TooLate(f"the request was not answered within {seconds:g} s (TIFFIN_REQUEST_TIMEOUT)"))
 
     def hold(self, more: int, expected: int = 0) -> None:
-        """Refuses early if all that is `expected` would not fit."""
+        """Counts more bytes, and refuses early if all that is `expected` would not fit."""
         with self._admission._taking(BYTES, more):
             self._admission._require_room(self.bytes + more, max(self.bytes + more, expected))
         self.bytes += more
@@ -132,7 +132,7 @@ class Ticket:
 
 
 class CountedBody:
-    """A request's body, counted as it arrives."""
+    """A request's body, whose bytes are counted as they arrive."""
 
     def __init__(self, http: Request, ticket: Ticket) -> None:
         self._receive = http.receive
@@ -145,7 +145,7 @@ class CountedBody:
         return self._ahead.popleft() if self._ahead else await self._next()
 
     async def read_ahead(self) -> None:
-        """Before a long wait: only after the body's end can it be seen that the caller has left."""
+        """Reads the body before a long wait, because a disconnect can be seen only after the body's end."""
         while not self._ended and self._ticket.bytes < _READ_AHEAD_BYTES:
             self._ahead.append(message := await self._next())
             if message["type"] == "http.disconnect":

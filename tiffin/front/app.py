@@ -1,4 +1,4 @@
-"""The front's routes."""
+"""Builds the front's application from its routes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -74,6 +74,6 @@ async def _no_such_route(http: Request, error: Exception) -> Response:
 
 
 def error_response(path: str, message: str, status: int, headers: Mapping[str, str] | None) -> Response:
-    """For a request that reaches no route."""
+    """Writes the error for a request that reaches no route."""
     envelope = routes.envelope if path.startswith("/v1/") else plain_envelope
     return JSONResponse(envelope(message, status), status, headers)

@@ -1,4 +1,4 @@
-"""One HTTP request and its response: what every protocol shares."""
+"""The context of one HTTP request, through which every protocol reaches the model and responds."""
 
 import functools
 import logging
@@ -25,12 +25,12 @@ from tiffin.system import logs
 
 logger = logging.getLogger(__name__)
 
-Envelope = Callable[[str, int], Any]  # from an error's message and status to its body
+Envelope = Callable[[str, int], Any]  # It makes an error's body from its message and status.
 Endpoint = Callable[[HttpRequest], Awaitable[Response]]
 
-# Bytes may repeat a caller's text, under a type that the caller chose.
+# A file may repeat a caller's text under a type that the caller chose, so no browser may run it.
 NEVER_A_PAGE = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
-_REQUESTS_AT_ONCE = 256  # each takes turns as a caller does, so a long list must not join whole
+_REQUESTS_AT_ONCE = 256  # Each request takes turns as a caller does, so a long list must not be sent all at once.
 _STATUSES = {
     errors.TooLarge: 413,
     errors.UnreadableType: 415,
@@ -56,7 +56,7 @@ class RequestContext:
         self.gateway: Gateway = http.app.state.gateway
         self.client = self.gateway.default
         self.reply = Reply()
-        self._row: JobRow | None = http.scope.get("state", {}).get("row")  # if the caller is a batch job
+        self._row: JobRow | None = http.scope.get("state", {}).get("row")  # It is set if the caller is a batch job.
         self._ticket: Ticket | None = None
         self._upload: CountedBody | None = None
         self._started = time.perf_counter()
@@ -67,7 +67,7 @@ class RequestContext:
         if self._row:
             return await answer(self)
         status = self.gateway.poller.status
-        if status and not status.listed and not self.http.path_params:  # otherwise the model is not known yet
+        if status and not status.listed and not self.http.path_params:  # Otherwise the model is not known yet.
             self.client.guard.check()
         ticket = self._ticket = self.gateway.admission.enter()
         self._upload, value = CountedBody(self.http, ticket), None
@@ -81,7 +81,7 @@ class RequestContext:
                 ticket.close()
 
     async def choose_model(self, name: str | None) -> None:
-        """By a body's `model`. A lone model answers to any, because clients insist on naming one of their vendor's."""
+        """Picks the model that a body names. A lone model takes any name, since clients must send their vendor's."""
         if name and (await self.gateway.poller.known_status()).listed:
             self.client = await self.gateway.client_for(name)
 
@@ -91,7 +91,7 @@ class RequestContext:
     async def description(self) -> dict[str, Any]:
         if self._ticket and self._upload:
             self.client.guard.check()
-            if not self.client.described:  # it is about to wait for a load
+            if not self.client.described:  # The request is about to wait for the model to load.
                 self._ticket.queue()
                 await self._upload.read_ahead()
         described = await self.client.description()
@@ -99,7 +99,7 @@ class RequestContext:
         return described
 
     async def ask(self, request: Request) -> Any:
-        """The model's result, or its error raised."""
+        """Returns the model's result, or raises its error."""
         asked, request.background = time.perf_counter(), bool(self._row and self._row.background)
         await self._join_queue(request)
         self.reply = await self.client.ask(request)
@@ -109,7 +109,7 @@ class RequestContext:
         return self.reply.result
 
     async def ask_each(self, requests: list[Request]) -> list[Reply]:
-        """A result or a caller's mistake for each. Any other error is raised."""
+        """Returns a reply for each request, with its result or its caller's mistake. Any other error is raised."""
         asked, replies, whole = time.perf_counter(), [], self.reply
         for start in range(0, len(requests), _REQUESTS_AT_ONCE):
             group = requests[start : start + _REQUESTS_AT_ONCE]
@@ -136,7 +136,7 @@ class RequestContext:
     async def _refusal(self, request: Request) -> Reply | None:
         try:
             await self._join_queue(request)
-        except errors.BadInput as error:  # of a URL
+        except errors.BadInput as error:  # One of its URLs could not be fetched.
             return Reply(error=error)
         return None
 
@@ -209,11 +209,11 @@ class RequestContext:
         }
         if self.reply.truncated:
             headers["X-Truncated"] = str(self.reply.truncated)
-            if self.http.scope["path"] == "/invocations":  # SageMaker passes on no other header
+            if self.http.scope["path"] == "/invocations":  # SageMaker passes on no other header.
                 headers["X-Amzn-SageMaker-Custom-Attributes"] = f"truncated={self.reply.truncated}"
         if self.reply.unfinished:
             headers["X-Output-Truncated"] = str(self.reply.unfinished)
-        if value is None:  # from custom code
+        if value is None:  # Custom code may return nothing.
             return Response(None, 204, headers)
         if isinstance(value, Blob):
             if self._row:
@@ -236,7 +236,7 @@ class RequestContext:
             return envelope(str(error), status), status, {"Retry-After": str(max(1, math.ceil(error.retry_after)))}
         if status != 500:
             return envelope(str(error), status), status, {}
-        if isinstance(error, errors.TiffinError):  # its cause has been logged where it arose
+        if isinstance(error, errors.TiffinError):  # Its cause has been logged where it arose.
             logger.error("The request failed: %s", error)
         else:
             logs.log_fault(logger, "The request failed", error)
@@ -273,7 +273,7 @@ def json_route(
 def model_route(
     envelope: Envelope = plain_envelope,
 ) -> Callable[[Callable[[RequestContext], Awaitable[Any]]], Endpoint]:
-    """A json_route that gives a model work, and so goes through the queue."""
+    """Makes a json_route that gives a model work, and so must be admitted."""
 
     def decorate(answer: Callable[[RequestContext], Awaitable[Any]]) -> Endpoint:
         return json_route(envelope)(functools.wraps(answer)(lambda context: context.admit(answer)))

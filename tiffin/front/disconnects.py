@@ -5,7 +5,7 @@ import asyncio
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-KEEPS_WORKING = "tiffin.keeps_working"  # a route sets this in its scope if its work must not be dropped
+KEEPS_WORKING = "tiffin.keeps_working"  # A route sets this in its scope if its work must not be dropped.
 
 
 class CancelOnDisconnect:
@@ -23,7 +23,7 @@ class CancelOnDisconnect:
 
         async def watch() -> None:
             nonlocal left
-            await receive()  # after the body, only a disconnect can come
+            await receive()  # After the body, only a disconnect can come.
             if not scope.get(KEEPS_WORKING):
                 left = True
                 route.cancel()
@@ -48,7 +48,7 @@ class CancelOnDisconnect:
             if not left:
                 raise
             route.uncancel()
-            # For the log and the metrics.
+            # The log and the metrics need a response to end.
             if answered:
                 return await send({"type": "http.response.body"})
             return await Response(status_code=204)(scope, receive, send)

@@ -1,4 +1,4 @@
-"""What the routes share: the queue, the model service's status, and a line to each model."""
+"""Holds what the routes share: admission, the model service's status, and a client for each model."""
 
 import re
 from typing import Literal
@@ -38,13 +38,13 @@ class Gateway:
         return list(self._clients.values())
 
     def publish_guards(self) -> None:
-        """Any front worker may be the one that is scraped."""
+        """Shares the state of this worker's latency guards, because any front worker may be scraped."""
         guards = [client.guard for client in self.clients]
         self.siblings.put(FROZEN, any(guard.frozen for guard in guards))
         self.siblings.put(REFUSING, not all(guard.accepting for guard in guards))
 
     async def find_model(self, name: str) -> str:
-        """Its name in the list. A folder's first slash may be lost in a path."""
+        """Returns the model's name as it is listed. A folder's first slash may have been lost in a URL's path."""
         status = await self.poller.known_status()
         names = status.listed or [status.model_id]
         for candidate in (name, "/" + name):
@@ -57,7 +57,7 @@ class Gateway:
         return self._client(Target("" if name == (await self.poller.known_status()).model_id else name))
 
     def client_for_task(self, own: ModelClient, task: str) -> ModelClient:
-        """To another copy of that line's model."""
+        """Returns the client for another copy of the same model, which runs the task."""
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", task):
             raise NotFound(f"there is no task {quoted(task)}")
         if len(copies := [target for target in self._clients if target.task]) >= _MAX_TASK_CLIENTS:

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class LatencyGuard:
-    """A sample is time per token, and is held only against work of about its own shape.
+    """Compares a request's time per token with that of earlier work of about the same shape.
 
     No one formula says what a larger batch or a longer text should cost on every model and device.
     """
@@ -21,7 +21,7 @@ class LatencyGuard:
         self.frozen = False
         self._settings = settings
         self._clock = clock
-        self._averages: dict[Hashable, tuple[float, float]] = {}  # the fast one and the slow one
+        self._averages: dict[Hashable, tuple[float, float]] = {}  # Each shape has a fast and a slow average.
         self._samples = 0
         self._closed_until = 0.0
 
@@ -58,6 +58,6 @@ class LatencyGuard:
         elif self.frozen and fast < settings.latency_recovery_factor * slow:
             logger.info("The model is back to its usual speed")
             self.frozen = False
-            # The other shapes still remember the overload.
-            self._averages = {each: (default, default) for each, (_, default) in self._averages.items()}
+            # The fast averages of the other shapes still hold the overload, so they start anew.
+            self._averages = {each: (normal, normal) for each, (_, normal) in self._averages.items()}
             self._averages[shape] = fast, slow

@@ -1,4 +1,4 @@
-"""What stands before all of a service's routes, BentoML's own included."""
+"""The middleware that runs before all of a service's routes, BentoML's own included."""
 
 import hmac
 import logging
@@ -16,7 +16,7 @@ from tiffin.front.app import error_response
 from tiffin.front.pages import OPEN_PATHS
 from tiffin.system import logs
 
-access_log = logging.getLogger("bentoml.access")  # where BentoML's users look for it
+access_log = logging.getLogger("bentoml.access")  # BentoML's users look for it under this name.
 
 _REQUEST_ID = re.compile(rb"[\w.:/=+-]{1,128}")
 _MAX_LABELLED_PATHS = 200
@@ -32,7 +32,7 @@ class AccessLog:
     """Gives each request its id, and logs it when it ends. A query string may hold inputs, so it is left out."""
 
     def __init__(self, app: ASGIApp, settings: Settings, is_stopping: Callable[[], bool]) -> None:
-        self._unlogged = {*probes(settings), "/metrics", "/stats"}  # the playground asks every second
+        self._unlogged = {*probes(settings), "/metrics", "/stats"}  # The playground asks for /stats every second.
         self._app = app
         self._is_stopping = is_stopping
 

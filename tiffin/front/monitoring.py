@@ -1,4 +1,4 @@
-"""What an operator asks: is it up, what is it running, and is it batching?"""
+"""The routes that tell an operator whether the server is up, what it runs, and whether it batches."""
 
 from collections import defaultdict
 from typing import Any
@@ -33,7 +33,7 @@ async def info(context: RequestContext) -> dict[str, Any]:
         "version": __version__,
         "model_id": name,
         "max_batch_size": status.max_batch_size,
-        **{key: value for key, value in loaded.items() if key != "parameter_schema"},  # /docs.json has that
+        **{key: value for key, value in loaded.items() if key != "parameter_schema"},  # /docs.json has the schema.
         "workers": status.workers,
         "max_wait_ms": status.max_wait_ms,
         **({"models": status.listed} if status.listed else {}),
@@ -41,7 +41,7 @@ async def info(context: RequestContext) -> dict[str, Any]:
 
 
 def toolkit_gauges(gateway: Gateway) -> str:
-    """Read at each scrape, because a freeze ends by the clock."""
+    """Writes the toolkit's gauges. They are read at each scrape, because a freeze ends by the clock."""
     gateway.publish_guards()
     admission, status, siblings = gateway.admission, gateway.poller.status, gateway.siblings
     queued = admission.queued

@@ -1,4 +1,4 @@
-"""What the front workers of one server know of each other: a page of memory with a row of numbers for each."""
+"""Shares counts among the front workers of one server, in a page of memory with a row for each worker."""
 
 import fcntl
 import mmap
@@ -22,7 +22,7 @@ class Siblings:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 os.ftruncate(file.fileno(), _PAGE_BYTES)
                 self._join(mmap.mmap(file.fileno(), _PAGE_BYTES))
-                fcntl.flock(file, fcntl.LOCK_UN)  # the map keeps the file open
+                fcntl.flock(file, fcntl.LOCK_UN)  # The map keeps the file open, so closing would not unlock it.
         else:
             self._join(bytearray(_PAGE_BYTES))
 

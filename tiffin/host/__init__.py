@@ -1,1 +1,1 @@
-"""The model service's side."""
+"""Runs in a model worker, where it starts the runners and passes requests to them."""

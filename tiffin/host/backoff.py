@@ -1,4 +1,4 @@
-"""How long to wait before a runner that has failed is started again."""
+"""Decides how long to wait before a runner that has failed is started again."""
 
 import time
 
@@ -7,16 +7,16 @@ _MAX_PAUSE_SECONDS = 30
 
 class Backoff:
     def __init__(self) -> None:
-        self._faults = 0  # in a row
+        self._faults = 0  # This counts the faults in a row.
         self._retry_at = 0.0
 
     @property
     def seconds_left(self) -> float:
-        """Negative once the pause is over."""
+        """Returns a negative number once the pause is over."""
         return self._retry_at - time.monotonic()
 
     def begin_pause(self, least: float) -> float:
-        """Returns its seconds, which double with each fault in a row."""
+        """Returns the pause in seconds, which doubles with each fault in a row."""
         doubled = 0.25 * 2 ** min(self._faults, 10) if self._faults else 0
         pause = min(max(least, doubled), _MAX_PAUSE_SECONDS)
         self._faults += 1

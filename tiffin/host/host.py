@@ -1,4 +1,4 @@
-"""One model: starts its runner when there is work, passes requests to it, and replaces it if it dies."""
+"""Hosts one model: starts its runner when there is work, passes requests to it, and replaces it if it dies."""
 
 import asyncio
 import logging
@@ -18,12 +18,12 @@ from tiffin.runner.wire import Cancel, Fetched, Loaded, LoadFailed, Proceed, Pro
 
 logger = logging.getLogger(__name__)
 
-_STEADY_SECONDS = 60  # a runner that has lived this long is not in a loop of crashes
+_STEADY_SECONDS = 60  # A runner that has lived this long is not in a loop of crashes.
 _MAX_UNEXPLAINED_DEATHS = 5
 
 
 class Unwanted(Exception):
-    """All who waited for a model have left before it had room."""
+    """Every caller who waited for a model has left before there was room for it."""
 
 
 class HostOwner(Protocol):
@@ -43,11 +43,11 @@ class PendingRequest:
     """A request that awaits its answer."""
 
     payload: bytes
-    deliver: Callable[[bytes, bool], None]  # takes a packed Reply, and whether more will follow
+    deliver: Callable[[bytes, bool], None]  # It takes a packed Reply, and whether more will follow.
     submitted: bool = False
-    turn: int = 0  # the runner's, when this was submitted
-    replies: int = 0  # a stream's first says only that it is accepted
-    crashes: int = 0  # how often a runner has died while it worked on this
+    turn: int = 0  # This is the turn that the runner's heartbeat showed when this was submitted.
+    replies: int = 0  # A stream's first reply says only that it is accepted.
+    crashes: int = 0  # This counts the runners that died while they worked on this.
     unexplained_deaths: int = 0
 
 
@@ -56,23 +56,23 @@ class Host:
         """Workers count from 0."""
         self.name = name
         self.state: Literal["unloaded", "loading", "loaded", "restarting", "failed"] = "unloaded"
-        self.description: dict[str, Any] | None = None  # outlives an unload
+        self.description: dict[str, Any] | None = None  # It outlives an unload.
         self.needs: Fetched | None = None
-        self.has_place = False  # the pool has let it start a process
-        self.has_room = False  # and take the memory
+        self.has_place = False  # The pool has allowed this host to start a process.
+        self.has_room = False  # The pool has allowed it to take the memory.
         self.last_used = time.monotonic()
         self._settings = settings
         self._worker = worker
         self._owner = owner
         self._stays_loaded = stays_loaded
-        self._calls: dict[int, PendingRequest] = {}
-        self._suspects: dict[int, PendingRequest] = {}  # the calls with crashes, in the order of their next try
+        self._requests: dict[int, PendingRequest] = {}
+        self._suspects: dict[int, PendingRequest] = {}  # These have been in a crash, and are tried in this order.
         self._describers: list[asyncio.Future[dict[str, Any]]] = []
         self._runner: Runner | None = None
         self._gpu_bytes = 0
-        self._tries_triton = False  # in the load that is under way
-        self._leaving = False  # it takes no more requests, and ends when it has answered those that it has
-        self._unloaders = 0  # who wait for it to leave
+        self._tries_triton = False  # This is about the load that is under way.
+        self._leaving = False  # It takes no more requests, and ends when it has answered those that it has.
+        self._unloaders = 0  # This counts the tasks that wait for it to unload.
         self._left = asyncio.Event()
         self._backoff = Backoff()
         self._failure = ""
@@ -82,7 +82,7 @@ class Host:
 
     @property
     def idle(self) -> bool:
-        return not self._calls and not self._describers
+        return not self._requests and not self._describers
 
     @property
     def wanted(self) -> bool:
@@ -97,13 +97,13 @@ class Host:
         return len(self._runner.heartbeat.numbers) if self._runner else 0
 
     def memory(self) -> int:
-        """What it takes of its device, or is expected to."""
+        """Returns the bytes that the model takes on its device, or is expected to take."""
         if self.needs and self._runner:
             self.needs.expected_bytes = self._gpu_bytes or self._runner.resident_bytes() or self.needs.expected_bytes
         return self.needs.expected_bytes if self.needs else 0
 
     async def describe(self) -> dict[str, Any]:
-        """It loads a model that has never been loaded. Raises Unavailable."""
+        """Returns the model's description, and loads it if it has never been loaded. Raises Unavailable."""
         if self.description:
             return self.description
         if self.state == "failed":
@@ -115,17 +115,17 @@ class Host:
         finally:
             self._describers.remove(described)
 
-    def submit(self, calls: dict[int, PendingRequest]) -> None:
-        """Each is answered in the end, unless it is withdrawn."""
-        self._calls.update(calls)
+    def submit(self, requests: dict[int, PendingRequest]) -> None:
+        """Takes requests. Each is answered in the end, unless it is withdrawn."""
+        self._requests.update(requests)
         if self.state == "failed":
-            self._refuse(calls, self._refusal())
-        elif calls:
-            self._pass_on(calls)
+            self._refuse(requests, self._refusal())
+        elif requests:
+            self._pass_on(requests)
             self._wake()
 
     def withdraw(self, numbers: Iterable[int]) -> None:
-        if found := [number for number in numbers if number in self._calls]:
+        if found := [number for number in numbers if number in self._requests]:
             if self._runner:
                 self._runner.send(Cancel(found))
             self._refuse(found, Unavailable("the caller has left"))
@@ -148,13 +148,13 @@ class Host:
             is_ending = self._runner and self._is_done()
             if not (left.is_set() or self._unloaders or is_ending):
                 self._leaving, self._stays_loaded = False, stayed_loaded
-                self._pass_on(self._calls)
+                self._pass_on(self._requests)
 
     async def close(self) -> None:
         if self._life:
             self._life.cancel()
             await asyncio.wait([self._life])
-        self._refuse(self._calls, Unavailable("the server is stopping"))
+        self._refuse(self._requests, Unavailable("the server is stopping"))
 
     def _wake(self) -> None:
         if not self._life:
@@ -166,7 +166,7 @@ class Host:
                 try:
                     await self._run_runner()
                 except Unwanted:
-                    self.state = "loading"  # for those who have come meanwhile
+                    self.state = "loading"  # Other callers may have come meanwhile.
                 except (StartupError, OSError) as error:
                     self._fail_to_load(one_line(error))
                 await asyncio.sleep(self._backoff.seconds_left)
@@ -176,11 +176,11 @@ class Host:
             self.state, self._life = "unloaded", None
 
     async def _run_runner(self) -> None:
-        """Raises StartupError if it does not get as far as serving."""
+        """Runs one runner to its end. Raises StartupError if it does not get as far as serving."""
         try:
             await self._owner.make_place(self)
             async with started(self._settings, self._worker) as runner:
-                watchdog = asyncio.create_task(runner.watch(self._settings.timeout, self._calls.__contains__))
+                watchdog = asyncio.create_task(runner.watch(self._settings.timeout, self._requests.__contains__))
                 try:
                     if loaded := await self._load(runner):
                         await self._serve(runner)
@@ -199,7 +199,7 @@ class Host:
                 raise StartupError(f"while it was loading, the model's process {runner.fate}")
         elif ended_by_us:
             logger.info("Unloaded %s", self.name)
-            self.state = "loading"  # for those who have come meanwhile
+            self.state = "loading"  # Other callers may have come meanwhile.
         else:
             self._recover(runner)
 
@@ -208,7 +208,7 @@ class Host:
         while True:
             match await runner.receive():
                 case Fetched() as needs:
-                    if not self.description:  # otherwise it has been measured
+                    if not self.description:  # After its first load, a model's memory has been measured.
                         self.needs = needs
                     self._tries_triton = needs.tries_triton
                     await self._owner.make_room(self)
@@ -232,7 +232,8 @@ class Host:
                 if not described.done():
                     described.set_result(self.description)
             leaving, self._leaving = self._leaving, False
-            self._pass_on(self._calls)  # even if it is to leave, or two models could push each other out for ever
+            # It answers these even if it is to leave, or two models could push each other out for ever.
+            self._pass_on(self._requests)
             self._leaving = leaving
             self._end_if_done()
             while isinstance(progress := await runner.receive(), Progress):
@@ -248,31 +249,33 @@ class Host:
             if self.description["streams"]:
                 self._owner.observe(self, Progress(generation=GenerationReport()))
 
-    def _pass_on(self, calls: dict[int, PendingRequest]) -> None:
+    def _pass_on(self, requests: dict[int, PendingRequest]) -> None:
         if not self._runner or self._leaving:
             return
-        if due := {number: call for number, call in self._cleared(calls).items() if not call.submitted}:
-            for call in due.values():
-                call.submitted, call.replies, call.turn = True, 0, self._runner.heartbeat.turn
-            payloads = {number: call.payload for number, call in due.items()}
+        if due := {number: pending for number, pending in self._cleared(requests).items() if not pending.submitted}:
+            for pending in due.values():
+                pending.submitted, pending.replies, pending.turn = True, 0, self._runner.heartbeat.turn
+            payloads = {number: pending.payload for number, pending in due.items()}
             self._runner.send(Submit(payloads, frozenset(due.keys() & self._suspects)))
 
-    def _cleared(self, calls: dict[int, PendingRequest]) -> dict[int, PendingRequest]:
+    def _cleared(self, requests: dict[int, PendingRequest]) -> dict[int, PendingRequest]:
         """Suspects are tried one at a time. One that has been in two crashes gets the runner to itself."""
         if not self._suspects:
-            return calls
+            return requests
         number, suspect = next(iter(self._suspects.items()))
-        others = {} if suspect.crashes > 1 else {each: call for each, call in calls.items() if not call.crashes}
+        others = (
+            {} if suspect.crashes > 1 else {each: pending for each, pending in requests.items() if not pending.crashes}
+        )
         return {number: suspect, **others}
 
     def _answer(self, number: int, reply: bytes, more: bool = False) -> None:
-        if call := self._calls.get(number) if more else self._calls.pop(number, None):
-            call.replies += 1
-            call.deliver(reply, more)
+        if pending := self._requests.get(number) if more else self._requests.pop(number, None):
+            pending.replies += 1
+            pending.deliver(reply, more)
             self.last_used = time.monotonic()
             if not more and number in self._suspects:
                 del self._suspects[number]
-                self._pass_on(self._calls)
+                self._pass_on(self._requests)
             self._end_if_done()
 
     def _refuse(self, numbers: Iterable[int], error: TiffinError) -> None:
@@ -281,11 +284,11 @@ class Host:
             self._answer(number, reply)
 
     def _is_done(self) -> bool:
-        return self._leaving and not any(call.submitted for call in self._calls.values())
+        return self._leaving and not any(pending.submitted for pending in self._requests.values())
 
     def _end_if_done(self) -> None:
         if self._runner and self._is_done():
-            self.memory()  # for its next load
+            self.memory()  # The measurement is kept for the next load.
             self._runner.kill()
 
     def _recover(self, runner: Runner) -> None:
@@ -297,29 +300,29 @@ class Host:
         blamed = set(runner.heartbeat.numbers)
         # Between two pieces of work it shows no request, though it may hold an answer that it has not sent.
         in_doubt = not blamed or runner.lost_replies
-        for number, call in list(self._calls.items()):
-            if not call.submitted:
+        for number, pending in list(self._requests.items()):
+            if not pending.submitted:
                 continue
-            call.unexplained_deaths += not blamed
-            if call.replies > 1:
-                self._refuse([number], Unavailable("the model's process died while it was writing this stream"))
-            elif runs_once and (number in blamed or (in_doubt and call.turn != runner.heartbeat.turn)):
+            pending.unexplained_deaths += not blamed
+            if pending.replies > 1:
+                self._refuse([number], Unavailable("the model's process died in the middle of this stream"))
+            elif runs_once and (number in blamed or (in_doubt and pending.turn != runner.heartbeat.turn)):
                 reason = f"the model's process died, and its custom code is not called twice: it {runner.fate}"
                 self._refuse([number], InternalError(reason))
-            elif (call.crashes and blamed == {number}) or call.unexplained_deaths >= _MAX_UNEXPLAINED_DEATHS:
+            elif (pending.crashes and blamed == {number}) or pending.unexplained_deaths >= _MAX_UNEXPLAINED_DEATHS:
                 reason = f"the model's process died each time that this was tried: it {runner.fate}"
                 self._refuse([number], InternalError(reason))  # A 503 would invite the caller to crash it again.
-            call.submitted = False
-            call.crashes += number in blamed
-        suspects = [(number, call) for number, call in self._calls.items() if call.crashes]
-        # The small go first, so that a sentence does not wait for a long list.
+            pending.submitted = False
+            pending.crashes += number in blamed
+        suspects = [(number, pending) for number, pending in self._requests.items() if pending.crashes]
+        # The small ones go first, so that a sentence does not wait for a long list.
         self._suspects = dict(sorted(suspects, key=lambda item: (-item[1].crashes, len(item[1].payload))))
 
     def _fail_to_load(self, reason: str) -> None:
         self.state, self._failure = "failed", reason
         self._backoff.begin_pause(least=2)
         self._owner.load_failed(self, reason)
-        self._refuse(self._calls, self._refusal())
+        self._refuse(self._requests, self._refusal())
         for described in self._describers:
             if not described.done():
                 described.set_exception(self._refusal())

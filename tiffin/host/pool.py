@@ -1,4 +1,4 @@
-"""A model worker's models: which are loaded, and which must make room. Its APIs are the model service's."""
+"""Decides which of a model worker's models are loaded, and which must make room. It has the service's APIs."""
 
 import asyncio
 import logging
@@ -46,8 +46,9 @@ class Pool:
         self._catalog = read_catalog(settings)
         self._default = next(iter(self._catalog))
         self._hosts: dict[Target, Host] = {}
-        self._place, self._room = asyncio.Lock(), asyncio.Lock()  # first come, first loaded
-        self._withdrawn: OrderedDict[int, None] = OrderedDict()  # they may still wait in the dispatcher
+        # A lock is fair, so models load in the order of their requests.
+        self._place, self._room = asyncio.Lock(), asyncio.Lock()
+        self._withdrawn: OrderedDict[int, None] = OrderedDict()  # These requests may still wait in the dispatcher.
         self._eager = has_main_model(settings) and not settings.unload_idle
         self._main = Host(self._default, self._catalog[self._default], worker, self, stays_loaded=self._eager)
         self._hosts[Target(self._default)] = self._main
@@ -64,27 +65,27 @@ class Pool:
         return asdict(status)
 
     async def describe(self, model: str = "", task: str = "") -> dict[str, Any]:
-        """What the model takes and gives, or why it cannot be loaded."""
+        """Returns the model's description, or why it cannot be loaded."""
         try:
             return await self._host(model, task).describe()
         except Unavailable as error:
             return {"failure": (str(error), error.retry_after)}
 
     async def predict(self, requests: list[PackedRequest], model: str = "", task: str = "") -> list[bytes]:
-        """Returns a packed Reply for each."""
+        """Returns a packed Reply for each request."""
         host, loop = self._host(model, task), asyncio.get_running_loop()
         replies: dict[int, asyncio.Future[bytes]] = {number: loop.create_future() for number, _, _ in requests}
-        calls = {}
+        pending = {}
         for number, _, payload in requests:
             if number in self._withdrawn:
                 replies[number].set_result(_LEFT)
             else:
-                calls[number] = PendingRequest(payload, partial(_settle, replies[number]))
-        host.submit(calls)
+                pending[number] = PendingRequest(payload, partial(_settle, replies[number]))
+        host.submit(pending)
         try:
             return [await reply for reply in replies.values()]
         finally:
-            host.withdraw(calls)
+            host.withdraw(pending)
 
     predict_heavy = predict
 
@@ -102,7 +103,7 @@ class Pool:
             host.withdraw([number])
 
     async def withdraw(self, numbers: list[int]) -> int:
-        """For requests whose callers have left a call or a batch that others still wait for."""
+        """Drops requests whose callers have left a call or a batch that others still wait for."""
         self._withdrawn |= dict.fromkeys(numbers)
         while len(self._withdrawn) > _MAX_WITHDRAWN:
             self._withdrawn.popitem(last=False)
@@ -114,10 +115,10 @@ class Pool:
         self._tidier.cancel()
         await asyncio.gather(*(host.close() for host in self._hosts.values()))
 
-    # For the hosts.
+    # The hosts call the methods below.
 
     async def make_place(self, host: Host) -> None:
-        """Callers choose the tasks of /pipeline, so their processes are counted before one starts."""
+        """Limits the copies for /pipeline before another starts, because callers choose their tasks."""
 
         def copies() -> list[Host]:
             return [each for target, each in self._hosts.items() if target.task and (each.has_place or each is host)]
@@ -155,14 +156,14 @@ class Pool:
         return self._hosts[target]
 
     def _readiness(self) -> Readiness:
-        """A model that loads on demand is ready for requests. One of a list does not speak for the others."""
+        """A model that loads on demand counts as ready, and one of TIFFIN_MODELS does not speak for the others."""
         state = self._main.state if has_main_model(self._settings) else "loaded"
         if state == "failed":
             return "unavailable"
         return "loading" if state == "restarting" or (self._eager and not self._main.description) else "ready"
 
     def _crowd(self, host: Host) -> list[Host]:
-        """Those of which one must go. A model that is larger than the budget runs alone."""
+        """Returns the loaded models, if one must go to make room. A model that is larger than the budget runs alone."""
         assert host.needs
         others = (other for other in self._hosts.values() if other.has_room and other is not host)
         sharers = [other for other in others if other.needs and other.needs.device == host.needs.device]
@@ -175,21 +176,21 @@ class Pool:
         while True:
             await asyncio.sleep(min(1, max(0.05, settings.idle_timeout / 4)))
             for target, host in list(self._hosts.items()):
-                if target.task and host.asleep:  # callers choose these names
+                if target.task and host.asleep:  # Callers choose these names, so they must not pile up.
                     del self._hosts[target]
                 is_due = settings.unload_idle and time.monotonic() > host.last_used + settings.idle_timeout
                 if is_due and host.idle and host.state == "loaded":
                     await host.unload()
             loaded = [host for host in self._hosts.values() if host.state == "loaded"]
-            if len(loaded) > 1:  # the guess may have been low, and caches grow
+            if len(loaded) > 1:  # The estimate may have been low, and caches grow.
                 newest = max(loaded, key=lambda host: host.last_used)
                 if idle := [host for host in self._crowd(newest) if host.idle and host.state == "loaded"]:
                     await _least_needed(idle).unload()
 
 
 async def _push_out(resident: Host, newcomer: Host) -> None:
-    """Raises Unwanted if the newcomer's callers leave first, because the resident takes no requests meanwhile."""
-    unloading = asyncio.create_task(resident.unload())  # if it is cancelled at once, it never begins
+    """Unloads the resident. Raises Unwanted if the newcomer's callers leave first, so that the resident can go on."""
+    unloading = asyncio.create_task(resident.unload())  # If the task is cancelled at once, it never begins.
     try:
         while not unloading.done():
             if not newcomer.wanted:

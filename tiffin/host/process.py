@@ -1,4 +1,4 @@
-"""One runner's process, from its start to its end."""
+"""Starts one runner's process, talks to it, and ends it."""
 
 import asyncio
 import os
@@ -29,7 +29,7 @@ class Runner:
         writer: asyncio.StreamWriter,
     ) -> None:
         self.heartbeat = heartbeat
-        self.lost_replies = False  # its socket broke before all of them were read
+        self.lost_replies = False  # This is set if its socket broke before all of its replies were read.
         self._process = process
         self._usage = psutil.Process(process.pid)
         self._reader = reader
@@ -41,13 +41,13 @@ class Runner:
             self._writer.write(frame(message))
 
     async def receive(self) -> FromRunner | None:
-        """None once the process has ended."""
+        """Returns the next message, or None once the process has ended."""
         try:
             (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
             return pickle.loads(await self._reader.readexactly(length))
         except (asyncio.IncompleteReadError, ConnectionError) as error:
             self.lost_replies = isinstance(error, BrokenPipeError) or bool(getattr(error, "partial", None))
-            for _ in range(100):  # so that its fate is its own
+            for _ in range(100):  # It gets a second to exit, so that the exit code is not that of our kill.
                 if self._process.poll() is None:
                     await asyncio.sleep(0.01)
             return None
@@ -58,7 +58,7 @@ class Runner:
         return 0
 
     def kill(self) -> None:
-        """With whatever it has started."""
+        """Kills the runner and whatever it has started."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
@@ -70,7 +70,7 @@ class Runner:
 
     @property
     def was_terminated(self) -> bool:
-        """By the server's own SIGTERM, in the moment before it could ignore that."""
+        """Says whether the server's own SIGTERM ended it, in the moment before it could ignore that signal."""
         return self._process.returncode == -signal.SIGTERM
 
     async def watch(self, timeout: float, is_wanted: Callable[[int], bool]) -> None:
@@ -89,7 +89,7 @@ class Runner:
                 fault = "showed no sign of life" if silent >= timeout else "stayed in work that nobody waited for"
                 self._hang = f"{fault} for {timeout:g} s (TIMEOUT)"
                 break
-        self.kill()  # a child of its own may hold the socket open
+        self.kill()  # One of its children may hold the socket open.
 
     def _cpu_seconds(self) -> float:
         with suppress(psutil.Error):
@@ -106,7 +106,7 @@ def _environment(settings: Settings, worker: int) -> dict[str, str]:
 
 @asynccontextmanager
 async def started(settings: Settings, worker: int) -> AsyncIterator[Runner]:
-    """On the way out, its memory has been given back."""
+    """Yields a new runner. When the block ends, the process has exited and its memory is free."""
     environment = _environment(settings, worker)
     ours, theirs = socket.socketpair()
     with theirs:

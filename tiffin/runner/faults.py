@@ -1,4 +1,4 @@
-"""Whom a fault is laid on, and what that caller is told."""
+"""Says which requests a fault is blamed on, and what their callers are told."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -11,11 +11,11 @@ from tiffin.system.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
-Focus = Callable[[Sequence[int]], AbstractContextManager[Any]]  # is told which requests are being worked on
+Focus = Callable[[Sequence[int]], AbstractContextManager[Any]]  # It is told which requests are being worked on.
 
 
 def presentable(error: Exception) -> TiffinError:
-    """Our own faults go to the log, and only their kind to the caller."""
+    """Returns an error that a caller may see. Our own faults are logged, and the caller learns only their kind."""
     if isinstance(error, TiffinError):
         return error
     log_fault(logger, "A request failed in the model", error)

@@ -1,4 +1,4 @@
-"""How much of its device's memory a model takes."""
+"""Tells how much of its device's memory a model takes."""
 
 from tiffin.engines.cuda.support import wants_triton
 from tiffin.engines.model import ModelSource
@@ -6,11 +6,11 @@ from tiffin.hub.files import model_files
 from tiffin.runner.wire import Fetched
 from tiffin.system.memory import usable_bytes
 
-_LIBRARY_BYTES = 100 << 20  # the least that a runner takes
+_LIBRARY_BYTES = 100 << 20  # Every runner takes at least this much.
 
 
 def expected(source: ModelSource) -> Fetched:
-    """A guess, until there is a loaded model to measure."""
+    """Estimates the memory from the files, until there is a loaded model to measure."""
     names = model_files(source.folder)
     weights = sum((source.folder / name).stat().st_size for name in names)
     tries_triton = wants_triton(source) and not source.settings.tiffin_triton_failure

@@ -17,30 +17,32 @@ if TYPE_CHECKING:
 
 
 _MAX_MEDIA_BYTES = 512 << 20
-_COMPILER_WAIT_SECONDS = 0.002  # between two looks for new messages
+_COMPILER_WAIT_SECONDS = 0.002  # The runner looks for new messages this often while a grammar compiles.
 
 
 @dataclass
 class Assignment:
     """What a handler makes of a request for the engine."""
 
-    states: Iterator["SequenceState"]  # drawn as there is room for them
+    states: Iterator["SequenceState"]  # They are drawn as there is room for them.
     result: Callable[[list[Choice]], Any] | None = None
-    event: Callable[[Choice], Any] | None = None  # in place of `result`, for a stream: what to send for a piece
+    # A stream has this in place of `result`. It makes the event for a piece.
+    event: Callable[[Choice], Any] | None = None
     reply: Reply = field(default_factory=Reply)
     background: bool = False
-    compiling: Future[Any] | None = None  # no state is drawn until it is done
+    compiling: Future[Any] | None = None  # No state is drawn until the grammar has compiled.
 
 
 @dataclass
 class _Generation:
     assignment: Assignment
-    states: dict[int, "SequenceState"] = field(default_factory=dict)  # those in the engine, by index
+    # These are in the engine, and the key is their index.
+    states: dict[int, "SequenceState"] = field(default_factory=dict)
     choices: dict[int, Choice] = field(default_factory=dict)
 
 
 class GenerationRequests:
-    """A stream gets a reply at once, one for each piece, and a last one. All but the last say `more`."""
+    """Feeds requests to the engine. A stream gets a reply at once, one for each piece, and a last one."""
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class GenerationRequests:
         self.open_waiting()
 
     def open_waiting(self) -> None:
-        """While there is room. An image's tensors are far larger than its file."""
+        """Opens waiting requests while there is room, because an image's tensors are far larger than its file."""
         self._compiling = {number: each for number, each in self._compiling.items() if not each.done()}
         while self._unopened and sum(self._media_bytes.values()) < _MAX_MEDIA_BYTES:
             request_id = next((each for each in self._unopened if each not in self._compiling), None)
@@ -75,7 +77,7 @@ class GenerationRequests:
                 self._open(request_id, self._unopened.pop(request_id))
 
     def delay(self) -> float | None:
-        """The seconds until `step` has something to do, or None if there is no work."""
+        """Returns the seconds until `step` has something to do, or None if there is no work."""
         return 0 if self._compiling else self.engine.delay()
 
     def _open(self, request_id: int, assignment: Assignment) -> None:
@@ -110,7 +112,7 @@ class GenerationRequests:
         shown: set[Any] = set()
 
         def show(owners: set[Any]) -> None:
-            """They add up, because a device may still be running the pass before."""
+            """Adds to the requests on show, because a device may still be running the step before."""
             if not owners <= shown:
                 shown.update(owners, self._compiling)
                 focus.enter_context(self._focus([*shown]))
@@ -132,7 +134,7 @@ class GenerationRequests:
                     self._finish_if_whole(owner, entry)
 
     def _draw(self, request_id: int, entry: _Generation) -> None:
-        # One more than can run, so that the engine is never idle between two of them.
+        # It draws one more than can run, so that the engine is never idle between two of them.
         while len(entry.states) <= self.engine.max_running and (state := next(entry.assignment.states, None)):
             entry.states[state.index] = state
             self.engine.add(state, request_id, entry.assignment.background)

@@ -23,11 +23,11 @@ class Item:
     """One row of a forward pass."""
 
     data: Any
-    size: int  # in tokens, or what costs as much
-    key: Hashable = None  # only items with equal keys share a pass
+    size: int  # This counts tokens, or work that costs as much.
+    key: Hashable = None  # Only items with equal keys are batched together.
     # `compute` may set these too.
-    truncated: bool = False  # its input was cut
-    unfinished: bool = False  # a token limit stopped its output
+    truncated: bool = False  # Its input was cut.
+    unfinished: bool = False  # A token limit stopped its output.
 
 
 Launch = Callable[[Sequence[Item]], Callable[[], Sequence[Any]]]
@@ -51,30 +51,31 @@ class Handler(ABC, Generic[State]):
     Every such module is imported at each start, so it imports torch and transformers only where it uses them.
     """
 
-    # The tasks that one loaded model can answer, each with an example of its inputs. "@name" stands for a file.
+    # One loaded model can answer these tasks. Each has an example of its inputs, where "@name" stands for a file.
     tasks: ClassVar[dict[str, Any]] = {}
     aliases: ClassVar[dict[str, str]] = {}
     example_parameters: ClassVar[dict[str, Any]] = {}
-    parameters: ClassVar[type[Any] | None] = None  # the pydantic class that checks them, which /docs shows
+    parameters: ClassVar[type[Any] | None] = None  # This pydantic class checks them, and /docs shows it.
 
     costs: Costs
-    base_dir: Path | None = None  # of an adapter's base model; the runner sets it
-    # What the front must know. It passes on a body's inputs, the whole decoded body, or the raw bytes.
+    base_dir: Path | None = None  # The runner sets this to the folder of an adapter's base model.
+    # The front reads the next four. It passes on a body's inputs, the whole decoded body, or the raw bytes.
     reads: Literal["inputs", "body", "raw"] = "inputs"
     takes_media = False
     answer_types: Sequence[str] = (JSON,)
-    slow = False  # a short request may take long, so none is light
-    # Starts what `compute` does on the device, and returns a function that waits for the outputs.
+    slow = False  # If even a short request may take long, no request counts as light.
+    # This starts what `compute` does on the device, and returns a function that waits for the outputs.
     launch: Launch | None = None
 
-    # For language models.
+    # The next three are for language models.
     engine: "Engine | None" = None
-    chats = False  # it has a chat template
-    between_tokens: Callable[[], None] | None = None  # set by the runner, for `compute` to call in a long pass
+    chats = False  # This is true if the model has a chat template.
+    # The runner sets this, and `compute` calls it during a long batch.
+    between_tokens: Callable[[], None] | None = None
 
     @classmethod
     def suits(cls, folder: Path) -> bool:
-        """Decides between handlers of one task."""
+        """Says whether this handler can run the model, where several handlers have one task."""
         return True
 
     def answers(self, task: str) -> bool:
@@ -88,7 +89,7 @@ class Handler(ABC, Generic[State]):
         return {"inputs": self.example(task), **parameters}
 
     def assign(self, request: Request) -> "Assignment | None":
-        """Work for the engine, or None if the request goes through `prepare`, `compute` and `finish`."""
+        """Returns work for the engine, or None if the request goes through `prepare`, `compute` and `finish`."""
         return None
 
     def tokenize(self, text: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
@@ -100,7 +101,7 @@ class Handler(ABC, Generic[State]):
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """Facts for /info."""
+        """Returns facts for /info."""
 
     @abstractmethod
     def prepare(self, request: Request) -> tuple[Iterable[Item], State]:
@@ -111,11 +112,11 @@ class Handler(ABC, Generic[State]):
 
     @abstractmethod
     def compute(self, items: Sequence[Item]) -> Sequence[Any]:
-        """One output for each item, which must not depend on the other items.
+        """Returns one output for each item, which must not depend on the other items.
 
-        An Item in an output's place is computed next, in its stead. An exception there fails only its own request.
+        If an output is an Item, that item is computed next. If it is an exception, only its own request fails.
         """
 
     @abstractmethod
     def finish(self, state: State, outputs: list[Any]) -> Any:
-        """The result from the outputs of one request's items, in their order."""
+        """Makes the result from the outputs of one request's items, which come in their order."""

@@ -20,7 +20,7 @@ class Heartbeat:
 
     @staticmethod
     def new_file() -> int:
-        if hasattr(os, "memfd_create"):  # the disk may be read-only
+        if hasattr(os, "memfd_create"):  # The disk may be read-only.
             descriptor = os.memfd_create("heartbeat")
         else:
             with tempfile.TemporaryFile() as file:
@@ -41,7 +41,7 @@ class Heartbeat:
 
     @property
     def turn(self) -> int:
-        """It changes whenever the runner starts or ends a piece of work."""
+        """Returns a number that changes whenever the runner starts or ends a piece of work."""
         return self._word(_TURN)
 
     @property

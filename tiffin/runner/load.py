@@ -1,4 +1,4 @@
-"""From settings to a handler that is ready for requests."""
+"""Turns the settings into a handler that is ready for requests."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 def load_handler(
     settings: Settings, worker: int = 0, before_loading: Callable[[ModelSource], None] = lambda _: None
 ) -> tuple[Handler[Any], dict[str, Any]]:
-    """The handler, and its description for /info."""
+    """Returns the handler, and its description for /info."""
     folder, code = _folder_and_code(settings)
     if code:
         require_trust(code.file, folder, settings)
@@ -53,7 +53,7 @@ def load_handler(
         "task": task,
         "other_tasks": [each for each in handler.tasks if each != task and handler.answers(each)],
         "custom_code": bool(code),
-        "discard_left": settings.discard_left or not code,  # custom code may have side effects
+        "discard_left": settings.discard_left or not code,  # Custom code may have side effects.
         "device": source.device,
         "threads": source.threads,
         "precision": _precision(source, described.get("engine")),
@@ -67,7 +67,7 @@ def load_handler(
         "streams": handler.engine is not None,
         "chats": handler.chats,
         "max_batch_size": source.max_batch_size,
-        # As text, which each poll of the status copies at no cost.
+        # It is kept as text, which each poll of the status copies at no cost.
         "parameter_schema": json.dumps(handler.parameters.model_json_schema() if handler.parameters else {}),
         "example": example,
     }
@@ -112,7 +112,7 @@ def _open_own(
     task, handler_class = registry.find_handler(_task_of(source), origin, source.weights)
     source = replace(source, task=task)
     shape = static_shape(source)
-    before_loading(source)  # only now, or a misspelt task would push other models out
+    before_loading(source)  # This comes late, so that a misspelt task cannot push other models out.
     handler = handler_class(replace(source, static_shape=shape))
     handler.base_dir = source.base
     if shape:

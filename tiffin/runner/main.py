@@ -29,14 +29,15 @@ from tiffin.system import logs
 
 logger = logging.getLogger(__name__)
 
-# Metrics, and a stream's later tokens, wait this long for company. Each message wakes three processes and the caller.
+# Metrics and a stream's later tokens are gathered this long, because each message wakes three processes.
 _GATHER_SECONDS = 0.05
-_PROMPT_REPLIES = 2  # a stream's acceptance and its first token
+_IMMEDIATE_REPLIES = 2  # A stream's acceptance and its first token are sent at once.
 _MAX_LOGGED_IDS = 8
 
 
 def main(socket_descriptor: str, heartbeat_descriptor: str) -> None:
-    worker = socket.socket(fileno=os.dup(int(socket_descriptor)))  # select() cannot watch a number past 1023
+    # The copy gets a low number, since select() cannot watch one past 1023.
+    worker = socket.socket(fileno=os.dup(int(socket_descriptor)))
     os.close(int(socket_descriptor))
     heartbeat = Heartbeat(int(heartbeat_descriptor))
     os.close(int(heartbeat_descriptor))
@@ -66,7 +67,7 @@ def _load_and_serve(worker: socket.socket, heartbeat: Heartbeat) -> None:
         logger.debug("The load failed", exc_info=True)
         worker.sendall(frame(LoadFailed(logs.redacted(load_failure(settings.model_name, error), settings.secrets))))
         return
-    gc.freeze()  # or each full collection walks the libraries' objects again
+    gc.freeze()  # Otherwise each full collection would walk the libraries' objects again.
     worker.sendall(frame(Loaded(description, footprint.gpu_bytes(description["device"]))))
     _WorkerLink(worker, focus, handler, description["task"], description["max_batch_size"]).serve()
 
@@ -78,7 +79,7 @@ def _keep_beating(heartbeat: Heartbeat, seconds: float) -> None:
 
 
 class _RequestsInProgress:
-    """The requests that are being worked on: the log names them, and a crash is laid at their door."""
+    """Tracks the requests that are being worked on. The log names them, and a crash is blamed on them."""
 
     def __init__(self, heartbeat: Heartbeat) -> None:
         self.ids: dict[int, str] = {}
@@ -103,7 +104,7 @@ class _RequestsInProgress:
 
 
 class _WorkerLink:
-    """With the worker."""
+    """Takes requests from the model worker, and sends it the replies."""
 
     def __init__(
         self, worker: socket.socket, focus: _RequestsInProgress, handler: Handler[Any], task: str, max_items: int
@@ -125,7 +126,7 @@ class _WorkerLink:
     def _on_reply(self, request_id: int, reply: Reply) -> None:
         self._progress.replies.append((request_id, pack(reply), reply.more))
         self._streamed[request_id] += 1
-        if not reply.more or self._streamed[request_id] <= _PROMPT_REPLIES:
+        if not reply.more or self._streamed[request_id] <= _IMMEDIATE_REPLIES:
             self._due = 0
         if not reply.more:
             self._forget(request_id)
@@ -138,7 +139,7 @@ class _WorkerLink:
         self._progress.passes.append(forward)
 
     def _exchange(self, patient: bool) -> None:
-        """Everything that has arrived is taken in before the next pass is chosen."""
+        """Sends what is due, and takes in everything that has arrived before the next batch is chosen."""
         while True:
             delay = self._work.delay() if patient else 0
             if delay != 0 or time.monotonic() > self._due:
@@ -158,7 +159,8 @@ class _WorkerLink:
         with self._focus.on([request_id]):
             request = None
             with suppress(ValueError):
-                request = unpack(message.requests.pop(request_id))  # it is popped so that a recording is not held twice
+                # It is popped so that a recording is not held twice.
+                request = unpack(message.requests.pop(request_id))
             if not isinstance(request, Request):
                 self._on_reply(request_id, Reply(error=InternalError("the two services are of different releases")))
                 return

@@ -1,4 +1,4 @@
-"""The batch plan: which items share a forward pass. It knows sizes and keys, not tensors."""
+"""Plans which items form a batch. It knows sizes and keys, not tensors."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -10,14 +10,14 @@ from itertools import pairwise
 class Costs:
     """What a forward pass costs on a device, in tokens."""
 
-    token_budget: int  # the most in one pass, padding included; a longer item runs alone
-    pass_overhead: int  # starting a pass takes as long as computing this many
-    # A pass takes far longer than a caller takes to come back, and one more row adds little to it.
+    token_budget: int  # A batch holds this many, padding included. A longer item runs alone.
+    pass_overhead: int  # Starting a forward pass takes as long as computing this many tokens.
+    # The runner waits for callers to come back if a batch takes far longer than that, and a row adds little.
     lingers: bool = False
-    # Enough items for sorting to pay, and few enough that a newcomer soon has its turn.
+    # A round needs enough items for sorting to pay, and few enough that a newcomer soon has its turn.
     passes_per_round: int = 4
     pads: bool = True
-    fixed_rows: int | None = None  # of a compiled model
+    fixed_rows: int | None = None  # A compiled model always computes this many rows.
 
 
 # A CPU is saturated by a few hundred tokens, so padding is its main loss, and more would leave its caches.
@@ -29,19 +29,19 @@ PACKED_GPU_COSTS = replace(GPU_COSTS, pads=False, passes_per_round=1)
 
 
 def slow_costs(device: str) -> Costs:
-    """For passes that take a good part of a second or more: images, sound and generation."""
+    """Returns the costs of batches that take a good part of a second or more: images, sound and generation."""
     budget = 8192 if device == "cpu" else 65536
     return Costs(budget, pass_overhead=budget // 8, lingers=True, passes_per_round=1)
 
 
 def fixed_costs(rows: int, own: Costs, length: int) -> Costs:
-    """Every pass of a compiled model costs the same, so the fewest are best."""
+    """Returns the costs of a compiled model. Every batch costs the same there, so the fewest are best."""
     budget = rows * (length or own.token_budget)
     return Costs(budget, budget, own.lingers, own.passes_per_round, fixed_rows=rows)
 
 
 def plan_batches(sizes: Sequence[int], keys: Sequence[Hashable], costs: Costs, max_items: int) -> list[list[int]]:
-    """Groups item indices into passes, shortest first, at the least total of padded tokens and overhead."""
+    """Groups item indices into batches, shortest first, at the least total of padded tokens and overhead."""
     max_items = min(max_items, costs.fixed_rows or max_items)
     cuts = _cheapest_cuts if costs.pads else _fullest_cuts
     compatible = defaultdict(list)

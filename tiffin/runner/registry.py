@@ -11,13 +11,13 @@ from tiffin.errors import StartupError, quoted
 from tiffin.hub.files import read_json
 from tiffin.runner.handler import Handler
 
-# Never as plain `handlers`: a model's repository may have a package of that name.
+# It is never imported as plain `handlers`, because a model's repository may have a package of that name.
 _PACKAGE = "tiffin.handlers"
 _TRANSLATION = re.compile(r"translation_\w+_to_\w+")
 
 
 def find_handler(name: str, origin: str, folder: Path) -> tuple[str, type[Handler[Any]]]:
-    """The task's own name, given that or an alias, and its handler. `origin` says who named it."""
+    """Takes a task's name or alias, and returns its own name and its handler. `origin` says who named it."""
     for task, handler in _own_handlers(name):
         if handler.suits(folder):
             return task, handler
@@ -35,7 +35,7 @@ def _require_library_task(name: str, origin: str) -> None:
 
 
 def custom_handlers() -> Any:
-    """The module of handlers that run a repository's own code."""
+    """Returns the module of handlers that run a repository's own code."""
     return _module("_custom.loading")
 
 

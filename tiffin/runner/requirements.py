@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def install_requirements(folder: Path, code_folder: Path, settings: Settings) -> None:
-    """Makes them importable in this process and its children."""
+    """Makes the model's requirements importable in this process and its children."""
     file = next((at / "requirements.txt" for at in (code_folder, folder) if (at / "requirements.txt").is_file()), None)
     if file is None or settings.ignore_custom_handler:
         return
@@ -47,7 +47,7 @@ def install_requirements(folder: Path, code_folder: Path, settings: Settings) ->
 
 
 def overlay(file: Path, cache: Path) -> Path:
-    """The site-packages of an environment that meets the file's requirements."""
+    """Returns the site-packages of an environment that meets the file's requirements."""
     home = cache / _key(file)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
     build_once(home, lambda: _install(file, home, packages))
@@ -57,7 +57,7 @@ def overlay(file: Path, cache: Path) -> Path:
 def _key(file: Path) -> str:
     ours = sorted({f"{each.name}=={each.version}" for each in distributions(path=_own_packages())})
     key = hashlib.sha256(repr((sys.version, sys.prefix, ours)).encode())
-    # It may name the files beside it.
+    # The file may name others beside it.
     for path in sorted({file, *file.parent.glob("*requirements*.txt"), *file.parent.rglob("*.whl")}):
         key.update(path.read_bytes())
     return key.hexdigest()[:32]
@@ -69,7 +69,7 @@ def _own_packages() -> list[str]:
 
 def _install(file: Path, home: Path, packages: Path) -> None:
     logger.info("Installing %s; later starts will reuse it", file)
-    venv.create(home, symlinks=True, with_pip=find_spec("pip") is None)  # uv leaves pip out
+    venv.create(home, symlinks=True, with_pip=find_spec("pip") is None)  # An environment that uv made has no pip.
     (packages / "tiffin-own.pth").write_text("\n".join(_own_packages()))
     command = [f"{home}/bin/python", "-P", "-m", "pip", "install", "--disable-pip-version-check", "-r", file.name]
     done = subprocess.run(command, cwd=file.parent, stdin=subprocess.DEVNULL, capture_output=True, text=True)

@@ -14,8 +14,9 @@ from tiffin.runner.faults import Focus, presentable
 from tiffin.runner.handler import Item, Launch, Steps
 from tiffin.runner.plan import plan_batches
 
-_BACKGROUND_PASS_SHARE = 4  # its passes are this much smaller, because a newcomer must wait for the running one
-_BACKGROUND_TIME_SHARE = 16  # others get this many tokens for each of its own
+# A batch job's batches are this much smaller, since a newcomer must wait for the running one.
+_BACKGROUND_PASS_SHARE = 4
+_BACKGROUND_TIME_SHARE = 16  # Other requests get this many tokens for each of a batch job's.
 
 
 @dataclass(eq=False)
@@ -25,12 +26,12 @@ class _ScheduledRequest:
     suspect: bool
     state: Any = None
     undrawn: Iterator[Item] | None = None
-    drawn: list["_Slot"] = field(default_factory=list)  # for its next round
+    drawn: list["_Slot"] = field(default_factory=list)  # These wait for its next round.
     queued: bool = False
     outputs: list[Any] = field(default_factory=list)
     uncomputed: int = 0
     reply: Reply = field(default_factory=Reply)
-    over: bool = False  # answered, failed or cancelled
+    over: bool = False  # It has been answered, has failed or was cancelled.
 
 
 class _Slot(NamedTuple):
@@ -40,11 +41,12 @@ class _Slot(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        """A suspect's items share no pass, even with each other."""
+        """A suspect's items each run alone."""
         return object() if self.entry.suspect else self.item.key
 
 
-_Computed = tuple[list[tuple[_Slot, Any]], float]  # each slot with its output, and the seconds that they took
+# This holds each slot with its output, and the seconds that they took.
+_Computed = tuple[list[tuple[_Slot, Any]], float]
 
 
 class _Launched(NamedTuple):
@@ -56,7 +58,7 @@ class _Launched(NamedTuple):
 @dataclass
 class _Lane:
     entries: deque[_ScheduledRequest] = field(default_factory=deque)
-    passes: deque[list[_Slot]] = field(default_factory=deque)  # the current round
+    passes: deque[list[_Slot]] = field(default_factory=deque)  # These are the batches of the current round.
 
     def __bool__(self) -> bool:
         return bool(self.entries or self.passes)
@@ -65,9 +67,9 @@ class _Lane:
 class Scheduler:
     """Light and heavy requests wait in lanes of their own, which share the model's time evenly.
 
-    Batch jobs have a third, which gets the time that is left, and never quite none.
+    Batch jobs have a third lane. It gets the time that is left, and always a little.
 
-    A lane works in rounds: each of its requests in turn adds a few items, and the batch plan cuts those up.
+    A lane works in rounds: each of its requests in turn adds a few items, and the plan cuts those into batches.
     """
 
     def __init__(
@@ -79,10 +81,10 @@ class Scheduler:
         focus: Focus = nullcontext,
         launch: Launch | None = None,
     ) -> None:
-        """With `launch`, the host prepares the next pass, and finishes the last one, while the device computes."""
+        """With `launch`, the host prepares the next batch, and finishes the last one, while the device computes."""
         self._launch = launch
         self._in_flight: _Launched | None = None
-        self._collected = 0.0  # when the last launched pass ended
+        self._collected = 0.0  # This is when the last launched batch ended.
         self._handler = handler
         self._max_items = max_items
         self._on_reply = on_reply
@@ -91,8 +93,8 @@ class Scheduler:
         self._turn_tokens = max(1, handler.costs.token_budget // 2)
         self._entries: dict[int, _ScheduledRequest] = {}
         self._light, self._heavy, self._background = _Lane(), _Lane(), _Lane()
-        self._light_lead = 0  # in tokens, since both lanes have had work
-        self._background_debt = 0  # the tokens that others may compute before its next pass
+        self._light_lead = 0  # This counts tokens, from when both lanes had work.
+        self._background_debt = 0  # Others may compute this many tokens before a batch job's next batch.
         self._computing: list[_ScheduledRequest] = []
 
     @property
@@ -101,7 +103,7 @@ class Scheduler:
 
     @property
     def pass_abandoned(self) -> bool:
-        """Whether everyone in the running pass has left."""
+        """Says whether every caller of the running batch has left."""
         return all(entry.over for entry in self._computing)
 
     def submit(self, request_id: int, request: Request) -> None:
@@ -115,15 +117,11 @@ class Scheduler:
     def cancel(self, request_id: int) -> None:
         if entry := self._entries.pop(request_id, None):
             entry.over = True
-            entry.state, entry.undrawn, entry.drawn, entry.outputs = (
-                None,
-                None,
-                [],
-                [],
-            )  # its lane may hold it for a while
+            # Its lane may hold the entry for a while.
+            entry.state, entry.undrawn, entry.drawn, entry.outputs = None, None, [], []
 
     def step(self) -> None:
-        """Runs the next forward pass or, if passes are launched, starts it and ends the one before."""
+        """Runs the next batch or, if batches are launched, starts it and ends the one before."""
         previous, self._in_flight = self._in_flight, None
         self._next_pass(previous.slots if previous else [])
         if previous:
@@ -156,7 +154,7 @@ class Scheduler:
             entry.lane.entries.append(entry)
 
     def _draw_turn(self, entry: _ScheduledRequest) -> list[_Slot]:
-        """Items are prepared only now, so that a waiting request holds its JPEG and not its tensors."""
+        """Prepares a request's next items. That happens only now, so that it waits with its JPEG, not its tensors."""
         turn, entry.drawn = entry.drawn, []
         tokens = sum(max(1, slot.item.size) for slot in turn)
         while entry.undrawn and not entry.drawn:
@@ -196,10 +194,10 @@ class Scheduler:
             lane.passes.append([slots[index] for index in batch])
 
     def _launched(self, slots: list[_Slot], running: list[_Slot]) -> bool:
-        """A pass that fails, here or on the device, is computed again in the plain way, which finds the cause."""
+        """Tries to start a batch on the device. One that fails is computed again by `_compute`, to find the cause."""
         slots = [slot for slot in slots if not slot.entry.over]
         if self._launch and slots and not any(slot.entry.suspect for slot in slots):
-            # A fault of the pass that is still running may show only now.
+            # A fault of the batch that is still running may show only now.
             with suppress(Exception), self._focus(list({slot.entry.id for slot in (*running, *slots)})):
                 started = time.perf_counter()
                 self._in_flight = _Launched(slots, self._launch([slot.item for slot in slots]), started)
@@ -231,7 +229,7 @@ class Scheduler:
         return [(outputs, time.perf_counter() - started)]
 
     def _fail_all(self, slots: list[_Slot], error: Exception) -> list[_Computed]:
-        """The slots are all of one request."""
+        """Fails the one request that the slots belong to."""
         self._fail(slots[0].entry, error)
         return []
 
@@ -248,7 +246,7 @@ class Scheduler:
                     self._finish_if_whole(entry)
 
     def _take(self, slot: _Slot, output: Any) -> int:
-        """Returns the output's size."""
+        """Stores an output, and returns its size."""
         entry, position, item = slot
         size = 0
         if isinstance(output, Exception):
@@ -288,7 +286,7 @@ class Scheduler:
 
 
 def _size(output: Any) -> int:
-    """About how many bytes an output holds in arrays and text."""
+    """Estimates how many bytes an output holds in arrays and text."""
     if isinstance(output, dict | list):
         return sum(map(_size, output.values() if isinstance(output, dict) else output))
     return len(output) if isinstance(output, str) else getattr(output, "nbytes", 0)

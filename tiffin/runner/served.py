@@ -1,4 +1,4 @@
-"""A handler as the routes see it: it refuses other tasks, and lists tokens."""
+"""Wraps a handler for the routes: it refuses other tasks, and answers /tokenize."""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple

@@ -57,7 +57,7 @@ class LoadFailed:
 
 @dataclass
 class Progress:
-    replies: list[tuple[int, bytes, bool]] = field(default_factory=list)  # with whether more will follow
+    replies: list[tuple[int, bytes, bool]] = field(default_factory=list)  # Each says whether more will follow.
     passes: list[ForwardPass] = field(default_factory=list)
     generation: GenerationReport | None = None
 
@@ -67,7 +67,7 @@ FromRunner = Fetched | Loaded | LoadFailed | Progress
 
 
 def frame(message: ToRunner | FromRunner) -> bytes:
-    framed = io.BytesIO()  # so that a large request is copied once
+    framed = io.BytesIO()  # With this buffer, a large request is copied only once.
     framed.seek(LENGTH.size)
     pickle.dump(message, framed, pickle.HIGHEST_PROTOCOL)
     length = framed.tell() - LENGTH.size

@@ -1,4 +1,4 @@
-"""All of a runner's work: the batch scheduler's and, for a language model, the engine's."""
+"""Alternates the batch scheduler's work with, for a language model, the generation engine's."""
 
 import time
 from collections.abc import Callable
@@ -28,14 +28,14 @@ class Work:
         exchange_messages: Callable[[], None] = lambda: None,
         focus: Focus = nullcontext,
     ) -> None:
-        """`exchange_messages` is called between the tokens of a long pass, and may submit or cancel."""
+        """`exchange_messages` is called between the tokens of a long batch, and may submit or cancel."""
         self._handler = handler
         self._served = ServedHandler(handler, task)
         self._on_reply = on_reply
         self._exchange_messages = exchange_messages
         self._scheduler = Scheduler(self._served, max_items, self._answered, on_pass, focus, handler.launch)
         self._generation = GenerationRequests(handler.engine, on_reply, on_pass, focus) if handler.engine else None
-        self._expected = 0  # callers who have just been answered, and may be back in a moment
+        self._expected = 0  # This counts the callers who have just been answered, and may be back in a moment.
         self._linger_until = 0.0
         handler.between_tokens = self._between_tokens
 
@@ -58,7 +58,7 @@ class Work:
             self._generation.open_waiting()
 
     def delay(self) -> float | None:
-        """How long to wait for another message before the next step; None if there is no work."""
+        """Returns how long to wait for another message before the next step, or None if there is no work."""
         delays = [self._generation.delay() if self._generation else None]
         if self._scheduler.busy:
             delays.append(max(0, self._linger_until - time.monotonic()) if self._expected > 0 else 0)
@@ -68,7 +68,8 @@ class Work:
         if self._scheduler.busy:
             started, self._expected = time.monotonic(), 0
             self._scheduler.step()
-            # Or the first caller to come back would start a pass alone, and split the callers in two for good.
+            # Without this wait, the first caller to come back would run alone, and the callers would stay in two
+            # groups.
             linger = min(_LINGER_SHARE * (time.monotonic() - started), _MAX_LINGER_SECONDS)
             self._linger_until = time.monotonic() + (linger if self._handler.costs.lingers else 0)
         self._decode()

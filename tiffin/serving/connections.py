@@ -1,4 +1,4 @@
-"""The limits of one connection: a head of bounded size, and a caller who keeps sending and reading."""
+"""Limits one connection: its head has a bounded size, and its caller must keep sending and reading."""
 
 import asyncio
 import logging
@@ -18,11 +18,11 @@ logger = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 128 << 10
 
-_TICK_SECONDS = 2.0  # ticks are counted, not time, so that a busy or paused server blames no caller
+_TICK_SECONDS = 2.0  # Ticks are counted, not time, so that a busy or paused server blames no caller.
 _SILENT_TICKS = 15
 _UNREAD_TICKS = 30
-_LEAST_BYTES = 1024  # fewer than these in all those ticks are as good as none
-_LEAST_SHARE = 1 / 256  # of what has come, so that a large upload cannot keep its room with a trickle
+_LEAST_BYTES = 1024  # A caller who sends less in all the silent ticks counts as silent.
+_LEAST_SHARE = 1 / 256  # A large upload must grow by this share of itself, or a trickle could keep its room.
 _UNSENT_BYTES = 128 << 10  # The kernel would hold megabytes, and hide the progress of a slow reader.
 
 
@@ -37,18 +37,18 @@ def guard_connections(max_unread_bytes: float) -> None:
 
 
 class GuardedProtocol(HttpToolsProtocol):
-    """uvicorn's own protocol waits for ever for a request's head, its body, and a reader of its answer."""
+    """Adds limits to uvicorn's protocol, which would wait for ever for a head, a body or a reader."""
 
     max_unread_bytes: ClassVar[float] = float("inf")
-    _unread_bytes: ClassVar[int] = 0  # of all the connections whose callers have stopped reading
+    _unread_bytes: ClassVar[int] = 0  # This adds up all the connections whose callers have stopped reading.
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._unparsed = self._received = self._heard = self._silent = self._unread = self._buffered = self._counted = 0
         self._timer: asyncio.TimerHandle | None = None
-        self._declined = b""  # the head of a request that offered another protocol, without that offer
+        self._declined = b""  # This holds the head of a request that offered another protocol, without that offer.
         self._rest_start = 0
-        if self.client:  # a Unix socket is our own front's
+        if self.client:  # A Unix socket has no client address, and only our own front calls it.
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
             self._timer = self.loop.call_later(_TICK_SECONDS, self._tick)
 
@@ -72,7 +72,7 @@ class GuardedProtocol(HttpToolsProtocol):
         size, self._unparsed = self._unparsed, 0
         if size > MAX_HEAD_BYTES and len(self.url) + sum(len(a) + len(b) for a, b in self.headers) > MAX_HEAD_BYTES:
             self._refuse_head()
-            raise ValueError  # which stops the parser
+            raise ValueError  # This stops the parser.
         if self.parser.should_upgrade() and b"upgrade" in dict(self.headers):
             # Java offers HTTP/2 by default, and the parser would skip the body. So it reads the request again.
             kept = (b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade")
@@ -131,7 +131,7 @@ class GuardedProtocol(HttpToolsProtocol):
     def _awaits_caller(self) -> bool:
         cycle = self.cycle
         if cycle is None or cycle.response_complete:
-            return self.timeout_keep_alive_task is None  # between two requests, uvicorn's own timer runs
+            return self.timeout_keep_alive_task is None  # Between two requests, uvicorn's own timer runs.
         return cycle.more_body and not cycle.waiting_for_100_continue and not self.flow.read_paused
 
     def _count_unread(self, size: int) -> None:

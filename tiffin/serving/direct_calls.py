@@ -60,7 +60,7 @@ class DirectCalls:
             results = await getattr(self._factory._service_instance, api).local(**arguments)
             return await Response(pack(results), media_type=MEDIA_TYPE)(scope, receive, send)
         self._calls += 1
-        # A connection stays with the worker that accepted it, so one with more than its share gives some back.
+        # A connection stays with the worker that accepted it, so a worker with more than its share closes some.
         headers = {"Connection": "close"} if self._has_siblings and self._calls > CALLS_PER_WORKER else None
         try:
             results = await self._dispatch(arguments["requests"])

@@ -1,4 +1,4 @@
-"""`tiffin serve`: turns into `bentoml serve`, from any folder."""
+"""Runs `tiffin serve` from any folder, by replacing this process with `bentoml serve`."""
 
 import io
 import os
@@ -37,7 +37,7 @@ def serve(model: str | None, task: str | None, port: int | None, host: str | Non
 
 
 def _give_bentoml_a_home() -> None:
-    """It keeps nothing there that we need, but it cannot start unless it can write there."""
+    """BentoML keeps nothing in its home that we need, but it cannot start unless it can write there."""
     home = os.path.expanduser("~/bentoml")
     if "BENTOML_HOME" not in os.environ and not os.access(
         home if os.path.isdir(home) else os.path.dirname(home), os.W_OK
@@ -46,7 +46,7 @@ def _give_bentoml_a_home() -> None:
 
 
 def read_env_file(name: str) -> dict[str, str]:
-    """A file, or else a preset of that name. Nothing in it is expanded."""
+    """Reads the file, or else the preset of that name. Nothing in it is expanded."""
     path = _PRESETS / f"{name}.env" if name in presets() and not os.path.isfile(name) else Path(name).expanduser()
     try:
         text = decode_text(path.read_bytes(), None, f"--env-file {name}", hint="")
@@ -61,8 +61,9 @@ def read_env_file(name: str) -> dict[str, str]:
             continue
         if not key or value is None or "\0" in value or not re.fullmatch(r"[A-Za-z_]\w*", key):
             number = line.line + line.string[: len(line.string) - len(line.string.lstrip())].count("\n")
-            raise StartupError(f"line {number} of {name} is not NAME=value")  # not quoted: it may hold a token
+            # The line is not quoted, because it may hold a token.
+            raise StartupError(f"line {number} of {name} is not NAME=value")
         variables[key] = value
-    if path.parent == _PRESETS and "TIFFIN_PROMPTS" in variables:  # it ships with the preset
+    if path.parent == _PRESETS and "TIFFIN_PROMPTS" in variables:  # That file ships with the preset.
         variables["TIFFIN_PROMPTS"] = str(_PRESETS.parent / variables["TIFFIN_PROMPTS"])
     return variables

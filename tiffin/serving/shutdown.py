@@ -17,11 +17,11 @@ from tiffin.config.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 3  # for the refusals of requests that have run out of time to be sent
+_LAST_WORDS_SECONDS = 3  # Requests that ran out of time need this long for their refusals to be sent.
 
 
 def drain_first(settings: Settings, drain: Callable[[], Awaitable[None]]) -> None:
-    """For the front."""
+    """Makes the front finish its accepted requests before it stops."""
     if settings.tiffin_run_dir:
         lock = _open_lock(settings.tiffin_run_dir)
         fcntl.flock(lock, fcntl.LOCK_SH)
@@ -35,7 +35,7 @@ def drain_first(settings: Settings, drain: Callable[[], Awaitable[None]]) -> Non
 
 
 def outlast_front(settings: Settings) -> None:
-    """For a model worker. Served apart from the front, it finds the lock free."""
+    """Makes a model worker wait for the front before it stops. If it is served apart, it finds the lock free."""
     if settings.tiffin_run_dir:
         lock = _open_lock(settings.tiffin_run_dir)
 
@@ -62,7 +62,8 @@ def _before_stopping(prepare: Callable[[], Awaitable[None]], limit_seconds: floa
     stopping: list[asyncio.Task[None]] = []
 
     async def prepare_and_stop() -> None:
-        loop.call_later(limit_seconds, os._exit, 0)  # a client that neither sends nor reads would hold it for ever
+        # A client that neither sends nor reads would hold the server for ever.
+        loop.call_later(limit_seconds, os._exit, 0)
         await prepare()
         stop(signal.SIGTERM, None)
 

@@ -22,7 +22,7 @@ from tiffin.serving.watchdog import watch_workers
 from tiffin.system import logs
 
 
-@functools.cache  # both services call it, and they may share a supervisor
+@functools.cache  # Both services call this, and they may share a supervisor.
 def prepare(address: tuple[str, int] | None) -> None:
     """Runs in the supervisor before any worker: checks the settings and makes the run directory."""
     try:
@@ -44,7 +44,7 @@ def prepare(address: tuple[str, int] | None) -> None:
 
 
 def _require_free(host: str, port: int) -> None:
-    """BentoML would find out only with a traceback."""
+    """Checks the port first, because BentoML would report a taken one with a traceback."""
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
@@ -53,14 +53,14 @@ def _require_free(host: str, port: int) -> None:
 
 
 def end_server(settings: Settings, reason: str) -> None:
-    """Runs in a worker."""
-    if settings.tiffin_run_dir is None:  # mounted in someone else's server, which is not ours to end
+    """Lets a worker end the whole server. The supervisor prints the reason last."""
+    if settings.tiffin_run_dir is None:  # Another server has mounted us, and it is not ours to end.
         print(_last_words(reason), file=sys.stderr)
         return
     try:
         with (settings.tiffin_run_dir / "fatal").open("x", encoding="utf-8") as file:
             file.write(reason)
-    except FileExistsError:  # another worker was first
+    except FileExistsError:  # Another worker was first.
         return
     os.kill(int((settings.tiffin_run_dir / "pid").read_text()), signal.SIGTERM)
 

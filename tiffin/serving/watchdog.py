@@ -15,7 +15,7 @@ from tiffin.config.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_LEAST_SECONDS = 10  # reading the largest body may keep the front's loop busy for a few
+_LEAST_SECONDS = 10  # Reading the largest body may keep the front's loop busy for a few seconds.
 
 
 async def keep_beating(settings: Settings) -> None:
@@ -33,7 +33,7 @@ async def keep_beating(settings: Settings) -> None:
 
 
 def watch_workers(run_dir: Path, timeout: float) -> None:
-    """On a thread of the supervisor. Ticks are counted, not time, so that a paused machine is no hang."""
+    """Runs on a thread of the supervisor. Ticks are counted, not time, so that a paused machine is no hang."""
     beats: dict[Path, int] = {}
     silent: Counter[Path] = Counter()
     while True:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def folders(controller: str, root: Path) -> Iterator[Path]:
-    """Those of our group and its ancestors, any of which may hold a limit."""
+    """Finds the folders of our control group and its ancestors, any of which may hold a limit."""
     for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

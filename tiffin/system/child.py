@@ -17,7 +17,7 @@ def command(module: str, *arguments: str) -> list[str]:
 def _exit_with_parent() -> None:
     while os.read(0, 4096):
         pass
-    if os.getpgrp() == os.getpid():  # with whatever it has started
+    if os.getpgrp() == os.getpid():  # The leader of a process group takes its children along.
         os.killpg(0, signal.SIGKILL)
     os._exit(0)
 
@@ -28,7 +28,7 @@ def _run(module: str, *arguments: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
-    # The parent's own copy of the package, without its neighbours under their top-level names.
+    # This imports the parent's own copy of the package, and leaves the folders beside it off the path.
     sys.path.insert(0, str(Path(__file__).parents[2]))
     importlib.import_module("tiffin")
     del sys.path[0]

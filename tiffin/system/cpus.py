@@ -1,4 +1,4 @@
-"""How many threads and processes are worth starting."""
+"""Decides how many threads and processes are worth starting."""
 
 import math
 import os
@@ -10,12 +10,12 @@ import psutil
 from tiffin.config.settings import Settings
 from tiffin.system import cgroups
 
-_CORES_PER_FRONT = 4  # the others are for the model worker, the runner and its tokenizer
+_CORES_PER_FRONT = 4  # The other cores are for the model worker, the runner and its tokenizer.
 _MAX_FRONTS = 4
 
 
 def compute_threads(settings: Settings, worker: int, root: Path = Path("/")) -> int:
-    """One worker's share of the usable cores. Workers count from 0."""
+    """Returns one worker's share of the usable cores. Workers count from 0."""
     if settings.omp_num_threads:
         return settings.omp_num_threads
     share, spare = divmod(_usable_cores(root), settings.workers)
@@ -23,7 +23,7 @@ def compute_threads(settings: Settings, worker: int, root: Path = Path("/")) -> 
 
 
 def front_workers(settings: Settings, root: Path = Path("/")) -> int:
-    """On a CPU the model needs every core. A GPU answers faster than one process can speak HTTP."""
+    """Returns 1 beside a CPU model, which needs every core. A GPU answers faster than one process can speak HTTP."""
     on_gpu = settings.likely_device.startswith("cuda")
     return settings.tiffin_front_workers or max(1, min(_MAX_FRONTS, on_gpu * _usable_cores(root) // _CORES_PER_FRONT))
 
@@ -39,9 +39,9 @@ def _visible_cores() -> int:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The CPU limits of our cgroup and its ancestors, in cores."""
+    """Finds the CPU limits of our control group and its ancestors, in cores."""
     for folder in cgroups.folders("cpu", root):
         limit = cgroups.read(folder / "cpu.max").split()
         limit = limit or [cgroups.read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
-        if limit[0].isdigit():  # not "max" or -1
+        if limit[0].isdigit():  # A group with no limit says "max" or -1.
             yield int(limit[0]) / int(limit[1])

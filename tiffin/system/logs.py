@@ -1,4 +1,4 @@
-"""One format for every process's log, as text or JSON, without tokens or callers' inputs."""
+"""Formats every process's log as text or JSON, and keeps secrets and callers' inputs out of it."""
 
 import json
 import logging
@@ -13,12 +13,12 @@ from tiffin.config.settings import Settings
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
-_SHORTEST_SECRET = 8  # hiding "1" would garble every line
+_SHORTEST_SECRET = 8  # Hiding a secret such as "1" would garble every line.
 
 
 class Formatter(logging.Formatter):
     def __init__(self, settings: Settings, component: str, context: Callable[[], dict[str, str]] = dict) -> None:
-        """`context` gives the ids of what is being worked on."""
+        """`context` returns the ids of the requests that are being worked on."""
         super().__init__()
         self._as_json = settings.tiffin_log_format == "json"
         self._secrets = settings.secrets
@@ -41,7 +41,7 @@ class Formatter(logging.Formatter):
 
 
 def use(formatter: Formatter, *loggers: str) -> None:
-    """For the root's handlers, and those of loggers that keep their own."""
+    """Gives the formatter to the root's handlers, and to those of the named loggers."""
     for name in (None, *loggers):
         for handler in logging.getLogger(name).handlers:
             handler.setFormatter(formatter)
@@ -55,7 +55,7 @@ def redacted(text: str, secrets: Iterable[str]) -> str:
 
 
 def printable(text: str, limit: int = 200) -> str:
-    """A caller's text, which must not start a line of its own."""
+    """Escapes a caller's text, so that it cannot start a log line of its own."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text[:limit])
 
 

@@ -1,4 +1,4 @@
-"""How much memory there is, and whether it has run out."""
+"""Tells how much memory there is, and whether it has run out."""
 
 import gc
 import sys
@@ -25,5 +25,5 @@ def release_device_memory() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch and ONNX Runtime say so only in words."""
+    """Reads the message too, because torch and ONNX Runtime say so only in words."""
     return isinstance(error, MemoryError) or any(words in str(error).lower() for words in _OUT_OF_MEMORY)

@@ -1,4 +1,4 @@
-"""Keeps few calls to the model service in flight. Later requests wait, and travel together."""
+"""Keeps few calls to the model service in flight, and coalesces the requests that wait into one call."""
 
 import asyncio
 import contextvars
@@ -36,14 +36,14 @@ class Coalescer:
 
     async def send(self, packed: PackedRequest) -> bytes:
         try:
-            if trace.get_current_span().is_recording():  # a call can belong to only one trace
+            if trace.get_current_span().is_recording():  # A call can belong to only one trace.
                 return (await self._call(requests=[packed]))[0]
             if self._calls < self._max_calls():
                 return await self._send_alone(packed)
             waiting = self._waiting[packed[0]] = _Waiting(packed, asyncio.get_running_loop().create_future())
             return await waiting.reply
         except asyncio.CancelledError:
-            if not self._waiting.pop(packed[0], None):  # it is in a call or a batch that others may still wait for
+            if not self._waiting.pop(packed[0], None):  # It is in a call or a batch that others may still wait for.
                 self._left.append(packed[0])
                 if len(self._left) == 1:
                     self._start(self._withdraw())
@@ -61,7 +61,7 @@ class Coalescer:
         await self._model.call("withdraw", numbers=numbers)
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Outside the trace and the log context of the request that happens to start it."""
+        """Starts a task outside the trace and the log context of the request that happens to start it."""
         task = asyncio.create_task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -69,7 +69,7 @@ class Coalescer:
         return task
 
     def _hand_on_call(self) -> None:
-        """A call has ended: its place goes to the requests that wait, or is given back."""
+        """Gives the place of a call that has ended to the requests that wait, if there are any."""
         group = [self._waiting.popitem(last=False)[1] for _ in range(min(len(self._waiting), self._max_per_call))]
         if not group:
             self._calls -= 1
@@ -89,7 +89,7 @@ class Coalescer:
         self._deliver(group, call, 0)
 
     def _deliver(self, group: list[_Waiting], call: asyncio.Task[list[bytes]], start: int) -> None:
-        """A few in each turn of the loop. Writing hundreds of responses in one would hold up probes and refusals."""
+        """Delivers a few replies in each turn of the loop, because hundreds would hold up probes and refusals."""
         error = Unavailable("the server is stopping") if call.cancelled() else call.exception()
         end = start + _REPLIES_PER_TURN
         for position, (_, reply) in enumerate(group[start:end], start):

@@ -1,4 +1,4 @@
-"""The way to one model: each request goes by the lane that suits its size."""
+"""Sends requests to one model, each by the lane that suits its size."""
 
 import itertools
 import secrets
@@ -16,13 +16,13 @@ from tiffin.front.guard import LatencyGuard
 from tiffin.front.siblings import Siblings
 from tiffin.messages import CALLS_PER_WORKER, LENGTH, MAX_INPUTS, Blob, PackedRequest, Reply, Request, Target
 
-# Beyond either, a request would hold up the others in a dispatcher's batch.
+# A request past either limit would hold up the others in the dispatcher's batch.
 _LIGHT_INPUTS = 16
 _LIGHT_BYTES = 2048
 _MAX_REQUESTS_PER_CALL = 64
 _BACKGROUND_CALLS_PER_WORKER = 3
 
-_numbers = itertools.count(secrets.randbits(62))  # several fronts may share a model service
+_numbers = itertools.count(secrets.randbits(62))  # The start is random, since several fronts may share a model service.
 
 
 class ModelClient:
@@ -51,7 +51,7 @@ class ModelClient:
         return (status.loaded if status and self._is_default else None) or self._described
 
     async def description(self) -> dict[str, Any]:
-        """The loaded model's, which says how to read a body. It waits for a model that has never been loaded."""
+        """Returns the model's description, which says how to read a body. It waits for the model's first load."""
         if described := self.described:
             return described
         described = await self._model.call("describe", **self._address)
@@ -63,7 +63,7 @@ class ModelClient:
         return described
 
     async def ask(self, request: Request) -> Reply:
-        """Cancelling this drops whatever of the request's work has not started."""
+        """Returns the model's reply. Cancelling this drops whatever of the request's work has not started."""
         packed = _packed(request, await self.description())
         if request.heavy:
             answer = (await self._model.call("predict_heavy", requests=[packed], **self._address))[0]
@@ -75,7 +75,7 @@ class ModelClient:
         return reply
 
     async def ask_together(self, requests: list[Request]) -> list[Reply]:
-        """They reach the runner at the same moment, and so share its passes."""
+        """Sends the requests in one call, so that they reach the runner together and are batched."""
         described = await self.description()
         packed_requests = [_packed(request, described, heavy=len(requests) > _LIGHT_INPUTS) for request in requests]
         answers = await self._model.call("predict_heavy", requests=packed_requests, **self._address)
@@ -84,7 +84,7 @@ class ModelClient:
         return replies
 
     async def stream(self, request: Request) -> AsyncGenerator[list[Reply], None]:
-        """The replies that have arrived, each time. Closing this ends the request's work."""
+        """Yields the replies that have arrived since the last time. Closing this ends the request's work."""
         packed, unread, last = _packed(request, await self.description()), bytearray(), Reply(more=True)
         async with aclosing(self._model.stream(request=packed, **self._address)) as pieces:
             async for piece in pieces:
@@ -98,7 +98,7 @@ class ModelClient:
 
     def _light_call_limit(self) -> float:
         status = self._poller.status
-        # A batch that waits to fill must be sent all there is.
+        # A batch that waits to fill must be sent every request at once.
         if not self._coalesces or (status and status.max_wait_ms and self._is_default):
             return float("inf")
         return max(1, CALLS_PER_WORKER * (status.workers if status else 1) // self._siblings.count)
@@ -120,7 +120,7 @@ def _packed(request: Request, described: dict[str, Any], heavy: bool = False) ->
         or _bytes_to_read(request, inputs) > _LIGHT_BYTES
     )
     payload = pack(request)
-    request.inputs = None  # a long recording would otherwise be held twice while it waits
+    request.inputs = None  # A long recording would otherwise be held twice while it waits.
     return next(_numbers), inputs, payload
 
 
@@ -133,7 +133,7 @@ def _take_replies(unread: bytearray) -> list[Reply]:
 
 
 def _count_inputs(inputs: Any) -> int:
-    """About how many items the inputs will make, judged without knowing the task."""
+    """Estimates how many items the inputs will make, without knowing the task."""
     if isinstance(inputs, dict):
         return max(map(_count_inputs, inputs.values()), default=1)
     if isinstance(inputs, list):
@@ -144,13 +144,13 @@ def _count_inputs(inputs: Any) -> int:
 
 
 def _count_labels(request: Request) -> int:
-    """A zero-shot model reads each input once for each of them."""
+    """Counts the candidate labels, because a zero-shot model runs each input once for each of them."""
     labels = request.parameters.get("candidate_labels")
     return labels.count(",") + 1 if isinstance(labels, str) else max(1, _count_inputs(labels))
 
 
 def _bytes_to_read(request: Request, inputs: int) -> int:
-    """About how much text the model will read. A query or a prompt is read again with every input."""
+    """Estimates how much text the model will read. A query or a prompt is read again with every input."""
     fields = request.inputs if isinstance(request.inputs, dict) else {}
     repeated = sum(len(value) for value in (*fields.values(), *request.parameters.values()) if isinstance(value, str))
     return len(pack([request.inputs, request.parameters])) + repeated * (inputs - 1)

@@ -59,9 +59,9 @@ class StatusPoller:
             await asyncio.sleep(0.25 if self.state == "ready" else 0.1)
 
     def _reach(self) -> str:
-        """Asks the socket itself, because the command line outranks every setting."""
+        """Says who can reach the server. It asks the socket, because the command line outranks every setting."""
         hosts = [each.laddr.ip for each in psutil.Process().net_connections("tcp") if each.status == "LISTEN"]
-        if not hosts:  # another server has mounted us
+        if not hosts:  # Another server has mounted us.
             return ""
         if ipaddress.ip_address(hosts[0]).is_loopback:
             needs = "--host 0.0.0.0" if self._has_key else "TIFFIN_API_KEY and --host 0.0.0.0"

@@ -1,4 +1,4 @@
-"""Calls to the model service."""
+"""Carries the front's calls to the model service, over HTTP or within the process."""
 
 import os
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -15,7 +15,7 @@ from tiffin.errors import InternalError, Unavailable
 from tiffin.formats.packing import MEDIA_TYPE, pack, pack_in_pieces, unpack
 from tiffin.front.client.unix_http import UnixHttp
 
-# Below the five seconds after which the model service closes an idle connection.
+# The model service closes an idle connection after five seconds.
 _KEEP_ALIVE_SECONDS = 4
 _SLICE_BYTES = 1 << 20
 _UNREACHABLE = "the model service cannot be reached"
@@ -26,7 +26,7 @@ class ModelService(Protocol):
         """Calls one of the APIs of service.py's Model."""
 
     def stream(self, **arguments: Any) -> AsyncGenerator[bytes, None]:
-        """In pieces of any size. Closing it ends the request's work."""
+        """Yields a stream's bytes in pieces of any size. Closing it ends the request's work."""
 
     async def close(self) -> None: ...
 
@@ -62,7 +62,7 @@ class HttpTransport:
         self._session = aiohttp.ClientSession(
             connector=connector,
             headers=headers,
-            timeout=aiohttp.ClientTimeout(),  # a slow request is not a fault
+            timeout=aiohttp.ClientTimeout(),  # A slow request is not a fault, so there is no timeout.
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
@@ -109,7 +109,7 @@ def _written(arguments: dict[str, Any]) -> tuple[bytes | AsyncIterator[bytes], d
 
 
 def _require_success(status: int) -> None:
-    if status in (502, 503, 504):  # from a load balancer between the services
+    if status in (502, 503, 504):  # These come from a load balancer between the services.
         raise Unavailable("the model service is not available")
     if status == 401:
         raise InternalError("the front and the model service need the same TIFFIN_API_KEY")
@@ -124,7 +124,7 @@ async def _sliced(pieces: list[bytes]) -> AsyncIterator[bytes]:
 
 
 def _lasting(socket_path: str, run_dir: Path | None) -> str:
-    """At SIGTERM the supervisor deletes the socket's file, while accepted requests still need it."""
+    """Links to the socket, because at SIGTERM the supervisor deletes it while accepted requests still need it."""
     if run_dir:
         with suppress(OSError):
             os.link(socket_path, link := run_dir / f"{os.getpid()}.sock")

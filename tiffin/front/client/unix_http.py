@@ -1,4 +1,4 @@
-"""Small calls to a model service on this machine. aiohttp would take a quarter of the front's time for each."""
+"""A small HTTP client for light calls over a Unix socket. With aiohttp, a tiny model answers a fifth fewer."""
 
 import asyncio
 from typing import Any
@@ -11,10 +11,10 @@ class UnixHttp:
         self._path = socket_path
         self._headers = {"Host": "localhost", **headers}
         self._keep_alive = keep_alive_seconds
-        self._idle: list[tuple[float, _Connection]] = []  # each with the time until which it may be used
+        self._idle: list[tuple[float, _Connection]] = []  # Each has the time until which it may be used.
 
     async def post(self, api: str, body: bytes, headers: dict[str, str]) -> tuple[int, bytes]:
-        """Raises OSError. Cancelling this closes its connection, which tells the service."""
+        """Returns the status and the body, or raises OSError. Cancelling it closes the connection."""
         loop = asyncio.get_running_loop()
         connection = self._reusable(loop.time()) or (await loop.create_unix_connection(_Connection, self._path))[1]
         lines = "".join(f"{name}: {value}\r\n" for name, value in (self._headers | headers).items())
@@ -32,7 +32,8 @@ class UnixHttp:
 
     def _reusable(self, now: float) -> "_Connection | None":
         while self._idle:
-            until, connection = self._idle.pop(0)  # the oldest, so that each stays with its worker
+            # Taking the oldest spreads the calls over all the workers' connections.
+            until, connection = self._idle.pop(0)
             if now < until and not connection.transport.is_closing():
                 return connection
             connection.transport.close()
