@@ -1,11 +1,11 @@
-# bentoml deploy -f deploy/bentocloud.yaml, after the two steps in docs/deploy.md.
+# Build the bento and create the secret, as docs/deploy.md shows. Then run: bentoml deploy -f deploy/bentocloud.yaml
 name: tiffin
 bento: tiffin-server-cuda:latest
 access_authorization: true
 secrets: [huggingface]
 envs:
   - {name: HF_MODEL_ID, value: sentence-transformers/all-MiniLM-L6-v2}
-  # A call for each request, so that the model's autoscaler sees the demand.
+  # This turns coalescing off, so that the model service's autoscaler sees each request.
   - {name: TIFFIN_MERGE_CALLS, value: "0"}
 services:
   Front:
@@ -17,4 +17,4 @@ services:
     instance_type: gpu.t4.1
     scaling: {min_replicas: 1, max_replicas: 8}
     config_overrides:
-      traffic: {concurrency: 64}  # TIFFIN_MAX_BATCH_SIZE
+      traffic: {concurrency: 64}  # This is how many requests one replica should hold. See TIFFIN_MAX_BATCH_SIZE.

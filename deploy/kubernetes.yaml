@@ -1,4 +1,4 @@
-# Both services in one pod. Set the image to where you pushed it.
+# Each pod runs both services. Set `image` to the name that you pushed the image under.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: tiffin}
@@ -10,7 +10,7 @@ spec:
     metadata:
       labels: {app: tiffin}
     spec:
-      terminationGracePeriodSeconds: 75  # the sleep, GRACEFUL_TIMEOUT, and a little more
+      terminationGracePeriodSeconds: 75  # This covers the preStop sleep and GRACEFUL_TIMEOUT, with some to spare.
       securityContext: {runAsNonRoot: true, runAsUser: 1034}
       containers:
         - name: tiffin
@@ -21,7 +21,7 @@ spec:
             - {name: GRACEFUL_TIMEOUT, value: "60"}
           resources:
             limits: {cpu: 4, memory: 4Gi}
-          # Liveness is 200 while the model loads, so a long load needs no long startup probe.
+          # /livez is 200 while the model loads, so the startup probe need not allow for a long load.
           startupProbe:
             httpGet: {path: /livez, port: http}
             periodSeconds: 2
@@ -33,7 +33,7 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 2
           lifecycle:
-            preStop:  # requests still arrive for a moment after the pod leaves the Service
+            preStop:  # Requests still arrive for a moment after the pod leaves the Service.
               exec: {command: [sleep, "5"]}
 ---
 apiVersion: v1

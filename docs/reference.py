@@ -1,4 +1,4 @@
-"""Writes the tables of settings.md from the settings class. `make docs` runs it, and a test checks the result."""
+"""Generates the tables of settings.md from the settings class. `make docs` runs it, and a test checks the result."""
 
 import ast
 import inspect
@@ -31,11 +31,11 @@ def _table(group: type[SettingsGroup]) -> str:
         f"| {_names(name, field)} | {_default(field)} | {' '.join(meanings[name].split())} |\n"
         for name, field in group.model_fields.items()
     )
-    return f"\n## {group.__doc__}\n\n| Variable | Default | |\n|---|---|---|\n{''.join(rows)}"
+    return f"\n## {group.__doc__}\n\n| Variable | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
 
 
 def _docstrings(group: type[SettingsGroup]) -> dict[str, str]:
-    """pydantic's own reading of them would parse the source at each start of each process."""
+    """Reads each field's docstring. pydantic can do that, but would parse the source whenever a process starts."""
     (definition,) = ast.parse(inspect.getsource(group)).body
     assert isinstance(definition, ast.ClassDef)
     return {

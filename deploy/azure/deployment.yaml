@@ -1,8 +1,8 @@
 name: blue
 endpoint_name: tiffin
-model: azureml:my-model@latest  # or leave it out, and set HF_MODEL_ID
+model: azureml:my-model@latest  # For a model from the Hub, remove this line and set HF_MODEL_ID.
 environment:
-  image: tiffin:cpu  # where you pushed it
+  image: tiffin:cpu  # Set this to the name that you pushed the image under.
   inference_config:
     liveness_route: {port: 5001, path: /livez}
     readiness_route: {port: 5001, path: /health}
@@ -12,8 +12,8 @@ environment_variables:
 instance_type: Standard_F4s_v2
 instance_count: 1
 request_settings:
-  max_concurrent_requests_per_instance: 64  # Azure's default of 1 leaves nothing to batch
+  max_concurrent_requests_per_instance: 64  # Azure's default of 1 leaves nothing to batch.
   request_timeout_ms: 60000
 readiness_probe:
   period: 10
-  failure_threshold: 90  # for the first load
+  failure_threshold: 90  # This allows 15 minutes for the model to load.

@@ -1,6 +1,6 @@
 """The variables, in groups. Each field is read from the variable of the same name, in capitals.
 
-The docstrings below are the reference in docs/settings.md, which `make docs` writes.
+`make docs` generates the tables of docs/settings.md from the docstrings below.
 """
 
 import json
@@ -37,29 +37,29 @@ class ModelSettings(SettingsGroup):
     """The model"""
 
     hf_model_id: str | None = None
-    """A model on the Hub, or a folder"""
+    """A model's id on the Hub, or a folder"""
     hf_model_dir: Path | None = None
-    """A folder that holds the model, or [is to hold it](#which-model)"""
+    """A folder that holds the model, or [to download it into](#which-model)"""
     hf_task: str | None = None
-    """One of the [tasks](tasks.md). Otherwise it is [inferred](#which-task)"""
+    """One of the [tasks](tasks.md). If unset, it is [inferred](#which-task)"""
     hf_revision: str | None = Field(default=None, validation_alias=AliasChoices("hf_revision", "hf_model_revision"))
-    """A branch, tag or commit. Otherwise `main`"""
+    """The model's branch, tag or commit. If unset, `main`"""
     hf_token: SecretStr | None = Field(default=None, validation_alias=AliasChoices("hf_token", "hf_api_token"))
-    """For private and gated models"""
+    """A Hub token, for private and gated models"""
     hf_hub_token: SecretStr | None = None
-    """The same, and it wins"""
+    """A Hub token that overrides `HF_TOKEN`"""
     hf_framework: Annotated[Framework, _ANY_CASE] = "pytorch"
-    """Which weights to download: `pytorch` prefers safetensors, `pt` prefers `.bin`, and `safetensors` takes nothing
-    else. The toolkit's other values act as `pytorch`"""
+    """Which weights to download. `pytorch` prefers safetensors, `pt` prefers `.bin`, and `safetensors` takes only
+    safetensors. The Inference Toolkit's other values act as `pytorch`"""
     hf_trust_remote_code: bool = False
-    """Lets the model's own modelling code run, and a [handler, hooks or requirements](custom-code.md#trust) from the
+    """Allows the model's own modelling code, and a [handler, hooks or requirements](custom-code.md#trust) from the
     Hub"""
     ignore_custom_handler: bool = False
-    """Never imports the folder's [handler or hooks](custom-code.md), nor installs its `requirements.txt`"""
+    """Ignores the model's [handler, hooks](custom-code.md) and `requirements.txt`"""
     hf_default_pipeline_name: str = "handler.py"
-    """The file of a custom handler"""
+    """The file name of a custom handler"""
     hf_module_name: str | None = None
-    """The name that it is imported under. Otherwise the file's stem"""
+    """The module name under which a custom handler is imported. If unset, the file's stem"""
 
     @field_validator("hf_task", mode="before")
     @classmethod
@@ -73,37 +73,39 @@ class SpeedSettings(SettingsGroup):
     """Speed and devices"""
 
     tiffin_max_batch_size: int | None = Field(default=None, ge=1)
-    """The most items in a pass, also for one long list, or sequences that a language model decodes at once. Otherwise
-    64, or 256 on an NVIDIA GPU. 1 turns [batching](batching.md) off"""
+    """The most items in one forward pass, even if they come from one request. For a language model, the most sequences
+    that decode at once. 1 turns [batching](batching.md) off. If unset, 64, or 256 on an NVIDIA GPU"""
     tiffin_max_wait_ms: float = Field(default=0, ge=0, le=60_000)
-    """How long a light request, or an idle language model, waits for a full batch. At most 60,000"""
+    """How many milliseconds a light request, or an idle language model, waits for its batch to fill. At most 60,000"""
     tiffin_precision: Annotated[Literal["auto", "int8", "float32", "float16", "bfloat16"], _ANY_CASE] = "auto"
-    """On a CPU, `int8` is [faster, and moves the answers a little](#precision). On a GPU, `auto` is half precision
-    [where that is safe](accelerators.md#precision), and `float32`, `float16` and `bfloat16` choose one"""
+    """On a CPU, `int8` is [faster, and changes the answers a little](#precision). On a GPU, set `float32`, `float16` or
+    `bfloat16`, or `auto` uses half precision [where that is safe](accelerators.md#precision)"""
     tiffin_engine: Annotated[Literal["auto", "onnx", "torch", "triton"], _ANY_CASE] = "auto"
-    """`auto` takes the fastest [engine](architecture.md#engines) that passes its check. The others choose one. With
-    `onnx`, a failed export ends the start"""
+    """The [engine](architecture.md#engines): `auto`, `onnx`, `torch` or `triton`. `auto` takes the fastest one that
+    passes its check. With `onnx`, the start fails if the model cannot be exported"""
     workers: int = Field(default=1, ge=1)
-    """Copies of the model, which split the CPU's threads and batch separately"""
+    """The number of model workers. Each has its own copy of the model, its own batches and an equal share of the CPU's
+    threads"""
     tiffin_front_workers: int | None = Field(default=None, ge=1, le=256)
-    """Processes that share the port and do the HTTP work. Otherwise 1, or beside an NVIDIA GPU one for every four
-    cores, up to 4"""
+    """The number of [front processes](operations.md#front-workers). If unset, 1. With an NVIDIA GPU, it is then one for
+    every four cores, up to 4"""
     omp_num_threads: int | None = Field(default=None, ge=1)
-    """Compute threads for each worker. Otherwise its share of the CPU quota"""
+    """Compute threads for each model worker. If unset, the workers divide the CPU quota"""
     tiffin_kv_cache_mb: _Positive | None = None
-    """Each worker's [key-value cache](language-models.md#batching-and-memory). Otherwise its share of a quarter of the
-    memory, up to 4 GiB, or [most of a GPU's free memory](accelerators.md#memory)"""
+    """The size of each model worker's [KV cache](language-models.md#batching-and-memory). If unset, the workers divide
+    a quarter of the memory, up to 4 GiB each, or [most of a GPU's free memory](accelerators.md#memory)"""
     hf_device: str = "auto"
-    """`cpu` or `-1`, `cuda`, `cuda:N` or `N`, `mps`. With `auto` or `cuda`, workers take GPUs in turn"""
+    """`cpu` (or `-1`), `cuda`, `cuda:N` (or `N`), or `mps`. With `auto` or `cuda`, model workers are assigned to the
+    GPUs in turn"""
     hf_device_map: str | dict[str, int | str] | None = None
-    """transformers' `device_map`, in place of `HF_DEVICE`: `auto`, `balanced`, `balanced_low_0`, `sequential`, a device
-    or JSON"""
+    """transformers' `device_map`: `auto`, `balanced`, `balanced_low_0`, `sequential`, a device or a JSON object. It
+    cannot be set with `HF_DEVICE`"""
     hf_optimum_batch_size: int | None = Field(default=None, ge=1)
-    """The rows to compile for on [Inferentia2](accelerators.md#inferentia2). Otherwise 1"""
+    """The batch size to compile for on [Inferentia2](accelerators.md#inferentia2). If unset, 1"""
     hf_optimum_sequence_length: int | None = Field(default=None, ge=1)
-    """The length to compile for"""
+    """The sequence length to compile for on Inferentia2, in tokens"""
     neuron_rt_visible_cores: str = Field(default="", pattern=r"^(\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*)?$")
-    """The NeuronCores that the workers share, as in `0-3`. Otherwise all"""
+    """The NeuronCores that the model workers divide, such as `0-3`. If unset, all"""
 
     @field_validator("hf_device")
     @classmethod
@@ -128,30 +130,31 @@ class RequestSettings(SettingsGroup):
     """Requests and answers"""
 
     port: _Port | None = None
-    """Otherwise [the cloud's](deploy.md#the-clouds), or 3000. `--port` outranks it"""
+    """The port to listen on. `--port` overrides it. If unset, [the cloud's port](deploy.md#the-clouds), or 3000"""
     tiffin_predict_route: str | None = None
-    """One more path for `POST /`"""
+    """An extra path that acts as `POST /`"""
     tiffin_prompts: Path | None = None
     """A file of [prompt templates](language-models.md#prompt-templates)"""
     tiffin_media_hosts: tuple[str, ...] = ()
-    """Hosts from which [a URL in place of a file](operations.md#access) is fetched, as in
-    `images.example.com,*.cdn.example,files:8080`. No port means 80 and 443"""
+    """The hosts from which [URLs in requests](operations.md#urls-in-requests) may be fetched, such as
+    `images.example.com,*.cdn.example,files:8080`. A host without a port allows ports 80 and 443"""
     default_content_type: str = ""
-    """For a request with no `Content-Type`"""
+    """The `Content-Type` to assume for a request that has none"""
     default_accept: str = ""
-    """For a request whose `Accept` has no preference"""
+    """The response type for a request whose `Accept` has no preference"""
     tiffin_auto_truncate: bool = False
-    """[Cuts a text that is too long](api.md#long-input) where it would otherwise get a 400"""
+    """[Truncates a text that is too long](api.md#long-input), instead of answering 400"""
     api_inference_compat: bool = False
-    """Answers everyone in [InferenceClient's shapes](clients.md#inferenceclient)"""
+    """Answers every client in [the format that InferenceClient expects](clients.md#inferenceclient)"""
     default_top_k: int = Field(default=5, ge=1)
-    """A classifier's labels, in those shapes"""
+    """How many labels a classifier returns in InferenceClient's format"""
     default_aggregation_strategy: Annotated[Aggregation, _ANY_CASE] = "simple"
-    """For entities, in those shapes: `none`, `simple`, `first`, `average` or `max`"""
+    """How tokens are grouped into entities in InferenceClient's format: `none`, `simple`, `first`, `average` or
+    `max`"""
     default_num_inference_steps: int | None = Field(default=None, ge=1)
-    """For diffusers, in place of the pipeline's own. A request wins"""
+    """The steps of a diffusers pipeline, for a request that sets none. If unset, the pipeline's own"""
     default_guidance_scale: float | None = Field(default=None, allow_inf_nan=False)
-    """The same"""
+    """The guidance scale of a diffusers pipeline, for a request that sets none. If unset, the pipeline's own"""
 
     @field_validator("tiffin_media_hosts", mode="before")
     @classmethod
@@ -167,21 +170,22 @@ class FileSettings(SettingsGroup):
     """Folders and logs"""
 
     hf_home: Path | None = None
-    """Holds the Hub's cache. Otherwise `huggingface` in `XDG_CACHE_HOME`"""
+    """The folder of the Hub cache. If unset, `huggingface` in `XDG_CACHE_HOME`"""
     tiffin_cache_dir: Path | None = None
-    """Holds exports, compiled code and a model's requirements. Otherwise `tiffin` in `HF_HOME`. If it cannot be
-    written, each start makes them again"""
+    """The folder for exported models, compiled kernels and installed requirements. If it cannot be written, each start
+    builds them again. If unset, `tiffin` in `HF_HOME`"""
     tiffin_data_dir: Path | None = None
-    """Holds [uploaded files and batches](offline.md#on-a-server), and is made at the first upload. Otherwise `tiffin`
-    in `XDG_DATA_HOME`"""
+    """The folder for [uploaded files and batch jobs](offline.md#on-a-server), which is created at the first upload. If
+    unset, `tiffin` in `XDG_DATA_HOME`"""
     xdg_cache_home: Path | None = None
-    """Otherwise `~/.cache`"""
+    """The base folder for caches. If unset, `~/.cache`"""
     xdg_data_home: Path | None = None
-    """Otherwise `~/.local/share`"""
+    """The base folder for data. If unset, `~/.local/share`"""
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] = "INFO"
-    """`WARNING` drops the access log; `DEBUG` shows why a load or an export failed"""
+    """The lowest level that is logged. `WARNING` drops the access log, and `DEBUG` shows why a load or an export
+    failed"""
     tiffin_log_format: Annotated[Literal["text", "json"], _ANY_CASE] = "text"
-    """Or [`json`](operations.md#logs-and-traces)"""
+    """`text` or [`json`](operations.md#logs-and-traces)"""
 
     @field_validator("log_level", mode="before")
     @classmethod
@@ -194,9 +198,9 @@ class AccessSettings(SettingsGroup):
     """Access"""
 
     tiffin_api_key: SecretStr | None = None
-    """[Required of callers](operations.md#access)"""
+    """The [key that callers must send](operations.md#access)"""
     tiffin_cors_origins: tuple[str, ...] = ()
-    """The origins whose pages may read answers, with commas between, or `*`"""
+    """The origins whose web pages may read responses, separated by commas. `*` allows all"""
 
     @field_validator("tiffin_api_key")
     @classmethod
@@ -218,107 +222,114 @@ class OverloadSettings(SettingsGroup):
     """Overload"""
 
     tiffin_max_queue: int = Field(default=4096, ge=1)
-    """Requests that are waiting or running. The next gets 503 and `Retry-After`, before its body is read"""
+    """The most requests that may be waiting or running. The next gets 503 with `Retry-After`, before its body is
+    read"""
     tiffin_max_queue_mb: _Positive = 1024
-    """Their bodies, counted as they arrive. Bodies over 64 KiB may fill nine tenths, so small ones always fit. Each
-    front worker holds as much again of [answers that nobody reads](operations.md#connections)"""
+    """The total size of those requests' bodies, counted as they arrive. Bodies over 64 KiB may fill only 90% of it,
+    which keeps room for small ones. It also limits each front's [unread responses](operations.md#connections)"""
     tiffin_request_timeout: _Seconds = 0
-    """A request's deadline, from its first byte, with any load of the model; 0 is none. Then it gets 504, or its stream
-    an error"""
+    """The time limit of a request, counted from its first byte and including any load of the model. A late request gets
+    504, and a late stream ends with an error. 0 means no limit"""
     discard_left: bool = False
-    """Drops a waiting request to custom code when its caller leaves. Built-in tasks always do. It is logged as 204"""
+    """Drops a waiting request to custom code if its caller disconnects, and logs it as 204. Built-in tasks always do
+    this"""
     tiffin_merge_calls: bool = True
-    """`0` sends each request to the model service in [a call of its own](deploy.md#separate-servers-and-bentocloud)"""
+    """Under load, the front [coalesces requests](deploy.md#separate-servers-and-bentocloud) into one call to the model
+    service. `0` makes one call for each request"""
     latency_guard_enabled: bool = False
-    """Refuses new work [while a model is much slower than it was](operations.md#overload)"""
+    """Turns on [the latency guard](operations.md#the-latency-guard), which refuses requests while a model is much
+    slower than usual"""
     latency_warmup_requests: int = Field(default=10, ge=0)
-    """Samples before the guard's first judgement"""
+    """How many requests the guard measures before it may freeze"""
     latency_fast_alpha: _Weight = 0.3
-    """A new sample's weight in its fast moving average"""
+    """The weight of a new measurement in the guard's fast moving average"""
     latency_slow_alpha: _Weight = 0.05
-    """And in the slow one, which pauses while it is frozen"""
+    """The weight of a new measurement in the guard's slow moving average, which is not updated during a freeze"""
     latency_overload_factor: _Positive = 3.0
-    """It freezes when the fast average is this many times the slow one"""
+    """The guard freezes when the fast average exceeds this multiple of the slow one"""
     latency_freeze_seconds: _Seconds = 10
-    """For this long. Then requests pass, and a ratio that is still too high starts the time again"""
+    """How long a freeze refuses requests. The guard then accepts them again, and freezes anew if the model is still too
+    slow"""
     latency_recovery_factor: _Positive = 1.5
-    """It thaws below this ratio"""
+    """The model has recovered when the fast average falls below this multiple of the slow one"""
 
 
 class LifetimeSettings(SettingsGroup):
     """Loading, faults and stopping"""
 
     tiffin_models: str | None = None
-    """[More models](operations.md#idle-unload-and-several-models): ids with commas between, or a YAML or JSON file"""
+    """[More models to serve](operations.md#idle-unload-and-several-models): ids separated by commas, or a YAML or JSON
+    file"""
     tiffin_memory_mb: _Positive | None = None
-    """What all loaded models may take. Otherwise 80% of the memory, or of each GPU's"""
+    """The [memory budget](operations.md#the-memory-budget) of all loaded models. If unset, 80% of the memory, or of
+    each GPU's"""
     enable_task_route: bool = False
-    """Adds `POST /pipeline/{task}`"""
+    """Adds [`POST /pipeline/{task}`](operations.md#other-tasks-of-the-same-model)"""
     unload_idle: bool = False
-    """Loads a model at its first request, and frees it when it is idle"""
+    """Loads a model at its first request, and unloads it when it is idle"""
     idle_timeout: _Seconds = 15
-    """The time without work that makes it idle"""
+    """How long a model must be without work before `UNLOAD_IDLE` unloads it"""
     timeout: _Seconds = 30
-    """A process that shows [no sign of life](operations.md#faults) for this long is killed; 0 is off"""
+    """A process that [hangs](operations.md#faults) for this long is killed. 0 turns that off"""
     graceful_timeout: _Seconds = 300
-    """After SIGTERM, accepted requests have this long to finish"""
+    """How long accepted requests have to finish after SIGTERM"""
 
 
 class TraceSettings(SettingsGroup):
     """Traces"""
 
     otel_exporter_otlp_endpoint: str | None = None
-    """A collector, which gets [a trace for each request](operations.md#logs-and-traces)"""
+    """The OpenTelemetry collector that gets [a trace for each request](operations.md#logs-and-traces)"""
     otel_exporter_otlp_traces_endpoint: str | None = None
-    """Its whole URL for traces, which wins"""
+    """The collector's full URL for traces. It overrides `OTEL_EXPORTER_OTLP_ENDPOINT`"""
     otel_exporter_otlp_protocol: str = "http/protobuf"
-    """Or `grpc`, which needs `opentelemetry-exporter-otlp-proto-grpc`"""
-    otel_traces_sampler_arg: str = ""  # its form depends on the sampler
-    """The share that is traced of the requests with no `traceparent`. Otherwise all"""
+    """`http/protobuf` or `grpc`. `grpc` needs the package `opentelemetry-exporter-otlp-proto-grpc`"""
+    otel_traces_sampler_arg: str = ""  # Its form depends on the sampler.
+    """The fraction of requests to trace, among those with no `traceparent`. If unset, all"""
     otel_sdk_disabled: str = ""
-    """`true` sends none"""
+    """`true` turns traces off"""
 
 
 class CloudSettings(SettingsGroup):
     """Set by the clouds"""
 
     aip_mode: str = ""
-    """`PREDICTION` adds [Vertex AI's](deploy.md#vertex-ai) two routes, which must both be set"""
+    """`PREDICTION` turns on [Vertex AI's](deploy.md#vertex-ai) routes. The next two variables must then be set"""
     aip_health_route: str | None = None
-    """Its path for health"""
+    """Vertex AI's path for health"""
     aip_predict_route: str | None = None
-    """Its path for predictions"""
+    """Vertex AI's path for predictions"""
     aip_http_port: _Port | None = None
-    """Its port. Otherwise 8080"""
+    """Vertex AI's port. If unset, `AIP_PORT` or 8080"""
     aip_port: _Port | None = None
-    """The same, if that is not set"""
+    """Vertex AI's port, if `AIP_HTTP_PORT` is unset"""
     aip_storage_uri: str | None = None
-    """`gs://bucket/folder`, copied to `TIFFIN_CACHE_DIR` whenever its files have changed. It needs the extra
-    `google`"""
+    """The model's `gs://bucket/folder`. It is copied to `TIFFIN_CACHE_DIR`, and copied again if its files have changed.
+    This needs the extra `google`"""
     sagemaker_base_dir: Path = Path("/opt/ml")
-    """[SageMaker's](deploy.md#sagemaker) model is in `model` there"""
+    """The folder whose subfolder `model` holds [SageMaker's](deploy.md#sagemaker) model"""
     sagemaker_program: str | None = None
-    """The file of its [hooks](custom-code.md#hooks), in `code` there. Otherwise `inference.py`"""
+    """The file of [hooks](custom-code.md#hooks), in the model's subfolder `code`. If unset, `inference.py`"""
     sagemaker_bind_to_port: _Port | None = None
-    """Its port"""
+    """SageMaker's port"""
     sagemaker_region: str = ""
-    """In a container, a sign to listen on 8080"""
+    """If this is set in a container, the default port is 8080"""
     sagemaker_batch: bool = False
-    """Each line of a body is a record"""
+    """Marks a batch transform, in which each line of a body is a record"""
     sagemaker_batch_strategy: str | None = None
-    """The job's own, for `/execution-parameters`"""
+    """The transform job's `BatchStrategy`, which `/execution-parameters` returns"""
     sagemaker_max_payload_in_mb: int | None = Field(default=None, ge=0)
-    """The same"""
+    """The transform job's `MaxPayloadInMB`, which `/execution-parameters` returns"""
     sagemaker_max_concurrent_transforms: int | None = Field(default=None, ge=0)
-    """The same"""
+    """The transform job's `MaxConcurrentTransforms`, which `/execution-parameters` returns"""
     azureml_model_dir: Path | None = None
-    """[Azure ML's](deploy.md#azure-ml) model"""
+    """The folder of [Azure ML's](deploy.md#azure-ml) model"""
     azureml_entry_script: str | None = None
-    """A scoring script, which serves in its place"""
+    """An Azure ML scoring script, which is served in place of the model"""
     aml_app_root: Path = Path("/var/azureml-app")
-    """The script's folder"""
+    """The folder of the scoring script"""
     bentoml_containerized: str = ""
-    """Set in BentoML's images"""
+    """BentoML sets this in its images. It makes the server listen on all interfaces"""
 
 
 SERVER_ONLY: tuple[type[SettingsGroup], ...] = (
@@ -327,7 +338,7 @@ SERVER_ONLY: tuple[type[SettingsGroup], ...] = (
     LifetimeSettings,
     TraceSettings,
     CloudSettings,
-)  # offline work does not read them
+)  # Offline work does not read these.
 
 
 def _listed(value: Any) -> list[str]:
