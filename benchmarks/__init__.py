@@ -1,1 +1,1 @@
-"""Tiffin beside its peers: python -m benchmarks --help"""
+"""Compares Tiffin with its peers. `python -m benchmarks --help` lists the options."""

@@ -77,7 +77,7 @@ def start_contenders(arguments: argparse.Namespace, servers: ExitStack) -> list[
     model, peers, parameters = arguments.model, arguments.peer, arguments.parameters
     if model == "nothing":
         model = workloads.save_idle_model(servers.enter_context(tempfile.TemporaryDirectory(prefix="tiffin-")))
-    with Server({"HF_MODEL_ID": model, "HF_TASK": arguments.task}) as first:  # downloads and exports
+    with Server({"HF_MODEL_ID": model, "HF_TASK": arguments.task}) as first:  # This start downloads and exports.
         first.wait_until_ready()
         with urllib.request.urlopen(first.url + "/info") as response:
             task = orjson.loads(response.read())["task"]
@@ -88,7 +88,7 @@ def start_contenders(arguments: argparse.Namespace, servers: ExitStack) -> list[
             name, server.url + "/", model, task, server, server.wait_until_ready(), parameters, arguments.shape
         )
 
-    # So that no start is timed with the network in it.
+    # The servers start offline, so that no timed start waits for the network.
     offline = {"HF_MODEL_ID": model, "HF_TASK": task, "HF_HUB_OFFLINE": "1"}
     contenders = [timed("Tiffin", Server(offline))]
     for name, _, url in (peer.rpartition("=") for peer in peers):
@@ -130,7 +130,7 @@ def try_arrivals(ours: Contender, capacity: float, seconds: float) -> None:
 
 
 def compare_lone_requests(ours: Contender) -> None:
-    """The same few requests, on an idle server and straight after a burst."""
+    """Times the same few requests on an idle server and straight after a burst."""
     burst = ours.calls(seed=1)
     ratios, idle_times = [], []
     for lone in islice(ours.calls(seed=2), _BURSTS):
@@ -161,7 +161,7 @@ def main() -> None:
         ours = contenders[0]
         print(f"{arguments.model} as {ours.task}: medians of {arguments.rounds} rounds of {arguments.seconds:g} s")
         for each in contenders:
-            run_load(each.url, each.calls(seed=0), 8, min(2, arguments.seconds))  # warming up
+            run_load(each.url, each.calls(seed=0), 8, min(2, arguments.seconds))  # This warms the server up.
         curves = compare_rates(contenders, arguments)
         if arguments.plot:
             plot.draw(curves, arguments.model, arguments.plot)

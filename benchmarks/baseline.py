@@ -24,7 +24,7 @@ def load(model_id: str, task: str) -> Callable[..., Any]:
         from transformers import pipeline
 
         answer = pipeline(task, model_id, dtype="float32", device="cpu")
-        if task == "automatic-speech-recognition":  # greedy, as in the toolkit and in Tiffin
+        if task == "automatic-speech-recognition":  # Decoding is greedy, as in the toolkit and in Tiffin.
             return lambda inputs: answer(inputs, num_beams=1)
         return lambda inputs, **given: (
             answer(**inputs, **given) if isinstance(inputs, dict) else answer(inputs, **given)
@@ -41,7 +41,7 @@ def load(model_id: str, task: str) -> Callable[..., Any]:
 
 
 def decode(body: bytes, content_type: str) -> tuple[Any, dict[str, Any]]:
-    if content_type == "audio/wav":  # the workload's own, which spares the baseline the toolkit's call to ffmpeg
+    if content_type == "audio/wav":  # The workload's WAV is read directly, which spares the toolkit's call to ffmpeg.
         return np.frombuffer(body[44:], "<i2").astype(np.float32) / 32768, {}
     if content_type == "image/jpeg":
         return Image.open(io.BytesIO(body)).convert("RGB"), {}

@@ -1,4 +1,4 @@
-"""faster-whisper or CTranslate2 behind the baseline's server, as a peer. It needs a venv that has them.
+"""Serves faster-whisper or CTranslate2 behind the baseline's server, as a peer. It needs a venv that has them.
 
 Usage: python -m benchmarks.ctranslate CONVERTED_FOLDER TASK PORT
 """
@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.baseline import serve
 
-_WORKERS = os.cpu_count() or 1  # of one thread each
+_WORKERS = os.cpu_count() or 1  # Each worker has one thread.
 
 
 def transcriber(folder: str) -> Callable[..., Any]:
@@ -25,7 +25,7 @@ def transcriber(folder: str) -> Callable[..., Any]:
 
 
 def translator(folder: str) -> Callable[..., Any]:
-    """With t5-small's own options for English to German."""
+    """Returns a translator with t5-small's own options for English to German."""
     model = ctranslate2.Translator(folder, compute_type="float32", inter_threads=_WORKERS, intra_threads=1)
     tokenizer = Tokenizer.from_file(os.path.join(folder, "tokenizer.json"))
 

@@ -1,4 +1,4 @@
-"""Tiffin over HTTP against transformers' `generate` in this process, on the same prompts."""
+"""Compares Tiffin over HTTP with transformers' `generate` in this process, on the same prompts."""
 
 import argparse
 import asyncio
@@ -34,7 +34,7 @@ Generate = Callable[[list[GenerationInput]], None]
 
 
 class Scenario(NamedTuple):
-    clients: int  # and the library's batch size
+    clients: int  # This is also the library's batch size.
     requests: int
     prompt_tokens: tuple[int, int] = (32, 32)
     new_tokens: tuple[int, int] = (64, 64)
@@ -60,7 +60,7 @@ SCENARIOS = {
 
 
 class Timing(NamedTuple):
-    """Seconds from the start of a round."""
+    """The times of one request, in seconds from the start of its round."""
 
     sent: float
     first: float
@@ -80,7 +80,7 @@ class Library:
 
 
 class OpenVino:
-    """Its continuous batching, in this process and with its own choice of precision."""
+    """OpenVINO GenAI's continuous batching, in this process and with its own choice of precision."""
 
     def __init__(self, gguf: str) -> None:
         import openvino
@@ -98,7 +98,7 @@ class OpenVino:
 
 
 def in_batches(generate: Generate, asks: list[GenerationInput], size: int) -> list[Timing]:
-    """Each batch takes those who have arrived, and runs until its longest is done."""
+    """Runs static batches: each takes the requests that have arrived, and runs until its longest is done."""
     started, waiting = time.perf_counter(), asks
     timings: list[Timing] = []
     while waiting:
@@ -138,7 +138,7 @@ async def over_http(url: str, asks: list[GenerationInput], clients: int) -> list
 
 
 async def latecomers(url: str, tokens: Iterator[int]) -> None:
-    """Short requests, one after another, while fifteen long ones run."""
+    """Times short requests, one after another, while fifteen long ones run."""
     counts = [0] * 15
 
     async def long(at: int) -> None:

@@ -1,4 +1,4 @@
-"""A model as in a runner, without its process."""
+"""Runs a model as a runner does, but in this process."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What this machine can do at best, as a yardstick: python -m benchmarks.limits"""
+"""Measures the most that this machine can do, as a yardstick: python -m benchmarks.limits"""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +17,7 @@ _STEPS = 10_000_000
 
 @partial(kernel, no_cpython_wrapper=False)
 def multiply_and_add(x: float) -> float:
-    """Twelve registers' worth of sums that wait neither for memory nor for each other."""
+    """Runs twelve registers' worth of sums that wait neither for memory nor for each other."""
     a, b, c, d, e, f = splat(1), splat(2), splat(3), splat(4), splat(5), splat(6)
     g, h, i, j, k, m = splat(7), splat(8), splat(9), splat(10), splat(11), splat(12)
     for _ in range(_STEPS):

@@ -1,4 +1,4 @@
-"""Time and memory for one long input, at two lengths: an hour of speech, and a megabyte of text for entities.
+"""Measures time and memory for one long input, at two lengths: up to an hour of speech or a megabyte of text.
 
 Usage: python -m benchmarks.long_inputs [speech|text]
 """
@@ -30,7 +30,7 @@ def text(share: float) -> tuple[str, bytes]:
 
 
 def measure(server: Server, body: bytes) -> tuple[float, int]:
-    """The seconds that the answer took, and the most that all of the server's processes held meanwhile."""
+    """Returns the seconds that the answer took, and the peak memory of all the server's processes meanwhile."""
     processes = [process for _, process in server.processes()]
     peak, answered = 0, threading.Event()
 

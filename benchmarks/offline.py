@@ -1,4 +1,4 @@
-"""Offline work against the libraries, at two sizes, and beside an interactive client.
+"""Times offline work against the libraries, at two sizes, and beside an interactive client.
 
 Usage: python -m benchmarks.offline [embed|generate|scale|beside]...
 """
@@ -31,7 +31,7 @@ _PHASE_SECONDS = 10
 
 
 def _compare(name: str, rounds: Iterator[tuple[int, Callable[[], object], Callable[[], object]]]) -> None:
-    """Each round brings its amount of work, and our way and the library's to do it."""
+    """Prints our rate and the library's. Each round gives an amount of work, and a function for each to do it."""
     ours: list[float] = []
     theirs: list[float] = []
     for number, (amount, *ways) in enumerate(islice(rounds, _ROUNDS)):
@@ -76,7 +76,7 @@ def generate() -> None:
 
 
 def scale() -> None:
-    """Texts of two words, so that the command's own costs show."""
+    """Times `tiffin batch` on texts of two words, so that the command's own costs show."""
     row("Rows", "Seconds", "Peak MB, with the runner", header=True)
     for count in (20_000, 200_000):
         with tempfile.TemporaryDirectory() as folder:
@@ -107,7 +107,7 @@ def beside() -> None:
         client = OpenAI(base_url=server.url + "/v1", api_key="unused")
 
         def phase(interactive: bool) -> tuple[float, float]:
-            """The client's median milliseconds, and the job's tokens a second: its rows are sorted by length."""
+            """Returns the client's median ms and the job's rate, in tokens because its rows are sorted by length."""
             latencies, own, before, started = [], 0, computed(), time.perf_counter()
             while (sent := time.perf_counter()) < started + _PHASE_SECONDS:
                 if interactive:

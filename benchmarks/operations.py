@@ -1,4 +1,4 @@
-"""A server under a long load, overload, kills and SIGTERMs, and at rest.
+"""Measures a server under a long load, overload, kills and SIGTERMs, and at rest.
 
 Usage: python -m benchmarks.operations [soak|overload|kills|sigterms|idle]...
 """
@@ -26,7 +26,7 @@ from tiffin.samples.texts import distinct_texts
 _MINILM = {"HF_MODEL_ID": "sentence-transformers/all-MiniLM-L6-v2"}
 _SST2 = {"HF_MODEL_ID": "distilbert/distilbert-base-uncased-finetuned-sst-2-english"}
 _TEXTS = list(islice(distinct_texts(0), 500))
-_GOOD_SECONDS = 10  # a later answer is no use to its caller
+_GOOD_SECONDS = 10  # A later answer is of no use to its caller.
 
 
 @cache
@@ -64,7 +64,7 @@ def soak() -> None:
 
 def overload() -> None:
     subject, seconds = _labels(), 30
-    gc.freeze()  # a collection of the reference library's objects would count as the server's delay
+    gc.freeze()  # Otherwise collecting the reference library's objects would count as the server's delay.
     row("Peak/s", "Offered/s", "Goodput/s", "Share", "Refusals p50 / p99 / max, ms", "Outcomes", header=True)
     with Server({**_SST2, "TIFFIN_MAX_QUEUE": "64"}) as server:
         server.wait_until_ready()

@@ -1,9 +1,9 @@
-"""Throughput against latency, as a picture."""
+"""Plots throughput against latency."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
-Points = Mapping[int, tuple[float, float]]  # for each count of clients, the rate and the median milliseconds
+Points = Mapping[int, tuple[float, float]]  # This maps a count of clients to its rate and median milliseconds.
 
 
 def draw(curves: Mapping[str, Points], title: str, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""How far TIFFIN_PRECISION=int8 moves the answers from the libraries' float32: python -m benchmarks.quality"""
+"""Measures how far TIFFIN_PRECISION=int8 moves the answers from the libraries' float32."""
 
 import argparse
 import math
@@ -33,7 +33,7 @@ def equal_labels(model: str, count: int) -> float:
 
 
 def perplexities(model: str, windows: int) -> tuple[float, float]:
-    """With int8, and in float32."""
+    """Returns our perplexity with int8, and the library's in float32."""
     ids = transformers.AutoTokenizer.from_pretrained(model).encode(prose(), verbose=False)
     texts = [ids[start : start + _WINDOW] for start in range(0, len(ids), _WINDOW)][:windows]
     asked = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}

@@ -61,12 +61,12 @@ class Server:
         return self._log.read_text(errors="replace")
 
     def processes(self) -> list[tuple[str, psutil.Process]]:
-        """Each with its role."""
+        """Returns the server's processes, each with its role."""
         first = psutil.Process(self.process.pid)
         roles = {"tiffin.runner.main": "runner", "Model": "model", "Front": "front"}
         found = [("main", first)]
         for child in first.children(recursive=True):
-            with suppress(psutil.NoSuchProcess):  # it has just ended
+            with suppress(psutil.NoSuchProcess):  # The child has just ended.
                 found.append((next((roles[word] for word in child.cmdline() if word in roles), "other"), child))
         return found
 
@@ -82,7 +82,7 @@ class Server:
             self.process.wait(20)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        for process in descendants:  # the supervisor gives its workers sessions of their own
+        for process in descendants:  # The supervisor gives its workers sessions of their own.
             with suppress(psutil.Error):
                 process.kill()
         self.process.wait()

@@ -1,4 +1,4 @@
-"""Markdown tables, a row at a time."""
+"""Prints Markdown tables, a row at a time."""
 
 import statistics
 

@@ -1,4 +1,4 @@
-"""Loads a server while things go wrong, and checks every answer. The tests run short forms of these."""
+"""Puts load on a server while things go wrong, and checks every answer. The tests run short forms of these."""
 
 import asyncio
 import random
@@ -33,13 +33,13 @@ class Tally:
 
 
 def session() -> aiohttp.ClientSession:
-    # Below the five seconds after which the server closes an idle connection.
+    # The keep-alive is below the five seconds after which the server closes an idle connection.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(_PATIENCE_SECONDS))
 
 
 async def ask(client: aiohttp.ClientSession, url: str, subject: ServerUnderTrial, text: str) -> str:
-    """`right`, `wrong`, `no answer`, or a refusal's status."""
+    """Sends a text, and returns `right`, `wrong`, `no answer` or a refusal's status."""
     try:
         async with client.post(url, json={"inputs": text}) as response:
             if response.status != 200:
@@ -54,7 +54,7 @@ def resident_bytes(server: Server) -> int:
 
 
 async def soak(server: Server, subject: ServerUnderTrial, clients: int, seconds: float) -> Tally:
-    """One request in ten is bad or abandoned."""
+    """Keeps the server busy for a long time. One request in ten is bad or abandoned."""
     tally, rng, end = Tally(), random.Random(0), time.monotonic() + seconds
 
     async def one(client: aiohttp.ClientSession) -> str:
@@ -74,7 +74,7 @@ async def soak(server: Server, subject: ServerUnderTrial, clients: int, seconds:
             tally.outcomes[outcome] += 1
 
     def keep_probing() -> None:
-        """On a thread, as a kubelet is apart from the callers: in their loop it would wait for their checks too."""
+        """Probes from a thread, independent as a kubelet is. In the callers' loop it would wait for their checks."""
         while (sent := time.monotonic()) < end:
             urllib.request.urlopen(server.url + "/health", timeout=_PATIENCE_SECONDS).close()
             tally.probe_seconds.append(time.monotonic() - sent)
@@ -88,7 +88,7 @@ async def soak(server: Server, subject: ServerUnderTrial, clients: int, seconds:
 
 
 async def flood(url: str, subject: ServerUnderTrial, rate: float, seconds: float) -> list[tuple[str, float, float]]:
-    """Open loop: Poisson arrivals that wait for nobody. Each outcome, when it came, and how long it took."""
+    """Sends Poisson arrivals in an open loop. Returns each outcome, when it came, and how long it took."""
     rng, started, due, sent = random.Random(0), time.monotonic(), 0.0, []
 
     async def one(client: aiohttp.ClientSession, due: float) -> tuple[str, float, float]:
@@ -104,7 +104,7 @@ async def flood(url: str, subject: ServerUnderTrial, rate: float, seconds: float
 
 @asynccontextmanager
 async def _loaded(url: str, subject: ServerUnderTrial, clients: int) -> AsyncIterator[list[tuple[float, str]]]:
-    """Gives when each request was sent, and its outcome. A client stops at its first failure."""
+    """Keeps the clients sending, and yields each request's time and outcome. A client stops at its first failure."""
     outcomes: list[tuple[float, str]] = []
     rng, going = random.Random(0), True
 
@@ -151,7 +151,7 @@ async def kill_runners(server: Server, subject: ServerUnderTrial, clients: int, 
 
 
 async def terminate(server: Server, subject: ServerUnderTrial, clients: int, delay: float) -> Counter[str]:
-    """A request that is sent in the last quarter of a second may cross the signal, and so be refused."""
+    """Sends SIGTERM under load. A request sent in the last quarter of a second may cross the signal and be refused."""
     async with _loaded(server.url, subject, clients) as outcomes:
         await _more_answers(outcomes, clients)
         await asyncio.sleep(delay)

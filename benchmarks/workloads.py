@@ -1,4 +1,4 @@
-"""What the clients send for each task. No server sees a body twice, so a cache would not help it."""
+"""The bodies that the clients send for each task. No server sees a body twice, so a cache would not help it."""
 
 import io
 import random
@@ -20,8 +20,8 @@ SPEECH = Path(__file__).parent.parent / "tests" / "recorded" / "media" / "long.m
 RATE = 16000
 
 _CLIP_SECONDS = 10
-_CONTEXT_WORDS = 110  # about 150 tokens
-_LONG_WORDS = (200, 350)  # mostly 300 to 540 tokens
+_CONTEXT_WORDS = 110  # This makes about 150 tokens.
+_LONG_WORDS = (200, 350)  # These mostly make 300 to 540 tokens.
 _PHOTO_SIZE = (640, 480)
 
 
@@ -53,7 +53,7 @@ def call_of(body: bytes) -> RouteCall:
 
 
 def translated(body: bytes, url: str, model: str) -> bytes:
-    """For a peer whose route is OpenAI's or Infinity's."""
+    """Rewrites a body for a peer whose route is OpenAI's or Infinity's."""
     route = url.rpartition("/")[2]
     if route not in ("embeddings", "classify", "rerank"):
         return body
@@ -65,7 +65,7 @@ def translated(body: bytes, url: str, model: str) -> bytes:
 
 
 def save_idle_model(folder: str) -> str:
-    """A classifier so small that only the serving takes time."""
+    """Saves a classifier so small that only the serving takes time, and returns its folder."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
@@ -95,7 +95,7 @@ def _clips(seed: int) -> Iterator[bytes]:
 
 
 def _photos(seed: int) -> Iterator[bytes]:
-    """Blurred noise, which compresses about as a photo does. Encoding each anew would take the servers' CPU."""
+    """Yields blurred noise, which compresses about as a photo does. Encoding each anew would take the servers' CPU."""
     rng = np.random.default_rng(seed)
     files = []
     for _ in range(16):
@@ -103,4 +103,4 @@ def _photos(seed: int) -> Iterator[bytes]:
         noise.filter(ImageFilter.GaussianBlur(1)).save(file := io.BytesIO(), "JPEG", quality=90)
         files.append(file.getvalue())
     while True:
-        yield from (file + rng.bytes(8) for file in files)  # a decoder ignores what follows the image
+        yield from (file + rng.bytes(8) for file in files)  # A decoder ignores what follows the image.

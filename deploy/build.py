@@ -27,7 +27,7 @@ BAKED = BAKED_MODEL_DIR.name
 
 _KEPT_SETTINGS = {"hf_model_id", "hf_task", "hf_revision", "hf_trust_remote_code", "ignore_custom_handler"}
 _VARIABLES = {
-    "cpu": {"UV_TORCH_BACKEND": "cpu"},  # uv installs the image's packages, and then takes torch without CUDA
+    "cpu": {"UV_TORCH_BACKEND": "cpu"},  # With this, uv installs the image's torch without CUDA.
     # torch brings CUDA with it. Google's machines mount the driver at this path.
     "cuda": {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"},
     "neuron": {},
@@ -35,7 +35,7 @@ _VARIABLES = {
 
 
 def bentofile(variant: str, base_image: str | None = None, index: str | None = None) -> dict[str, Any]:
-    """bentofile.yaml, with the extras of pyproject.toml that a container needs."""
+    """Returns bentofile.yaml, with the extras of pyproject.toml that a container needs."""
     file = yaml.safe_load((ROOT / "bentofile.yaml").read_text())
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     file["name"] += f"-{variant}"
@@ -67,12 +67,12 @@ def bake(model: str, task: str | None, folder: Path, exports: bool) -> None:
     if exports and not code:
         load_handler(settings.model_copy(update={"hf_model_dir": folder, "tiffin_cache_dir": folder / BAKED_CACHE}))
         for path in (*(folder / BAKED_CACHE).glob("*/*.lock"), *(folder / BAKED_CACHE).glob("*")):
-            if path.name not in NAMES:  # such as machine code for this CPU
+            if path.name not in NAMES:  # The rest, such as machine code for this CPU, is not baked.
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
     stated = settings.model_dump(include=_KEPT_SETTINGS)
     stated |= {"hf_model_id": original.name} if Path(model).is_dir() else {}
     (folder / BAKED_SETTINGS).write_text(json.dumps(stated))
-    for path in folder.rglob("*"):  # the image's user is not the builder
+    for path in folder.rglob("*"):  # The image runs as another user than the builder.
         path.chmod(0o755 if path.is_dir() else 0o644)
 
 
@@ -94,7 +94,7 @@ def build(file: dict[str, Any], model: str | None, task: str | None, exports: bo
         if model:
             bake(model, task, context / BAKED, exports)
             file["include"].append(f"/{BAKED}/")
-            if any((context / BAKED / BAKED_CACHE).glob("*")):  # an export is for these releases alone
+            if any((context / BAKED / BAKED_CACHE).glob("*")):  # An export is valid only for these releases.
                 file["python"]["packages"] += [f"{name}=={release(name)}" for name in LIBRARIES]
         (context / "bentofile.yaml").write_text(yaml.safe_dump(file))
         # The services' options are frozen into the bento, so none of the builder's settings may reach them.

@@ -141,7 +141,7 @@ def _batch(arguments: argparse.Namespace) -> int:
         return _say(f"tiffin: {error}", _NOT_FINISHED)
     except (OSError, sqlite3.Error) as error:
         return _say(f"tiffin: {error}. Finished rows are kept, and the same command resumes.", _NOT_FINISHED)
-    except Exception:  # Python's own exit code would say that the job finished
+    except Exception:  # Python's own exit code, 1, would say that the job finished.
         traceback.print_exc()
         return _NOT_FINISHED
     except KeyboardInterrupt:
@@ -192,7 +192,7 @@ def _template(arguments: argparse.Namespace, settings: Settings) -> PromptTempla
 
 
 def _show(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"  # unlike stderr, it raises on a character that it lacks
+    encoding = sys.stdout.encoding or "utf-8"  # Unlike stderr, stdout raises on a character that it cannot encode.
     print(_printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
@@ -202,7 +202,7 @@ def _say(text: str, code: int) -> int:
 
 
 def _printable(text: str) -> str:
-    """An error may quote a row, which must not steer the terminal."""
+    """Replaces control characters, because an error may quote a row, and a row must not control the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
 
 

@@ -7,7 +7,10 @@ from functools import cached_property
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """With vLLM's defaults. A temperature of 0 is greedy, and `max_tokens=None` allows the rest of the context."""
+    """How to sample, with vLLM's defaults.
+
+    A temperature of 0 is greedy, and `max_tokens=None` allows the rest of the context.
+    """
 
     n: int = 1
     temperature: float = 1.0
@@ -79,5 +82,5 @@ class EmbeddingRequestOutput:
 
     @cached_property
     def prompt_token_ids(self) -> list[int]:
-        """Of the whole text, also where the model read only its start."""
+        """Tokenizes the prompt on first use, and truncates it at the same limit as the text that was embedded."""
         return self._tokenize()

@@ -50,7 +50,7 @@ def main() -> int:
 
         @cache
         def trial() -> "SpeedTrial":
-            from benchmarks.gpu.speed import SpeedTrial  # the answers need none of a server's packages
+            from benchmarks.gpu.speed import SpeedTrial  # The answers' check needs no server packages.
 
             return SpeedTrial(workshop, {"HF_DEVICE": device, "TIFFIN_ENGINE": engine})
 
@@ -64,7 +64,7 @@ def main() -> int:
         for part in ["answers"] if device == "mps" else arguments.only:
             try:
                 failed += [part] * (parts[part]() is False)
-            except Exception:  # the other parts can still be measured
+            except Exception:  # The other parts can still be measured.
                 traceback.print_exc()
                 failed.append(part)
     print(f"\n{'Failed: ' + ', '.join(failed) if failed else 'Done'}, after {time.monotonic() - started:.0f} s")

@@ -1,4 +1,4 @@
-"""Holds the engine's answers in half precision against transformers in float32."""
+"""Compares the engine's answers in half precision with those of transformers in float32."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def check_answers(workshop: ModelFactory, settings: dict[str, Any]) -> bool:
 
 
 def _decoder(workshop: ModelFactory, shape: Shape, settings: dict[str, Any]) -> bool:
-    """Rounding may flip a near tie, and all that follows it. So the logprobs of our own tokens are compared."""
+    """Compares the logprobs of our own tokens, because rounding may flip a near tie and so change all later tokens."""
     dtype = getattr(torch, settings["tiffin_precision"])
     release_device_memory()
     model, folder = workshop.build(shape, dtype)
@@ -64,7 +64,7 @@ def _encoder(workshop: ModelFactory, settings: dict[str, Any]) -> bool:
         list(texts(model, (3, 40) if workshop.tiny else range(1, 510, 7))),
     )
     engine = InProcessModel(str(folder), settings)
-    # Some are sent alone, to go through the graphs.
+    # Some texts are sent in small requests, so that they go through the CUDA graphs.
     results = [
         engine.answer([Request(some, {})])[0]["embeddings"] for some in (inputs[:1], inputs[1:5], inputs[5:]) if some
     ]

@@ -66,7 +66,7 @@ class ModelFactory:
 
 
 def texts(model: Any, lengths: Any, seed: int = 0) -> Iterator[str]:
-    """Each word is one token. The texts are random, so none shares a prefix with another."""
+    """Yields random texts in which each word is one token. None shares a prefix with another."""
     words, rng = np.array(_words(model.config.vocab_size)[len(_SPECIAL) :]), np.random.default_rng(seed)
     return (" ".join(words[rng.integers(len(words), size=length)].tolist()) for length in lengths)
 
@@ -78,7 +78,7 @@ def _words(count: int) -> list[str]:
 
 
 def _tokenizer(size: int, framed: bool) -> Any:
-    """It has BERT's steps, so that tokenizing costs what it really does."""
+    """Builds a tokenizer with BERT's steps, so that tokenizing costs what it really does."""
     core = tokenizers.Tokenizer(tokenizers.models.WordPiece({word: at for at, word in enumerate(_words(size))}))
     core.normalizer = tokenizers.normalizers.BertNormalizer()
     core.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()

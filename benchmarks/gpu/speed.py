@@ -21,7 +21,7 @@ from tiffin.bench.load import Outcome, run_load
 from tiffin.jobs.calls import RouteCall
 from tiffin.system.memory import release_device_memory
 
-# These are for an H100.
+# These targets are for an H100.
 _STREAM_TARGETS = {LLAMA.name: (155, 9000), QWEN.name: (500, 15000)}
 _LONG_TEXTS_TARGET, _LONE_MS_TARGET, _SENTENCES_TARGET, _READY_SECONDS_TARGET = 1_200_000, 4, 5000, 25
 
@@ -85,7 +85,7 @@ class SpeedTrial:
             )
 
     def _generate(self, model: Any, count: int) -> float:
-        """Prompts of equal length, all in one batch, are the library's best case."""
+        """Returns the library's tokens a second in its best case: prompts of equal length, all in one batch."""
         ids = torch.randint(4, model.config.vocab_size, (count, self._tokens), device=model.device)
 
         def generate(new: int) -> None:

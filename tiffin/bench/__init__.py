@@ -1,1 +1,1 @@
-"""`tiffin bench`: loads a running server, and says what its answers show."""
+"""The `tiffin bench` command, which puts load on a running server and explains the results."""

@@ -1,4 +1,4 @@
-"""What the clients send: a file's rows, read as `tiffin batch` reads them, or samples."""
+"""The requests that the clients send: a file's rows, read as `tiffin batch` reads them, or samples."""
 
 from collections.abc import Iterator
 from itertools import islice, repeat
@@ -21,11 +21,11 @@ _MAX_BYTES = 256 << 20
 
 class FileInputs(NamedTuple):
     calls: list[RouteCall]
-    faults: list[str]  # of the rows that were left out
+    faults: list[str]  # These say why rows were left out.
 
 
 def read_rows(file: Path, encoding: str | None, builder: RowRequestBuilder) -> FileInputs:
-    """The file's start, so that no reading slows the clients. Raises StartupError."""
+    """Reads the file's first rows in advance, so that reading does not slow the clients. Raises StartupError."""
     found, size = FileInputs([], []), 0
     try:
         for row in islice(open_source(file, encoding, builder.column_sets).rows(), MAX_ROWS):
@@ -45,7 +45,7 @@ def read_rows(file: Path, encoding: str | None, builder: RowRequestBuilder) -> F
 
 
 def sample_calls(model: dict[str, Any], parameters: dict[str, Any]) -> Iterator[RouteCall]:
-    """The model's own example, each time with other prose after its last text. Raises StartupError."""
+    """Returns the model's example without end, with new prose after its last text each time. Raises StartupError."""
     if not (example := samples.sendable(model["example"])):
         raise StartupError(f"there is no sample {model['medium']}; name a folder of yours with --input")
     parameters = example.get("parameters", {}) | parameters

@@ -1,4 +1,4 @@
-"""Loads a server: with clients that wait for their answers, or with arrivals that wait for nobody."""
+"""Puts load on a server, in a closed loop of clients or an open loop of random arrivals."""
 
 import asyncio
 import random
@@ -16,21 +16,21 @@ import uvloop
 from tiffin.errors import one_line
 from tiffin.jobs.calls import RouteCall
 
-NO_ANSWER = 0  # in a status's place
+NO_ANSWER = 0  # This stands for the status of a request that got no response.
 
 _PATIENCE_SECONDS = 120
-_PAUSE_AFTER_FAILURE_SECONDS = 0.05  # or refused clients would take the server's time from the others
+_PAUSE_AFTER_FAILURE_SECONDS = 0.05  # Without a pause, refused clients would take the server's time from the others.
 _TIMING = re.compile(r"queue;dur=([\d.]+), compute;dur=([\d.]+)")
 
 
 @dataclass
 class Outcome:
     seconds: float = 0.0
-    latencies: list[float] = field(default_factory=list)  # of the answered requests
-    failures: Counter[int] = field(default_factory=Counter)  # by status
-    reasons: dict[int, str] = field(default_factory=dict)  # the first for each status
-    abandoned: int = 0  # still waiting when the time was up
-    # What a Tiffin server says of each answer.
+    latencies: list[float] = field(default_factory=list)  # Only answered requests are counted.
+    failures: Counter[int] = field(default_factory=Counter)  # The key is the status.
+    reasons: dict[int, str] = field(default_factory=dict)  # This keeps the first message for each status.
+    abandoned: int = 0  # These requests were still waiting when the time was up.
+    # A Tiffin server reports these in the headers of each answer.
     batch_sizes: list[int] = field(default_factory=list)
     queue_ms: list[float] = field(default_factory=list)
     compute_ms: list[float] = field(default_factory=list)
@@ -72,7 +72,7 @@ def run_load(
 
 
 def run_arrivals(url: str, calls: Iterator[RouteCall], rate: float, seconds: float) -> Outcome:
-    """At random times. Latency counts from when a request was due, so a stalled sender hides nothing."""
+    """Sends requests at random times. Latency counts from when each was due, so a stalled sender hides nothing."""
 
     async def run() -> Outcome:
         rng = random.Random(0)
@@ -87,7 +87,7 @@ def run_arrivals(url: str, calls: Iterator[RouteCall], rate: float, seconds: flo
 
 
 def refusal_text(body: bytes) -> str:
-    """The message in any of our envelopes."""
+    """Returns the message of an error response, in any of our protocols' envelopes."""
     with suppress(orjson.JSONDecodeError, KeyError, TypeError):
         error = orjson.loads(body)["error"]
         return str(error["message"] if isinstance(error, dict) else error)[:400]

@@ -28,7 +28,7 @@ class RunningServer:
         return f"/models/{quote(self._model, safe='')}" if self._model else "/"
 
     def describe(self) -> dict[str, Any]:
-        """The model's /info, once it is loaded. Raises StartupError."""
+        """Returns the model's /info once the model is loaded. Raises StartupError."""
         default = self._info({}, _ANSWER_SECONDS)["model_id"]
         model = self._info({"model": self._model or default}, LOAD_SECONDS)
         if "medium" not in model:
@@ -60,7 +60,7 @@ class RunningServer:
         ):
             try:
                 return response.status, await response.content.readexactly(_MAX_INFO_BYTES)
-            except asyncio.IncompleteReadError as shorter:  # as it should be
+            except asyncio.IncompleteReadError as shorter:  # This is the normal case: the body is below the limit.
                 return response.status, shorter.partial
 
 

@@ -21,7 +21,7 @@ Show = Callable[[str], None]
 
 _MAX_CLIENTS, _MAX_ROUNDS, _MAX_SECONDS = 1000, 16, 600
 _LEAST_PATIENCE_SECONDS = 20
-_FIRST_TRIES = 8  # a file may begin with rows that the model refuses
+_FIRST_TRIES = 8  # A file may begin with rows that the model refuses.
 _COLUMNS = ("Clients", "Requests/s", "p50 ms", "p99 ms", "Batch size", "Queue ms", "Failed")
 
 
@@ -32,7 +32,7 @@ class Trial:
         if not 0.1 <= seconds <= _MAX_SECONDS:
             raise StartupError(f"--seconds must be from 0.1 to {_MAX_SECONDS}")
         self._server = server
-        self._counts = sorted({1, *clients})  # a lone client is what the others are held against
+        self._counts = sorted({1, *clients})  # A lone client is the baseline for the other counts.
         self._seconds = seconds
         self._patience = max(_LEAST_PATIENCE_SECONDS, seconds)
 
@@ -60,7 +60,7 @@ class Trial:
         for count in self._counts:
             outcomes[count] = outcome = self._load(calls, count, self._seconds, self._patience)
             show(_line(_cells(count, outcome)))
-            if outcome.abandoned or not outcome.latencies:  # more clients would only wait longer
+            if outcome.abandoned or not outcome.latencies:  # More clients would only wait longer.
                 break
         repeats = bool(rows and sum(len(each.latencies) for each in outcomes.values()) > len(rows.calls))
         for finding in verdict.findings(model, outcomes, repeats):
@@ -70,7 +70,7 @@ class Trial:
         return any(each.unanswered for each in outcomes.values())
 
     def _require_an_answer(self, calls: Iterator[RouteCall], from_file: bool) -> None:
-        """It also wakes a model that was unloaded."""
+        """Raises StartupError unless a first request is answered. That request also wakes an unloaded model."""
         for _ in range(_FIRST_TRIES if from_file else 1):
             first = self._load(islice(calls, 1), 1, 1, LOAD_SECONDS)
             if first.latencies:

@@ -6,9 +6,9 @@ from typing import Any
 
 from tiffin.bench.load import NO_ANSWER, Outcome
 
-_SHARED = 1.2  # passes this many times a lone client's hold other requests' items too
+_SHARED = 1.2  # A batch that is this many times a lone client's holds other requests' items too.
 _NEARLY = 0.9
-_FELL = 0.75  # of the best rate: more than a busy machine's noise
+_FELL = 0.75  # A fall to this share of the best rate is more than a busy machine's noise.
 _FEW_ANSWERS = 5
 _REMEDIES = {
     503: "Send fewer at a time, or raise TIFFIN_MAX_QUEUE, which also makes answers later.",
@@ -17,7 +17,7 @@ _REMEDIES = {
 
 
 def findings(model: dict[str, Any], outcomes: dict[int, Outcome], repeats: bool) -> Iterator[str]:
-    """`outcomes` are by the count of clients, from 1 upwards. `repeats` is whether inputs were sent again."""
+    """Yields the findings. `outcomes` is keyed by rising client count; `repeats` says if inputs were sent twice."""
     yield from _troubles(outcomes)
     # A round that was partly turned away says little about batching.
     judged = {clients: each for clients, each in outcomes.items() if each.batch_sizes and not _overloaded(each)}

@@ -16,12 +16,12 @@ _PER_MODEL = {
 
 
 def has_main_model(settings: Settings) -> bool:
-    """Whether there is a model beside those of TIFFIN_MODELS."""
+    """Returns whether there is a model besides those of TIFFIN_MODELS."""
     return bool(not settings.tiffin_models or settings.hf_model_id or settings.hf_model_dir or settings.has_cloud_model)
 
 
 def read_catalog(settings: Settings) -> dict[str, Settings]:
-    """By the names that requests use. The first is the default. Raises StartupError, in one line."""
+    """Returns each model's settings by the name that requests use, the default first. Raises StartupError."""
     catalog = {settings.model_name: settings} if has_main_model(settings) else {}
     shared = dict(settings) | {"aip_storage_uri": None, "azureml_model_dir": None, "azureml_entry_script": None}
     if catalog:
@@ -60,7 +60,7 @@ def _settings_of(name: str, shared: dict[str, Any], given: Any) -> Settings:
         (("hf_token", "hf_hub_token"), (None, None)),
         (("hf_device", "hf_device_map"), ("auto", None)),
     ):
-        if own.keys() & group:  # one replaces the other
+        if own.keys() & group:  # Setting one variable of the pair unsets the other.
             shared = shared | dict(zip(group, unset, strict=True))
     try:
         return read_settings(**{**shared, "hf_model_id": None if "hf_model_dir" in own else name, **own})

@@ -11,10 +11,10 @@ from tiffin.errors import StartupError, one_line, quoted
 
 
 def read_config_file(variable: str, path: Path) -> Any:
-    """Raises StartupError, in one line."""
+    """Returns the file's value. Raises StartupError, with a message of one line, if it cannot be read."""
     try:
         return _parse(path.read_bytes())
-    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a token
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a secret.
         place = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise StartupError(f"{variable}={path} cannot be read: {place}{error.problem}") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
@@ -24,7 +24,7 @@ def read_config_file(variable: str, path: Path) -> Any:
 def _parse(data: bytes) -> Any:
     text, _ = webencodings.decode(data, "utf-8", "strict")
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)  # YAML would refuse its tabs, and misread 1e-3
+        return json.loads(text, object_pairs_hook=_without_repeats)  # YAML would refuse JSON's tabs, and misread 1e-3.
     except json.JSONDecodeError:
         return yaml.load(text, _Loader)
 

@@ -24,7 +24,7 @@ class _TemplateMessage(_Strict):
 
     @property
     def parts(self) -> list[tuple[str, str | None, str | None, str | None]]:
-        """Each is a literal text, then the name, form and conversion of the place that follows it."""
+        """Returns the content's parts: a literal text, then the next placeholder's name, format and conversion."""
         return list(Formatter().parse(self.content))
 
 
@@ -37,11 +37,12 @@ class PromptTemplate(_Strict):
     prompt_template: list[_TemplateMessage] = Field(default=[])
     prompt_legend: dict[str, _LegendEntry | None] = Field(default={})
     default_config: dict[str, Any] = Field(default={})
-    model: str | None = Field(default=None, exclude=True)  # one of TIFFIN_MODELS; no part of a job's stored options
+    # This names one of TIFFIN_MODELS. It is excluded because it is no part of a job's stored options.
+    model: str | None = Field(default=None, exclude=True)
 
     @model_validator(mode="after")
     def _plain_places(self) -> Self:
-        # Python's format would also read attributes, and pad to any width.
+        # Python's format strings could also read attributes, and pad to any width.
         parts = [part for message in self.prompt_template for part in message.parts]
         for _, name, form, conversion in parts:
             if name is not None and (not re.fullmatch(r"[^\W\d][\w -]*", name) or form or conversion):
@@ -52,7 +53,7 @@ class PromptTemplate(_Strict):
 
     @property
     def variables(self) -> tuple[str, ...]:
-        """The fields that it is filled from."""
+        """Returns the names of the fields that fill the template."""
         names = (name for message in self.prompt_template for _, name, _, _ in message.parts)
         return tuple(dict.fromkeys(self._field(name) for name in names if name))
 
@@ -83,7 +84,7 @@ def _text(value: Any) -> str:
 
 
 def text_template(text: str) -> PromptTemplate:
-    """Raises StartupError."""
+    """Returns a template of one user message. Raises StartupError if the text is not a valid template."""
     try:
         return PromptTemplate(prompt_template=[_TemplateMessage(role="user", content=text)])
     except ValidationError as error:
@@ -91,7 +92,7 @@ def text_template(text: str) -> PromptTemplate:
 
 
 def read_templates(path: Path | None) -> dict[str, PromptTemplate]:
-    """Raises StartupError, in one line."""
+    """Returns the file's templates by name. Raises StartupError, with a message of one line, if it is not valid."""
     if path is None:
         return {}
     found = read_config_file("TIFFIN_PROMPTS", path)

@@ -45,9 +45,9 @@ class Settings(
     TraceSettings,
     CloudSettings,
 ):
-    tiffin_run_dir: Path | None = None  # set by the supervisor for its workers, not by users
-    tiffin_started_in: Path | None = None  # set by `tiffin serve`, whose workers run in another folder
-    tiffin_triton_failure: str | None = None  # set by a model worker whose runner died while it tried Triton
+    tiffin_run_dir: Path | None = None  # The supervisor sets this for its workers; users do not.
+    tiffin_started_in: Path | None = None  # `tiffin serve` sets this, because its workers run in another folder.
+    tiffin_triton_failure: str | None = None  # A model worker sets this if its runner died while trying Triton.
 
     @field_validator("*", mode="before")
     @classmethod
@@ -83,7 +83,7 @@ class Settings(
 
     @property
     def likely_device(self) -> str:
-        """A guess for the services, which must not load torch to find out."""
+        """Guesses the device for the services, which must not load torch to find out."""
         if self.hf_device != "auto":
             return self.hf_device
         return "cuda" if self.hf_device_map != "cpu" and NVIDIA_DEVICE_FILE.exists() else "cpu"
@@ -106,7 +106,7 @@ class Settings(
 
     @property
     def listen_host(self) -> str:
-        """In one of our images or on a cloud, the platform decides who may reach the port."""
+        """Returns the address to bind. In our images and on a cloud, the platform decides who may reach the port."""
         on_cloud = self.on_vertex or self.sagemaker_bind_to_port or self.sagemaker_batch or self.azureml_model_dir
         return "0.0.0.0" if self.bentoml_containerized or on_cloud else "127.0.0.1"
 
@@ -137,7 +137,7 @@ class Settings(
 
     @property
     def cache_dir(self) -> Path:
-        # Beside the Hub's cache, because that is the folder that people keep between containers.
+        # The cache lies beside the Hub's, because that is the folder that people keep between containers.
         home = self.hf_home or Path(self.xdg_cache_home or os.path.expanduser("~/.cache"), "huggingface")
         return self.tiffin_cache_dir or home / "tiffin"
 
@@ -162,7 +162,7 @@ def read_settings(**chosen: Any) -> Settings:
 
 
 def _with_baked_model(settings: Settings) -> Settings:
-    """It serves unless another is named."""
+    """Returns settings that serve the model baked into the bento, unless they name another model."""
     if settings.hf_model_dir or not (BAKED_MODEL_DIR / BAKED_SETTINGS).is_file():
         return settings
     baked = json.loads((BAKED_MODEL_DIR / BAKED_SETTINGS).read_text())
@@ -176,7 +176,7 @@ def _with_baked_model(settings: Settings) -> Settings:
 
 
 def given_api_key() -> str:
-    """For a client, to which a server's other variables mean nothing."""
+    """Returns TIFFIN_API_KEY for a client, without reading the other variables, which are for a server."""
     key = os.environ.get("TIFFIN_API_KEY", "").strip()
     if not re.fullmatch(r"[!-~]*", key):
         raise StartupError("TIFFIN_API_KEY is not valid: use ASCII letters, digits and punctuation")
@@ -184,18 +184,18 @@ def given_api_key() -> str:
 
 
 def users_path(path: Path | str) -> Path:
-    """Absolute, as seen from where the server was started."""
+    """Returns the absolute path, resolved from the folder in which the server was started."""
     return Path(os.environ.get(START_DIR_VARIABLE, ""), Path(path).expanduser()).absolute()
 
 
 def offline_settings(**chosen: Any) -> Settings:
-    """Outside a server, a variable such as TIMEOUT belongs to someone else's program."""
+    """Reads the settings without the server's own: elsewhere, a variable such as TIMEOUT is another program's."""
     unread = {name: field.default for group in SERVER_ONLY for name, field in group.model_fields.items()}
     return read_settings(**{**unread, "timeout": 0, "discard_left": True, **chosen})
 
 
 def settings_or_defaults() -> Settings:
-    """For import time, where a bad variable must not break `bentoml build`. Serving checks them again."""
+    """Reads the settings at import time, where a bad one must not break `bentoml build`. Serving checks them again."""
     try:
         return read_settings()
     except StartupError:
@@ -203,7 +203,7 @@ def settings_or_defaults() -> Settings:
 
 
 def _refuse_misspelt_names() -> None:
-    # Only near misses: Kubernetes sets TIFFIN_PORT and the like for a service named tiffin.
+    # Only near misses are refused, because Kubernetes sets TIFFIN_PORT and the like for a service named tiffin.
     prefix = "TIFFIN_"
     known = [name.upper().removeprefix(prefix) for name in Settings.model_fields if name.startswith("tiffin_")]
     for name in os.environ:

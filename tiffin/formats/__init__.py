@@ -1,1 +1,1 @@
-"""Bodies and files as people save them, free of HTTP."""
+"""Reads and writes request bodies and files in the forms that people save them in, without any HTTP."""

@@ -12,7 +12,7 @@ class ArrowPlace(NamedTuple):
 
 
 def exact_values(array: Any) -> list[Any]:
-    """A time of day with nanoseconds is text, because Python's has only microseconds."""
+    """Returns an array's values. A time with nanoseconds becomes text, because Python's has only microseconds."""
     return (array.cast(_with_times_as_text(array.type)) if "time64[ns]" in str(array.type) else array).to_pylist()
 
 
@@ -31,7 +31,7 @@ def _with_times_as_text(kind: Any) -> Any:
 
 
 def carried_array(cells: list[Any]) -> Any:
-    """The cells as the Arrow data that they came from, or None if they came from none. They are of adjacent rows."""
+    """Returns the Arrow data that the cells of adjacent rows came from, or None if they did not come from Arrow."""
     import pyarrow as pa
 
     if not all(isinstance(cell, Carried) and isinstance(cell.form, ArrowPlace) for cell in cells):

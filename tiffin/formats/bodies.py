@@ -17,7 +17,7 @@ Body = dict[str, Any]
 
 
 class Rows(list[Any]):
-    """Inputs that came one to a line."""
+    """A list of inputs that came one to a line."""
 
 
 MAX_LINES = 1_000_000
@@ -25,9 +25,9 @@ JSON_LINES_TYPES = ("application/jsonl", "application/jsonlines", "application/x
 CSV_TYPES = ("text/csv", "application/csv", "text/tab-separated-values")
 
 _JSON_REQUEST = re.compile(r'\s*\{.*"inputs"\s*:', re.DOTALL)
-# Either mark of UTF-8, -16 or -32 may come first.
+# A byte order mark of UTF-8, UTF-16 or UTF-32 may come first.
 _STARTS_AS_JSON = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]{0,4096}[{\[]")
-# No type at all, and what curl and other clients send unless told otherwise.
+# These are a missing type, and the types that curl and other clients send by default.
 _UNTYPED = ("", "application/x-www-form-urlencoded", "application/octet-stream", "binary/octet-stream")
 _MEDIA = ("image/", "audio/", "video/", "application/ogg", "application/x-image", "application/x-audio")
 
@@ -48,7 +48,7 @@ def _numbered_lines(text: str) -> list[tuple[int, str]]:
 
 
 def _plain_text(text: str) -> Body:
-    if _JSON_REQUEST.match(text):  # a browser's fetch() labels JSON as text
+    if _JSON_REQUEST.match(text):  # A browser's fetch() labels JSON as text.
         return json_object(text)
     return {"inputs": Rows(line for _, line in _numbered_lines(text))}
 

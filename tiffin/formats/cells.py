@@ -1,4 +1,4 @@
-"""A value as a table's cell, which a spreadsheet will not run."""
+"""Turns a value into a table's cell that a spreadsheet will not run as a formula."""
 
 import json
 import re

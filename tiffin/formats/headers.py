@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tiffin.errors import BadInput, quoted
 
 INPUT_COLUMNS = (("inputs",), ("question", "context"))
-MAX_COLUMNS = 16_384  # as in a spreadsheet
+MAX_COLUMNS = 16_384  # A spreadsheet has the same limit.
 SEARCHED_ROWS = 20
 SAMPLED_ROWS = SEARCHED_ROWS + 3  # Some values below the header are looked at too.
 
@@ -17,10 +17,10 @@ ColumnSets = Sequence[Sequence[str]]
 
 
 class Header(NamedTuple):
-    row: int  # from 0
+    row: int  # Rows are counted from 0.
     delimiter: str
     cells: Cells
-    wanted: dict[str, int]  # the place of each column that was asked for
+    wanted: dict[str, int]  # This maps each wanted column to its index.
 
 
 def names_of(cells: Sequence[str]) -> Cells:
@@ -28,11 +28,11 @@ def names_of(cells: Sequence[str]) -> Cells:
 
 
 def find_header(readings: Mapping[str, list[Cells]], column_sets: ColumnSets) -> Header | None:
-    """The first row that has one of the sets of columns, whatever their case, if it is beyond doubt a header.
+    """Returns the first row that has one of the sets of columns, in any letter case, if it is clearly a header.
 
     `readings` has the table's first rows as each delimiter splits them.
     """
-    doubted = SEARCHED_ROWS  # the first row that may have been the header
+    doubted = SEARCHED_ROWS  # This is the first row that may have been the header.
     for row in range(SEARCHED_ROWS):
         split = [(delimiter, rows[row]) for delimiter, rows in readings.items() if row < len(rows)]
         for delimiter, cells in sorted(split, key=lambda each: -len(each[1])):
@@ -58,7 +58,7 @@ def _set_among(names: Cells, column_sets: ColumnSets) -> Sequence[str] | None:
 
 
 def _may_be_a_title(header: Header, readings: Mapping[str, list[Cells]], column_sets: ColumnSets) -> bool:
-    """A lone word such as Messages may be, if the next row is a wider header."""
+    """Returns whether a lone word such as Messages may be a title, because the next row is a wider header."""
     if len(_filled(header.cells)) > 1 or tuple(header.wanted) in INPUT_COLUMNS:
         return False
     following = (next(filter(_filled, rows[header.row + 1 :]), []) for rows in readings.values())
@@ -72,7 +72,7 @@ def no_header(what: str, readings: Mapping[str, list[Cells]], column_sets: Colum
     if not all(tops):
         return BadInput(f"{wish}{hint}")
     top = max(tops, key=lambda rows: (len(rows[0]) == len(rows[-1]) > 1, min(map(len, rows[1:] or rows))))
-    # A title is a row's first cell alone.
+    # A title fills only the first cell of its row.
     columns = next((cells for cells in top if _filled(cells) != [0]), top[0])
     listed = ", ".join(quoted(cell.strip()) for cell in columns[:_LISTED_COLUMNS])
     more = f" and {len(columns) - _LISTED_COLUMNS} more" * (len(columns) > _LISTED_COLUMNS)
@@ -90,7 +90,7 @@ def _is_doubtful(header: Header, readings: Mapping[str, list[Cells]], chosen: bo
 
     apart = not _filled(rows[header.row - 1])
     if len(_filled(cells)) == 1:
-        # A title has the shape of a value here, so something must set it off.
+        # In a single column, a title looks like a value, so something must set it apart from the header.
         lines = sum(not rows[at][0].startswith("# ") for at in title)  # A comment is no value.
         following = [bool(_filled(each)) for each in rows[header.row + 1 : header.row + 4]]
         double_spaced = following[:2] == [False, True] and not any(following[2:])
@@ -118,7 +118,7 @@ def _filled(cells: Cells) -> list[int]:
 
 
 def _width(cells: Cells) -> int:
-    """A comma with a space after it is a sentence's, and parts no columns."""
+    """Counts a row's filled columns. A comma with a space after it belongs to a sentence, and starts no column."""
     return sum(not (at and cells[at].startswith(" ")) for at in _filled(cells))
 
 
@@ -128,7 +128,7 @@ def _shares_a_value(header: Header, values: Cells) -> bool:
 
 
 def distinct_names(header: Sequence[str]) -> list[str]:
-    """A column with no name, or with another's, gets its number."""
+    """Returns a unique name for each column. A column with no name, or with a repeated one, gets its number added."""
     names: dict[str, None] = {}
     for at, name in enumerate(header, 1):
         while not name or name in names:

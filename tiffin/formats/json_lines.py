@@ -19,7 +19,7 @@ _MAY_BE_INEXACT = re.compile(r"NaN|Infinity|\d[eE][-+]?\d{3}|[1-9][\d.]{15}")
 
 
 class SeveralValues(BadInput):
-    """More follows the first JSON value."""
+    """More text follows the first JSON value."""
 
 
 def json_line(text: str, place: str) -> Any:
@@ -40,7 +40,7 @@ def as_written(text: str) -> Any:
 
 
 def _number(text: str) -> float | LongNumber:
-    """Programs write a float with its fewest digits, or with 17."""
+    """Parses a number, and keeps it whole unless it spells a float, which programs write shortest or in 17 digits."""
     value = float(text)
     with suppress(InvalidOperation):  # Even a decimal's exponent has a limit.
         if repr(value) != text and Decimal(text) not in (Decimal(repr(value)), Decimal(f"{value:.17g}")):
@@ -49,7 +49,7 @@ def _number(text: str) -> float | LongNumber:
 
 
 def json_line_for_model(text: str, place: str) -> Any:
-    """The value as it reaches a model from a job, where it travels in a JSON body."""
+    """Returns the line's value as a model would get it from a job, which sends it in a JSON body."""
     try:
         return orjson.loads(encode(json_line(text, place)))
     except orjson.JSONDecodeError as error:

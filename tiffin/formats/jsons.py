@@ -37,7 +37,7 @@ def require_within_limits(text: str, what: str) -> None:
     unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
-    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]  # those outside strings
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]  # This keeps the marks outside strings.
     if len(marks) > MAX_VALUES:
         raise TooLarge(f"{what} holds more than {MAX_VALUES} JSON values")
     steps = np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}"))
@@ -46,10 +46,10 @@ def require_within_limits(text: str, what: str) -> None:
 
 
 def scalar(text: str) -> Any:
-    """For a query string or a form: a number, a boolean or null where the text spells one, and otherwise the text."""
+    """Parses a value of a query string or a form as a number, a boolean or null, and otherwise returns the text."""
     if text.lstrip().startswith(("[", "{", '"')):
         return text
     try:
-        return orjson.loads(text.lower() if text in ("True", "False") else text)  # as Python's clients write them
+        return orjson.loads(text.lower() if text in ("True", "False") else text)  # Python's clients capitalize them.
     except orjson.JSONDecodeError:
         return text

@@ -1,4 +1,4 @@
-"""Content-Type and Accept."""
+"""Parses the Content-Type header, and picks the answer's type from the Accept header."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,13 +21,14 @@ def media_type(header: str) -> MediaType:
 
 
 def answer_type(header: str, offered: Sequence[str], default: str = "") -> str:
-    """The offered type that Accept likes best. Where it has no liking, `default` and then their order decide."""
-    if header in ("", ANY_TYPE) and not default and ANY_TYPE not in offered:  # as nearly always
+    """Returns the offered type that Accept prefers. A tie goes to `default`, and then to the first type offered."""
+    # This is a shortcut for nearly all requests.
+    if header in ("", ANY_TYPE) and not default and ANY_TYPE not in offered:
         return offered[0]
     ranges = [media_type(part) for part in header.split(",") if part.strip()] or [MediaType(ANY_TYPE, {})]
     wishes: dict[str, tuple[float, int]] = {}
     for position, (name, parameters) in enumerate(ranges):
-        # A type that is named beats one that a wildcard lets in.
+        # A type that is named beats one that only a wildcard matches.
         wishes.setdefault(name, (_weight(parameters.get("q", "1")), -position - name.count("*") * len(ranges)))
     default = media_type(default).name
     if ANY_TYPE in offered:

@@ -14,7 +14,7 @@ from tiffin.messages import Blob, Choice, FetchedUrl, Reply, Request, Token, Tok
 
 MEDIA_TYPE = "application/vnd.tiffin+msgpack"
 
-_BYTES_32 = b"\xc6"  # MessagePack's mark before a length of four bytes
+_BYTES_32 = b"\xc6"  # In MessagePack, this marks bytes whose length follows in four bytes.
 _ERRORS = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, errors.TiffinError)
 }
@@ -36,7 +36,8 @@ def _record(kind: Any) -> tuple[Any, Callable[..., Any], Callable[..., Any]]:
     return kind, attrgetter(*names) if len(names) > 1 else lambda value: [getattr(value, names[0])], kind
 
 
-# Each has a type, the parts of a value, and the way back from them. A value travels as a list: a tag, then its parts.
+# Each entry has a type, a function that splits a value into parts, and one that rebuilds it. A value travels as a list:
+# a tag, then its parts.
 _TYPES: list[tuple[Any, Callable[..., Any], Callable[..., Any]]] = [
     *map(_record, (Request, Reply, Choice, Blob, TokenIds)),
     (Token, tuple, Token),
@@ -46,7 +47,7 @@ _TYPES: list[tuple[Any, Callable[..., Any], Callable[..., Any]]] = [
     (np.number, lambda x: (x.dtype.str, x.tobytes()), lambda kind, data: np.frombuffer(data, kind)[0]),
     (FetchedUrl, lambda url: (str(url), url.data), _fetched_url),
     (errors.TiffinError, _error_parts, lambda name, *given: _ERRORS[name](*given)),
-    (int, lambda number: [hex(number)], lambda digits: int(digits, 16)),  # only those past 64 bits come here
+    (int, lambda number: [hex(number)], lambda digits: int(digits, 16)),  # Only integers past 64 bits come here.
 ]
 _TAGS = [msgpack.ExtType(code, b"") for code in range(len(_TYPES))]
 _CODES = {kind: code for code, (kind, _, _) in enumerate(_TYPES)}
@@ -57,7 +58,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(data: bytes | bytearray) -> Any:
-    """Raises ValueError if it is not such a message."""
+    """Returns the packed value. Raises ValueError if the data is not a message in this format."""
     try:
         return msgpack.unpackb(data, list_hook=_untagged, strict_map_key=False, unicode_errors="surrogatepass")
     except (TypeError, LookupError) as error:
@@ -65,7 +66,7 @@ def unpack(data: bytes | bytearray) -> Any:
 
 
 def pack_in_pieces(value: Any) -> Iterator[bytes]:
-    """Hands on the bytes inside lists and objects as they are, so that a large request is not held twice."""
+    """Yields a packed value in pieces, without copying the bytes in it, so that a large request is not held twice."""
     if isinstance(value, bytes):
         yield from (_BYTES_32 + len(value).to_bytes(4), value)
     elif isinstance(value, dict):
@@ -84,9 +85,10 @@ def _tagged(value: Any) -> Any:
         code = next((_CODES[kind] for kind in type(value).__mro__ if kind in _CODES), None)
     if code is not None:
         return [_TAGS[code], *_TYPES[code][1](value)]
-    if isinstance(value, dict | list):  # of a subclass
+    if isinstance(value, dict | list):  # With strict_types, MessagePack does not pack a subclass.
         return dict(value) if isinstance(value, dict) else list(value)
-    return orjson.loads(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY))  # as its caller will get it
+    # The caller would get it as JSON anyway.
+    return orjson.loads(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 def _untagged(values: list[Any]) -> Any:

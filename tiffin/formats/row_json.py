@@ -1,4 +1,4 @@
-"""JSON for whatever a row's columns hold."""
+"""Encodes as JSON any value that a row's columns may hold."""
 
 import base64
 import json
@@ -20,18 +20,18 @@ class Carried:
 
 
 class LongNumber(Decimal):
-    """A number of JSON that a float would round."""
+    """A JSON number that a float would round."""
 
 
 def encode(value: Any) -> bytes:
     try:
         return orjson.dumps(value, default=_exact)
-    except TypeError:  # an integer past 64 bits, or half a surrogate pair
+    except TypeError:  # orjson refuses an integer past 64 bits, and half a surrogate pair.
         return json.dumps(value, default=_plain, separators=(",", ":")).encode()
 
 
 def encode_whole(value: Any) -> bytes:
-    """JSON has no NaN or infinity. Here they are text, since a null would lose them."""
+    """Encodes a value with NaN and infinity as text, since JSON has neither and a null would lose them."""
     return encode(_spelled(value))
 
 
@@ -46,7 +46,7 @@ def _spelled(value: Any) -> Any:
 
 
 def loaded(value: Any) -> Any:
-    """An answer, which is kept as JSON text, or a carried cell, as Python's values."""
+    """Returns the Python value of a carried cell, or of an answer, which is kept as JSON text."""
     if isinstance(value, Carried):
         return value.value
     return json.loads(orjson.dumps(value)) if isinstance(value, orjson.Fragment) else value

@@ -24,7 +24,7 @@ from tiffin.messages import MAX_BODY_BYTES, MAX_INPUTS
 MAX_BODY_CELLS = 10_000_000
 
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\ud800"  # never in decoded text
+_NO_DELIMITER = "\ud800"  # Decoded text never holds a lone surrogate.
 _MAX_HEADER_CHARACTERS = 1_000_000
 _SAMPLED_CHARACTERS = 2 * _MAX_HEADER_CHARACTERS
 
@@ -32,11 +32,11 @@ csv.field_size_limit(MAX_BODY_BYTES)
 
 
 class _StrayQuote(BadInput):
-    """The rows cannot be told apart."""
+    """A stray quote makes it impossible to tell the rows apart."""
 
 
 def csv_inputs(text: str) -> list[Any]:
-    """Strings from a column named inputs, or objects from columns named question and context."""
+    """Returns strings from a column named inputs, or objects from columns named question and context."""
     table = Table(lambda: lines_of(text), INPUT_COLUMNS, is_body=True)
     inputs: list[Any] = []
     for cells, fault in table.rows():
@@ -48,7 +48,10 @@ def csv_inputs(text: str) -> list[Any]:
 
 
 def is_fixed_header(line: str, columns: Sequence[str]) -> bool:
-    """For a file that was cut at line ends. Only its first piece has the header, so any other order is refused."""
+    """Returns whether the line is a header of exactly these columns, in a file that was split at line ends.
+
+    Only the file's first piece has the header, so a header with any other order of columns is refused.
+    """
     readings = [names_of(cells) for each in _DELIMITERS for cells in _sample(lines_of(line), each)]
     if list(columns) not in readings and any(set(columns) <= set(names) for names in readings):
         raise BadInput(f"in a batch transform, the CSV's columns must be exactly {','.join(columns)}")
@@ -72,7 +75,7 @@ class Table:
     def __init__(
         self, lines: Callable[[], Iterator[str]], column_sets: ColumnSets, hint: str = "", is_body: bool = False
     ) -> None:
-        """`lines` starts anew at each call. A body has limits on its rows and cells, and a file has none."""
+        """Each call of `lines` starts from the top. A body has limits on its rows and cells, and a file has none."""
         self._open, self._is_body = lines, is_body
         if next(lines(), "").startswith("```"):
             raise BadInput("the CSV is wrapped in a Markdown code fence; remove its first and last lines")
@@ -92,17 +95,17 @@ class Table:
         self._quote: str | None = '"'
         if sum(map(len, header.cells)) > _MAX_HEADER_CHARACTERS:
             raise TooLarge(f"the CSV's header is longer than {_MAX_HEADER_CHARACTERS} characters")
-        if self._delimiter == "\t":  # spreadsheets quote tab-separated cells, and most other tools do not
+        if self._delimiter == "\t":  # Spreadsheets quote tab-separated cells, and most other tools do not.
             try:
                 all(self._filled_rows())
             except _StrayQuote:
                 self._quote = None
 
     def rows(self) -> Iterator[tuple[Cells, str | None]]:
-        """Each row's cells, and what is wrong with it. Raises where the rows cannot be told apart."""
+        """Yields each row's cells and its fault, if any. Raises BadInput where the rows cannot be told apart."""
         width, last = len(self.header), max(self.wanted.values())
         for line, cells in self._filled_rows():
-            if width > 1 and self._is_header(cells):  # joined files repeat their header
+            if width > 1 and self._is_header(cells):  # Files that were joined repeat their header.
                 continue
             if self._delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
                 raise BadInput(f"a quote that ends on line {line} spans rows; double each quote that is part of a text")
@@ -121,7 +124,7 @@ class Table:
             size += len(cells)
             if self._is_body and size > MAX_BODY_CELLS:
                 raise TooLarge(f"the CSV has more than {MAX_BODY_CELLS} cells")
-            if "".join(cells).strip() or (len(self.header) == 1 and cells == [""]):  # "" is an empty text
+            if "".join(cells).strip() or (len(self.header) == 1 and cells == [""]):  # A quoted "" is an empty text.
                 rows += 1
                 if self._is_body and rows > MAX_INPUTS:
                     raise TooLarge(f"a request may hold {MAX_INPUTS} inputs, and the CSV has more rows")
@@ -132,7 +135,7 @@ class Table:
 
 
 def _sample(lines: Iterator[str], delimiter: str) -> list[Cells]:
-    """The first rows, as far as this delimiter can read them. A cell that follows a space begins with one."""
+    """Returns the first rows, as far as this delimiter can read them. A cell that follows a space begins with one."""
 
     def start() -> Iterator[str]:
         room = _SAMPLED_CHARACTERS
@@ -156,7 +159,7 @@ def _both_ways(lines: Iterator[str], delimiter: str) -> list[Iterator[tuple[int,
 def _records(
     lines: Iterable[str], delimiter: str, quote: str | None = '"', spaced: bool = False, strict: bool = True
 ) -> Iterator[tuple[int, Cells]]:
-    """Each with the number of its last line."""
+    """Yields each record's cells, after the number of its last line."""
     record: list[str] = []
 
     def too_wide(line: int) -> TooLarge:

@@ -1,4 +1,4 @@
-"""From bytes to text, and from text to lines. An encoding is never guessed."""
+"""Decodes bytes into text, and splits text into lines. An encoding is never guessed."""
 
 import codecs
 import io
@@ -12,7 +12,7 @@ from tiffin.messages import MAX_BODY_BYTES
 
 PIECE = 1 << 16
 
-# Python's codecs that are not character sets. Some take quadratic time.
+# These codecs of Python's are not character sets, and some take quadratic time.
 _NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "undefined", "unicode-escape", "utf-7"}
 _CHARSET_HINT = ", or name its encoding in Content-Type, as in charset=windows-1252"
 
@@ -22,7 +22,7 @@ def decode_text(data: bytes, charset: str | None, what: str = "the body", hint: 
 
 
 def decode_pieces(pieces: Iterable[bytes], charset: str | None, what: str, hint: str) -> Iterator[str]:
-    """A byte order mark outranks the charset, as in the WHATWG's standard."""
+    """Decodes pieces of bytes. A byte order mark outranks the charset, as in the WHATWG's standard."""
     encoding, line = _encoding(charset or "utf-8"), 1
     try:
         for at, text in enumerate(webencodings.iter_decode(pieces, encoding, "strict")[0]):
@@ -40,7 +40,7 @@ def decode_pieces(pieces: Iterable[bytes], charset: str | None, what: str, hint:
 
 @lru_cache(64)
 def _encoding(charset: str) -> webencodings.Encoding:
-    """Python's names are taken, which are more than the WHATWG's."""
+    """Looks up a charset by Python's names, of which there are more than the WHATWG's."""
     try:
         codec = codecs.lookup(charset)
         if codec.name in _NOT_CHARSETS:
@@ -48,12 +48,12 @@ def _encoding(charset: str) -> webencodings.Encoding:
         "a".encode(charset)  # This refuses codecs such as base64.
     except (LookupError, ValueError):
         raise UnreadableType(f"the charset {quoted(charset)} is not supported; use UTF-8") from None
-    # Python's own decoder of pieces would insist on a byte order mark.
+    # Python's incremental UTF-16 decoder would insist on a byte order mark.
     return webencodings.Encoding(codec.name, codecs.lookup("utf-16-le") if codec.name == "utf-16" else codec)
 
 
 def lines_of(text: str | Iterable[str]) -> Iterator[str]:
-    """Each keeps its end. One that is too long is shortened, but not enough to pass `require_whole`."""
+    """Yields the lines with their ends. Too long a line is shortened, but not enough to pass `require_whole`."""
     pieces = (text[at : at + PIECE] for at in range(0, len(text), PIECE)) if isinstance(text, str) else text
     for line in _joined(pieces):
         yield line.removeprefix("\ufeff")  # Files that were joined keep their byte order marks.
@@ -80,7 +80,7 @@ def _joined(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def numbered_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, without their ends."""
+    """Yields the lines that are not blank, each with its number and without its end."""
     return ((number, line.rstrip("\r\n")) for number, line in enumerate(lines, 1) if line and not line.isspace())
 
 

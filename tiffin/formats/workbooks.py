@@ -26,12 +26,12 @@ from tiffin.formats.headers import (
 )
 from tiffin.formats.row_json import Carried, loaded
 
-MAX_ROWS = 1_048_575  # below the header
+MAX_ROWS = 1_048_575  # This does not count the header.
 
 # A sheet's XML shrinks about tenfold. Its texts are all held in memory, so a part that inflates far more is refused.
 _MAX_INFLATION = 200
 _SMALL_PART_BYTES = 4 << 20
-_CELL_UNITS = 32_767  # of UTF-16
+_CELL_UNITS = 32_767  # A cell holds this many UTF-16 code units.
 _DIGITS = 15  # A spreadsheet rounds a longer number.
 _FIRST_DAY = (1900, 3, 1)  # Spreadsheets disagree about the days before it.
 # A workbook spells a character that XML cannot hold as _xHHHH_, and so must spell such an underscore too.
@@ -49,11 +49,11 @@ class Sheet(NamedTuple):
 class _Stored(NamedTuple):
     value: Any
     number_format: str
-    is_error: bool = False  # such as #N/A
+    is_error: bool = False  # An error is a value such as #N/A.
 
 
 def find_sheet(path: Path, name: str | None, column_sets: ColumnSets, hint: str) -> Sheet:
-    """The sheet of that name, or else the only visible one that has the columns."""
+    """Returns the sheet of that name or, with no name, the only visible sheet that has the columns."""
     with _opened(path) as book:
         sheets = [x for x in book.worksheets if (x.sheet_state == "visible" if name is None else x.title == name)]
         if not sheets:
@@ -72,7 +72,7 @@ def find_sheet(path: Path, name: str | None, column_sets: ColumnSets, hint: str)
 
 
 def read_rows(path: Path, sheet: Sheet) -> Iterator[dict[str, Any]]:
-    """Those that are not blank. A formula stands for its saved result."""
+    """Yields the rows that are not blank. A formula is read as its saved result."""
     from openpyxl.cell.read_only import EMPTY_CELL
 
     header = [cell.strip() for cell in sheet.header.cells]
@@ -97,7 +97,7 @@ def read_rows(path: Path, sheet: Sheet) -> Iterator[dict[str, Any]]:
 
 
 def text_of(value: Any) -> str:
-    """An error such as #N/A is no text."""
+    """Returns a cell's text, which is empty for an error such as #N/A."""
     return "" if value is None or (isinstance(value, Carried) and value.form.is_error) else cell_text(value)
 
 
@@ -105,7 +105,7 @@ def text_of(value: Any) -> str:
 def _opened(path: Path, results: bool = True) -> Iterator[Any]:
     import openpyxl
 
-    # It warns of the features that it would not save again.
+    # openpyxl warns of the features that it would lose on saving.
     warnings.filterwarnings("ignore", module="openpyxl")
     with path.open("rb") as file:
         try:
@@ -118,7 +118,7 @@ def _opened(path: Path, results: bool = True) -> Iterator[Any]:
 
 
 def _require_modest(file: BinaryIO) -> None:
-    """zipfile gives no more of a part than the size that it states."""
+    """Refuses a part that inflates too far. Its stated size can be trusted, because zipfile reads no further."""
     with zipfile.ZipFile(file) as archive:
         for part in archive.infolist():
             most = max(_SMALL_PART_BYTES, _MAX_INFLATION * part.compress_size)
@@ -155,7 +155,7 @@ def _value(cell: Any) -> Any:
     shown, form = value, cell.number_format
     if isinstance(value, datetime.datetime) and value.time() == datetime.time() and is_datetime(form.lower()) == "date":
         shown = value.date()
-    elif type(value) is int and re.fullmatch("00+", form):  # as postal codes are kept
+    elif type(value) is int and re.fullmatch("00+", form):  # Postal codes are stored this way.
         shown = str(value).zfill(len(form))
     return Carried(shown, _Stored(value, form))
 
@@ -166,7 +166,7 @@ def require_room(rows: int, columns: int) -> None:
 
 
 def write_table(path: Path, header: list[str], rows: Callable[[], Iterator[list[Any]]]) -> None:
-    """A text that is too long for a cell goes on in further columns."""
+    """Writes a workbook of one sheet. A text that is too long for a cell continues in further columns."""
     import openpyxl
 
     spans = [1] * len(header)
@@ -187,7 +187,7 @@ def write_table(path: Path, header: list[str], rows: Callable[[], Iterator[list[
 
 
 def _stored(value: Any) -> list[_Stored]:
-    """What a sheet cannot hold exactly becomes text."""
+    """Returns the cells that hold a value. A value that a sheet cannot hold exactly becomes text."""
     if isinstance(value, Carried) and isinstance(value.form, _Stored):
         return [value.form]
     value = loaded(value)

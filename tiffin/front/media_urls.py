@@ -11,7 +11,7 @@ from yarl import URL
 from tiffin.errors import BadInput, TooLarge, quoted
 from tiffin.messages import MAX_MEDIA_BODY_BYTES, FetchedUrl, Request
 
-MAX_BYTES = MAX_MEDIA_BODY_BYTES  # for all of a request's files
+MAX_BYTES = MAX_MEDIA_BODY_BYTES  # This limits all of a request's files together.
 MAX_SECONDS = 30
 MAX_URLS = 64
 MAX_REDIRECTS = 3
@@ -22,7 +22,7 @@ _DEFAULT_PORTS = (80, 443)
 
 
 async def fetch_media(request: Request, hosts: Sequence[str], hold: Callable[[int], None]) -> None:
-    """Changes the inputs in place. `hold` is told of the bytes as they come, and may raise."""
+    """Fetches the URLs in the inputs, in place. `hold` gets the size of each chunk that arrives, and may raise."""
     inputs = [request.inputs]
     places = [(holder, key) for holder, key in _strings(inputs) if _listed(holder[key], hosts)]
     if not places:
@@ -43,7 +43,7 @@ async def fetch_media(request: Request, hosts: Sequence[str], hold: Callable[[in
 
 
 def _strings(holder: Any) -> Iterator[tuple[Any, Any]]:
-    """The places that may hold a file."""
+    """Yields the container and key of each string that may name a file."""
     for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
         if isinstance(value, dict | list) and key != "candidate_labels":
             yield from _strings(value)
@@ -59,7 +59,7 @@ def _listed(text: str, hosts: Sequence[str]) -> bool:
 
 
 def _allowed(url: URL, hosts: Sequence[str]) -> bool:
-    """Judged on the very parse that the client will use."""
+    """Returns whether the URL's host is listed. It takes the parsed URL that the client will use, so both agree."""
     if url.scheme not in ("http", "https") or not url.raw_host or url.user or url.password:
         return False
     for entry in hosts:
@@ -72,7 +72,7 @@ def _allowed(url: URL, hosts: Sequence[str]) -> bool:
 
 
 class _Fetcher:
-    """Its errors name only the host, because the rest of a URL may be a signature."""
+    """Downloads a request's files. Its errors name only the host, because the rest of a URL may be a signature."""
 
     def __init__(self, session: aiohttp.ClientSession, hosts: Sequence[str], hold: Callable[[int], None]) -> None:
         self._session = session

@@ -1,4 +1,4 @@
-"""A stored batch's files: checks and reads its requests, and writes its results."""
+"""Checks and reads the requests of a stored batch, and writes its result files."""
 
 import hashlib
 from collections.abc import Iterator
@@ -21,19 +21,19 @@ _MAX_ERRORS = 100
 
 
 def check_requests(store: Store, batch: Json) -> tuple[int, list[Json]]:
-    """How many requests there are, and the first of their faults."""
+    """Returns the number of requests in the input file, and the first errors in it."""
     seen: set[bytes] = set()
     errors = list(islice(_faults(store, batch, seen), _MAX_ERRORS))
     return len(seen), errors
 
 
 def requests(store: Store, batch: Json) -> Iterator[tuple[int, Json]]:
-    """Those of a file that has been checked, numbered from 0."""
+    """Yields the requests of an input file that has been checked, numbered from 0."""
     return enumerate(row.columns for _, row in _lines(store, batch))
 
 
 def write_results(store: Store, batch: Json, journal: Journal, status: str) -> dict[str, str]:
-    """Returns the ids of the output and error files. Every request is in one of them."""
+    """Writes the output and error files, and returns their ids. Every request is in one of the two."""
     ids: dict[str, str] = {}
     try:
         with ExitStack() as stack:
@@ -51,7 +51,7 @@ def write_results(store: Store, batch: Json, journal: Journal, status: str) -> d
 
 
 def _lines(store: Store, batch: Json) -> Iterator[tuple[int, Row]]:
-    """Each with its number in the file."""
+    """Yields each row of the input file with its line number."""
     source = JsonLines(store.path(batch["input_file_id"]), None, hint="")
     return ((number, source.row(number, text)) for number, text in source.lines())
 
@@ -88,7 +88,7 @@ def _faults(store: Store, batch: Json, seen: set[bytes]) -> Iterator[Json]:
 
 
 def _results(store: Store, batch: Json, journal: Journal, status: str) -> Iterator[tuple[str, Json]]:
-    """Each with the kind of file that it belongs in."""
+    """Yields each request's result, after the kind of file that it belongs in: "output" or "error"."""
     unanswered = {"code": f"batch_{status}", "message": f"the batch was {status} before this request was answered"}
     answers = journal.answers()
     following = next(answers, None)

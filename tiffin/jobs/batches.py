@@ -1,4 +1,4 @@
-"""Works through the stored batches of a live server, the oldest first, behind its interactive requests."""
+"""Runs the stored batches of a live server, oldest first, at a lower priority than interactive requests."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ from tiffin.messages import Json
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 2  # for batches that another server or front worker has made or left
+_POLL_SECONDS = 2  # Polling finds the batches that another server or front worker has created or left.
 _RETRY_SECONDS = 30
 _SWEEP_SECONDS = 600
 _LIGHT_WINDOW = 128
@@ -39,8 +39,8 @@ class Batches:
         self._app = app
         self._woken = asyncio.Event()
         self._working: dict[str, asyncio.Task[None]] = {}
-        self._answering: str | None = None  # only one batch at a time asks the model
-        self._refused: set[str] = set()  # these wait for a server of another model
+        self._answering: str | None = None  # Only this batch may send requests to the model.
+        self._refused: set[str] = set()  # These batches wait for a server that has their model.
         self._retry_at: dict[str, float] = {}
         self._keeper = asyncio.create_task(self._keep_working()) if works else None
 
@@ -72,7 +72,10 @@ class Batches:
                 await asyncio.wait_for(self._woken.wait(), _POLL_SECONDS)
 
     def _claim(self, batch: Json) -> None:
-        """One batch at a time asks the model. Beside it, one that needs no model is validated or finished."""
+        """Starts work on the batch if its slot is free.
+
+        One slot is for the batch that uses the model, and the other for a batch that is being validated or finished.
+        """
         name, status = batch["id"], self._app.state.gateway.poller.status
         asks = batch["status"] == "in_progress" and now() < batch["expires_at"]
         slot_taken = self._answering if asks else self._working.keys() - {self._answering}
@@ -82,7 +85,7 @@ class Batches:
             return
         (folder := self.store.path(name)).mkdir(exist_ok=True)
         lock = FileLock(folder / "lock")
-        with suppress(Timeout):  # another server has it
+        with suppress(Timeout):  # Another server holds the batch.
             lock.acquire(timeout=0)
             self._answering = name if asks else self._answering
             self._working[name] = asyncio.create_task(self._work(name, lock))
@@ -117,7 +120,7 @@ class Batches:
             self.wake()
 
     async def _may_answer(self, batch: Json) -> bool:
-        """A batch that must wait says why in its `errors`, until its own model takes it up."""
+        """Returns whether this server's model may answer the batch. If not, the batch's `errors` say why it waits."""
         private = await asyncio.to_thread(self.store.private, batch["id"])
         errors = None
         if reason := await obstacle(batch, private, self._app.state.gateway):
@@ -141,8 +144,9 @@ class Batches:
     async def _answer(self, batch: Json, journal: Journal) -> None:
         gateway: Gateway = self._app.state.gateway
         status = await gateway.poller.known_status()
-        slow = status.listed or (await gateway.default.description())["slow"]  # each line may name another model
-        # Half of a language model's places stay free for interactive requests.
+        # With TIFFIN_MODELS, each line may name another model, so any of them may be slow.
+        slow = status.listed or (await gateway.default.description())["slow"]
+        # Half of a language model's batch stays free for interactive requests.
         window = min(1024, status.workers * (max(1, status.max_batch_size // 2) if slow else _LIGHT_WINDOW))
         total = batch["request_counts"]["total"]
         finished = await asyncio.to_thread(journal.finished, total)
@@ -172,7 +176,7 @@ class Batches:
 
         batch = self.store.update(name, finalizing)
         if batch["status"] == "in_progress" and now() < batch["expires_at"]:
-            return batch  # another server has just validated it
+            return batch  # Another server has just validated it.
         status = {"finalizing": "completed", "cancelling": "cancelled", "in_progress": "expired"}[batch["status"]]
         total, keep_seconds = batch["request_counts"]["total"], self.store.private(name)["output_seconds"]
         ids = batch_files.write_results(self.store, batch, journal, status) if total else {}

@@ -1,4 +1,4 @@
-"""A row is a call of one of the front's own routes, made without a socket, so it gets the server's very answer."""
+"""Answers a row by calling one of the front's routes without a socket, so the row gets the server's own answer."""
 
 import base64
 from contextlib import suppress
@@ -25,9 +25,9 @@ class RouteCall(NamedTuple):
 
 class Answer(NamedTuple):
     status: int
-    body: bytes  # JSON
+    body: bytes  # The body is always JSON.
     error: str | None = None
-    cuts: int = 0  # INPUT_CUT and OUTPUT_CUT, added up
+    cuts: int = 0  # This is the sum of the flags INPUT_CUT and OUTPUT_CUT.
 
 
 def refusal(reason: object, status: int = 400) -> Answer:
@@ -35,12 +35,12 @@ def refusal(reason: object, status: int = 400) -> Answer:
 
 
 async def answer(app: Starlette, call: RouteCall, background: bool = False) -> Answer:
-    """Raises Unavailable, which says nothing about the row."""
+    """Calls the route. Raises Unavailable if the model cannot answer now, since that is no fault of the row."""
     sent: list[Message] = []
     row = JobRow(background)
     scope: dict[str, Any] = {
         "type": "http",
-        "asgi": {"spec_version": "2.4"},  # from 2.4 on, a response in pieces does not listen for a disconnect
+        "asgi": {"spec_version": "2.4"},  # From 2.4 on, a streamed response does not listen for a disconnect.
         "method": "POST",
         "path": call.path,
         "query_string": b"",

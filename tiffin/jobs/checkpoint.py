@@ -1,4 +1,4 @@
-"""The folder beside a command's output that holds its progress, and that proves the output to be its own."""
+"""The folder beside a job's output, which holds the job's progress and proves that the job wrote that output."""
 
 import errno
 import os
@@ -39,7 +39,7 @@ class Checkpoint:
         return bytearray(b"\1" * total) if self.published else self.journal.finished(total)
 
     def is_outdated(self, facts: dict[str, Any], replace: bool) -> bool:
-        """Whether there is work that was done under other facts. Raises if so, unless it may be replaced."""
+        """Returns whether saved work was done under other facts. Raises StartupError for that, unless `replace`."""
         differing = [name for name, value in facts.items() if self._has_work and self._facts.get(name) != value]
         if differing and not replace:
             what = "model or its settings" if differing[0] == "model" else differing[0]
@@ -51,13 +51,13 @@ class Checkpoint:
         return bool(differing)
 
     def migrate(self, name: str, former: str, current: str) -> None:
-        """Rewrites a fact that is stored in its former spelling."""
+        """Rewrites a fact that an earlier release stored in another form."""
         if self._facts.get(name) == former:
             self.journal.note(**{name: current})
             self._facts[name] = current
 
     def adopt(self, facts: dict[str, Any]) -> None:
-        """Discards whatever was done under others."""
+        """Stores these facts, and discards any work that was done under different ones."""
         if any(self._facts.get(name) != value for name, value in facts.items()):
             if self.published:
                 self._require_own_output()
@@ -71,7 +71,7 @@ class Checkpoint:
             raise _not_ours(self._output)
 
     def publish(self, write: Callable[[Path], None]) -> None:
-        """The output appears whole or not at all."""
+        """Writes the output through a draft, so that it appears whole or not at all."""
         try:
             write(self._draft)
             sync(self._draft)
@@ -84,17 +84,17 @@ class Checkpoint:
         self.published = True
 
     def _summarize(self) -> dict[str, Any]:
-        # The refusal of too long an input names the setting that would cut it.
+        # The error for too long an input is recognized by the setting that it names.
         ((too_long,),) = self.journal.select("SELECT count(*) FROM answers WHERE instr(error, 'TIFFIN_AUTO_TRUNCATE')")
         return {**self.journal.counts()._asdict(), "first_error": self.journal.first_error(), "too_long": too_long}
 
     def _name_output(self) -> None:
         try:
-            os.link(self._draft, self._output)  # unlike a rename, it replaces nothing
+            os.link(self._draft, self._output)  # Unlike a rename, a link never replaces a file.
         except OSError as error:
             if error.errno == errno.EEXIST or os.path.lexists(self._output):
                 raise _not_ours(self._output) from None
-            os.rename(self._draft, self._output)  # a file system without links
+            os.rename(self._draft, self._output)  # The file system has no hard links.
 
 
 def folder_of(output: Path) -> Path:
@@ -117,7 +117,7 @@ def checkpoint_of(output: Path) -> Iterator[Checkpoint]:
         checkpoint = Checkpoint(output, folder, saved)
         yield checkpoint
         if checkpoint.published:
-            with suppress(sqlite3.OperationalError):  # on a full disk; the next run tidies up
+            with suppress(sqlite3.OperationalError):  # If the disk is full, the next run tidies up.
                 saved.forget(facts=False)
 
 

@@ -14,7 +14,7 @@ from tiffin.jobs.in_flight import Answers, InFlightRows, Numbered, Save, take
 from tiffin.jobs.local import ModelThread
 
 _BLOCK_ROWS = 256
-_BLOCKS_AT_ONCE = 2  # for each actor, so that its batch stays full while a block's last rows end
+_BLOCKS_AT_ONCE = 2  # With two blocks at once, an actor's batch stays full while one block's last rows finish.
 
 
 class _Actor:
@@ -22,7 +22,7 @@ class _Actor:
         try:
             self._thread = ModelThread(settings)
             self._loaded: Fingerprint | StartupError = self._thread.model.fingerprint()
-        except StartupError as error:  # Ray would start the actor again for ever
+        except StartupError as error:  # If this were raised, Ray would restart the actor for ever.
             self._loaded = error
 
     def __call__(self, table: Any) -> Any:
@@ -62,7 +62,7 @@ class RayAnswerer:
         except ImportError:
             raise StartupError("--ray needs the extra: pip install 'tiffin[ray]', here and on every node") from None
         try:
-            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # for a cluster that this starts
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # This applies to a cluster that we start.
             ray.init(self.address, logging_level=logging.ERROR, include_dashboard=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise StartupError(f"cannot join the Ray cluster at {self.address}: {one_line(error)}") from None
@@ -85,7 +85,7 @@ class RayAnswerer:
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         actors, cpus, gpus = self._shares([node["Resources"] for node in ray.nodes() if node["Alive"]])
         settings = self.settings.model_copy(update={"omp_num_threads": max(1, int(cpus))})
-        # The object store spills to disk what does not fit. An empty block still has its model checked.
+        # The object store spills to disk what does not fit. With no rows left, an empty block gets the model checked.
         blocks = [ray.put(_table([block])) for block in iter(lambda: take(rows, _BLOCK_ROWS), [])]
         blocks = blocks or [ray.put(_table([[]]))]
         size = min(actors, len(blocks))
@@ -104,7 +104,10 @@ class RayAnswerer:
         )
 
     def _shares(self, nodes: list[dict[str, float]]) -> tuple[int, float, int]:
-        """The actors, and the CPUs and GPUs of each: by default one for each GPU, or else for each node."""
+        """Returns the number of actors, and the CPUs and GPUs of each.
+
+        By default there is one actor for each GPU, or for each node if no GPU is used.
+        """
         gpus = self.settings.hf_device != "cpu" and any(node.get("GPU") for node in nodes)
         nodes = [node for node in nodes if node.get("CPU") and (node.get("GPU") or not gpus)]
         if not nodes:

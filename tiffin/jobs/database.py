@@ -13,10 +13,10 @@ _APPLICATION_ID = int.from_bytes(b"Tffn")
 
 
 class Database:
-    """It keeps SQLite's rollback journal, because a write-ahead log does not work over a network."""
+    """A SQLite connection. It uses the rollback journal, because a write-ahead log does not work over a network."""
 
     def __init__(self, path: Path, version: int, tables: str, migrations: Mapping[int, str] | None = None) -> None:
-        """A migration is the statement that leads from its format to the next."""
+        """`migrations` maps a format's version to the statement that upgrades it to the next."""
         self._lock = threading.Lock()
         self._connection = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
         try:

@@ -1,4 +1,4 @@
-"""Telling files apart, and making them last."""
+"""Hashes files, and flushes them to disk."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ def file_digest(path: Path) -> str:
 
 
 def sync(path: Path) -> None:
-    """Puts a file, or a folder's list of names, on the disk."""
+    """Flushes a file, or a folder's list of names, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

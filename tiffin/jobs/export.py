@@ -14,7 +14,7 @@ from tiffin.jobs.sinks import Record, sink_for
 
 
 def unpublished_rows(output: Path) -> int:
-    """How many answers wait for an output that has not appeared."""
+    """Returns how many answers are saved for an output that has not been written yet."""
     if output.exists() or not (folder_of(output) / journal.NAME).is_file():
         return 0
     with closing(journal.Journal(folder_of(output))) as saved:
@@ -22,7 +22,7 @@ def unpublished_rows(output: Path) -> int:
 
 
 def export(output: Path, target: Path) -> int:
-    """Returns the count of rows. The job keeps them."""
+    """Writes the job's finished rows to `target`, and returns their count. The job keeps them too."""
     write = sink_for(target)
     if not (count := unpublished_rows(output)):
         raise StartupError(f"no unfinished job has saved rows for {output}")

@@ -17,12 +17,13 @@ _SHAPING = (
 
 class Fingerprint(NamedTuple):
     digest: str
-    # What older checkpoints hold: without an adapter's base and the like, or without any file beside baked exports.
+    # An older checkpoint may hold this digest instead. It leaves out an adapter's base model and oddly named shards, or
+    # every file of a model that has baked exports.
     former: str = ""
 
 
 def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
-    """Equal for models that give the same answers, wherever they lie."""
+    """Returns a digest that is equal for models that give the same answers, wherever they are stored."""
     folder = Path(description["model_dir"])
     chosen = [(name, getattr(settings, name)) for name in _SHAPING]
     if description.get("precision") == "int8":
@@ -50,7 +51,7 @@ def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
 
 
 def _is_snapshot(folder: Path) -> bool:
-    """The Hub's cache names such a folder for its commit."""
+    """Returns whether the folder is in the Hub's cache, where its name is its commit."""
     return folder.parent.name == "snapshots"
 
 
@@ -65,8 +66,8 @@ def _add_files(digest: Any, folder: Path, names: list[str]) -> None:
 
 def _model_files(folder: Path) -> Iterator[str]:
     names = list(list_folder(folder))
-    has_code = any(name.endswith(".py") for name in names)  # which may read any file
-    outputs = {name.partition(".tiffin/")[0] for name in names if ".tiffin/" in name} - {""}  # of jobs
+    has_code = any(name.endswith(".py") for name in names)  # Custom code may read any file.
+    outputs = {name.partition(".tiffin/")[0] for name in names if ".tiffin/" in name} - {""}  # Jobs wrote these files.
     for name in sorted(names if has_code else needed_files(names, "pytorch")):
         if not name.startswith((".", *outputs)) and not name.endswith((".pyc", ".log")):
             yield name

@@ -16,7 +16,10 @@ from tiffin.messages import Json
 
 
 class Identities:
-    """Runs in the model service, which has the files. Reading them takes a while, so it waits for the first batch."""
+    """The digests of the models, computed in the model service, which has the files.
+
+    Hashing the files is slow, so it is put off until a batch needs it.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._catalog = read_catalog(settings)
@@ -28,7 +31,7 @@ class Identities:
         folder = Path(description["model_dir"])
         if (name, str(folder)) not in self._known:
             digest = (await asyncio.to_thread(fingerprint, description, self._catalog[name])).digest
-            # A Hub model of which the cache has only ever had one revision is known by its name alone.
+            # If the cache has only ever held one revision of a Hub model, the model's name alone identifies it.
             is_sole = folder.parent.name == "snapshots" and list(folder.parent.iterdir()) == [folder]
             is_plain = not description.get("base_dir") and not any(folder.rglob("*.py"))
             since = folder.stat().st_mtime if is_sole and is_plain else None
@@ -37,7 +40,7 @@ class Identities:
 
 
 async def models_of(batch: Json, gateway: Gateway, store: Store) -> dict[str, str]:
-    """Returns the digest of each model that the batch's lines will ask."""
+    """Returns the digest of each model that the batch's lines use."""
     status, names = await gateway.poller.known_status(), {batch["model"]}
     if status.listed:
         names = await asyncio.to_thread(_named, store, batch, set(status.listed))
@@ -45,9 +48,9 @@ async def models_of(batch: Json, gateway: Gateway, store: Store) -> dict[str, st
 
 
 async def obstacle(batch: Json, private: Json, gateway: Gateway) -> str | None:
-    """Says why this server must not answer the batch's lines, if so."""
+    """Returns why this server must not answer the batch's lines, or None if it may."""
     status = await gateway.poller.known_status()
-    if "models" not in private:  # format 1 kept only the name
+    if "models" not in private:  # Format 1 stored only the model's name.
         since = (await _identity(gateway, status.model_id))["sole_since"]
         if since and since <= batch["created_at"] + 1 and not status.listed and batch["endpoint"] != "/predict":
             return None
@@ -73,7 +76,7 @@ async def _identity(gateway: Gateway, name: str) -> Json:
 
 def _named(store: Store, batch: Json, listed: set[str]) -> set[str]:
     found = set()
-    with suppress(BadInput, KeyError, TypeError, AttributeError):  # such a file fails its validation
+    with suppress(BadInput, KeyError, TypeError, AttributeError):  # A malformed file fails its validation later.
         for _, line in batch_files.requests(store, batch):
             name = line["body"].get("model") or batch["model"]
             found |= {name, f"/{name}"} & listed if isinstance(name, str) else set()

@@ -1,4 +1,4 @@
-"""Keeps a window of rows in flight, and hands on their answers as they come."""
+"""Keeps a window of rows in flight, and saves their answers as they arrive."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ import orjson
 from tiffin.errors import Unavailable, Unloadable
 from tiffin.jobs.calls import Answer, RouteCall, refusal
 
-Numbered = tuple[int, RouteCall | Answer]  # an Answer is the refusal of a row that cannot be asked
+Numbered = tuple[int, RouteCall | Answer]  # An Answer here is the refusal of a row that makes no valid request.
 Answers = list[tuple[int, Answer]]
 Save = Callable[[Answers], None]
 
@@ -19,7 +19,7 @@ SAVE_SECONDS = 0.25
 RETRY_SECONDS = 1
 LOAD_PATIENCE_SECONDS = 60
 _SORTED_ROWS = 4096
-_MAX_BYTES = 32 << 20  # read ahead, and as much again in flight
+_MAX_BYTES = 32 << 20  # This many bytes are read ahead, and as many again may be in flight.
 
 
 def take(rows: Iterator[Numbered], most: int) -> list[Numbered]:
@@ -42,7 +42,7 @@ class InFlightRows:
     def __init__(
         self, ask: Callable[[RouteCall], Awaitable[Answer]], save: Callable[[Answers], Awaitable[None]], window: int
     ) -> None:
-        """`save` is called a few times a second, even with nothing, and may raise to end the run."""
+        """`save` is called a few times a second, even with no answers, and may raise to end the run."""
         self._ask = ask
         self._save = save
         self._window = window
@@ -51,7 +51,7 @@ class InFlightRows:
         self._landed: list[asyncio.Task[Answer]] = []
         self._woken = asyncio.Event()
         self._unsaved: Answers = []
-        self._unloadable_since: dict[str, float] = {}  # by model, since a batch may name several
+        self._unloadable_since: dict[str, float] = {}  # The key is the model, since a batch may name several.
 
     async def run(self, rows: Iterator[Numbered]) -> None:
         ahead: deque[Numbered] = deque()
@@ -59,7 +59,7 @@ class InFlightRows:
         try:
             while unread or ahead or self._flying:
                 if unread and not ahead:
-                    # Rows of like length need little padding.
+                    # Rows of similar length need little padding.
                     some = await asyncio.to_thread(take, rows, min(_SORTED_ROWS, 16 * self._window))
                     ahead, unread = deque(sorted(some, key=lambda row: -len(row[1].body))), bool(some)
                 self._launch(ahead)
@@ -102,7 +102,7 @@ class InFlightRows:
 
     def _land(self, task: asyncio.Task[Answer]) -> None:
         if not task.cancelled():
-            task.exception()  # or asyncio would log those that follow the first
+            task.exception()  # Otherwise asyncio would log every exception after the first.
             self._landed.append(task)
             self._woken.set()
 

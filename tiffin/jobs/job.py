@@ -1,4 +1,4 @@
-"""One run of `tiffin batch`: survey the input, answer the rows that are left, write the output."""
+"""One run of `tiffin batch`, which surveys the input, answers the remaining rows and writes the output."""
 
 import asyncio
 import sys
@@ -29,7 +29,7 @@ _ADDED_COLUMNS = ("output", "error", "truncated")
 
 
 class _Discarded(Exception):
-    """Rows that were left out as finished are now to be answered too."""
+    """The saved work has been discarded, so the rows that were skipped as finished must be answered too."""
 
 
 class Answerer(Protocol):
@@ -60,10 +60,10 @@ class Job:
     def __init__(
         self, input_path: Path, encoding: str | None, builder: RowRequestBuilder, sheet: str | None = None
     ) -> None:
-        """Reads the input through, so that a file that cannot be read costs no work. Raises StartupError."""
+        """Reads the whole input first, so that an unreadable file raises StartupError before any work is done."""
         self._builder = builder
         self._reading = [encoding] if sheet is None else [encoding, sheet]
-        self._openai: bool | None = None  # whether the rows are OpenAI's batch lines
+        self._openai: bool | None = None  # This says whether the rows are OpenAI's batch lines.
         self._columns: dict[str, None] = {}
         self._total = 0
         self._bar: Any = None
@@ -101,7 +101,7 @@ class Job:
             print(f"Leaving out {self._source.left_out} files that are not images or recordings.", file=sys.stderr)
 
     def run(self, output: Path, answer: Answerer, replace: bool) -> dict[str, Any]:
-        """Returns the summary."""
+        """Answers the remaining rows, writes the output and returns the job's summary."""
         if output.suffix.lower() == ".xlsx":
             workbooks.require_room(self._total, len(self._columns) + len(_ADDED_COLUMNS))
         with checkpoint_of(output) as checkpoint:
@@ -175,10 +175,10 @@ class Job:
         checkpoint.publish(write)
 
     def _record(self, number: int, row: Row, answer: Answer, whole: bool) -> Record:
-        """If `whole`, it has every column that any row has."""
+        """Returns the row's record for the output. If `whole`, the record has every column that any row has."""
         own = row.carried or row.columns
         columns = {**self._columns, **own} if whole else own
-        if self._openai:  # as vLLM writes it
+        if self._openai:  # The line has the form that vLLM writes.
             bare = answer._replace(body=b"null") if answer.error else answer
             line = openai_lines.result(self._digest, number, columns.get("custom_id"), bare) | {"error": answer.error}
             line["response"] = orjson.Fragment(orjson.dumps(line["response"]))

@@ -20,7 +20,7 @@ _PAGE_BYTES = 1 << 20
 
 
 class Counts(NamedTuple):
-    done: int  # the failed included
+    done: int  # This includes the failed rows.
     failed: int
     truncated: int
 
@@ -46,12 +46,12 @@ class Journal(Database):
         return Counts(*self.select("SELECT count(*), count(error), count(nullif(cuts, 0)) FROM answers")[0])
 
     def first_error(self) -> str | None:
-        """With its row, counted from 1."""
+        """Returns the first failed row's error, with the row's number counted from 1."""
         found = self.select("SELECT row + 1, error FROM answers WHERE error IS NOT NULL ORDER BY row LIMIT 1")
         return "row {}: {}".format(*found[0]) if found else None
 
     def finished(self, total: int) -> bytearray:
-        """A 1 for each row that is."""
+        """Returns a byte for each row, which is 1 if the row is finished."""
         marks = bytearray(total)
         with self.transaction() as sql:
             for (row,) in sql.execute("SELECT row FROM answers"):
@@ -59,7 +59,7 @@ class Journal(Database):
         return marks
 
     def answers(self) -> Iterator[tuple[int, Answer]]:
-        """In order."""
+        """Yields the saved answers in the order of their rows."""
         last = -1
         while page := self._page_after(last):
             yield from page

@@ -1,4 +1,4 @@
-"""A model without a server: the same runner in a child process, and the same routes."""
+"""Runs a model without a server, with the same routes and the same runner in a child process."""
 
 import asyncio
 import threading
@@ -21,10 +21,10 @@ _LIGHT_WINDOW = 1024
 
 
 class LocalModel:
-    """Made and used on one event loop."""
+    """A model behind the front's routes, with no server. It must be created and used on one event loop."""
 
     def __init__(self, settings: Settings, observe: Callable[[Progress], None] = lambda _: None) -> None:
-        # Nothing is gained by waiting for company, and there is one runner.
+        # A job gains nothing by waiting for more requests to batch, and it has one runner.
         self.settings = settings.model_copy(update={"tiffin_max_wait_ms": 0, "workers": 1})
         self.description: dict[str, Any] = {}
         self._failures: list[str] = []
@@ -34,7 +34,7 @@ class LocalModel:
         self.gateway = self._app.state.gateway = Gateway(InProcess(self._pool), self.settings)
 
     async def load(self) -> None:
-        """Raises StartupError."""
+        """Waits until the model is loaded. Raises StartupError if it cannot be."""
         try:
             self.description = await self.gateway.default.description()
         except Unavailable:
@@ -47,7 +47,7 @@ class LocalModel:
 
     @property
     def window(self) -> int:
-        """How many rows to keep in flight."""
+        """Returns how many rows to keep in flight."""
         size = self.description["max_batch_size"]
         return min(2048, max(2 * size, 16 if self.description["slow"] else _LIGHT_WINDOW))
 
@@ -86,11 +86,11 @@ class ModelThread:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C
+            future.cancel()  # This stops the work after Ctrl-C.
 
     def close(self) -> None:
         closing = asyncio.run_coroutine_threadsafe(self.model.close(), self._loop)
         closing.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
-        if threading.current_thread() is not self._thread:  # the garbage collector may call this on any
+        if threading.current_thread() is not self._thread:  # The garbage collector may call this on any thread.
             self._thread.join()
             self._loop.close()

@@ -16,7 +16,7 @@ ENDPOINTS = (
 
 
 def is_request(line: dict[str, Any]) -> bool:
-    """Also one that lacks a part."""
+    """Returns whether the line looks like a batch request, even if it lacks one of the three parts."""
     return ("custom_id" in line) + str(line.get("url")).startswith("/") + isinstance(line.get("body"), dict) >= 2
 
 
@@ -26,7 +26,7 @@ def call_of(line: dict[str, Any]) -> RouteCall:
         raise BadInput("custom_id must be a string")
     if line.get("method", "POST") != "POST":
         raise BadInput("method must be POST")
-    if isinstance(url, str) and url.endswith(("/score", "/rerank")):  # under any prefix, as in vLLM
+    if isinstance(url, str) and url.endswith(("/score", "/rerank")):  # As in vLLM, any prefix is accepted.
         url = "/v1/" + url.rpartition("/")[2]
     if url not in ENDPOINTS:
         raise BadInput(f"the url {quoted(url)} is not one of {', '.join(ENDPOINTS)}")
@@ -36,7 +36,7 @@ def call_of(line: dict[str, Any]) -> RouteCall:
 
 
 def result(job: str, row: int, custom_id: Any, answer: Answer) -> dict[str, Any]:
-    """Its ids depend only on the job and the row, so a resumed job writes the same."""
+    """Returns a row's result line. Its ids depend only on the job and the row, so a resumed job gets the same ones."""
     name = hashlib.sha256(f"{job} {row}".encode()).hexdigest()[:32]
     response = {"status_code": answer.status, "request_id": f"req_{name}", "body": orjson.Fragment(answer.body)}
     line = {"id": f"batch_req_{name}", "custom_id": custom_id, "response": response, "error": None}

@@ -77,7 +77,8 @@ def _route(path: str, method: str, answer: Callable[[RequestContext, Store], Awa
                 raise
             raise Unavailable(f"TIFFIN_DATA_DIR cannot be written: {error.strerror}") from None
         except (sqlite3.DatabaseError, StartupError) as error:
-            if type(error) not in (sqlite3.OperationalError, sqlite3.DatabaseError, StartupError):  # our own SQL's
+            # Any other kind of error is a fault in our own SQL.
+            if type(error) not in (sqlite3.OperationalError, sqlite3.DatabaseError, StartupError):
                 raise
             raise Unavailable(f"{store.index.name} in TIFFIN_DATA_DIR cannot be used: {error}") from None
 
@@ -85,7 +86,10 @@ def _route(path: str, method: str, answer: Callable[[RequestContext, Store], Awa
 
 
 def _is_local(http: Request) -> bool:
-    """Another site's page also calls from this machine, with a plain form or by a name of its own that points here."""
+    """Returns whether the caller is on this machine, and is not another site's page in a browser.
+
+    Such a page can call from this machine too, with a plain form or through a host name of its own that points here.
+    """
     origin, allowed = http.headers.get("origin"), http.app.state.gateway.settings.tiffin_cors_origins
     if origin and origin != f"{http.url.scheme}://{http.url.netloc}" and not {origin, "*"} & set(allowed):
         return False

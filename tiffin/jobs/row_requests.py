@@ -1,4 +1,4 @@
-"""What the command asks the model about each row."""
+"""Builds the request that a job sends to the model for each row."""
 
 from dataclasses import dataclass, field
 from itertools import islice
@@ -22,18 +22,18 @@ _DEFAULT_COLUMNS = (*INPUT_COLUMNS, ("messages",), ("prompt",), ("text",), ("ima
 class RowRequestBuilder:
     columns: tuple[str, ...] = ()
     template: PromptTemplate | None = None
-    chat: bool = False  # otherwise a template's one message is sent as a text
+    chat: bool = False  # If this is false, a template's one message is sent as plain text.
     parameters: dict[str, Any] = field(default_factory=dict)
 
     @property
     def column_sets(self) -> tuple[tuple[str, ...], ...]:
-        """A row must have all of one."""
+        """Returns the sets of columns that can make a request. A row must have every column of one set."""
         if self.template and self.template.variables:
             return (self.template.variables,)
         return (self.columns,) if self.columns else _DEFAULT_COLUMNS
 
     def call(self, row: Row, openai: bool) -> RouteCall:
-        """Raises BadInput."""
+        """Returns the route call for the row. Raises BadInput if the row cannot make one."""
         if row.fault:
             raise BadInput(row.fault)
         if row.file:
@@ -42,14 +42,14 @@ class RowRequestBuilder:
             return openai_lines.call_of(row.columns)
         inputs, own = self._inputs(row.columns), row.columns.get("parameters")
         parameters = {**(self.template.default_config if self.template else {}), **self.parameters}
-        if isinstance(own, dict):  # Parquet gives each row the keys of all
+        if isinstance(own, dict):  # Parquet gives each row the keys of all rows, so nulls are dropped.
             parameters |= {name: value for name, value in own.items() if value is not None}
         elif own and isinstance(own, str) and own.lstrip().startswith("{"):
             parameters |= json_object(own, "the column parameters")
         if self.chat and isinstance(inputs, str):
             inputs = [{"role": "user", "content": inputs}]
         if isinstance(inputs, list) and inputs and _is_message(inputs[0]):
-            parameters = {"return_full_text": False, **parameters}  # the row has the question already
+            parameters = {"return_full_text": False, **parameters}  # The row already holds the question.
         return RouteCall(
             "/", encode({"inputs": inputs, "parameters": parameters} if parameters else {"inputs": inputs})
         )
@@ -59,9 +59,10 @@ class RowRequestBuilder:
 
         def cell(name: str) -> Any:
             value = columns[name] if name in columns else loose.get(name.strip().lower())
-            if name == "messages" and isinstance(value, str) and value.lstrip().startswith("["):  # in a CSV
+            # A CSV holds them as JSON.
+            if name == "messages" and isinstance(value, str) and value.lstrip().startswith("["):
                 return json_value(value, "the column messages")
-            # As Hugging Face's data sets keep an image or a recording.
+            # Hugging Face's data sets store an image or a recording as an object with the key "bytes".
             return value["bytes"] if isinstance(value, dict) and isinstance(value.get("bytes"), bytes) else value
 
         if self.template:
@@ -97,7 +98,7 @@ class RowRequestBuilder:
 
 
 def _is_empty(value: Any) -> bool:
-    """A model would answer it as readily as any other input."""
+    """Returns whether an input is empty. The model would not refuse it, but answer it like any other."""
     return not value.strip() if isinstance(value, str) else isinstance(value, bytes | list) and not value
 
 

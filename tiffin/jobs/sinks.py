@@ -15,8 +15,8 @@ from tiffin.formats.arrow import carried_array
 from tiffin.formats.cells import cell_text, csv_cell
 from tiffin.formats.row_json import encode, encode_whole, loaded
 
-Record = dict[str, Any]  # an answer in it is an orjson.Fragment
-Records = Callable[[], Iterator[Record]]  # from the start, at each call
+Record = dict[str, Any]  # The model's answer in a record is an orjson.Fragment.
+Records = Callable[[], Iterator[Record]]  # Each call starts again from the first record.
 Sink = Callable[[Path, Records], None]
 
 _MAX_SPREAD_COLUMNS = 16
@@ -44,7 +44,7 @@ def write_workbook(path: Path, records: Records) -> None:
 
 
 def _as_table(records: Records) -> tuple[list[str], Callable[[], Iterator[list[Any]]]]:
-    """Where every answer is one small object, as a label and its score are, each of its fields gets a column."""
+    """Returns the header and the rows. If every answer is one small object, each of its fields gets a column."""
     shapes: dict[str, set[tuple[str, ...]]] = {}
     for record in records():
         for name, value in record.items():
@@ -68,14 +68,14 @@ def _lone_object(value: Any) -> dict[str, Any]:
 
 
 def write_parquet(path: Path, records: Records) -> None:
-    """A column whose values have no one type is written as text."""
+    """Writes Parquet. A column whose values have no common type is written as text."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     misfits = (pa.ArrowException, OverflowError, UnicodeError)
     types: dict[str, Any] = {}
     as_text: set[str] = set()
-    carried: set[str] = set()  # These pass as Arrow's data.
+    carried: set[str] = set()  # These columns are copied from the input as Arrow data.
 
     def column(group: list[Record], name: str, kind: Any = None) -> Any:
         cells = [record.get(name) for record in group]
@@ -101,7 +101,7 @@ def write_parquet(path: Path, records: Records) -> None:
                     continue
                 schema = pa.unify_schemas([pa.schema({"x": each}) for each in both], promote_options="permissive")
                 if schema[0].type != types[name]:
-                    pq.ParquetWriter(io.BytesIO(), schema).close()  # it has no place for an empty object
+                    pq.ParquetWriter(io.BytesIO(), schema).close()  # This raises for a column of empty objects.
                 types[name] = schema[0].type
             except misfits:
                 as_text.add(name)
@@ -116,7 +116,7 @@ def write_parquet(path: Path, records: Records) -> None:
                 for name, kind in plain.items():
                     try:
                         columns.append(column(group, name, kind))
-                    except misfits:  # such as a long integer among fractions
+                    except misfits:  # One cause is a long integer among floats.
                         if name in as_text:
                             raise
                         as_text.add(name)

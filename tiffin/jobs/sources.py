@@ -1,4 +1,4 @@
-"""Reads a job's rows from a file or a folder, one at a time and as often as asked."""
+"""Reads a job's rows from a file or a folder, one at a time and as many times as needed."""
 
 import gzip
 import hashlib
@@ -32,20 +32,20 @@ MEDIA_TYPES = {
     ".aif": "audio/aiff", ".mp4": "video/mp4",
 }  # fmt: skip
 
-# What opening a source or reading its rows raises for a bad file.
+# Opening a source or reading its rows raises one of these for a bad file.
 UNREADABLE = (BadInput, OSError, EOFError, zlib.error)
 
 _COLUMN_HINT = "; --column names the one to read"
 _ENCODING_HINT = ", or name its encoding, as in --encoding windows-1252"
 _MARK_BEFORE_NO_ROW = re.compile('\ufeff(?:"|[\\s,;|]*[\r\n])')
-_PARQUET_ROWS = 64  # they may hold images
+_PARQUET_ROWS = 64  # Few rows are read at once, because they may hold images.
 
 
 class Row(NamedTuple):
     columns: dict[str, Any]
-    fault: str | None = None  # why it cannot be read
+    fault: str | None = None  # This says why the row cannot be read.
     file: Path | None = None
-    carried: dict[str, Any] | None = None  # the columns for the output, where they differ from those that are asked
+    carried: dict[str, Any] | None = None  # The output gets these columns, if they differ from the model's.
 
 
 class Source:
@@ -60,7 +60,7 @@ class Source:
         return file_digest(self.path)
 
     def facts(self) -> dict[str, Any]:
-        """A checkpoint's answers belong to these rows only if it has the same."""
+        """Returns any further facts that a checkpoint must share for its answers to belong to these rows."""
         return {}
 
     def require_unchanged(self) -> None:
@@ -81,7 +81,7 @@ def _stamp(path: Path) -> list[int] | None:
 
 
 def open_source(path: Path, encoding: str | None, column_sets: ColumnSets, sheet: str | None = None) -> Source:
-    """Raises BadInput. A CSV's header is known by having one of the sets of columns."""
+    """Opens the input, or raises BadInput. A table's header is the row that has one of the sets of columns."""
     if path.is_dir():
         return Folder(path)
     if not path.is_file():
@@ -109,7 +109,7 @@ class _TextSource(Source):
         self._hint = hint
 
     def text(self) -> Iterator[str]:
-        """In pieces."""
+        """Yields the file's text in pieces."""
         with gzip.open(self.path) if self.path.suffix.lower() == ".gz" else self.path.open("rb") as file:
             try:
                 yield from decode_pieces(iter(lambda: file.read(PIECE), b""), self._encoding, "the file", self._hint)
@@ -136,14 +136,14 @@ class JsonLines(_TextSource):
         return (self.row(number, text, carried=True) for number, text in self.lines())
 
     def row(self, number: int, text: str, carried: bool = False) -> Row:
-        """If `carried`, its columns go into an output too."""
+        """Parses one line. If `carried`, the row also keeps its values as they were written, for the output."""
         try:
             return _json_row(json_line(text, f"line {number}"), as_written(text) if carried else None)
         except BadInput as error:
             return Row({}, str(error))
 
     def _whole_array(self) -> Iterator[Row] | None:
-        """A .json file may be one array of rows, or one row over several lines."""
+        """Returns the rows of a .json file that is one array, or one row over several lines. Otherwise returns None."""
         if not self.path.name.lower().endswith((".json", ".json.gz")):
             return None
         text = "".join(islice(self.text(), MAX_BODY_BYTES // PIECE))[: MAX_BODY_BYTES - 1]
@@ -180,7 +180,10 @@ class Csv(_TextSource):
             yield Row({name: cell for name, heading, cell in named if heading or cell}, fault)
 
     def facts(self) -> dict[str, Any]:
-        """Older checkpoints count a joined file's quoted header, or its mark alone, as a row."""
+        """Marks a file that older checkpoints numbered differently.
+
+        They counted a joined file's quoted header, or a byte order mark alone on its line, as a row.
+        """
         pieces = pairwise(chain(self.text(), "\n"))
         return {"numbering": 2} if any(_MARK_BEFORE_NO_ROW.search(a + b) for a, b in pieces) else {}
 
@@ -191,7 +194,7 @@ class Workbook(Source):
         self._sheet = workbooks.find_sheet(path, sheet, column_sets, _COLUMN_HINT)
 
     def rows(self) -> Iterator[Row]:
-        """The model is asked with a cell's text, as from a CSV."""
+        """Yields the rows. The model gets each cell's text, as it would from a CSV."""
         for cells in workbooks.read_rows(self.path, self._sheet):
             yield Row({name: workbooks.text_of(cell) for name, cell in cells.items()}, carried=cells)
 
@@ -200,7 +203,8 @@ class Parquet(Source):
     def rows(self) -> Iterator[Row]:
         with self._open() as file:
             names = distinct_names(file.schema_arrow.names)
-            for group in range(file.num_row_groups):  # asked for all at once, it would keep what it has read
+            # If it read all groups in one call, pyarrow would keep them in memory.
+            for group in range(file.num_row_groups):
                 for batch in file.iter_batches(_PARQUET_ROWS, [group], use_threads=False):
                     columns = [(name, x, exact_values(x)) for name, x in zip(names, batch.columns, strict=True)]
                     for at in range(len(batch)):
@@ -220,7 +224,7 @@ class Parquet(Source):
 
 
 class Folder(Source):
-    """Its images and recordings, and those of its folders, as they were at first. Hidden files are left out."""
+    """The images and recordings in a folder and its subfolders, as first listed. Hidden files are left out."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -244,12 +248,12 @@ class Folder(Source):
         digest = hashlib.sha256()
         for row in self.rows():
             digest.update(os.fsencode(row.columns["file"]) + b"\0")
-            with suppress(OSError):  # it becomes that row's error
+            with suppress(OSError):  # The failure becomes that row's error later.
                 digest.update(file_digest(row.file).encode() if row.file and row.file.is_file() else b"")
         return digest.hexdigest()
 
     def require_unchanged(self) -> None:
-        """Each file is checked as it is read."""
+        """Does nothing, because `rows` checks each file as it is read."""
 
 
 def _visible_files(root: Path) -> Iterator[Path]:

@@ -41,7 +41,7 @@ _OWN_NAME = re.compile(r"(file-|batch_)[0-9a-f]{32}")
 
 
 def new_id(kind: ObjectKind) -> str:
-    """They sort by age, so a list can go on after one that has been deleted."""
+    """Returns a new id. Ids sort by age, so a listing can continue after one that has been deleted."""
     return ("file-" if kind == "file" else "batch_") + f"{time.time_ns():016x}{secrets.token_hex(8)}"
 
 
@@ -50,7 +50,7 @@ def now() -> int:
 
 
 class Store:
-    """Every method may wait for the disk. Nothing is made there before the first upload."""
+    """The stored files and batches. Any method may block on the disk. Nothing is created before the first upload."""
 
     def __init__(self, root: Path, api_key: str | None = None) -> None:
         self._owner = hashlib.pbkdf2_hmac("sha256", api_key.encode(), b"tiffin", 20_000).hex() if api_key else ""
@@ -60,7 +60,7 @@ class Store:
         self._opening = threading.Lock()
 
     def path(self, object_id: str) -> Path:
-        """A file's content, or the folder of a batch's progress."""
+        """Returns the path of a file's content, or of the folder that holds a batch's progress."""
         return self._root / "content" / object_id
 
     def _open(self) -> Database:
@@ -84,7 +84,7 @@ class Store:
         return json.loads(found[0][0])
 
     def owned(self, kind: ObjectKind, object_id: str) -> Json:
-        """Gets an object for a caller, to whom those of another key do not exist."""
+        """Returns an object for a caller. An object that belongs to another API key is reported as not found."""
         if not self._select(f"SELECT 1 FROM objects WHERE id = ? AND {_OWNED}", object_id, self._owner):
             raise _not_found(kind, object_id)
         return self.get(kind, object_id)
@@ -102,12 +102,12 @@ class Store:
         return {"object": "list", "data": data, **ends, "has_more": len(found) > limit}
 
     def room(self) -> int:
-        """The bytes that may still be uploaded."""
+        """Returns how many more bytes may be uploaded."""
         ((stored,),) = self._open().select("SELECT total(json_extract(shown, '$.bytes')) FROM objects")
         return max(0, MAX_STORED_BYTES - int(stored))
 
     def file_object(self, file_id: str, filename: str, purpose: str, keep_seconds: int) -> Json:
-        """For content that has been written to its path."""
+        """Flushes content that has been written to the file's path, and returns the API's object for it."""
         path = self.path(file_id)
         sync(path)
         sync(path.parent)
@@ -145,11 +145,11 @@ class Store:
             _insert(sql, batch, None, self._owner, private)
 
     def open_batches(self) -> list[Json]:
-        """The oldest first."""
+        """Returns the batches that have not ended, oldest first."""
         return _open_batches(self._select)
 
     def update(self, batch_id: str, change: Callable[[Json], Json], files: Iterable[Json] = ()) -> Json:
-        """`change` gets the batch as it is, and returns the fields to set."""
+        """Updates a batch in one transaction. `change` gets the current batch, and returns the fields to set."""
         self.get("batch", batch_id)
         with self._open().transaction() as sql:
             shown, owner = sql.execute("SELECT shown, owner FROM objects WHERE id = ?", (batch_id,)).fetchone()
@@ -177,8 +177,8 @@ class Store:
             sql.executemany("DELETE FROM objects WHERE id = ?", [(name,) for name in expired - read])
             kept = {name for (name,) in sql.execute("SELECT id FROM objects WHERE kind = 'file' OR keep_until IS NULL")}
         for path in self.path("").iterdir():
-            with suppress(FileNotFoundError):  # another server was first
-                # A young one may be an upload that is still arriving.
+            with suppress(FileNotFoundError):  # Another server removed it first.
+                # A recent file may be an upload that is still arriving.
                 unwanted = path.name in expired or path.stat().st_mtime < now() - DAY
                 if unwanted and path.name not in kept and _OWN_NAME.fullmatch(path.name):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()

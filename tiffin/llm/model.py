@@ -1,4 +1,4 @@
-"""The LLM class."""
+"""The LLM class, which runs a model offline with vLLM's interface."""
 
 import asyncio
 import functools
@@ -86,7 +86,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in order. A prompt is a text, `{"prompt": …}` or `{"prompt_token_ids": …}`."""
+        """Returns each prompt's output, in order. A prompt is a text, `{"prompt": …}` or `{"prompt_token_ids": …}`."""
         return self._write(inputs_of(prompts), sampling_params, use_tqdm, {})
 
     def chat(
@@ -100,7 +100,7 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """One output for each conversation, or for the only one."""
+        """Returns a list with one output for each conversation. `messages` is one conversation or several."""
         if add_generation_prompt == continue_final_message:
             raise ValueError("exactly one of add_generation_prompt and continue_final_message must be true")
         given: list[Any] = list(messages)
@@ -117,7 +117,7 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
     ) -> list[EmbeddingRequestOutput]:
-        """The model's own vectors, as sentence-transformers gives them.
+        """Returns the model's own vectors, as sentence-transformers gives them.
 
         A text past the limit raises ValueError, unless `truncate_prompt_tokens` cuts it: -1 cuts at that limit.
         """
@@ -128,7 +128,7 @@ class LLM:
                 raise ValueError(f"a text has more than {limit} tokens; truncate_prompt_tokens=-1 would cut it")
 
         inputs = inputs_of(prompts)
-        # Texts of like length need little padding.
+        # Texts of similar length need little padding.
         order = sorted(range(len(inputs)), key=lambda at: -len(getattr(inputs[at], "ids", inputs[at])))
         groups = [order[at : at + _TEXTS_PER_REQUEST] for at in range(0, len(order), _TEXTS_PER_REQUEST)]
         cut = {"truncation": True, "max_length": limit} if limit else {}
@@ -186,7 +186,7 @@ class LLM:
         name: Callable[[int], str],
         check: Callable[[Reply], None] = lambda _: None,
     ) -> list[Reply]:
-        """Each request comes with its count of prompts."""
+        """Sends the requests, `window` at a time, and returns their replies. Each comes with its count of prompts."""
         model, numbered = self._thread.model, enumerate(requests)
         replies: dict[int, Reply] = {}
 

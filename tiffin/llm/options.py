@@ -4,7 +4,7 @@ from typing import Any
 
 from tiffin.config.settings import Settings
 
-# They tune vLLM's own machinery, and change no answer.
+# These options tune vLLM's own machinery, and change no answer.
 _UNUSED_OPTIONS = frozenset({
     "block_size", "compilation_config", "disable_custom_all_reduce", "disable_log_stats", "enable_chunked_prefill",
     "enable_prefix_caching", "enforce_eager", "gpu_memory_utilization", "max_num_batched_tokens", "swap_space",
@@ -26,7 +26,7 @@ def check_options(options: dict[str, Any], dtype: Any) -> None:
 
 
 def with_dtype(settings: Settings, dtype: Any) -> Settings:
-    """Programs for vLLM name a half precision as a matter of course, and a CPU computes in float32 anyway."""
+    """Applies `dtype` on a GPU only. vLLM programs routinely name a half precision, but a CPU computes in float32."""
     name = str(dtype).removeprefix("torch.")
     if name == "auto" or not settings.likely_device.startswith("cuda"):
         return settings
@@ -34,7 +34,7 @@ def with_dtype(settings: Settings, dtype: Any) -> Settings:
 
 
 def task_named(kind: str) -> str | None:
-    """Our task for vLLM's task or runner. None leaves it to be inferred."""
+    """Returns our name for vLLM's task or runner, or None if the task is to be inferred."""
     if kind != "auto" and kind not in _TASKS:
         raise ValueError(f"task and runner must be auto, or one of {', '.join(_TASKS)}")
     return _TASKS.get(kind)

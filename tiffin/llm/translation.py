@@ -1,4 +1,4 @@
-"""From vLLM's prompts and sampling parameters to ours, and from our choices to its outputs."""
+"""Converts vLLM's prompts and sampling parameters to ours, and our choices to its outputs."""
 
 from dataclasses import asdict
 from typing import Any
@@ -35,7 +35,7 @@ def parameters_of(sampling: SamplingParams, inputs: Any) -> dict[str, Any]:
         "details": logprobs is not None,
         "decoder_input_details": prompt_logprobs is not None,
         "top_n_tokens": max(logprobs or 0, prompt_logprobs or 0),
-        "return_full_text": isinstance(inputs, list),  # for the text that a conversation becomes
+        "return_full_text": isinstance(inputs, list),  # This returns the prompt that a conversation becomes.
     }
 
 

@@ -12,7 +12,7 @@ from tiffin.front.context import RequestContext
 
 
 class Fields(BaseModel):
-    model_config = ConfigDict(extra="allow")  # the handler takes or refuses the rest, such as prompt_name
+    model_config = ConfigDict(extra="allow")  # The handler takes or refuses the other fields, such as prompt_name.
 
     model: str | None = None
 
@@ -29,7 +29,7 @@ class Fields(BaseModel):
 
     @classmethod
     async def read_for(cls, context: RequestContext, takes_media: bool = False) -> Self:
-        """Also turns the exchange to the model that the body names."""
+        """Reads the body, and points the request context at the model that the body names."""
         body = await cls.read(context.http, takes_media)
         await context.choose_model(body.model)
         return body

@@ -35,7 +35,7 @@ class _Parser(MultiPartParser):
 
 @asynccontextmanager
 async def spooled_form(http: HttpRequest, limit: int, in_memory: int = 1 << 20) -> AsyncIterator[FormData]:
-    """A file that is larger than `in_memory` lies in the temporary folder meanwhile."""
+    """Parses a form. A file larger than `in_memory` stays in the temporary folder while the form is open."""
     if media_type(http.headers.get("content-type", "")).name != FORM_TYPE:
         raise UnreadableType(f"this route takes {FORM_TYPE}, as curl's -F sends")
     parser = _Parser(http.headers, body_chunks(http, limit), max_part_size=MAX_BODY_BYTES)
@@ -54,10 +54,10 @@ async def spooled_form(http: HttpRequest, limit: int, in_memory: int = 1 << 20) 
 
 async def read_form(http: HttpRequest, limit: int) -> Form:
     form = Form({}, [])
-    async with spooled_form(http, limit, MAX_MEDIA_BODY_BYTES) as parts:  # the disk may be read-only
+    async with spooled_form(http, limit, MAX_MEDIA_BODY_BYTES) as parts:  # The disk may be read-only.
         for name, part in parts.multi_items():
             if isinstance(part, str):
                 form.fields.setdefault(name, []).append(part)
-            elif part.filename or part.size:  # a browser sends a file input that was left empty
+            elif part.filename or part.size:  # A browser also sends a file input that was left empty.
                 form.files.append(Upload(name, part.filename or "", part.content_type or "", await part.read()))
     return form

@@ -37,7 +37,7 @@ async def read_text(http: HttpRequest, takes_media: bool = False) -> str:
 
 
 def _form_body(form: Form, takes_media: bool) -> Body:
-    """Files, or fields named `inputs`, are the inputs. The other fields are parameters."""
+    """Turns a form into a body. Its files, or its fields named `inputs`, are the inputs; the rest are parameters."""
     fields = dict(form.fields)
     texts = fields.pop("inputs", [])
     if bool(texts) == bool(form.files):
@@ -60,7 +60,7 @@ def _form_body(form: Form, takes_media: bool) -> Body:
 
 
 def _upload_bodies(files: list[Upload], takes_media: bool) -> list[Body]:
-    """The limits on inputs and lines hold for all the files together."""
+    """Decodes each file. The limits on inputs and lines hold for all the files together."""
     bodies: list[Body] = []
     inputs = lines = 0
     for file in files:
@@ -74,7 +74,7 @@ def _upload_bodies(files: list[Upload], takes_media: bool) -> list[Body]:
 
 
 def _upload_body(file: Upload, takes_media: bool) -> Body:
-    # The name is the better witness: curl types few files, and Windows calls a CSV an Excel sheet.
+    # The file's name is more reliable than its type: curl types few files, and Windows calls a CSV an Excel sheet.
     by_name = _TYPE_BY_SUFFIX.get(PurePath(file.filename).suffix.lower())
     content_type = f"{by_name};{file.content_type.partition(';')[2]}" if by_name else file.content_type
     try:

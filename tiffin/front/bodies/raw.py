@@ -28,7 +28,7 @@ async def body_chunks(http: HttpRequest, limit: int) -> AsyncGenerator[bytes, No
 
 
 async def read_body(http: HttpRequest, limit: int = MAX_BODY_BYTES) -> bytes:
-    body = io.BytesIO()  # gives up its bytes without a copy
+    body = io.BytesIO()  # BytesIO returns its bytes without a copy.
     async for chunk in body_chunks(http, limit):
         body.write(chunk)
     return body.getvalue()

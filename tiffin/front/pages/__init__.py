@@ -18,7 +18,7 @@ _ASSETS = {
     **{f"sample-{kind}": sample for kind, sample in samples.FILES.items()},
 }
 _SWAGGER = ("/static_content/swagger-ui.css", "/static_content/swagger-ui-bundle.js")
-# They hold nothing of the server's, and a browser cannot send a key for them.
+# These paths need no key: they reveal nothing about the server, and a browser cannot send a key for them.
 OPEN_PATHS = ("/ui", "/ui/", "/docs", "/docs/", *(f"/ui/{name}" for name in _ASSETS), *_SWAGGER)
 
 # Should a caller's text ever become markup, it could neither run nor reach another host.

@@ -14,7 +14,7 @@ export const percent = (share) => `${(100 * share).toFixed(2)}%`;
 
 export const rounded = (number) => (number >= 10 ? Math.round(number).toString() : number.toFixed(1));
 
-// An image, or a player for a sound.
+// Returns an image, or a player for a sound.
 export function media(blob, description) {
   const src = URL.createObjectURL(blob);
   if (blob.type.startsWith("audio/")) return make("audio", { src, controls: true, ariaLabel: description });

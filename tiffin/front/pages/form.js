@@ -1,4 +1,4 @@
-// The fields for a model, made from its example request. No task is known by name, so a new one needs no code here.
+// Makes a model's fields from its example request. No task is known by name, so a new one needs no code here.
 
 import { byId, make, media } from "./dom.js";
 import { call } from "./server.js";
@@ -12,7 +12,7 @@ const mapValues = (object, change) =>
 
 export const isChat = (model) => model.chats && !model.takes_media;
 
-// The nodes, and a function that reads a request from them, given the turns of a chat so far.
+// Returns the nodes, and a function that reads a request from them, given the turns of a chat so far.
 export async function makeFields(model, isDefault) {
   const nodes = [];
   const { inputs, parameters: usual = {} } = model.example;
@@ -62,7 +62,7 @@ export async function parameterNames(model, isDefault) {
   return Object.keys(isChat(model) ? properties : properties.parameters.properties).sort();
 }
 
-// A browser would resolve the dots in a folder's name.
+// A name with . or .. segments is encoded whole, because a browser would resolve them.
 const pathOf = (name) =>
   /(^|\/)\.\.?(\/|$)/.test(name) ? encodeURIComponent(name) : name.split("/").map(encodeURIComponent).join("/");
 
@@ -74,7 +74,7 @@ function required(file) {
 }
 
 function parsed(text, name) {
-  // A long integer, such as a seed, would be rounded.
+  // A long integer, such as a seed, is kept as written, because a Number would round it.
   const exact = (_, value, { source } = {}) =>
     /^-?\d{16,}$/.test(source) && JSON.rawJSON ? JSON.rawJSON(source) : value;
   try {

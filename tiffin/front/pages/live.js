@@ -4,7 +4,7 @@ import { byId, make, percent, rounded } from "./dom.js";
 import { call, pause, post } from "./server.js";
 
 const SECONDS_SHOWN = 30;
-const LANES = 6; // a browser opens no more connections to one server
+const LANES = 6; // A browser opens no more connections than this to one server.
 const PLOTS = [
   { title: "Mean batch size", unit: "items", of: (change) => change.items / change.forward_passes },
   { title: "Queue time", unit: "ms", of: (change) => (1000 * change.queue_seconds) / change.requests },
@@ -47,7 +47,7 @@ async function totals() {
   try {
     return { ...(await (await call("stats")).json()), time: performance.now() / 1000 };
   } catch (error) {
-    if (error.status === 401) location.reload(); // it has a new key
+    if (error.status === 401) location.reload(); // The server has a new key.
     return undefined;
   }
 }

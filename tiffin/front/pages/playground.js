@@ -1,4 +1,4 @@
-// Wires the page: describe the model, show its fields, send, and draw the answer.
+// Wires up the page, which describes the model, shows its fields, sends the request and draws the answer.
 
 import { byId, make, media, rounded } from "./dom.js";
 import { isChat, makeFields, parameterNames } from "./form.js";
@@ -21,7 +21,7 @@ async function open(name) {
   const { signal } = (opening = new AbortController());
   clear();
   document.querySelector("main").hidden = true;
-  const described = await describe(name, signal).catch(() => undefined); // the header says why
+  const described = await describe(name, signal).catch(() => undefined); // The page's header shows any error.
   const fields = described && (await makeFields(described, name === server.model_id));
   if (!fields || signal.aborted) return;
   [model, readRequest] = [described, fields.read];
@@ -61,7 +61,7 @@ async function send() {
     const notes = streamed ? await showStream(response, request, started) : await showWhole(response, request);
     byId("served").textContent = served(response.headers, performance.now() - started, notes);
   } catch (error) {
-    if (!streamed && !isChat(model)) clear(); // or the last answer would seem to be this request's
+    if (!streamed && !isChat(model)) clear(); // Otherwise the last answer would seem to be this request's.
     if (error.name === "AbortError") byId("served").textContent = "Stopped.";
     else byId("error").textContent = error.message;
   } finally {
@@ -72,7 +72,7 @@ async function send() {
 
 function setBusy(busy) {
   if (!busy && document.activeElement === byId("stop")) byId("send").focus();
-  byId("answer").ariaBusy = byId("send").ariaDisabled = String(busy); // a disabled button would lose the focus
+  byId("answer").ariaBusy = byId("send").ariaDisabled = String(busy); // A disabled button would lose the focus.
   byId("stop").hidden = !busy;
 }
 
@@ -94,11 +94,11 @@ function drawn(answer, request) {
   try {
     return draw(answer, request);
   } catch {
-    return undefined; // custom code may use a known key for something else
+    return undefined; // Custom code may use a known key for something else.
   }
 }
 
-// Returns notes on how it went.
+// Shows a streamed answer as it arrives, and returns notes on its timing and its end.
 async function showStream(response, { json }, started) {
   const [pane, reply] = [byId("answer"), make("span")];
   byId("raw").hidden = true;
@@ -119,14 +119,14 @@ async function showStream(response, { json }, started) {
     }
     return notes;
   } finally {
-    // Also after Stop, since the page shows what was written.
+    // The turn is kept after Stop too, since the page shows what was generated.
     if (json.messages) chat.push(json.messages.at(-1), { role: "assistant", content: reply.textContent });
   }
 }
 
 function served(headers, milliseconds, more = []) {
   const notes = [`${rounded(milliseconds)} ms`, ...more];
-  const computed = headers.get("Server-Timing")?.match(/compute;dur=([\d.]+)/); // a stream has neither header
+  const computed = headers.get("Server-Timing")?.match(/compute;dur=([\d.]+)/); // A stream lacks this header.
   if (computed) notes.push(`${rounded(Number(computed[1]))} ms in the model`);
   if (headers.has("X-Batch-Size")) notes.push(`in a batch of ${headers.get("X-Batch-Size")}`);
   if (headers.has("X-Truncated")) notes.push("the input was too long, and was cut");
@@ -140,7 +140,7 @@ async function sendBurst() {
   [bursting, button.textContent] = [new AbortController(), "Stop the burst"];
   result.textContent = "Sending…";
   try {
-    // A chat's box is empty after each turn, so it sends the example.
+    // A chat's box is empty after each turn, so a burst sends the example.
     const chat = { model: model.model_id, messages: model.example.inputs, max_tokens: 32 };
     const request = isChat(model) ? { path: "v1/chat/completions", json: chat } : readRequest();
     const found = await burst(request, model.slow ? BURST.slow : BURST.light, bursting.signal);

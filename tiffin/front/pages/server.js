@@ -1,4 +1,4 @@
-// Calls to the server, with its key. Paths are relative, so the pages work behind a proxy's prefix.
+// Calls the server, with its key. Paths are relative, so the pages work behind a proxy's prefix.
 
 import { byId, make } from "./dom.js";
 
@@ -46,7 +46,7 @@ export async function* events(response) {
   }
 }
 
-// The /info of the server, or of a model once it has loaded. It asks for the key, and waits out a restart.
+// Returns the /info of the server, or of a model once it has loaded. It asks for the key, and waits out a restart.
 export async function describe(name, signal) {
   for (;;) {
     try {
@@ -77,7 +77,7 @@ function askForKey() {
   return new Promise((resume) => {
     form.onsubmit = (event) => {
       event.preventDefault();
-      sessionStorage.setItem(KEY, input.value.trim()); // for this tab only
+      sessionStorage.setItem(KEY, input.value.trim()); // The key is kept for this tab only.
       form.remove();
       resume();
     };

@@ -1,4 +1,4 @@
-// A request as curl and as Python. Each quotes whatever was typed, and names the key's variable, never the key.
+// Shows a request as curl and Python. Each quotes whatever was typed, and names the key's variable, never the key.
 
 import { make } from "./dom.js";
 
@@ -60,7 +60,7 @@ function block(name, code) {
   const copy = make("button", { type: "button", ariaLabel: `Copy the ${name}` }, "Copy");
   copy.onclick = () => {
     getSelection().selectAllChildren(listing);
-    document.execCommand("copy"); // the newer clipboard is not there on plain HTTP
+    document.execCommand("copy"); // The newer clipboard API is missing on plain HTTP.
     copy.textContent = "Copied";
   };
   return make("div", { className: "snippet" }, make("h3", {}, name), copy, listing);

@@ -1,4 +1,4 @@
-// Draws an answer by its shape. One that fits none is shown as JSON.
+// Draws an answer by its shape. An answer of no known shape is shown as JSON.
 
 import { make, media, percent } from "./dom.js";
 
@@ -12,7 +12,7 @@ const allHave = (value, ...keys) =>
 const paired = (labels, scores) => labels.map((label, at) => [label, scores[at]]);
 const labelOf = (each) => each.entity_group ?? each.entity ?? each.label ?? each.token_str ?? each.answer;
 
-// Returns nodes, or nothing.
+// Returns the nodes that show the answer, or nothing if its shape is unknown.
 export function draw(answer, request) {
   const inputs = request.json?.inputs;
   const list = Array.isArray(answer) ? answer : [answer];
@@ -52,7 +52,7 @@ function scoreBars(found, text) {
 }
 
 function bars(pairs) {
-  // A reranker's scores are not probabilities.
+  // The scale may reach beyond 0 and 1, because a reranker's scores are not probabilities.
   const shown = pairs.slice(0, MOST_BARS);
   const scores = shown.map(([, score]) => score);
   const [low, high] = [Math.min(0, ...scores), Math.max(1, ...scores)];
@@ -75,7 +75,7 @@ function colours() {
 }
 
 function highlighted(text, spans) {
-  const characters = Array.from(text); // the server counts code points, and JavaScript counts halves of some
+  const characters = Array.from(text); // The server counts code points, and JavaScript counts UTF-16 units.
   const [paragraph, coloured] = [make("p", { className: "text", dir: "auto" }), colours()];
   const kept = [];
   for (const span of spans) {

@@ -28,9 +28,9 @@ from tiffin.messages import JSON, MAX_INPUTS, Blob, Reply, Request
 
 _CSV = "text/csv"
 _ANSWER_TYPES = (JSON, *JSON_LINES_TYPES, _CSV)
-# A vector for each token; a pass for each label.
+# These tasks multiply the work: one returns a vector for each token, and the other runs a pass for each label.
 _MULTIPLYING_TASKS = ("feature-extraction", "zero-shot-classification")
-_MAX_MEGABYTES = 100  # SageMaker's limit for all calls in flight
+_MAX_MEGABYTES = 100  # This is SageMaker's limit for all calls in flight together.
 
 
 async def ping(http: HttpRequest) -> Response:
@@ -60,7 +60,7 @@ async def execution_parameters(context: RequestContext) -> dict[str, Any]:
 async def invocations(context: RequestContext) -> Any:
     """SageMaker's predictions."""
     http, settings, model = context.http, context.gateway.settings, await context.description()
-    accept = ""  # otherwise the model's own types decide
+    accept = ""  # If it stays empty, the model's own types decide.
     with suppress(UnwritableType):
         offered = [*model["answer_types"], *_ANSWER_TYPES]
         accept = answer_type(http.headers.get("accept", ""), offered, settings.default_accept)
@@ -85,14 +85,14 @@ async def invocations(context: RequestContext) -> Any:
 
 
 def _records(body: bytes, content_type: MediaType, task: str, in_batch: bool) -> list[Any]:
-    """Each line is read alone, so it does not matter where its file was cut. An error stands for a bad one."""
+    """Reads each line alone, so that it does not matter where the file was split. A bad record becomes its error."""
     name, charset = content_type.name, content_type.parameters.get("charset")
     with suppress(BadInput):
         body, charset = decode_text(body, charset).encode(), None
     if name in CSV_TYPES and not in_batch:
         return decode_body(body, name, takes_media=False)["inputs"]
     if name == JSON:
-        with suppress(BadInput):  # a file that was not split may be one request on many lines
+        with suppress(BadInput):  # A file that was not split may be one request on many lines.
             return [json_value(decode_text(body, charset), "the body")]
     if max(body.count(b"\n"), body.count(b"\r")) > MAX_INPUTS:
         raise TooLarge(f"a call may hold {MAX_INPUTS} records; lower MaxPayloadInMB")
@@ -114,7 +114,7 @@ def _records(body: bytes, content_type: MediaType, task: str, in_batch: bool) ->
 
 
 async def _answer_each(context: RequestContext, records: list[Any], model: dict[str, Any]) -> list[bytes]:
-    """A bad record gets its error in its place: refusing the call would fail the rest of its file."""
+    """Answers each record. A bad one gets its error in its place, since a refusal would fail the rest of its file."""
     read, requests, refused = toolkit.record_reader(context.http, model, {}), [], {}
     for index, record in enumerate(records):
         try:
@@ -125,7 +125,7 @@ async def _answer_each(context: RequestContext, records: list[Any], model: dict[
             refused[index] = Reply(error=error)
     answered, results = iter(await context.ask_each(requests)), []
     replies = [refused.get(index) or next(answered) for index in range(len(records))]
-    if replies and all(reply.error for reply in replies):  # otherwise a job of the wrong format would complete
+    if replies and all(reply.error for reply in replies):  # Otherwise a job of the wrong format would complete.
         raise BadInput(f"all {len(replies)} records of the call failed; the first: {replies[0].error}")
     for index, reply in enumerate(replies):
         results.append(_as_json({"error": str(reply.error)} if reply.error else marked(reply)))
@@ -141,7 +141,7 @@ def _unstreamed(request: Request) -> Request:
 
 
 def _as_json(result: Any) -> bytes:
-    return result.data if isinstance(result, Blob) else to_json(result)  # custom code's is written already
+    return result.data if isinstance(result, Blob) else to_json(result)  # Custom code's result is already encoded.
 
 
 def _table(result: Any) -> bytes:

@@ -91,7 +91,7 @@ async def cohere_rerank(context: RequestContext) -> dict[str, Any]:
     body = await _CohereBody.read_for(context)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     parameters = body.rest
-    if parameters.get("top_n") == 0:  # vLLM's way to say all
+    if parameters.get("top_n") == 0:  # In vLLM, 0 means all.
         del parameters["top_n"]
     results = [
         {"index": each["index"], "relevance_score": each["score"]}

@@ -45,9 +45,9 @@ async def answer(context: RequestContext, request: Request) -> Any:
 
 
 async def _turn_to_task(context: RequestContext, task: str) -> str | None:
-    """Another copy of the model is loaded only for a task that the first cannot answer. Returns what to ask for."""
+    """Returns the task to put in the request. A second copy of the model loads only if the first cannot do the task."""
     own = await context.description()
-    if own["task"].startswith("sentence-") and task == "feature-extraction":  # the toolkit's rule
+    if own["task"].startswith("sentence-") and task == "feature-extraction":  # This is the toolkit's rule.
         task = "sentence-embeddings"
     if task in own["other_tasks"]:
         return task
@@ -61,7 +61,7 @@ def _tgi_envelope(message: str, status: int) -> dict[str, str]:
 
 
 async def read(http: HttpRequest, model: dict[str, Any], body: Body | None = None, accept: str = "") -> Request:
-    """`body` and `accept` are for a route that has already read or chosen them."""
+    """Reads a request. A route that has already read the body or chosen the type passes `body` or `accept`."""
     settings: Settings = http.app.state.settings
     from_client = "hf_hub/" in http.headers.get("user-agent", "")
     # InferenceClient wants sound as bytes, but does not say so.
@@ -83,7 +83,7 @@ async def read(http: HttpRequest, model: dict[str, Any], body: Body | None = Non
 
 
 def record_reader(http: HttpRequest, model: dict[str, Any], parameters: dict[str, Any]) -> Callable[[Any], Request]:
-    """For a body's many records. Each is an input, or a request whose own parameters outrank the shared ones."""
+    """Returns a reader of a body's records. Each is an input, or a request whose parameters outrank the shared ones."""
     whole, shared = model["reads"] == "body", {**_query(http), **parameters}
 
     def read_record(record: Any) -> Request:
@@ -119,7 +119,7 @@ def _request(body: Body, query: dict[str, Any], whole: bool) -> Request:
 
 
 def _query(http: HttpRequest) -> dict[str, Any]:
-    """A name that is repeated makes a list."""
+    """Returns the query string's parameters. A name that is repeated with different values makes a list."""
     values = defaultdict(list)
     for name, value in http.query_params.multi_items():
         values[name].append(value)

@@ -24,11 +24,11 @@ class _Instances(BaseModel):
 async def predict(context: RequestContext) -> Any:
     """Vertex AI's predictions."""
     http, model = context.http, await context.description()
-    if model["reads"] != "inputs":  # custom code gets the body as it is, and wraps its own result
+    if model["reads"] != "inputs":  # Custom code gets the body as it is, and wraps its own result.
         return await toolkit.answer(context, await toolkit.read(http, model))
     content_type = http.headers.get("content-type") or context.gateway.settings.default_content_type
     body = await read_request(http, content_type, model["takes_media"])
-    if "inputs" in body and "instances" not in body:  # from rawPredict
+    if "inputs" in body and "instances" not in body:  # rawPredict sends the toolkit's body.
         return await toolkit.answer(context, await toolkit.read(http, model, body))
 
     instances, read = body.get("instances"), toolkit.record_reader(http, model, parameters_of(body))
@@ -50,7 +50,7 @@ async def predict(context: RequestContext) -> Any:
 
 
 def _unwrapped(instance: Any, takes_media: bool) -> Any:
-    """Vertex AI writes a file as {"b64": …}."""
+    """Returns the base64 of a file, which Vertex AI sends as {"b64": …}. Any other instance is returned as it is."""
     if not isinstance(instance, dict) or instance.keys() != {"b64"}:
         return instance
     if not takes_media:

@@ -43,7 +43,7 @@ _NOTES: dict[Callable[..., Any], _Note] = {}
 def takes(
     body: type[BaseModel], media_type: str = JSON, *, tasks: tuple[str, ...] = (), example: Json | None = None
 ) -> Callable[[Endpoint], Endpoint]:
-    """Documents an endpoint's body, and the tasks whose models answer it. A form has a `file` besides."""
+    """Documents an endpoint's body, and the tasks whose models answer it. A form also gets a `file` field."""
 
     def note(endpoint: Endpoint) -> Endpoint:
         _NOTES[endpoint] = _Note(body, media_type, tasks, example)
@@ -53,7 +53,7 @@ def takes(
 
 
 async def document(http: HttpRequest) -> Response:
-    """It loads no model, so it knows the tasks of those that have been loaded."""
+    """Returns the OpenAPI document. It loads no model, so it knows only the tasks of those that have been loaded."""
     gateway: Gateway = http.app.state.gateway
     paths: dict[str, Json] = {}
     schemas: Json = {}
@@ -124,7 +124,7 @@ def _group(route: Route, gateway: Gateway) -> str:
 
 
 def _models(gateway: Gateway) -> dict[str, Json | None]:
-    """By name, the default first, each with its description if it has been loaded."""
+    """Returns the models by name, the default first, each with its description if it has been loaded."""
     status = gateway.poller.status
     known = {client.target.model: client.described for client in gateway.clients if not client.target.task}
     default, *others = (status.listed or [status.model_id]) if status else [""]
@@ -132,7 +132,7 @@ def _models(gateway: Gateway) -> dict[str, Json | None]:
 
 
 def _able(gateway: Gateway, tasks: tuple[str, ...]) -> list[str]:
-    """The names of the loaded models that answer any of these."""
+    """Returns the names of the loaded models that answer any of these tasks."""
     return [
         name
         for name, model in _models(gateway).items()

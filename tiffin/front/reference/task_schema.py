@@ -11,7 +11,7 @@ REFERENCE = "#/components/schemas/{model}"
 
 
 def bodies(model: Json, schemas: Json) -> Json:
-    """By media type. The classes that they refer to are added to `schemas`."""
+    """Returns the model's request bodies by media type, and puts the classes that they refer to in `schemas`."""
     example, medium = model["example"], model["medium"]
     if model["custom_code"]:
         schema: Json = {"type": "object", "description": "Whatever the model's own code reads"}

@@ -1,4 +1,4 @@
-"""Server-sent events."""
+"""Sends a response as server-sent events."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -18,7 +18,7 @@ _LINE_BREAKS = {char.encode(): f"\\u{ord(char):04x}".encode() for char in "\x85\
 
 
 def event(value: Any) -> bytes:
-    """Bytes go as they are, and anything else as JSON."""
+    """Encodes one event. Bytes are sent as they are, and anything else as JSON."""
     data = value if isinstance(value, bytes) else to_json(value)
     if not data.isascii():
         for char, escaped in _LINE_BREAKS.items():
@@ -27,7 +27,7 @@ def event(value: Any) -> bytes:
 
 
 class EventStream(Response):
-    """Unlike Starlette's, it closes its source however it ends. CancelOnDisconnect notices a caller who leaves."""
+    """A stream that, unlike Starlette's, always closes its source. CancelOnDisconnect notices a caller who leaves."""
 
     media_type = EVENT_STREAM
 
@@ -38,7 +38,7 @@ class EventStream(Response):
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **headers})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(TooLate, Unavailable):  # the caller does not read, so it cannot be told
+        with suppress(TooLate, Unavailable):  # The caller has stopped reading, so it cannot be told.
             async with aclosing(self._pieces) as pieces:
                 await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
                 async for piece in pieces:

@@ -18,7 +18,7 @@ def to_json(value: Any) -> bytes:
 
 
 async def json_pieces(value: Any, size: int) -> AsyncIterator[bytes]:
-    """The same bytes as `to_json`, for a value of about `size` bytes, with other requests served in between."""
+    """Yields the bytes of `to_json` for a value of about `size` bytes, and lets other requests run in between."""
     if isinstance(value, dict) and value:
         for position, (key, member) in enumerate(value.items()):
             yield (b"," if position else b"{") + to_json(key) + b":"
@@ -36,7 +36,7 @@ async def json_pieces(value: Any, size: int) -> AsyncIterator[bytes]:
 
 
 def marked(reply: Reply) -> Any:
-    """Puts the mark of a cut input into the result itself, for platforms that keep nothing else of an answer."""
+    """Marks the result itself if its input was truncated, for platforms that keep nothing else of an answer."""
     result, mark = reply.result, {"truncated": True}
     if not reply.truncated:
         return result

@@ -85,7 +85,7 @@ def _subtitles(segments: list[dict[str, Any]], kind: str) -> Iterator[str]:
         yield "WEBVTT\n"
     point = "." if kind == "vtt" else ","
     for number, segment in enumerate((each for each in segments if each["text"].strip()), 1):
-        text = " ".join(segment["text"].split())  # a blank line would end the cue
+        text = " ".join(segment["text"].split())  # A blank line would end the cue.
         if kind == "srt":
             yield str(number)
         yield f"{_clock(segment['start'], point)} --> {_clock(segment['end'], point)}"
@@ -103,7 +103,7 @@ async def speech(context: RequestContext) -> Blob:
     """OpenAI's text to speech."""
     body = await _SpeechBody.read_for(context)
     parameters = body.rest
-    if str(body.voice).isdecimal():  # OpenAI's names, which clients must send, mean the model's usual voice
+    if str(body.voice).isdecimal():  # Clients must send a voice, and OpenAI's names mean the default one.
         parameters["speaker_id"] = body.voice
     if body.speed != 1:
         parameters["speed"] = body.speed

@@ -36,7 +36,7 @@ class _GenerationBody(Fields):
     presence_penalty: Any = None
     frequency_penalty: Any = None
     logit_bias: Any = None
-    # As in vLLM.
+    # vLLM has these fields too.
     top_k: int | None = Field(None, ge=-1)
     min_p: Any = None
     repetition_penalty: Any = None
@@ -45,7 +45,7 @@ class _GenerationBody(Fields):
     ignore_eos: Any = None
     include_stop_str_in_output: Any = None
     skip_special_tokens: bool | None = None
-    # Each parts the cache of prompts.
+    # Each of these selects a separate prefix cache.
     cache_salt: str = ""
     prompt_cache_key: str = ""
     # None of these changes an answer.

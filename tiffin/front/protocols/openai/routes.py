@@ -19,7 +19,7 @@ class _EmbeddingsBody(Fields):
     input: Any
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1)
-    model_token_ids: bool = False  # token ids in `input` come from this model's own tokenizer
+    model_token_ids: bool = False  # This says that the token ids in `input` are from this model's own tokenizer.
 
 
 class _ImagesBody(Fields):
@@ -30,7 +30,7 @@ class _ImagesBody(Fields):
     output_format: Literal["png", "jpeg", "webp"] = "png"
     stream: Literal[False] = False
     background: Literal["auto", "opaque"] = "auto"
-    # Hints to OpenAI's own models.
+    # These fields are hints to OpenAI's own models.
     quality: str | None = None
     style: str | None = None
     moderation: str | None = None
@@ -54,7 +54,7 @@ async def embeddings(context: RequestContext) -> dict[str, Any]:
             'say so with "model_token_ids": true'
         )
     if "normalize_embeddings" not in parameters and parameters.get("normalize") is None:
-        parameters["normalize"] = True  # OpenAI's vectors have unit length
+        parameters["normalize"] = True  # OpenAI's vectors have unit length.
     if body.dimensions:
         parameters = {"truncate_dim": body.dimensions, **parameters}
     result = await context.ask(Request(inputs, parameters, task="sentence-embeddings", cuts_long_input=False))
@@ -107,7 +107,7 @@ async def models(context: RequestContext) -> dict[str, Any]:
 
 @json_route(envelope)
 async def model(context: RequestContext) -> dict[str, Any]:
-    """One of them."""
+    """One of the models that this server has."""
     return _model_object(await context.gateway.find_model(context.http.path_params["id"]))
 
 

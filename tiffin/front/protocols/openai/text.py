@@ -32,7 +32,7 @@ async def completions(context: RequestContext) -> Any:
 @model_route(envelope)
 async def chat(context: RequestContext) -> Any:
     """OpenAI's chat completions."""
-    # Among several models, the body must be read to know whose it is.
+    # With several models, only the body says which one is meant, so it may hold media.
     takes_media = (await context.gateway.poller.known_status()).listed or (await context.description())["takes_media"]
     body = await ChatBody.read_for(context, bool(takes_media))
     begun: set[int] = set()
@@ -53,7 +53,7 @@ async def chat(context: RequestContext) -> Any:
             yield {"index": piece.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         if delta or piece.tokens:
             yield {**common(piece), "delta": delta, "finish_reason": None}
-        if piece.finish:  # apart, because some clients stop reading at it
+        if piece.finish:  # The finish reason has its own event, because some clients stop reading at it.
             yield {**_common(piece, None), "delta": {}}
 
     return await _answer(context, body, "chatcmpl", "chat.completion" + ".chunk" * body.stream, whole, deltas)
@@ -87,14 +87,14 @@ async def _answer(
 
 class Usage:
     def __init__(self, draws: int = 1, own_cache: bool = False) -> None:
-        """A hit in the cache that all callers share is not reported: it would confirm another's prompt."""
+        """Counts tokens. A hit in the shared prefix cache is not reported: it would confirm another caller's prompt."""
         self._own_cache = own_cache
         self._draws = draws
         self._prompt = self._cached = self._written = 0
 
     def count(self, choice: Choice) -> Choice:
         self._written += len(choice.ids)
-        if choice.finish and choice.index % self._draws == 0:  # a prompt counts once
+        if choice.finish and choice.index % self._draws == 0:  # A prompt counts once for all of its choices.
             self._prompt += choice.prompt_tokens
             self._cached += choice.cached_tokens if self._own_cache else 0
         return choice
@@ -119,7 +119,7 @@ def _calls(choice: Choice) -> list[Json]:
 
 
 def _shown(choice: Choice) -> list[Token]:
-    """OpenAI lists no end token."""
+    """Returns a choice's tokens without the end token, which OpenAI does not list."""
     return choice.tokens[:-1] if isinstance(choice.stopped_by, int) else choice.tokens
 
 
@@ -135,12 +135,12 @@ def _chat_logprob(token: Token) -> Json:
 
 
 def _characters(raw: bytes) -> int:
-    """Counts those that start in these bytes."""
+    """Counts the characters that start in these UTF-8 bytes."""
     return sum(byte & 0xC0 != 0x80 for byte in raw)
 
 
 def _prompt_offsets(choice: Choice) -> Iterator[int]:
-    """A tokenizer may add special tokens to the text, and a space before each stretch of it."""
+    """Yields each prompt token's offset in the text, to which a tokenizer may add special tokens and leading spaces."""
     text, at, offset = choice.echo.encode(), 0, 0
     for token in choice.prompt:
         yield offset
@@ -155,7 +155,7 @@ def _completion_logprobs(choice: Choice, offsets: Counter[int], hides_special: b
     for token in _shown(choice):
         starts.append(offsets[choice.index])
         if not (token.special and hides_special):
-            # Such a tokenizer drops that space again, at the very start of a text.
+            # A tokenizer that adds a leading space drops it again at the very start of a text.
             dropped = token.raw.startswith(b" ") and token.text.encode() == token.raw[1:] != b""
             offsets[choice.index] += _characters(token.raw) - dropped
     return {
