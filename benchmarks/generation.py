@@ -40,7 +40,7 @@ class Scenario(NamedTuple):
     new_tokens: tuple[int, int] = (64, 64)
     gap_seconds: float = 0
 
-    def asks(self, tokens: Iterator[int], rng: random.Random) -> list[GenerationInput]:
+    def inputs(self, tokens: Iterator[int], rng: random.Random) -> list[GenerationInput]:
         return [
             GenerationInput(
                 list(islice(tokens, rng.randint(*self.prompt_tokens))),
@@ -74,8 +74,8 @@ class Library:
         self._model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
     def generate(self, batch: list[GenerationInput]) -> None:
-        most = max(ask.new_tokens for ask in batch)
-        inputs = self.tokenizer.pad({"input_ids": [ask.prompt for ask in batch]}, return_tensors="pt")
+        most = max(request.new_tokens for request in batch)
+        inputs = self.tokenizer.pad({"input_ids": [request.prompt for request in batch]}, return_tensors="pt")
         self._model.generate(**inputs, do_sample=False, min_new_tokens=most, max_new_tokens=most)
 
 
@@ -92,49 +92,49 @@ class OpenVino:
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(gguf, scheduling, "CPU")
 
     def generate(self, batch: list[GenerationInput]) -> None:
-        settings = [self._settings(max_new_tokens=ask.new_tokens, ignore_eos=True) for ask in batch]
-        results = self._pipeline.generate([self._tensor(np.array([ask.prompt])) for ask in batch], settings)
-        assert [len(each.m_generation_ids[0]) for each in results] == [ask.new_tokens for ask in batch]
+        settings = [self._settings(max_new_tokens=request.new_tokens, ignore_eos=True) for request in batch]
+        results = self._pipeline.generate([self._tensor(np.array([request.prompt])) for request in batch], settings)
+        assert [len(each.m_generation_ids[0]) for each in results] == [request.new_tokens for request in batch]
 
 
-def in_batches(generate: Generate, asks: list[GenerationInput], size: int) -> list[Timing]:
+def in_batches(generate: Generate, requests: list[GenerationInput], size: int) -> list[Timing]:
     """Runs static batches: each takes the requests that have arrived, and runs until its longest is done."""
-    started, waiting = time.perf_counter(), asks
+    started, waiting = time.perf_counter(), requests
     timings: list[Timing] = []
     while waiting:
         time.sleep(max(0, started + waiting[0].arrival - time.perf_counter()))
         now = max(time.perf_counter() - started, waiting[0].arrival)
-        generate(batch := [ask for ask in waiting[:size] if ask.arrival <= now])
+        generate(batch := [request for request in waiting[:size] if request.arrival <= now])
         waiting, done = waiting[len(batch) :], time.perf_counter() - started
-        timings += [Timing(ask.arrival if asks[-1].arrival else now, done, done) for ask in batch]
+        timings += [Timing(request.arrival if requests[-1].arrival else now, done, done) for request in batch]
     return timings
 
 
-async def _events(session: aiohttp.ClientSession, url: str, ask: GenerationInput) -> AsyncIterator[None]:
-    body = {"prompt": ask.prompt, "max_tokens": ask.new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+async def _events(session: aiohttp.ClientSession, url: str, request: GenerationInput) -> AsyncIterator[None]:
+    body = {"prompt": request.prompt, "max_tokens": request.new_tokens, "temperature": 0, "ignore_eos": True}
     usage: dict[str, int] = {}
-    async with session.post(url, json={**body, "stream_options": {"include_usage": True}}) as response:
+    async with session.post(url, json={**body, "stream": True, "stream_options": {"include_usage": True}}) as response:
         response.raise_for_status()
         async for line in response.content:
             if line.startswith(b"data: {"):
                 usage = orjson.loads(line[6:]).get("usage") or usage
                 yield
-    if usage.get("completion_tokens") != ask.new_tokens:
-        raise RuntimeError(f"asked for {ask.new_tokens} tokens, and the usage was {usage}")
+    if usage.get("completion_tokens") != request.new_tokens:
+        raise RuntimeError(f"asked for {request.new_tokens} tokens, and the usage was {usage}")
 
 
-async def over_http(url: str, asks: list[GenerationInput], clients: int) -> list[Timing]:
-    started, places = time.perf_counter(), asyncio.Semaphore(len(asks) if asks[-1].arrival else clients)
+async def over_http(url: str, requests: list[GenerationInput], clients: int) -> list[Timing]:
+    started, places = time.perf_counter(), asyncio.Semaphore(len(requests) if requests[-1].arrival else clients)
 
-    async def one(ask: GenerationInput) -> Timing:
-        await asyncio.sleep(ask.arrival)
+    async def one(request: GenerationInput) -> Timing:
+        await asyncio.sleep(request.arrival)
         async with places:
             sent = time.perf_counter() - started
-            times = [time.perf_counter() - started async for _ in _events(session, url, ask)]
+            times = [time.perf_counter() - started async for _ in _events(session, url, request)]
         return Timing(sent, times[0], times[-1])
 
     async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
-        return await asyncio.gather(*map(one, asks))
+        return await asyncio.gather(*map(one, requests))
 
 
 async def latecomers(url: str, tokens: Iterator[int]) -> None:
@@ -173,13 +173,13 @@ def compare(
     rates: dict[str, list[float]] = {each: [] for each in (*urls, *libraries)}
     timings: dict[str, list[Timing]] = {each: [] for each in rates}
     for number in range(rounds):
-        asks = scenario.asks(tokens, random.Random(number))
+        requests = scenario.inputs(tokens, random.Random(number))
         for each in list(rates)[:: -1 if number % 2 else 1]:
             if each in urls:
-                found = uvloop.run(over_http(urls[each], asks, scenario.clients))
+                found = uvloop.run(over_http(urls[each], requests, scenario.clients))
             else:
-                found = in_batches(libraries[each], asks, scenario.clients)
-            rates[each].append(sum(ask.new_tokens for ask in asks) / max(timing.done for timing in found))
+                found = in_batches(libraries[each], requests, scenario.clients)
+            rates[each].append(sum(request.new_tokens for request in requests) / max(timing.done for timing in found))
             timings[each] += found
     for each, own in rates.items():
         first, done = np.median([(x.first - x.sent, x.done - x.sent) for x in timings[each]], axis=0)
@@ -204,7 +204,7 @@ def main() -> None:
         peers = [peer.rpartition("=") for peer in arguments.peer]
         urls = {"Tiffin": server.url + "/v1/completions", **{name or url: url for name, _, url in peers}}
         tokens = (token for text in distinct_texts(0) for token in library.tokenizer.encode(" " + text))
-        warm_up = Scenario(2, 2, new_tokens=(8, 8)).asks(tokens, random.Random(0))
+        warm_up = Scenario(2, 2, new_tokens=(8, 8)).inputs(tokens, random.Random(0))
         for generate in libraries.values():
             generate(warm_up)
         for url in urls.values():

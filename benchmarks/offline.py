@@ -61,15 +61,17 @@ def embed() -> None:
 def generate() -> None:
     llm, library, rng = LLM(_SMOL), Library(_SMOL), random.Random(0)
     tokens = (token for text in distinct_texts(0) for token in library.tokenizer.encode(" " + text))
-    in_batches(library.generate, Scenario(1, 1, new_tokens=(2, 2)).asks(tokens, rng), 1)
+    in_batches(library.generate, Scenario(1, 1, new_tokens=(2, 2)).inputs(tokens, rng), 1)
 
     def one_round() -> tuple[int, Callable[[], object], Callable[[], object]]:
-        asks = Scenario(16, 64, new_tokens=(8, 128)).asks(tokens, rng)
-        sampling = [SamplingParams(temperature=0, max_tokens=ask.new_tokens, ignore_eos=True) for ask in asks]
+        requests = Scenario(16, 64, new_tokens=(8, 128)).inputs(tokens, rng)
+        sampling = [
+            SamplingParams(temperature=0, max_tokens=request.new_tokens, ignore_eos=True) for request in requests
+        ]
         return (
-            sum(ask.new_tokens for ask in asks),
-            lambda: llm.generate([ask.prompt for ask in asks], sampling, use_tqdm=False),
-            lambda: in_batches(library.generate, asks, 16),
+            sum(request.new_tokens for request in requests),
+            lambda: llm.generate([request.prompt for request in requests], sampling, use_tqdm=False),
+            lambda: in_batches(library.generate, requests, 16),
         )
 
     _compare("New tokens/s", iter(one_round, None))

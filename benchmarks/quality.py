@@ -36,9 +36,9 @@ def perplexities(model: str, windows: int) -> tuple[float, float]:
     """Returns our perplexity with int8, and the library's in float32."""
     ids = transformers.AutoTokenizer.from_pretrained(model).encode(prose(), verbose=False)
     texts = [ids[start : start + _WINDOW] for start in range(0, len(ids), _WINDOW)][:windows]
-    asked = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
+    parameters = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
     answers = InProcessModel(model, _INT8).answer(
-        [Request(TokenIds(text), dict(asked), detailed=True) for text in texts]
+        [Request(TokenIds(text), dict(parameters), detailed=True) for text in texts]
     )
     ours = -np.mean([token.logprob for (choice,) in answers for token in choice.prompt[1:]])
     reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument(
         "--classifiers", nargs="*", default=["distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
     )
-    parser.add_argument("--writers", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    parser.add_argument("--generators", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
     arguments = parser.parse_args()
     row("Model", "With int8", header=True)
     for model in arguments.embedders:
@@ -61,7 +61,7 @@ def main() -> None:
         row(model, f"cosine {found.mean():.4f} on average, and at least {found.min():.4f}, on 2,000 texts")
     for model in arguments.classifiers:
         row(model, f"{equal_labels(model, 2000):.2%} equal labels on 2,000 texts")
-    for model in arguments.writers:
+    for model in arguments.generators:
         ours, theirs = perplexities(model, 32)
         row(model, f"perplexity {ours:.2f} against {theirs:.2f} ({ours / theirs - 1:+.2%}) on {32 * _WINDOW:,} tokens")
 

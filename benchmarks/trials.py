@@ -58,17 +58,17 @@ async def soak(server: Server, subject: ServerUnderTrial, clients: int, seconds:
     tally, rng, end = Tally(), random.Random(0), time.monotonic() + seconds
 
     async def one(client: aiohttp.ClientSession) -> str:
-        luck, text = rng.random(), rng.choice(subject.texts)
-        if luck < 0.05:
+        draw, text = rng.random(), rng.choice(subject.texts)
+        if draw < 0.05:
             async with client.post(server.url, data=rng.choice(_BAD_BODIES)) as response:
                 return f"bad: {response.status}"
         try:
-            async with asyncio.timeout(rng.expovariate(2) if luck < 0.1 else None):
+            async with asyncio.timeout(rng.expovariate(2) if draw < 0.1 else None):
                 return await ask(client, server.url, subject, text)
         except TimeoutError:
             return "abandoned"
 
-    async def keep_asking(client: aiohttp.ClientSession) -> None:
+    async def keep_sending(client: aiohttp.ClientSession) -> None:
         while time.monotonic() < end:
             outcome = await one(client)
             tally.outcomes[outcome] += 1
@@ -83,7 +83,7 @@ async def soak(server: Server, subject: ServerUnderTrial, clients: int, seconds:
             time.sleep(0.1)
 
     async with session() as client:
-        await asyncio.gather(asyncio.to_thread(keep_probing), *(keep_asking(client) for _ in range(clients)))
+        await asyncio.gather(asyncio.to_thread(keep_probing), *(keep_sending(client) for _ in range(clients)))
     return tally
 
 
@@ -108,19 +108,19 @@ async def _loaded(url: str, subject: ServerUnderTrial, clients: int) -> AsyncIte
     outcomes: list[tuple[float, str]] = []
     rng, going = random.Random(0), True
 
-    async def keep_asking(client: aiohttp.ClientSession) -> None:
+    async def keep_sending(client: aiohttp.ClientSession) -> None:
         outcome = "right"
         while going and outcome == "right":
             sent, outcome = time.monotonic(), await ask(client, url, subject, rng.choice(subject.texts))
             outcomes.append((sent, outcome))
 
     async with session() as client:
-        askers = asyncio.gather(*(keep_asking(client) for _ in range(clients)))
+        senders = asyncio.gather(*(keep_sending(client) for _ in range(clients)))
         try:
             yield outcomes
         finally:
             going = False
-            await askers
+            await senders
 
 
 async def _more_answers(outcomes: list[tuple[float, str]], count: int) -> None:

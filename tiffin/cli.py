@@ -72,7 +72,7 @@ def _declare_batch(commands: Any) -> None:
     source("--column", action="append", default=[], help=_COLUMN)
     source("--template", help="a text with {column} places, to fill from each row")
     source("--prompt", metavar="NAME", help="a template of the file that TIFFIN_PROMPTS names")
-    _declare_reading(batch)
+    _declare_row_options(batch)
     add("--sheet", metavar="NAME", help="of an .xlsx input (default: the only one that has the column)")
     add("--replace", action="store_true", help="discard earlier work, if the input, options or model have changed")
     add("--export", type=Path, metavar="FILE", help="only write out the finished rows of a job that cannot go on")
@@ -96,10 +96,10 @@ def _declare_bench(commands: Any) -> None:
     add("--model", help="one of TIFFIN_MODELS (default: the server's own)")
     add("-i", "--input", type=Path, help=f"{_INPUTS} (default: samples)")
     add("--column", action="append", default=[], help=_COLUMN)
-    _declare_reading(bench)
+    _declare_row_options(bench)
 
 
-def _declare_reading(command: argparse.ArgumentParser) -> None:
+def _declare_row_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--chat", action="store_true", help="send each text as a user's message")
     add("--parameters", default="{}", metavar="JSON", help="the task's, for every row")

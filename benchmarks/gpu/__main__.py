@@ -46,17 +46,17 @@ def main() -> int:
 
     failed = []
     with tempfile.TemporaryDirectory(prefix="tiffin-") as folder, torch.no_grad():
-        workshop = ModelFactory(Path(folder), device, arguments.tiny)
+        factory = ModelFactory(Path(folder), device, arguments.tiny)
 
         @cache
         def trial() -> "SpeedTrial":
             from benchmarks.gpu.speed import SpeedTrial  # The answers' check needs no server packages.
 
-            return SpeedTrial(workshop, {"HF_DEVICE": device, "TIFFIN_ENGINE": engine})
+            return SpeedTrial(factory, {"HF_DEVICE": device, "TIFFIN_ENGINE": engine})
 
         settings = {"hf_device": device, "hf_device_map": None, "tiffin_engine": engine}
         parts: dict[str, Callable[[], bool | None]] = {
-            "answers": lambda: check_answers(workshop, settings),
+            "answers": lambda: check_answers(factory, settings),
             "qwen": lambda: trial().decoder(QWEN),
             "bert": lambda: trial().encoder(),
             "llama": lambda: trial().decoder(LLAMA),

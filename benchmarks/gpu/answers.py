@@ -18,30 +18,30 @@ _UNDESCRIBED = _SHALLOW.but("Granite, with its own modules", "GraniteForCausalLM
 _TOP_K = 5
 
 
-def check_answers(workshop: ModelFactory, settings: dict[str, Any]) -> bool:
+def check_answers(factory: ModelFactory, settings: dict[str, Any]) -> bool:
     row("Model", "Precision", "Engine", "Our error", "transformers' error", "Agrees", "Reason", header=True)
     verdicts = []
     for precision in ("float16", "bfloat16"):
-        if precision == "bfloat16" and workshop.device == "cpu":
+        if precision == "bfloat16" and factory.device == "cpu":
             row("All", precision, "", "", "", "not run", "Triton's interpreter cannot compute in it")
             continue
-        own = settings | {"tiffin_precision": precision, "tiffin_kv_cache_mb": 1 if workshop.tiny else 512}
-        verdicts += [_decoder(workshop, shape, own) for shape in (_SHALLOW, _WINDOWED, _UNDESCRIBED)]
-        verdicts.append(_encoder(workshop, own))
-    mapped = {"hf_device": "auto", "hf_device_map": "cpu" if workshop.device == "cpu" else "auto"}
-    verdicts.append(_decoder(workshop, _SHALLOW.but("Qwen3, with HF_DEVICE_MAP"), own | mapped))
+        own = settings | {"tiffin_precision": precision, "tiffin_kv_cache_mb": 1 if factory.tiny else 512}
+        verdicts += [_decoder(factory, shape, own) for shape in (_SHALLOW, _WINDOWED, _UNDESCRIBED)]
+        verdicts.append(_encoder(factory, own))
+    mapped = {"hf_device": "auto", "hf_device_map": "cpu" if factory.device == "cpu" else "auto"}
+    verdicts.append(_decoder(factory, _SHALLOW.but("Qwen3, with HF_DEVICE_MAP"), own | mapped))
     return all(verdicts)
 
 
-def _decoder(workshop: ModelFactory, shape: Shape, settings: dict[str, Any]) -> bool:
+def _decoder(factory: ModelFactory, shape: Shape, settings: dict[str, Any]) -> bool:
     """Compares the logprobs of our own tokens, because rounding may flip a near tie and so change all later tokens."""
     dtype = getattr(torch, settings["tiffin_precision"])
     release_device_memory()
-    model, folder = workshop.build(shape, dtype)
-    engine, count = InProcessModel(str(folder), settings), 3 if workshop.tiny else 24
+    model, folder = factory.build(shape, dtype)
+    engine, count = InProcessModel(str(folder), settings), 3 if factory.tiny else 24
     greedy = {"max_new_tokens": count, "ignore_eos": True, "details": True}
     sampled = greedy | {"temperature": 0.8, "top_k": _TOP_K, "top_p": 0.95, "seed": 1}
-    prompts = texts(model, (3, 20) if workshop.tiny else range(3, 700, 17))
+    prompts = texts(model, (3, 20) if factory.tiny else range(3, 700, 17))
     requests = [Request(text, dict(sampled if at % 2 else greedy), detailed=True) for at, text in enumerate(prompts)]
     choices = [choice for (choice,) in engine.answer(requests)]
     chosen_well = all(token.rank <= (_TOP_K if at % 2 else 1) for at, x in enumerate(choices) for token in x.tokens)
@@ -56,12 +56,12 @@ def _decoder(workshop: ModelFactory, shape: Shape, settings: dict[str, Any]) -> 
     return _report(shape, settings, engine, ours, halved, logprobs(), chosen_well)
 
 
-def _encoder(workshop: ModelFactory, settings: dict[str, Any]) -> bool:
+def _encoder(factory: ModelFactory, settings: dict[str, Any]) -> bool:
     release_device_memory()
-    model, folder = workshop.build(BERT, torch.float32)
+    model, folder = factory.build(BERT, torch.float32)
     library, inputs = (
-        sentence_model(folder, workshop.device),
-        list(texts(model, (3, 40) if workshop.tiny else range(1, 510, 7))),
+        sentence_model(folder, factory.device),
+        list(texts(model, (3, 40) if factory.tiny else range(1, 510, 7))),
     )
     engine = InProcessModel(str(folder), settings)
     # Some texts are sent in small requests, so that they go through the CUDA graphs.

@@ -30,15 +30,15 @@ _READY_SECONDS = 240
 
 
 class SpeedTrial:
-    def __init__(self, workshop: ModelFactory, env: dict[str, str]) -> None:
-        self._workshop = workshop
+    def __init__(self, factory: ModelFactory, env: dict[str, str]) -> None:
+        self._factory = factory
         self._env = env
-        self._tokens, self._clients = (3, 3) if workshop.tiny else (128, 256)
-        self._seconds = 0.5 if workshop.tiny else 4.0
+        self._tokens, self._clients = (3, 3) if factory.tiny else (128, 256)
+        self._seconds = 0.5 if factory.tiny else 4.0
         row("Work", "Tiffin", "Target", "Met", "Library", "Times the library's speed", header=True)
 
     def decoder(self, shape: Shape) -> None:
-        model, folder = self._workshop.build(shape, torch.float32 if self._workshop.tiny else torch.bfloat16)
+        model, folder = self._factory.build(shape, torch.float32 if self._factory.tiny else torch.bfloat16)
         counts, prompts = (1, self._clients), texts(model, itertools.repeat(self._tokens))
         library = [self._generate(model, count) for count in counts]
         del model
@@ -58,10 +58,10 @@ class SpeedTrial:
         shutil.rmtree(folder)
 
     def encoder(self) -> None:
-        model, folder = self._workshop.build(BERT, torch.float32)
-        length, per_list = model.config.max_position_embeddings, 2 if self._workshop.tiny else 32
+        model, folder = self._factory.build(BERT, torch.float32)
+        length, per_list = model.config.max_position_embeddings, 2 if self._factory.tiny else 32
         long, short = (list(texts(model, [words] * self._clients)) for words in (length - 2, _SENTENCE_WORDS))
-        library = sentence_model(folder, self._workshop.device).half()
+        library = sentence_model(folder, self._factory.device).half()
         long_seconds, lone_seconds, short_seconds = (
             min(_least_seconds(library.encode, given, batch_size=size) for size in (32, 256))
             for given in (long, short[:1], short)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tiffin.bench.load import NO_ANSWER, Outcome
 
-_SHARED = 1.2  # A batch that is this many times a lone client's holds other requests' items too.
+_BATCHED = 1.2  # A batch that is this many times a lone client's holds other requests' items too.
 _NEARLY = 0.9
 _FELL = 0.75  # A fall to this share of the best rate is more than a busy machine's noise.
 _FEW_ANSWERS = 5
@@ -49,11 +49,11 @@ def _batching(model: dict[str, Any], outcomes: dict[int, Outcome]) -> str:
         return "Nothing is batched, because this model cannot give the same answers in a batch. Try more WORKERS."
     if most == 1:
         return "Only a lone client was timed, so this does not show whether requests are batched."
-    if together >= _SHARED * alone:
+    if together >= _BATCHED * alone:
         held = f"with {most} clients a request's pass held {together:.1f} items, against {alone:.1f} alone"
         return _gain(model, outcomes, held)
     if alone >= _NEARLY * limit:
-        return f"Each request fills a pass of {limit} by itself. To let several share one, raise TIFFIN_MAX_BATCH_SIZE."
+        return f"Each request fills a pass of {limit} by itself. To batch several, raise TIFFIN_MAX_BATCH_SIZE."
     if most <= 2 * model["workers"] or median(crowd.queue_ms) < median(crowd.compute_ms):
         return (
             "Requests ran alone, because few ever waited together. Try more --clients; to hold sparse requests for "
@@ -63,13 +63,13 @@ def _batching(model: dict[str, Any], outcomes: dict[int, Outcome]) -> str:
         return "Requests waited but ran alone: this model batches only inputs of equal size, with equal parameters."
     return (
         "Requests waited but ran alone: one fills a pass by itself, as a long text or a list does, or their "
-        "parameters rule out sharing, as a seed does. No setting changes that."
+        "parameters rule out batching, as a seed does. No setting changes that."
     )
 
 
 def _gain(model: dict[str, Any], outcomes: dict[int, Outcome], held: str) -> str:
     gain = max(each.rate for each in outcomes.values()) / outcomes[1].rate
-    if gain < _SHARED:
+    if gain < _BATCHED:
         return (
             f"Requests are batched: {held}. But that gains little here, because one request nearly fills the machine, "
             "or something else is using it."
@@ -83,7 +83,7 @@ def _tuning(model: dict[str, Any], outcomes: dict[int, Outcome]) -> Iterator[str
     best = max(each.rate for each in outcomes.values())
     enough = min(clients for clients, each in outcomes.items() if each.rate >= _NEARLY * best)
     alone, together = fmean(outcomes[1].batch_sizes), fmean(outcomes[most].batch_sizes)
-    if outcomes[most].rate < _FELL * best and together >= _SHARED * (at_best := fmean(outcomes[enough].batch_sizes)):
+    if outcomes[most].rate < _FELL * best and together >= _BATCHED * (at_best := fmean(outcomes[enough].batch_sizes)):
         yield f"The rate fell as passes grew. Try a lower TIFFIN_MAX_BATCH_SIZE, near {round(at_best)}."
     elif 1 < limit < most and alone < _NEARLY * limit <= together:
         yield f"Passes are full at {limit} items. Try a higher TIFFIN_MAX_BATCH_SIZE."

@@ -26,20 +26,22 @@ def answer_type(header: str, offered: Sequence[str], default: str = "") -> str:
     if header in ("", ANY_TYPE) and not default and ANY_TYPE not in offered:
         return offered[0]
     ranges = [media_type(part) for part in header.split(",") if part.strip()] or [MediaType(ANY_TYPE, {})]
-    wishes: dict[str, tuple[float, int]] = {}
+    preferences: dict[str, tuple[float, int]] = {}
     for position, (name, parameters) in enumerate(ranges):
         # A type that is named beats one that only a wildcard matches.
-        wishes.setdefault(name, (_weight(parameters.get("q", "1")), -position - name.count("*") * len(ranges)))
+        preferences.setdefault(name, (_weight(parameters.get("q", "1")), -position - name.count("*") * len(ranges)))
     default = media_type(default).name
     if ANY_TYPE in offered:
-        offered = [name for name in (default, JSON, *wishes) if name and "*" not in name]
+        offered = [name for name in (default, JSON, *preferences) if name and "*" not in name]
 
-    def wish(name: str) -> tuple[float, int, bool]:
-        narrowest = (wishes[each] for each in (name, name.partition("/")[0] + "/*", ANY_TYPE) if each in wishes)
+    def preference(name: str) -> tuple[float, int, bool]:
+        narrowest = (
+            preferences[each] for each in (name, name.partition("/")[0] + "/*", ANY_TYPE) if each in preferences
+        )
         return (*next(narrowest, (0.0, 0)), name == default)
 
-    best = max(offered, key=wish)
-    if not wish(best)[0]:
+    best = max(offered, key=preference)
+    if not preference(best)[0]:
         raise UnwritableType(f"this model answers in {', '.join(offered)}, which Accept {quoted(header)} rules out")
     return best
 

@@ -109,7 +109,7 @@ def _opened(path: Path, results: bool = True) -> Iterator[Any]:
     warnings.filterwarnings("ignore", module="openpyxl")
     with path.open("rb") as file:
         try:
-            _require_modest(file)
+            _limit_inflation(file)
             book = openpyxl.load_workbook(file, read_only=True, data_only=results, keep_links=False)
         except _DAMAGE as error:
             raise _unreadable(error) from None
@@ -117,7 +117,7 @@ def _opened(path: Path, results: bool = True) -> Iterator[Any]:
             yield book
 
 
-def _require_modest(file: BinaryIO) -> None:
+def _limit_inflation(file: BinaryIO) -> None:
     """Refuses a part that inflates too far. Its stated size can be trusted, because zipfile reads no further."""
     with zipfile.ZipFile(file) as archive:
         for part in archive.infolist():

@@ -42,20 +42,20 @@ class Batches:
         self._answering: str | None = None  # Only this batch may send requests to the model.
         self._refused: set[str] = set()  # These batches wait for a server that has their model.
         self._retry_at: dict[str, float] = {}
-        self._keeper = asyncio.create_task(self._keep_working()) if works else None
+        self._poll_task = asyncio.create_task(self._poll()) if works else None
 
     def wake(self) -> None:
         self._woken.set()
 
     async def close(self) -> None:
-        if not self._keeper:
+        if not self._poll_task:
             return
-        tasks = [self._keeper, *self._working.values()]
+        tasks = [self._poll_task, *self._working.values()]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
 
-    async def _keep_working(self) -> None:
+    async def _poll(self) -> None:
         swept = -float("inf")
         while True:
             self._woken.clear()
@@ -77,17 +77,17 @@ class Batches:
         One slot is for the batch that uses the model, and the other for a batch that is being validated or finished.
         """
         name, status = batch["id"], self._app.state.gateway.poller.status
-        asks = batch["status"] == "in_progress" and now() < batch["expires_at"]
-        slot_taken = self._answering if asks else self._working.keys() - {self._answering}
+        needs_model = batch["status"] == "in_progress" and now() < batch["expires_at"]
+        slot_taken = self._answering if needs_model else self._working.keys() - {self._answering}
         if slot_taken or name in self._working or time.monotonic() < self._retry_at.get(name, 0):
             return
-        if asks and (not status or status.model_id != batch["model"] or name in self._refused):
+        if needs_model and (not status or status.model_id != batch["model"] or name in self._refused):
             return
         (folder := self.store.path(name)).mkdir(exist_ok=True)
         lock = FileLock(folder / "lock")
         with suppress(Timeout):  # Another server holds the batch.
             lock.acquire(timeout=0)
-            self._answering = name if asks else self._answering
+            self._answering = name if needs_model else self._answering
             self._working[name] = asyncio.create_task(self._work(name, lock))
 
     async def _work(self, name: str, lock: FileLock) -> None:
@@ -164,8 +164,8 @@ class Batches:
         lines = batch_files.requests(self.store, batch)
         rows = ((row, openai_lines.call_of(line)) for row, line in lines if not finished[row])
         with suppress(_Stopped):
-            ask = partial(answer, self._app, background=True)
-            await InFlightRows(ask, lambda answers: asyncio.to_thread(save, answers), window).run(rows)
+            send = partial(answer, self._app, background=True)
+            await InFlightRows(send, lambda answers: asyncio.to_thread(save, answers), window).run(rows)
 
     def _finish(self, name: str, journal: Journal) -> Json:
         done, failed, _ = journal.counts()

@@ -83,7 +83,7 @@ class RayAnswerer:
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
-        actors, cpus, gpus = self._shares([node["Resources"] for node in ray.nodes() if node["Alive"]])
+        actors, cpus, gpus = self._actor_resources([node["Resources"] for node in ray.nodes() if node["Alive"]])
         settings = self.settings.model_copy(update={"omp_num_threads": max(1, int(cpus))})
         # The object store spills to disk what does not fit. With no rows left, an empty block gets the model checked.
         blocks = [ray.put(_table([block])) for block in iter(lambda: take(rows, _BLOCK_ROWS), [])]
@@ -103,7 +103,7 @@ class RayAnswerer:
             max_task_retries=-1,
         )
 
-    def _shares(self, nodes: list[dict[str, float]]) -> tuple[int, float, int]:
+    def _actor_resources(self, nodes: list[dict[str, float]]) -> tuple[int, float, int]:
         """Returns the number of actors, and the CPUs and GPUs of each.
 
         By default there is one actor for each GPU, or for each node if no GPU is used.

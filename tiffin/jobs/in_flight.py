@@ -40,37 +40,37 @@ def _model_of(call: RouteCall) -> str:
 
 class InFlightRows:
     def __init__(
-        self, ask: Callable[[RouteCall], Awaitable[Answer]], save: Callable[[Answers], Awaitable[None]], window: int
+        self, send: Callable[[RouteCall], Awaitable[Answer]], save: Callable[[Answers], Awaitable[None]], window: int
     ) -> None:
         """`save` is called a few times a second, even with no answers, and may raise to end the run."""
-        self._ask = ask
+        self._send = send
         self._save = save
         self._window = window
-        self._flying: dict[asyncio.Task[Answer], tuple[int, RouteCall]] = {}
-        self._flying_bytes = 0
-        self._landed: list[asyncio.Task[Answer]] = []
+        self._in_flight: dict[asyncio.Task[Answer], tuple[int, RouteCall]] = {}
+        self._in_flight_bytes = 0
+        self._done: list[asyncio.Task[Answer]] = []
         self._woken = asyncio.Event()
         self._unsaved: Answers = []
         self._unloadable_since: dict[str, float] = {}  # The key is the model, since a batch may name several.
 
     async def run(self, rows: Iterator[Numbered]) -> None:
-        ahead: deque[Numbered] = deque()
+        waiting: deque[Numbered] = deque()
         unread, saved = True, time.monotonic()
         try:
-            while unread or ahead or self._flying:
-                if unread and not ahead:
+            while unread or waiting or self._in_flight:
+                if unread and not waiting:
                     # Rows of similar length need little padding.
                     some = await asyncio.to_thread(take, rows, min(_SORTED_ROWS, 16 * self._window))
-                    ahead, unread = deque(sorted(some, key=lambda row: -len(row[1].body))), bool(some)
-                self._launch(ahead)
-                if self._flying:
-                    alarm = asyncio.get_running_loop().call_later(SAVE_SECONDS, self._woken.set)
+                    waiting, unread = deque(sorted(some, key=lambda row: -len(row[1].body))), bool(some)
+                self._fill_window(waiting)
+                if self._in_flight:
+                    timer = asyncio.get_running_loop().call_later(SAVE_SECONDS, self._woken.set)
                     await self._woken.wait()
                     self._woken.clear()
-                    alarm.cancel()
+                    timer.cancel()
                 self._collect()
                 if time.monotonic() >= saved + SAVE_SECONDS:
-                    self._launch(ahead)
+                    self._fill_window(waiting)
                     await self._flush()
                     saved = time.monotonic()
         except asyncio.CancelledError:
@@ -78,7 +78,7 @@ class InFlightRows:
             await self._flush()
             raise
         finally:
-            for task in self._flying:
+            for task in self._in_flight:
                 task.cancel()
         await self._flush()
 
@@ -86,37 +86,37 @@ class InFlightRows:
         answers, self._unsaved = self._unsaved, []
         await self._save(answers)
 
-    def _launch(self, ahead: deque[Numbered]) -> None:
-        while ahead and len(self._flying) < self._window and self._flying_bytes < _MAX_BYTES:
-            number, call = ahead.popleft()
+    def _fill_window(self, waiting: deque[Numbered]) -> None:
+        while waiting and len(self._in_flight) < self._window and self._in_flight_bytes < _MAX_BYTES:
+            number, call = waiting.popleft()
             if isinstance(call, Answer):
                 self._unsaved.append((number, call))
             else:
                 self._start(number, call)
 
     def _start(self, number: int, call: RouteCall) -> None:
-        task = asyncio.create_task(self._ask_patiently(call))
-        self._flying[task] = number, call
-        self._flying_bytes += len(call.body)
-        task.add_done_callback(self._land)
+        task = asyncio.create_task(self._send_with_retries(call))
+        self._in_flight[task] = number, call
+        self._in_flight_bytes += len(call.body)
+        task.add_done_callback(self._on_done)
 
-    def _land(self, task: asyncio.Task[Answer]) -> None:
+    def _on_done(self, task: asyncio.Task[Answer]) -> None:
         if not task.cancelled():
             task.exception()  # Otherwise asyncio would log every exception after the first.
-            self._landed.append(task)
+            self._done.append(task)
             self._woken.set()
 
     def _collect(self) -> None:
-        while self._landed:
-            task = self._landed.pop()
-            number, call = self._flying.pop(task)
-            self._flying_bytes -= len(call.body)
+        while self._done:
+            task = self._done.pop()
+            number, call = self._in_flight.pop(task)
+            self._in_flight_bytes -= len(call.body)
             self._unsaved.append((number, task.result()))
 
-    async def _ask_patiently(self, call: RouteCall) -> Answer:
+    async def _send_with_retries(self, call: RouteCall) -> Answer:
         while True:
             try:
-                answer = await self._ask(call)
+                answer = await self._send(call)
             except Unloadable as error:
                 since = self._unloadable_since.setdefault(_model_of(call), time.monotonic())
                 if time.monotonic() >= since + LOAD_PATIENCE_SECONDS:

@@ -62,7 +62,7 @@ class Job:
     ) -> None:
         """Reads the whole input first, so that an unreadable file raises StartupError before any work is done."""
         self._builder = builder
-        self._reading = [encoding] if sheet is None else [encoding, sheet]
+        self._read_options = [encoding] if sheet is None else [encoding, sheet]
         self._openai: bool | None = None  # This says whether the rows are OpenAI's batch lines.
         self._columns: dict[str, None] = {}
         self._total = 0
@@ -116,7 +116,7 @@ class Job:
     def _answer_the_rest(self, checkpoint: Checkpoint, answer: Answerer, replace: bool) -> None:
         given, template = self._builder, self._builder.template
         options = [list(given.columns), template and template.model_dump(mode="json"), given.chat, given.parameters]
-        facts = {"input": self._digest, "options": [*options, *self._reading], **self._source.facts()}
+        facts = {"input": self._digest, "options": [*options, *self._read_options], **self._source.facts()}
         # Nothing is discarded before the model has loaded.
         if outdated := checkpoint.is_outdated(facts, replace):
             finished, failed = bytearray(self._total), 0

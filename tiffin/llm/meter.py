@@ -14,7 +14,7 @@ class Meter:
 
     def start(self, bar: Any) -> None:
         self._started = self._shown = time.monotonic()
-        self._read = self._written = 0
+        self._input_tokens = self._output_tokens = 0
         self._bar = bar
 
     def stop(self) -> None:
@@ -24,9 +24,10 @@ class Meter:
         if (bar := self._bar) is None:
             return
         report, now = progress.generation, time.monotonic()
-        self._read += report.prompt_tokens if report else sum(each.tokens for each in progress.passes)
-        self._written += report.output_tokens if report else 0
-        read, written = (count / max(now - self._started, 1e-3) for count in (self._read, self._written))
+        self._input_tokens += report.prompt_tokens if report else sum(each.tokens for each in progress.passes)
+        self._output_tokens += report.output_tokens if report else 0
+        seconds = max(now - self._started, 1e-3)
+        prefill, decode = self._input_tokens / seconds, self._output_tokens / seconds
         if due := now > self._shown + _REFRESH_SECONDS:
             self._shown = now
-        bar.set_postfix_str(f"input: {read:.0f} tokens/s, output: {written:.0f} tokens/s", refresh=due)
+        bar.set_postfix_str(f"input: {prefill:.0f} tokens/s, output: {decode:.0f} tokens/s", refresh=due)

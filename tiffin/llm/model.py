@@ -87,7 +87,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Returns each prompt's output, in order. A prompt is a text, `{"prompt": …}` or `{"prompt_token_ids": …}`."""
-        return self._write(inputs_of(prompts), sampling_params, use_tqdm, {})
+        return self._generate(inputs_of(prompts), sampling_params, use_tqdm, {})
 
     def chat(
         self,
@@ -108,7 +108,7 @@ class LLM:
         if not all(isinstance(each, list) and each and isinstance(each[0], dict) for each in conversations):
             raise ValueError("a conversation must be a list of messages, each with a role and content")
         options = {"continue_final_message": continue_final_message, "chat_template_kwargs": chat_template_kwargs}
-        return self._write(conversations, sampling_params, use_tqdm, {**options, "tools": tools})
+        return self._generate(conversations, sampling_params, use_tqdm, {**options, "tools": tools})
 
     def embed(
         self,
@@ -133,7 +133,7 @@ class LLM:
         groups = [order[at : at + _TEXTS_PER_REQUEST] for at in range(0, len(order), _TEXTS_PER_REQUEST)]
         cut = {"truncation": True, "max_length": limit} if limit else {}
         requests = ((Request([inputs[at] for at in group], cut, "sentence-embeddings"), len(group)) for group in groups)
-        replies = self._ask(requests, len(inputs), _EMBEDDING_WINDOW, use_tqdm, lambda _: "embed", require_whole)
+        replies = self._send_all(requests, len(inputs), _EMBEDDING_WINDOW, use_tqdm, lambda _: "embed", require_whole)
         vectors = dict(zip(order, (each for reply in replies for each in reply.result["embeddings"]), strict=True))
         return [
             EmbeddingRequestOutput(
@@ -156,14 +156,14 @@ class LLM:
             raise ValueError(f"truncate_prompt_tokens must be -1, or from 1 to {limit}")
         return cut_at
 
-    def _write(
-        self, inputs: list[Any], given: SamplingInput, shown: bool, options: dict[str, Any]
+    def _generate(
+        self, inputs: list[Any], given: SamplingInput, use_tqdm: bool, options: dict[str, Any]
     ) -> list[RequestOutput]:
         sampling = list(given) if isinstance(given, Sequence) else [given or SamplingParams()] * len(inputs)
         if len(sampling) != len(inputs):
             raise ValueError(f"there are {len(inputs)} prompts, but {len(sampling)} sampling parameters")
         requests = ((self._request(*pair, options), 1) for pair in zip(inputs, sampling, strict=True))
-        replies = self._ask(requests, len(inputs), self._thread.model.window, shown, "prompt {}".format)
+        replies = self._send_all(requests, len(inputs), self._thread.model.window, use_tqdm, "prompt {}".format)
         return [
             output_of(str(next(self._ids)), prompt, own, reply.result)
             for prompt, own, reply in zip(inputs, sampling, replies, strict=True)
@@ -177,12 +177,12 @@ class LLM:
         request.max_context = self._max_context
         return request
 
-    def _ask(
+    def _send_all(
         self,
         requests: Iterator[tuple[Request, int]],
         total: int,
         window: int,
-        shown: bool,
+        use_tqdm: bool,
         name: Callable[[int], str],
         check: Callable[[Reply], None] = lambda _: None,
     ) -> list[Reply]:
@@ -190,7 +190,7 @@ class LLM:
         model, numbered = self._thread.model, enumerate(requests)
         replies: dict[int, Reply] = {}
 
-        async def keep_asking() -> None:
+        async def keep_sending() -> None:
             for at, (request, count) in numbered:
                 reply = replies[at] = await model.gateway.default.ask(request)
                 if isinstance(reply.error, BadInput):
@@ -200,18 +200,18 @@ class LLM:
                 check(reply)
                 bar.update(count)
 
-        async def ask_all() -> None:
-            askers = [asyncio.create_task(keep_asking()) for _ in range(window)]
+        async def run_senders() -> None:
+            senders = [asyncio.create_task(keep_sending()) for _ in range(window)]
             try:
-                await asyncio.gather(*askers)
+                await asyncio.gather(*senders)
             finally:
-                for asker in askers:
-                    asker.cancel()
+                for sender in senders:
+                    sender.cancel()
 
-        with tqdm(total=total, desc="Processed prompts", disable=not shown, dynamic_ncols=True) as bar:
+        with tqdm(total=total, desc="Processed prompts", disable=not use_tqdm, dynamic_ncols=True) as bar:
             self._meter.start(bar)
             try:
-                self._thread.run(ask_all())
+                self._thread.run(run_senders())
             finally:
                 self._meter.stop()
         return [replies[at] for at in range(len(replies))]

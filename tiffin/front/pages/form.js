@@ -15,7 +15,7 @@ export const isChat = (model) => model.chats && !model.takes_media;
 // Returns the nodes, and a function that reads a request from them, given the turns of a chat so far.
 export async function makeFields(model, isDefault) {
   const nodes = [];
-  const { inputs, parameters: usual = {} } = model.example;
+  const { inputs, parameters: defaults = {} } = model.example;
   const add = (name, example, rows) => field(nodes, name, example, rows);
   const addAll = (examples, rows) => {
     const readers = mapValues(examples, (example, name) => add(name, example, rows));
@@ -44,7 +44,7 @@ export async function makeFields(model, isDefault) {
     };
   } else {
     const readInputs = !readFile && (isObject(inputs) ? addAll(inputs, 2) : add("inputs", inputs, 4));
-    const readOwn = addAll(usual, 1);
+    const readOwn = addAll(defaults, 1);
     read = () => {
       const parameters = orNothing({ ...readOwn(), ...more() });
       if (readFile) return { path, accept, file: required(readFile()), parameters };

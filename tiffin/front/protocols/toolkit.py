@@ -34,7 +34,7 @@ async def predict(context: RequestContext) -> Any:
     path = context.http.path_params
     if "id" in path:
         context.client = await context.gateway.client_for(path["id"])
-    task = await _turn_to_task(context, path["task"]) if "task" in path else None
+    task = await _select_task(context, path["task"]) if "task" in path else None
     request = await read(context.http, await context.description())
     request.task = task
     return await answer(context, request)
@@ -44,7 +44,7 @@ async def answer(context: RequestContext, request: Request) -> Any:
     return await (context.stream(request, _tgi_envelope) if request.stream else context.ask(request))
 
 
-async def _turn_to_task(context: RequestContext, task: str) -> str | None:
+async def _select_task(context: RequestContext, task: str) -> str | None:
     """Returns the task to put in the request. A second copy of the model loads only if the first cannot do the task."""
     own = await context.description()
     if own["task"].startswith("sentence-") and task == "feature-extraction":  # This is the toolkit's rule.

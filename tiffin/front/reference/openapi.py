@@ -98,7 +98,7 @@ def _operation(route: Route, gateway: Gateway, schemas: Json) -> Json:
         schema["required"] = [*schema.get("required", ()), "file"]
     content: Json = {"schema": schema}
     if note.example:
-        names = _able(gateway, note.tasks) or list(_models(gateway))
+        names = _models_for(gateway, note.tasks) or list(_models(gateway))
         content["example"] = ({"model": names[0]} if len(_models(gateway)) > 1 else {}) | note.example
     return operation | {"requestBody": {"required": True, "content": {note.media_type: content}}}
 
@@ -120,7 +120,7 @@ def _group(route: Route, gateway: Gateway) -> str:
         return _SERVER
     if OWN_TASK in note.tasks:
         return _OTHERS if route.param_convertors else _FITTING
-    return _FITTING if _able(gateway, note.tasks) else _OTHERS
+    return _FITTING if _models_for(gateway, note.tasks) else _OTHERS
 
 
 def _models(gateway: Gateway) -> dict[str, Json | None]:
@@ -131,7 +131,7 @@ def _models(gateway: Gateway) -> dict[str, Json | None]:
     return {default: known[""], **{name: known.get(name) for name in others}}
 
 
-def _able(gateway: Gateway, tasks: tuple[str, ...]) -> list[str]:
+def _models_for(gateway: Gateway, tasks: tuple[str, ...]) -> list[str]:
     """Returns the names of the loaded models that answer any of these tasks."""
     return [
         name

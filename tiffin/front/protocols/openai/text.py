@@ -90,18 +90,18 @@ class Usage:
         """Counts tokens. A hit in the shared prefix cache is not reported: it would confirm another caller's prompt."""
         self._own_cache = own_cache
         self._draws = draws
-        self._prompt = self._cached = self._written = 0
+        self._prompt = self._cached = self._generated = 0
 
     def count(self, choice: Choice) -> Choice:
-        self._written += len(choice.ids)
+        self._generated += len(choice.ids)
         if choice.finish and choice.index % self._draws == 0:  # A prompt counts once for all of its choices.
             self._prompt += choice.prompt_tokens
             self._cached += choice.cached_tokens if self._own_cache else 0
         return choice
 
     def totals(self) -> Json:
-        prompt, written = self._prompt, self._written
-        return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+        prompt, generated = self._prompt, self._generated
+        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
 
     def with_details(self) -> Json:
         return {**self.totals(), "prompt_tokens_details": {"cached_tokens": self._cached}}
