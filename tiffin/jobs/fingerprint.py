@@ -1,12 +1,12 @@
 """Tells whether a job is resumed with the model that began it. Checkpoints store it, so its recipe must not change."""
 
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tiffin.config.settings import Settings
-from tiffin.hub.files import list_folder, model_files, needed_files
+from tiffin.hub.files import list_folder, model_files, needed_files, with_shards
+from tiffin.jobs.disk import file_digest
 
 _SHAPING = (
     "hf_default_pipeline_name", "ignore_custom_handler", "api_inference_compat", "default_content_type",
@@ -31,12 +31,12 @@ def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
     chosen += [("auto_truncate", True)] * settings.tiffin_auto_truncate
     digest = hashlib.sha256(repr((description["task"], chosen)).encode())
     former = digest.hexdigest() if (folder / ".tiffin").is_dir() else ""
-    _add_files(digest, folder, names := list(_model_files(folder)))
+    listed = list_folder(folder)
+    needed = needed_files(listed, "pytorch")
+    _add_files(digest, folder, names := _hashed_files(listed, needed))
     # These come last, so that a model without them keeps the digest that checkpoints hold.
-    shards, base = (
-        sorted({*model_files(folder)} - {*needed_files(list_folder(folder), "pytorch"), *names}),
-        description.get("base_dir"),
-    )
+    shards = sorted({*with_shards(needed, listed, folder.joinpath)} - {*needed, *names})
+    base = description.get("base_dir")
     program = None if settings.ignore_custom_handler else settings.sagemaker_program
     if program in ("inference", "inference.py"):  # These hooks run unless others are named.
         program = None
@@ -60,14 +60,11 @@ def _add_files(digest: Any, folder: Path, names: list[str]) -> None:
         digest.update(folder.name.encode())
         return
     for name in names:
-        with (folder / name).open("rb") as file:
-            digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+        digest.update(name.encode() + bytes.fromhex(file_digest(folder / name)))
 
 
-def _model_files(folder: Path) -> Iterator[str]:
-    names = list(list_folder(folder))
-    has_code = any(name.endswith(".py") for name in names)  # Custom code may read any file.
-    outputs = {name.partition(".tiffin/")[0] for name in names if ".tiffin/" in name} - {""}  # Jobs wrote these files.
-    for name in sorted(names if has_code else needed_files(names, "pytorch")):
-        if not name.startswith((".", *outputs)) and not name.endswith((".pyc", ".log")):
-            yield name
+def _hashed_files(listed: list[str], needed: list[str]) -> list[str]:
+    has_code = any(name.endswith(".py") for name in listed)  # Custom code may read any file.
+    outputs = {name.partition(".tiffin/")[0] for name in listed if ".tiffin/" in name} - {""}  # Jobs wrote these.
+    names = sorted(listed if has_code else needed)
+    return [name for name in names if not name.startswith((".", *outputs)) and not name.endswith((".pyc", ".log"))]
