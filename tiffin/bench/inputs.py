@@ -5,13 +5,11 @@ from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import orjson
-
 from tiffin import samples
 from tiffin.errors import BadInput, StartupError
 from tiffin.jobs import openai_lines
 from tiffin.jobs.calls import RouteCall
-from tiffin.jobs.row_requests import RowRequestBuilder
+from tiffin.jobs.row_requests import RowRequestBuilder, json_call
 from tiffin.jobs.sources import UNREADABLE, open_source
 from tiffin.samples.texts import distinct_texts
 
@@ -49,13 +47,9 @@ def sample_calls(model: dict[str, Any], parameters: dict[str, Any]) -> Iterator[
     if not (example := samples.sendable(model["example"])):
         raise StartupError(f"there is no sample {model['medium']}; name a folder of yours with --input")
     parameters = example.get("parameters", {}) | parameters
-
-    def call(inputs: Any) -> RouteCall:
-        return RouteCall("/", orjson.dumps({"inputs": inputs} | ({"parameters": parameters} if parameters else {})))
-
     if model["medium"]:
-        return repeat(call(example["inputs"]))
-    return (call(_extended(example["inputs"], text)) for text in distinct_texts(0))
+        return repeat(json_call(example["inputs"], parameters))
+    return (json_call(_extended(example["inputs"], text), parameters) for text in distinct_texts(0))
 
 
 def _extended(value: Any, text: str) -> Any:

@@ -120,7 +120,8 @@ class Table:
 
     def _filled_rows(self) -> Iterator[tuple[int, Cells]]:
         rows = size = 0
-        for line, cells in islice(self._records(), self._skipped, None):
+        records = _records(self._open(), self._delimiter, self._quote, self._spaced)
+        for line, cells in islice(records, self._skipped, None):
             size += len(cells)
             if self._is_body and size > MAX_BODY_CELLS:
                 raise TooLarge(f"the CSV has more than {MAX_BODY_CELLS} cells")
@@ -129,9 +130,6 @@ class Table:
                 if self._is_body and rows > MAX_INPUTS:
                     raise TooLarge(f"a request may hold {MAX_INPUTS} inputs, and the CSV has more rows")
                 yield line, cells
-
-    def _records(self) -> Iterator[tuple[int, Cells]]:
-        return _records(self._open(), self._delimiter, self._quote, self._spaced)
 
 
 def _sample(lines: Iterator[str], delimiter: str) -> list[Cells]:
@@ -144,16 +142,13 @@ def _sample(lines: Iterator[str], delimiter: str) -> list[Cells]:
             room -= len(line)
 
     rows: list[Cells] = []
+    first, second = tee(start())
+    both_ways = _records(first, delimiter, spaced=True, strict=False), _records(second, delimiter, strict=False)
     with suppress(BadInput):
-        for (_, spaced), (_, written) in islice(zip(*_both_ways(start(), delimiter), strict=False), SAMPLED_ROWS):
+        for (_, spaced), (_, written) in islice(zip(*both_ways, strict=False), SAMPLED_ROWS):
             padding = [" " * cell.startswith(" ") for cell in written] + [""] * len(spaced)
             rows.append([pad + cell for pad, cell in zip(padding, spaced, strict=False)])
     return rows
-
-
-def _both_ways(lines: Iterator[str], delimiter: str) -> list[Iterator[tuple[int, Cells]]]:
-    spaced, written = tee(lines)
-    return [_records(spaced, delimiter, spaced=True, strict=False), _records(written, delimiter, strict=False)]
 
 
 def _records(

@@ -95,7 +95,7 @@ class Batches:
             batch = await asyncio.to_thread(self.store.get, "batch", name)
             self._retry_at.pop(name, None)
             if batch["status"] in OPEN and not os.path.lexists(self.store.path(batch["input_file_id"])):
-                gone = {"object": "list", "data": [{"code": "invalid_file", "message": "the input file is gone"}]}
+                gone = _errors("invalid_file", "the input file is gone")
                 batch = await asyncio.to_thread(self.store.update, name, lambda _: {"status": "failed", "errors": gone})
             elif batch["status"] == "validating":
                 batch = await asyncio.to_thread(self._validate, batch)
@@ -125,10 +125,7 @@ class Batches:
         errors = None
         if reason := await obstacle(batch, private, self._app.state.gateway):
             logger.warning("%s waits: %s", batch["id"], reason)
-            errors = {
-                "object": "list",
-                "data": [{"code": "waiting_for_model", "message": f"the batch waits: {reason}"}],
-            }
+            errors = _errors("waiting_for_model", f"the batch waits: {reason}")
         await asyncio.to_thread(
             self.store.update, batch["id"], lambda x: {} if x.get("errors") == errors else {"errors": errors}
         )
@@ -184,3 +181,7 @@ class Batches:
         counts = {"total": total, "completed": done - failed, "failed": failed + total - done}
         fields = {"status": status, "request_counts": counts, **{f"{kind}_file_id": ids[kind] for kind in ids}}
         return self.store.update(name, lambda _: fields, files)
+
+
+def _errors(code: str, message: str) -> Json:
+    return {"object": "list", "data": [{"code": code, "message": message}]}

@@ -17,6 +17,7 @@ class Database:
 
     def __init__(self, path: Path, version: int, tables: str, migrations: Mapping[int, str] | None = None) -> None:
         """`migrations` maps a format's version to the statement that upgrades it to the next."""
+        migrations = migrations or {}
         self._lock = threading.Lock()
         self._connection = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
         try:
@@ -30,9 +31,9 @@ class Database:
                     sql.execute(f"PRAGMA user_version = {version}")
                 elif kind != _APPLICATION_ID:
                     raise StartupError(f"{path} is not Tiffin's")
-                elif found < version and all(each in (migrations or {}) for each in range(found, version)):
+                elif found < version and all(each in migrations for each in range(found, version)):
                     for each in range(found, version):
-                        sql.execute((migrations or {})[each])
+                        sql.execute(migrations[each])
                     sql.execute(f"PRAGMA user_version = {version}")
                 elif found != version:
                     raise StartupError(f"{path} has format {found}, and this Tiffin reads {version}; upgrade it")

@@ -91,14 +91,11 @@ class InFlightRows:
             number, call = waiting.popleft()
             if isinstance(call, Answer):
                 self._unsaved.append((number, call))
-            else:
-                self._start(number, call)
-
-    def _start(self, number: int, call: RouteCall) -> None:
-        task = asyncio.create_task(self._send_with_retries(call))
-        self._in_flight[task] = number, call
-        self._in_flight_bytes += len(call.body)
-        task.add_done_callback(self._on_done)
+                continue
+            task = asyncio.create_task(self._send_with_retries(call))
+            self._in_flight[task] = number, call
+            self._in_flight_bytes += len(call.body)
+            task.add_done_callback(self._on_done)
 
     def _on_done(self, task: asyncio.Task[Answer]) -> None:
         if not task.cancelled():

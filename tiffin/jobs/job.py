@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -47,9 +47,7 @@ class LocalAnswerer:
             try:
                 await model.load()
                 loaded(model.fingerprint())
-                await InFlightRows(model.answer, lambda answers: asyncio.to_thread(save, answers), model.window).run(
-                    rows
-                )
+                await InFlightRows(model.answer, partial(asyncio.to_thread, save), model.window).run(rows)
             finally:
                 await model.close()
 

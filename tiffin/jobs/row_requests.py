@@ -50,9 +50,7 @@ class RowRequestBuilder:
             inputs = [{"role": "user", "content": inputs}]
         if isinstance(inputs, list) and inputs and _is_message(inputs[0]):
             parameters = {"return_full_text": False, **parameters}  # The row already holds the question.
-        return RouteCall(
-            "/", encode({"inputs": inputs, "parameters": parameters} if parameters else {"inputs": inputs})
-        )
+        return json_call(inputs, parameters)
 
     def _inputs(self, columns: dict[str, Any]) -> Any:
         loose = {name.strip().lower(): value for name, value in reversed(columns.items())}
@@ -93,8 +91,12 @@ class RowRequestBuilder:
         except OSError as error:
             raise BadInput(f"the file cannot be read: {error.strerror}") from None
         if self.parameters:
-            return RouteCall("/", encode({"inputs": data, "parameters": self.parameters}))
+            return json_call(data, self.parameters)
         return RouteCall("/", data, MEDIA_TYPES[row.file.suffix.lower()])
+
+
+def json_call(inputs: Any, parameters: dict[str, Any]) -> RouteCall:
+    return RouteCall("/", encode({"inputs": inputs, "parameters": parameters} if parameters else {"inputs": inputs}))
 
 
 def _is_empty(value: Any) -> bool:
