@@ -79,8 +79,7 @@ def start_contenders(arguments: argparse.Namespace, servers: ExitStack) -> list[
         model = workloads.save_idle_model(servers.enter_context(tempfile.TemporaryDirectory(prefix="tiffin-")))
     with Server({"HF_MODEL_ID": model, "HF_TASK": arguments.task}) as first:  # This start downloads and exports.
         first.wait_until_ready()
-        with urllib.request.urlopen(first.url + "/info") as response:
-            task = orjson.loads(response.read())["task"]
+        task = orjson.loads(first.get("/info"))["task"]
 
     def timed(name: str, server: Server) -> Contender:
         servers.enter_context(server)

@@ -1,13 +1,12 @@
 """Measures the most that this machine can do, as a yardstick: python -m benchmarks.limits"""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.timing import least_seconds
 from tiffin.engines.cpu.kernels.features import LANES, PANEL_VECTORS
 from tiffin.engines.cpu.kernels.vectors import fma, kernel, splat, total
 
@@ -27,23 +26,14 @@ def multiply_and_add(x: float) -> float:
     return total(a + b + c + d + e + f + g + h + i + j + k + m)
 
 
-def best_seconds(work: Any) -> float:
-    times = []
-    for _ in range(_ROUNDS):
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return min(times)
-
-
 def main() -> None:
     size, threads = 2048, torch.get_num_threads()
     parts = [np.ones(256 << 20, np.uint8) for _ in range(threads)]
     with ThreadPoolExecutor(threads) as pool:
-        adding = best_seconds(lambda: list(pool.map(multiply_and_add, [0.5] * threads)))
-        reading = best_seconds(lambda: list(pool.map(np.max, parts)))
+        adding = least_seconds(lambda: list(pool.map(multiply_and_add, [0.5] * threads)), rounds=_ROUNDS)
+        reading = least_seconds(lambda: list(pool.map(np.max, parts)), rounds=_ROUNDS)
     levels = torch.randint(-127, 127, (size, size), dtype=torch.int8)
-    whole = best_seconds(lambda: torch._int_mm(levels, levels))
+    whole = least_seconds(torch._int_mm, levels, levels, rounds=_ROUNDS)
     print(f"float32 multiply-adds alone: {threads * _STEPS * 12 * PANEL_VECTORS * LANES / adding / 1e9:.0f} GFLOP/s")
     print(f"torch's int8 matrix product: {2 * size**3 / whole / 1e9:.0f} GOP/s")
     print(f"Reading memory: {sum(map(len, parts)) / reading / 1e9:.0f} GB/s")

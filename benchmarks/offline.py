@@ -121,10 +121,7 @@ def beside() -> None:
             return statistics.median(latencies) * 1000, (computed() - before - own) / (time.perf_counter() - started)
 
         def computed() -> float:
-            with urllib.request.urlopen(server.url + "/metrics") as response:
-                return sum(
-                    float(line.split()[-1]) for line in response if line.startswith(b"tiffin_input_tokens_total")
-                )
+            return server.counter("tiffin_input_tokens_total")
 
         file = client.files.create(file=b"\n".join(map(orjson.dumps, lines)), purpose="batch")
         idle, _ = phase(interactive=True)

@@ -56,6 +56,14 @@ class Server:
             time.sleep(0.05)
         raise RuntimeError(f"the server was not ready after {waited:.0f} s:\n{self.log[-3000:]}")
 
+    def get(self, path: str) -> str:
+        with urllib.request.urlopen(self.url + path, timeout=30) as response:
+            return response.read().decode()
+
+    def counter(self, name: str) -> float:
+        """Returns the sum of a metric over all of its labels."""
+        return sum(float(line.split()[-1]) for line in self.get("/metrics").splitlines() if line.startswith(name))
+
     @property
     def log(self) -> str:
         return self._log.read_text(errors="replace")

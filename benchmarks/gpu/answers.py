@@ -59,10 +59,8 @@ def _decoder(factory: ModelFactory, shape: Shape, settings: dict[str, Any]) -> b
 def _encoder(factory: ModelFactory, settings: dict[str, Any]) -> bool:
     release_device_memory()
     model, folder = factory.build(BERT, torch.float32)
-    library, inputs = (
-        sentence_model(folder, factory.device),
-        list(texts(model, (3, 40) if factory.tiny else range(1, 510, 7))),
-    )
+    library = sentence_model(folder, factory.device)
+    inputs = list(texts(model, (3, 40) if factory.tiny else range(1, 510, 7)))
     engine = InProcessModel(str(folder), settings)
     # Some texts are sent in small requests, so that they go through the CUDA graphs.
     results = [

@@ -4,9 +4,7 @@ import itertools
 import json
 import shutil
 import statistics
-import time
-import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from benchmarks.gpu.answers import sentence_model
 from benchmarks.gpu.models import BERT, LLAMA, QWEN, ModelFactory, Shape, texts
 from benchmarks.servers import Server
 from benchmarks.tables import row
+from benchmarks.timing import least_seconds
 from tiffin.bench.load import Outcome, run_load
 from tiffin.jobs.calls import RouteCall
 from tiffin.system.memory import release_device_memory
@@ -63,7 +62,7 @@ class SpeedTrial:
         long, short = (list(texts(model, [words] * self._clients)) for words in (length - 2, _SENTENCE_WORDS))
         library = sentence_model(folder, self._factory.device).half()
         long_seconds, lone_seconds, short_seconds = (
-            min(_least_seconds(library.encode, given, batch_size=size) for size in (32, 256))
+            min(least_seconds(library.encode, given, batch_size=size) for size in (32, 256))
             for given in (long, short[:1], short)
         )
         del model, library
@@ -92,14 +91,14 @@ class SpeedTrial:
             model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, min_new_tokens=new).cpu()
 
         generate(2)
-        return count * self._tokens / _least_seconds(generate, self._tokens, rounds=1)
+        return count * self._tokens / least_seconds(generate, self._tokens, rounds=1)
 
     @contextmanager
     def _serving(self, folder: Path) -> Iterator[tuple[Server, float]]:
         release_device_memory()
         with Server({**self._env, "HF_MODEL_ID": str(folder)}) as server:
             seconds = server.wait_until_ready(timeout=_READY_SECONDS)
-            info = json.loads(_get(server, "/info"))
+            info = json.loads(server.get("/info"))
             if info["engine"] != "triton":
                 raise RuntimeError(f"{info['engine']} serves {folder.name}: {info['engine_reason']}")
             yield server, seconds
@@ -111,23 +110,8 @@ class SpeedTrial:
         return outcome
 
 
-def _get(server: Server, path: str) -> str:
-    with urllib.request.urlopen(server.url + path, timeout=30) as response:
-        return response.read().decode()
-
-
 def _output_tokens(server: Server) -> int:
-    lines = _get(server, "/metrics").splitlines()
-    return sum(int(float(line.split()[-1])) for line in lines if line.startswith("tiffin_output_tokens_total"))
-
-
-def _least_seconds(work: Callable[..., Any], *given: Any, rounds: int = 3, **named: Any) -> float:
-    times = []
-    for _ in range(rounds):
-        started = time.perf_counter()
-        work(*given, **named)
-        times.append(time.perf_counter() - started)
-    return min(times)
+    return int(server.counter("tiffin_output_tokens_total"))
 
 
 def _report(work: str, ours: float, target: float, theirs: float | None, less: bool = False) -> None:
