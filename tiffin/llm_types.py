@@ -7,10 +7,7 @@ from functools import cached_property
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """How to sample, with vLLM's defaults.
-
-    A temperature of 0 is greedy, and `max_tokens=None` allows the rest of the context.
-    """
+    """Options with vLLM's defaults. Temperature 0 is greedy, and `max_tokens=None` allows the rest of the context."""
 
     n: int = 1
     temperature: float = 1.0

@@ -72,10 +72,7 @@ class Batches:
                 await asyncio.wait_for(self._woken.wait(), _POLL_SECONDS)
 
     def _claim(self, batch: Json) -> None:
-        """Starts work on the batch if its slot is free.
-
-        One slot is for the batch that uses the model, and the other for a batch that is being validated or finished.
-        """
+        """Starts the batch if its slot is free. One batch may use the model while another is validated or finished."""
         name, status = batch["id"], self._app.state.gateway.poller.status
         needs_model = batch["status"] == "in_progress" and now() < batch["expires_at"]
         slot_taken = self._answering if needs_model else self._working.keys() - {self._answering}

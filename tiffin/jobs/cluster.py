@@ -104,10 +104,7 @@ class RayAnswerer:
         )
 
     def _actor_resources(self, nodes: list[dict[str, float]]) -> tuple[int, float, int]:
-        """Returns the number of actors, and the CPUs and GPUs of each.
-
-        By default there is one actor for each GPU, or for each node if no GPU is used.
-        """
+        """Returns the actor count (by default one for each GPU, or else each node), and each one's CPUs and GPUs."""
         gpus = self.settings.hf_device != "cpu" and any(node.get("GPU") for node in nodes)
         nodes = [node for node in nodes if node.get("CPU") and (node.get("GPU") or not gpus)]
         if not nodes:

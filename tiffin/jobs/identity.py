@@ -16,10 +16,7 @@ from tiffin.messages import Json
 
 
 class Identities:
-    """The digests of the models, computed in the model service, which has the files.
-
-    Hashing the files is slow, so it is put off until a batch needs it.
-    """
+    """The models' digests, computed in the model service, which has the files. That is slow, so it is done on demand."""
 
     def __init__(self, settings: Settings) -> None:
         self._catalog = read_catalog(settings)

@@ -180,10 +180,7 @@ class Csv(_TextSource):
             yield Row({name: cell for name, heading, cell in named if heading or cell}, fault)
 
     def facts(self) -> dict[str, Any]:
-        """Marks a file that older checkpoints numbered differently.
-
-        They counted a joined file's quoted header, or a byte order mark alone on its line, as a row.
-        """
+        """Marks a file in which older checkpoints counted a repeated quoted header, or a lone BOM, as a row."""
         pieces = pairwise(chain(self.text(), "\n"))
         return {"numbering": 2} if any(_MARK_BEFORE_NO_ROW.search(a + b) for a, b in pieces) else {}
 
