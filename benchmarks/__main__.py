@@ -36,9 +36,7 @@ class Contender:
     ready_seconds: float | None = None
     parameters: dict[str, Any] = field(default_factory=dict)
     shape: str = "sentence"
-
-    def __post_init__(self) -> None:
-        self._seen: set[int] = set()
+    _seen: set[int] = field(default_factory=set)
 
     def calls(self, seed: int) -> Iterator[RouteCall]:
         for body in workloads.bodies(self.task, seed, self.parameters, self.shape):
@@ -83,9 +81,8 @@ def start_contenders(arguments: argparse.Namespace, servers: ExitStack) -> list[
 
     def timed(name: str, server: Server) -> Contender:
         servers.enter_context(server)
-        return Contender(
-            name, server.url + "/", model, task, server, server.wait_until_ready(), parameters, arguments.shape
-        )
+        ready_seconds = server.wait_until_ready()
+        return Contender(name, server.url + "/", model, task, server, ready_seconds, parameters, arguments.shape)
 
     # The servers start offline, so that no timed start waits for the network.
     offline = {"HF_MODEL_ID": model, "HF_TASK": task, "HF_HUB_OFFLINE": "1"}

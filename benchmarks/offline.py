@@ -12,6 +12,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -107,6 +108,7 @@ def beside() -> None:
     with Server({"HF_MODEL_ID": _MINILM}) as server:
         server.wait_until_ready()
         client = OpenAI(base_url=server.url + "/v1", api_key="unused")
+        computed = partial(server.counter, "tiffin_input_tokens_total")
 
         def phase(interactive: bool) -> tuple[float, float]:
             """Returns the client's median ms and the job's rate, in tokens because its rows are sorted by length."""
@@ -119,9 +121,6 @@ def beside() -> None:
                 latencies.append(time.perf_counter() - sent)
                 time.sleep(0.1)
             return statistics.median(latencies) * 1000, (computed() - before - own) / (time.perf_counter() - started)
-
-        def computed() -> float:
-            return server.counter("tiffin_input_tokens_total")
 
         file = client.files.create(file=b"\n".join(map(orjson.dumps, lines)), purpose="batch")
         idle, _ = phase(interactive=True)

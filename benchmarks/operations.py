@@ -75,12 +75,8 @@ def overload() -> None:
             good = sum(x == "right" and took < _GOOD_SECONDS for x, _, took in ended) / max(at for _, at, _ in ended)
             refusals = np.percentile([took * 1000 for outcome, _, took in ended if outcome == "503"], (50, 99, 100))
             rates = (f"{rate:.1f}" for rate in (peak, len(ended) / seconds, good))
-            row(
-                *rates,
-                f"{good / peak:.0%}",
-                " / ".join(f"{x:.0f}" for x in refusals),
-                _listed(Counter(x[0] for x in ended)),
-            )
+            outcomes = _listed(Counter(x[0] for x in ended))
+            row(*rates, f"{good / peak:.0%}", " / ".join(f"{x:.0f}" for x in refusals), outcomes)
 
 
 def kills() -> None:

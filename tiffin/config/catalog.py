@@ -56,12 +56,9 @@ def _settings_of(name: str, shared: dict[str, Any], given: Any) -> Settings:
     if unknown := own.keys() - _PER_MODEL:
         allowed = ", ".join(sorted(_PER_MODEL)).upper()
         raise StartupError(f"TIFFIN_MODELS: {name} cannot set {quoted(min(unknown).upper())}; allowed: {allowed}")
-    for group, unset in (
-        (("hf_token", "hf_hub_token"), (None, None)),
-        (("hf_device", "hf_device_map"), ("auto", None)),
-    ):
-        if own.keys() & group:  # Setting one variable of the pair unsets the other.
-            shared = shared | dict(zip(group, unset, strict=True))
+    for unset in ({"hf_token": None, "hf_hub_token": None}, {"hf_device": "auto", "hf_device_map": None}):
+        if own.keys() & unset.keys():  # Setting one variable of the pair unsets the other.
+            shared = shared | unset
     try:
         return read_settings(**{**shared, "hf_model_id": None if "hf_model_dir" in own else name, **own})
     except StartupError as error:

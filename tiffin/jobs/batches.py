@@ -123,9 +123,8 @@ class Batches:
         if reason := await obstacle(batch, private, self._app.state.gateway):
             logger.warning("%s waits: %s", batch["id"], reason)
             errors = _errors("waiting_for_model", f"the batch waits: {reason}")
-        await asyncio.to_thread(
-            self.store.update, batch["id"], lambda x: {} if x.get("errors") == errors else {"errors": errors}
-        )
+        fields = {"errors": errors}
+        await asyncio.to_thread(self.store.update, batch["id"], lambda x: {} if x.get("errors") == errors else fields)
         return not reason
 
     def _validate(self, batch: Json) -> Json:

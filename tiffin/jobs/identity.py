@@ -16,7 +16,7 @@ from tiffin.messages import Json
 
 
 class Identities:
-    """The models' digests, computed in the model service, which has the files. That is slow, so it is done on demand."""
+    """Computes digests in the model service, which has the files. Hashing is slow, so it waits for a first batch."""
 
     def __init__(self, settings: Settings) -> None:
         self._catalog = read_catalog(settings)

@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -47,7 +47,7 @@ class LocalAnswerer:
             try:
                 await model.load()
                 loaded(model.fingerprint())
-                await InFlightRows(model.answer, partial(asyncio.to_thread, save), model.window).run(rows)
+                await InFlightRows(model.answer, lambda some: asyncio.to_thread(save, some), model.window).run(rows)
             finally:
                 await model.close()
 
@@ -81,11 +81,10 @@ class Job:
                 raise BadInput(f"its rows have more than {MAX_COLUMNS} different columns")
             if self._openai is None and not row.fault:
                 self._openai = openai_lines.is_request(row.columns)
-            if not usable:
-                if isinstance(call := self._call(row), Answer):
-                    first_fault = first_fault or call.error
-                else:
-                    usable = True
+            if not usable and isinstance(call := self._call(row), Answer):
+                first_fault = first_fault or call.error
+            else:
+                usable = True
         if not self._total:
             raise BadInput("it has no images or recordings" if isinstance(self._source, Folder) else "it has no rows")
         if not usable:

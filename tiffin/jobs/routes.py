@@ -179,9 +179,8 @@ async def _create(context: RequestContext, store: Store) -> Json:
     }
     await asyncio.to_thread(store.owned, "file", body.input_file_id)
     models = await models_of(batch, context.gateway, store)
-    await asyncio.to_thread(
-        store.add_batch, batch, {"output_seconds": body.output_expires_after.seconds, "models": models}
-    )
+    private = {"output_seconds": body.output_expires_after.seconds, "models": models}
+    await asyncio.to_thread(store.add_batch, batch, private)
     context.http.app.state.batches.wake()
     return batch
 

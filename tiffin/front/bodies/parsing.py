@@ -45,9 +45,7 @@ def _form_body(form: Form, takes_media: bool) -> Body:
     bodies = [{"inputs": text} for text in texts] or _upload_bodies(form.files, takes_media)
     body: Body = bodies[0]
     if len(bodies) > 1:
-        if any(
-            each.keys() - {"inputs", "parameters"} or each.get("parameters") or "inputs" not in each for each in bodies
-        ):
+        if any(each.keys() - {"parameters"} != {"inputs"} or each.get("parameters") for each in bodies):
             raise BadInput("a file that is a whole request, with parameters of its own, must be sent alone")
         listed = (each["inputs"] if isinstance(each["inputs"], list) else [each["inputs"]] for each in bodies)
         body = {"inputs": Rows(one for inputs in listed for one in inputs)}
