@@ -72,7 +72,7 @@ def _declare_batch(commands: Any) -> None:
     source("--column", action="append", default=[], help=_COLUMN)
     source("--template", help="a text with {column} places, to fill from each row")
     source("--prompt", metavar="NAME", help="a template of the file that TIFFIN_PROMPTS names")
-    _declare_reading(batch)
+    _declare_row_options(batch)
     add("--sheet", metavar="NAME", help="of an .xlsx input (default: the only one that has the column)")
     add("--replace", action="store_true", help="discard earlier work, if the input, options or model have changed")
     add("--export", type=Path, metavar="FILE", help="only write out the finished rows of a job that cannot go on")
@@ -96,10 +96,10 @@ def _declare_bench(commands: Any) -> None:
     add("--model", help="one of TIFFIN_MODELS (default: the server's own)")
     add("-i", "--input", type=Path, help=f"{_INPUTS} (default: samples)")
     add("--column", action="append", default=[], help=_COLUMN)
-    _declare_reading(bench)
+    _declare_row_options(bench)
 
 
-def _declare_reading(command: argparse.ArgumentParser) -> None:
+def _declare_row_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--chat", action="store_true", help="send each text as a user's message")
     add("--parameters", default="{}", metavar="JSON", help="the task's, for every row")
@@ -141,7 +141,7 @@ def _batch(arguments: argparse.Namespace) -> int:
         return _say(f"tiffin: {error}", _NOT_FINISHED)
     except (OSError, sqlite3.Error) as error:
         return _say(f"tiffin: {error}. Finished rows are kept, and the same command resumes.", _NOT_FINISHED)
-    except Exception:  # Python's own exit code would say that the job finished
+    except Exception:  # Python's own exit code, 1, would say that the job finished.
         traceback.print_exc()
         return _NOT_FINISHED
     except KeyboardInterrupt:
@@ -192,7 +192,7 @@ def _template(arguments: argparse.Namespace, settings: Settings) -> PromptTempla
 
 
 def _show(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"  # unlike stderr, it raises on a character that it lacks
+    encoding = sys.stdout.encoding or "utf-8"  # Unlike stderr, stdout raises on a character that it cannot encode.
     print(_printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
@@ -202,7 +202,7 @@ def _say(text: str, code: int) -> int:
 
 
 def _printable(text: str) -> str:
-    """An error may quote a row, which must not steer the terminal."""
+    """Replaces control characters, because an error may quote a row, and a row must not control the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
 
 

@@ -1,17 +1,15 @@
-"""What the clients send: a file's rows, read as `tiffin batch` reads them, or samples."""
+"""The requests that the clients send: a file's rows, read as `tiffin batch` reads them, or samples."""
 
 from collections.abc import Iterator
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import orjson
-
 from tiffin import samples
 from tiffin.errors import BadInput, StartupError
 from tiffin.jobs import openai_lines
 from tiffin.jobs.calls import RouteCall
-from tiffin.jobs.row_requests import RowRequestBuilder
+from tiffin.jobs.row_requests import RowRequestBuilder, json_call
 from tiffin.jobs.sources import UNREADABLE, open_source
 from tiffin.samples.texts import distinct_texts
 
@@ -21,11 +19,11 @@ _MAX_BYTES = 256 << 20
 
 class FileInputs(NamedTuple):
     calls: list[RouteCall]
-    faults: list[str]  # of the rows that were left out
+    faults: list[str]  # These say why rows were left out.
 
 
 def read_rows(file: Path, encoding: str | None, builder: RowRequestBuilder) -> FileInputs:
-    """The file's start, so that no reading slows the clients. Raises StartupError."""
+    """Reads the file's first rows in advance, so that reading does not slow the clients. Raises StartupError."""
     found, size = FileInputs([], []), 0
     try:
         for row in islice(open_source(file, encoding, builder.column_sets).rows(), MAX_ROWS):
@@ -45,17 +43,13 @@ def read_rows(file: Path, encoding: str | None, builder: RowRequestBuilder) -> F
 
 
 def sample_calls(model: dict[str, Any], parameters: dict[str, Any]) -> Iterator[RouteCall]:
-    """The model's own example, each time with other prose after its last text. Raises StartupError."""
+    """Returns the model's example without end, with new prose after its last text each time. Raises StartupError."""
     if not (example := samples.sendable(model["example"])):
         raise StartupError(f"there is no sample {model['medium']}; name a folder of yours with --input")
     parameters = example.get("parameters", {}) | parameters
-
-    def call(inputs: Any) -> RouteCall:
-        return RouteCall("/", orjson.dumps({"inputs": inputs} | ({"parameters": parameters} if parameters else {})))
-
     if model["medium"]:
-        return repeat(call(example["inputs"]))
-    return (call(_extended(example["inputs"], text)) for text in distinct_texts(0))
+        return repeat(json_call(example["inputs"], parameters))
+    return (json_call(_extended(example["inputs"], text), parameters) for text in distinct_texts(0))
 
 
 def _extended(value: Any, text: str) -> Any:

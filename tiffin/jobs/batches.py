@@ -1,4 +1,4 @@
-"""Works through the stored batches of a live server, the oldest first, behind its interactive requests."""
+"""Runs the stored batches of a live server, oldest first, at a lower priority than interactive requests."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ from tiffin.messages import Json
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 2  # for batches that another server or front worker has made or left
+_POLL_SECONDS = 2  # Polling finds the batches that another server or front worker has created or left.
 _RETRY_SECONDS = 30
 _SWEEP_SECONDS = 600
 _LIGHT_WINDOW = 128
@@ -39,23 +39,23 @@ class Batches:
         self._app = app
         self._woken = asyncio.Event()
         self._working: dict[str, asyncio.Task[None]] = {}
-        self._answering: str | None = None  # only one batch at a time asks the model
-        self._refused: set[str] = set()  # these wait for a server of another model
+        self._answering: str | None = None  # Only this batch may send requests to the model.
+        self._refused: set[str] = set()  # These batches wait for a server that has their model.
         self._retry_at: dict[str, float] = {}
-        self._keeper = asyncio.create_task(self._keep_working()) if works else None
+        self._poll_task = asyncio.create_task(self._poll()) if works else None
 
     def wake(self) -> None:
         self._woken.set()
 
     async def close(self) -> None:
-        if not self._keeper:
+        if not self._poll_task:
             return
-        tasks = [self._keeper, *self._working.values()]
+        tasks = [self._poll_task, *self._working.values()]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
 
-    async def _keep_working(self) -> None:
+    async def _poll(self) -> None:
         swept = -float("inf")
         while True:
             self._woken.clear()
@@ -72,19 +72,19 @@ class Batches:
                 await asyncio.wait_for(self._woken.wait(), _POLL_SECONDS)
 
     def _claim(self, batch: Json) -> None:
-        """One batch at a time asks the model. Beside it, one that needs no model is validated or finished."""
+        """Starts the batch if its slot is free. One batch may use the model while another is validated or finished."""
         name, status = batch["id"], self._app.state.gateway.poller.status
-        asks = batch["status"] == "in_progress" and now() < batch["expires_at"]
-        slot_taken = self._answering if asks else self._working.keys() - {self._answering}
+        needs_model = batch["status"] == "in_progress" and now() < batch["expires_at"]
+        slot_taken = self._answering if needs_model else self._working.keys() - {self._answering}
         if slot_taken or name in self._working or time.monotonic() < self._retry_at.get(name, 0):
             return
-        if asks and (not status or status.model_id != batch["model"] or name in self._refused):
+        if needs_model and (not status or status.model_id != batch["model"] or name in self._refused):
             return
         (folder := self.store.path(name)).mkdir(exist_ok=True)
         lock = FileLock(folder / "lock")
-        with suppress(Timeout):  # another server has it
+        with suppress(Timeout):  # Another server holds the batch.
             lock.acquire(timeout=0)
-            self._answering = name if asks else self._answering
+            self._answering = name if needs_model else self._answering
             self._working[name] = asyncio.create_task(self._work(name, lock))
 
     async def _work(self, name: str, lock: FileLock) -> None:
@@ -92,7 +92,7 @@ class Batches:
             batch = await asyncio.to_thread(self.store.get, "batch", name)
             self._retry_at.pop(name, None)
             if batch["status"] in OPEN and not os.path.lexists(self.store.path(batch["input_file_id"])):
-                gone = {"object": "list", "data": [{"code": "invalid_file", "message": "the input file is gone"}]}
+                gone = _errors("invalid_file", "the input file is gone")
                 batch = await asyncio.to_thread(self.store.update, name, lambda _: {"status": "failed", "errors": gone})
             elif batch["status"] == "validating":
                 batch = await asyncio.to_thread(self._validate, batch)
@@ -117,18 +117,14 @@ class Batches:
             self.wake()
 
     async def _may_answer(self, batch: Json) -> bool:
-        """A batch that must wait says why in its `errors`, until its own model takes it up."""
+        """Returns whether this server's model may answer the batch. If not, the batch's `errors` say why it waits."""
         private = await asyncio.to_thread(self.store.private, batch["id"])
         errors = None
         if reason := await obstacle(batch, private, self._app.state.gateway):
             logger.warning("%s waits: %s", batch["id"], reason)
-            errors = {
-                "object": "list",
-                "data": [{"code": "waiting_for_model", "message": f"the batch waits: {reason}"}],
-            }
-        await asyncio.to_thread(
-            self.store.update, batch["id"], lambda x: {} if x.get("errors") == errors else {"errors": errors}
-        )
+            errors = _errors("waiting_for_model", f"the batch waits: {reason}")
+        fields = {"errors": errors}
+        await asyncio.to_thread(self.store.update, batch["id"], lambda x: {} if x.get("errors") == errors else fields)
         return not reason
 
     def _validate(self, batch: Json) -> Json:
@@ -141,8 +137,9 @@ class Batches:
     async def _answer(self, batch: Json, journal: Journal) -> None:
         gateway: Gateway = self._app.state.gateway
         status = await gateway.poller.known_status()
-        slow = status.listed or (await gateway.default.description())["slow"]  # each line may name another model
-        # Half of a language model's places stay free for interactive requests.
+        # With TIFFIN_MODELS, each line may name another model, so any of them may be slow.
+        slow = status.listed or (await gateway.default.description())["slow"]
+        # Half of a language model's batch stays free for interactive requests.
         window = min(1024, status.workers * (max(1, status.max_batch_size // 2) if slow else _LIGHT_WINDOW))
         total = batch["request_counts"]["total"]
         finished = await asyncio.to_thread(journal.finished, total)
@@ -160,8 +157,8 @@ class Batches:
         lines = batch_files.requests(self.store, batch)
         rows = ((row, openai_lines.call_of(line)) for row, line in lines if not finished[row])
         with suppress(_Stopped):
-            ask = partial(answer, self._app, background=True)
-            await InFlightRows(ask, lambda answers: asyncio.to_thread(save, answers), window).run(rows)
+            send = partial(answer, self._app, background=True)
+            await InFlightRows(send, lambda answers: asyncio.to_thread(save, answers), window).run(rows)
 
     def _finish(self, name: str, journal: Journal) -> Json:
         done, failed, _ = journal.counts()
@@ -172,7 +169,7 @@ class Batches:
 
         batch = self.store.update(name, finalizing)
         if batch["status"] == "in_progress" and now() < batch["expires_at"]:
-            return batch  # another server has just validated it
+            return batch  # Another server has just validated it.
         status = {"finalizing": "completed", "cancelling": "cancelled", "in_progress": "expired"}[batch["status"]]
         total, keep_seconds = batch["request_counts"]["total"], self.store.private(name)["output_seconds"]
         ids = batch_files.write_results(self.store, batch, journal, status) if total else {}
@@ -180,3 +177,7 @@ class Batches:
         counts = {"total": total, "completed": done - failed, "failed": failed + total - done}
         fields = {"status": status, "request_counts": counts, **{f"{kind}_file_id": ids[kind] for kind in ids}}
         return self.store.update(name, lambda _: fields, files)
+
+
+def _errors(code: str, message: str) -> Json:
+    return {"object": "list", "data": [{"code": code, "message": message}]}

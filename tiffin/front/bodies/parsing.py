@@ -37,7 +37,7 @@ async def read_text(http: HttpRequest, takes_media: bool = False) -> str:
 
 
 def _form_body(form: Form, takes_media: bool) -> Body:
-    """Files, or fields named `inputs`, are the inputs. The other fields are parameters."""
+    """Turns a form into a body. Its files, or its fields named `inputs`, are the inputs; the rest are parameters."""
     fields = dict(form.fields)
     texts = fields.pop("inputs", [])
     if bool(texts) == bool(form.files):
@@ -45,9 +45,7 @@ def _form_body(form: Form, takes_media: bool) -> Body:
     bodies = [{"inputs": text} for text in texts] or _upload_bodies(form.files, takes_media)
     body: Body = bodies[0]
     if len(bodies) > 1:
-        if any(
-            each.keys() - {"inputs", "parameters"} or each.get("parameters") or "inputs" not in each for each in bodies
-        ):
+        if any(each.keys() - {"parameters"} != {"inputs"} or each.get("parameters") for each in bodies):
             raise BadInput("a file that is a whole request, with parameters of its own, must be sent alone")
         listed = (each["inputs"] if isinstance(each["inputs"], list) else [each["inputs"]] for each in bodies)
         body = {"inputs": Rows(one for inputs in listed for one in inputs)}
@@ -60,7 +58,7 @@ def _form_body(form: Form, takes_media: bool) -> Body:
 
 
 def _upload_bodies(files: list[Upload], takes_media: bool) -> list[Body]:
-    """The limits on inputs and lines hold for all the files together."""
+    """Decodes each file. The limits on inputs and lines hold for all the files together."""
     bodies: list[Body] = []
     inputs = lines = 0
     for file in files:
@@ -74,7 +72,7 @@ def _upload_bodies(files: list[Upload], takes_media: bool) -> list[Body]:
 
 
 def _upload_body(file: Upload, takes_media: bool) -> Body:
-    # The name is the better witness: curl types few files, and Windows calls a CSV an Excel sheet.
+    # The file's name is more reliable than its type: curl types few files, and Windows calls a CSV an Excel sheet.
     by_name = _TYPE_BY_SUFFIX.get(PurePath(file.filename).suffix.lower())
     content_type = f"{by_name};{file.content_type.partition(';')[2]}" if by_name else file.content_type
     try:
