@@ -14,7 +14,7 @@ services:
     config_overrides:
       traffic: {concurrency: 512}
   Model:
-    instance_type: gpu.t4.1
+    instance_type: gpu.l4.1
     scaling: {min_replicas: 1, max_replicas: 8}
     config_overrides:
-      traffic: {concurrency: 64}  # This is how many requests one replica should hold. See TIFFIN_MAX_BATCH_SIZE.
+      traffic: {concurrency: 256}  # This is how many requests one replica should hold. See TIFFIN_MAX_BATCH_SIZE.
