@@ -51,14 +51,18 @@ class GenerateParameters(Parameters):
     seed: Seed | None = None
 
     def generate_options(self, model: Any, default: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Greedy and up to 256 tokens, as far as the caller, the task's `usual` options and the model say nothing."""
+        """Returns the options for `generate`.
+
+        The caller's win over the task's `default`, and those over the model's. If none says otherwise, generation is
+        greedy and stops at 256 tokens.
+        """
         own = self.given(*GenerateParameters.model_fields.keys() - {"seed"})
         require_known_tokens(own, getattr(model.config.get_text_config(decoder=True), "vocab_size", None))
         settings = getattr(model, "generation_config", None)
         options = {
             "num_beams": getattr(settings, "num_beams", None) or 1,
             "do_sample": bool(getattr(settings, "do_sample", False)),
-            "use_cache": True,  # some checkpoints were saved with it off, for training
+            "use_cache": True,  # Some checkpoints were saved with the KV cache off, for training.
             **(default or {}),
             **own,
         }
@@ -68,7 +72,7 @@ class GenerateParameters(Parameters):
         if self.max_new_tokens:
             options.pop("max_length", None)
         elif "max_length" in options:
-            options["max_new_tokens"] = None  # a pipeline's default would win over it
+            options["max_new_tokens"] = None  # Otherwise a pipeline's default would override max_length.
         elif getattr(settings, "max_length", None) in (None, 20) and not getattr(settings, "max_new_tokens", None):
             options["max_new_tokens"] = max(DEFAULT_NEW_TOKENS, self.min_new_tokens or 0, self.min_length or 0)
         return options

@@ -11,7 +11,7 @@ from ._parameters import Parameters
 
 P = TypeVar("P", bound=Parameters)
 
-_MAX_COPIED = 1_000_000  # an input with parameters of its own gets a copy of the request's lists
+_MAX_COPIED = 1_000_000  # This bounds memory: each input with parameters of its own gets a copy of the request's lists.
 
 
 class Given(NamedTuple, Generic[P]):
@@ -21,7 +21,7 @@ class Given(NamedTuple, Generic[P]):
 
 
 def each_input(request: Request, keys: Sequence[str], kind: type[P]) -> tuple[list[Given[P]], bool]:
-    """The inputs, and whether there was one and not a list.
+    """Returns the inputs, and whether the request held a single input instead of a list.
 
     An input may be an object, in which one of `keys` names the input itself and the rest are its parameters.
     InferenceClient puts some parameters beside `inputs`.
@@ -54,7 +54,7 @@ def _unwrapped(value: Any, where: str, keys: Sequence[str]) -> tuple[Any, dict[s
 
 
 def client_extras(request: Request) -> dict[str, Any]:
-    """What InferenceClient's feature_extraction puts beside `inputs`."""
+    """Returns the parameters that InferenceClient's feature_extraction puts beside `inputs`."""
     names = ("normalize", "prompt_name", "truncate", "truncation_direction", "dimensions")
     return {name: value for name, value in request.extras.items() if name in names}
 
@@ -65,7 +65,7 @@ def require_one_file(request: Request, single: bool) -> None:
 
 
 def in_groups(outputs: Iterable[Any], counts: Iterable[int]) -> list[list[Any]]:
-    """Each input's outputs, given how many items it made."""
+    """Groups the outputs by input, given how many items each input made."""
     remaining = iter(outputs)
     return [list(islice(remaining, count)) for count in counts]
 
@@ -75,7 +75,10 @@ def unlisted(results: list[Any], single: bool) -> Any:
 
 
 def spread(request: Request, key: str) -> tuple[Any, dict[str, Any]]:
-    """The inputs and parameters. The toolkit spreads an object as keyword arguments, of which `key` is the input."""
+    """Returns the inputs and the parameters.
+
+    The toolkit spreads an object as keyword arguments, so its member `key` is the input and the rest are parameters.
+    """
     if isinstance(request.inputs, dict) and key in request.inputs:
         rest = dict(request.inputs)
         return rest.pop(key), {**request.parameters, **rest}
@@ -83,7 +86,7 @@ def spread(request: Request, key: str) -> tuple[Any, dict[str, Any]]:
 
 
 def wrong_shape(where: str, value: Any, expected: str) -> BadInput:
-    """Describes the value without echoing it."""
+    """Returns an error that describes the value without echoing it."""
     if isinstance(value, dict):
         found = f"an object with the keys {', '.join(map(quoted, list(value)[:4]))}" if value else "an empty object"
     elif isinstance(value, list):

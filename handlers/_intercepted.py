@@ -1,4 +1,4 @@
-"""The base of tasks that are written as one caller's straight-line code. Their calls to the model are shared."""
+"""The base of tasks that are written as one caller's straight-line code, whose model calls are batched."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,15 +22,15 @@ if TYPE_CHECKING:
     from tiffin.engines.pipelines.batching import Batching
     from tiffin.engines.pipelines.intercept import InterceptedCode
 
-# In transformers, these count a prompt's places for images, and look for the message that is to be continued.
+# These functions of transformers count a prompt's image placeholders, and look for the message to continue.
 _PROMPT_CHECKS = ("validate_inputs", "render_jinja_template")
 
 
 @dataclass
 class Notes:
-    """What one input's code tells us."""
+    """The facts that one input's code reports to the handler while it runs."""
 
-    seed: int | None = None  # its passes then run alone, from this seed
+    seed: int | None = None  # With a seed, the input's model calls are not batched with others.
     truncated: bool = False
     unfinished: bool = False
 
@@ -38,7 +38,7 @@ class Notes:
 class _Paused(NamedTuple):
     paused: "InterceptedCode"
     notes: Notes
-    call: Any  # or the result, if the code has ended
+    call: Any  # Once the code has ended, this holds its result instead.
 
 
 class InterceptedHandler(Handler[State]):
@@ -52,7 +52,7 @@ class InterceptedHandler(Handler[State]):
 
     @abstractmethod
     def load(self, source: ModelSource) -> None:
-        """Sets `batching`."""
+        """Loads the model and sets `batching`."""
 
     def describe(self) -> dict[str, Any]:
         return {"engine": "torch", "batch_sharing": self.batching.level}
@@ -100,14 +100,14 @@ class EachInputState(NamedTuple):
 
 
 class EachInput(InterceptedHandler[EachInputState]):
-    """One result for each input."""
+    """The base of tasks that give one result for each input."""
 
-    keys: ClassVar[tuple[str, ...]]  # the names that an object may give its input
+    keys: ClassVar[tuple[str, ...]]  # An input that is an object holds its value under one of these keys.
     parameters: ClassVar[type[Parameters]] = Parameters
 
     @abstractmethod
     def answer(self, given: Given[Any], notes: Notes) -> Any:
-        """May call the model as if it had it to itself."""
+        """Returns one input's result. It may call the model directly, since those calls are intercepted and batched."""
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], EachInputState]:
         given, single = self.read(request)
@@ -117,7 +117,7 @@ class EachInput(InterceptedHandler[EachInputState]):
         return each_input(request, self.keys, self.parameters)
 
     def read_listed(self, request: Request, inputs: list[Any], single: bool) -> tuple[list[Given[Any]], bool]:
-        """For a task that tells one input from a list by rules of its own."""
+        """Reads inputs that the task has already listed, because it has its own rule to tell one input from a list."""
         given, _ = each_input(replace(request, inputs=inputs), self.keys, self.parameters)
         return ([given[0]._replace(where="inputs")] if single else given), single
 
@@ -129,7 +129,7 @@ class EachInput(InterceptedHandler[EachInputState]):
 
 
 def run_steps(pipeline: Any, make_input: Callable[[], Any], **parameters: Any) -> Any:
-    """As calling the pipeline, but a decoded photo is not held while its tensors wait for a pass."""
+    """Does what calling the pipeline does, but frees a decoded image while its tensors wait for a batch."""
     before, during, after = pipeline._sanitize_parameters(**parameters)
     return pipeline.postprocess(pipeline.forward(pipeline.preprocess(make_input(), **before), **during), **after)
 
@@ -152,7 +152,7 @@ def callers_fault() -> Iterator[None]:
 
 @contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
-    """Later requests must not inherit the seed."""
+    """Seeds torch inside the block, and reseeds it afterwards so that later requests do not inherit the seed."""
     if seed is None:
         yield
         return

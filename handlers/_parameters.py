@@ -25,11 +25,11 @@ _CANNOT_CHANGE_AN_ANSWER = frozenset({
 class Parameters(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
-    # Other servers' and libraries' names for our fields.
+    # This maps other servers' and libraries' names to our fields.
     synonyms: ClassVar[dict[str, str]] = {}
-    # Objects whose members count as parameters themselves.
+    # The members of these objects count as parameters themselves.
     groups: ClassVar[tuple[str, ...]] = ()
-    # Null means "not given", except for these.
+    # Null means "not given", except in these fields.
     nullable: ClassVar[frozenset[str]] = frozenset()
     any_case: ClassVar[frozenset[str]] = frozenset(
         {"activation_fn", "aggregation_strategy", "function_to_apply", "truncation_direction"}
@@ -53,7 +53,7 @@ class Parameters(BaseModel):
             raise invalid_field(error, "parameter", cls.model_fields) from None
 
     def given(self, *names: str) -> dict[str, Any]:
-        """Those of the named fields, or of all, that have a value."""
+        """Returns the named fields that have a value. With no names, it looks at all fields."""
         return self.model_dump(include=set(names) or None, exclude_none=True)
 
 
@@ -65,7 +65,7 @@ class TextParameters(Parameters):
     max_length: int | None = Field(None, ge=1)
 
     def cutting_only_if(self, allowed: bool) -> Self:
-        """Leaves the parameters as they are if the caller has said anything about cutting."""
+        """Turns truncation off, unless it is `allowed` or the caller has said something about it."""
         has_said = self.truncation is not None or self.truncation_direction
         is_limited = self.max_length and not getattr(self, "padding", False)
         return self if allowed or has_said or is_limited else self.model_copy(update={"truncation": False})
@@ -78,7 +78,7 @@ class TextParameters(Parameters):
 
 
 class TokenizerParameters(TextParameters):
-    """What a transformers pipeline passes on to its tokenizer."""
+    """The parameters that a transformers pipeline passes on to its tokenizer."""
 
     add_special_tokens: bool = True
     split_special_tokens: bool = False
@@ -101,7 +101,7 @@ class TokenizerParameters(TextParameters):
 
 
 class PromptParameters(TextParameters):
-    """sentence-transformers' prompts."""
+    """The parameters that choose a sentence-transformers prompt."""
 
     prompt: str | None = Field(None, max_length=100_000)
     prompt_name: str | None = None
@@ -118,7 +118,7 @@ class PromptParameters(TextParameters):
 
 
 class LabelParameters(Parameters):
-    """For the zero-shot tasks."""
+    """The candidate labels of the zero-shot tasks."""
 
     synonyms: ClassVar = {"candidateLabels": "candidate_labels", "text_queries": "candidate_labels"}
 
@@ -127,7 +127,8 @@ class LabelParameters(Parameters):
     @field_validator("candidate_labels", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _split_at_commas(cls, value: Any) -> Any:
-        if isinstance(value, str) and value.lstrip().startswith("["):  # from a query string or a form
+        # A query string or a form sends a list as JSON text.
+        if isinstance(value, str) and value.lstrip().startswith("["):
             with suppress(orjson.JSONDecodeError):
                 return orjson.loads(value)
         return [label.strip() for label in value.split(",") if label.strip()] if isinstance(value, str) else value
@@ -139,7 +140,7 @@ class HypothesisParameters(LabelParameters):
     @field_validator("hypothesis_template")
     @classmethod
     def _one_plain_place(cls, template: str) -> str:
-        # Python's format would also read attributes, and pad to any width.
+        # Anything but a plain placeholder is refused, since str.format can read attributes and pad to any width.
         places = [place[1:] for place in Formatter().parse(template) if place[1] is not None]
         if places != [("", "", None)] and (set(places) != {("0", "", None)} or len(places) > 8):
             raise ValueError("it needs one {} for the label, and other braces doubled")

@@ -1,4 +1,4 @@
-"""What the handlers of images share."""
+"""Converts images to a model's inputs and to answers."""
 
 from typing import Any
 

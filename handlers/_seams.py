@@ -1,4 +1,4 @@
-"""Joins Whisper's overlapping windows, so that what both have heard is written once.
+"""Joins Whisper's overlapping windows, so that words that both have heard appear once.
 
 The library compares only the sentences at a window's edge, and repeats words where two windows break them differently.
 """
@@ -10,17 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-_SLACK_SECONDS = 2  # Whisper's times are rough
-_MATCH = 2  # the score of a token that both windows have; any other in the overlap costs 1
+_SLACK_SECONDS = 2  # Whisper's timestamps are only approximate.
+_MATCH = 2  # A token that both windows have scores this much. Any other token in the overlap costs 1.
 _PHRASE_TOKENS = 3
-_MAX_OVERLAP_TOKENS = 448  # all that a window can hold
+_MAX_OVERLAP_TOKENS = 448  # A window cannot hold more tokens than this.
 
 
 class Token(NamedTuple):
-    id: int  # that of a timestamp counts from the recording's start
-    time: float  # its end in the recording, if word times were asked for
+    id: int  # A timestamp's id counts from the start of the recording.
+    time: float  # This is when the token ends in the recording, if word timestamps were requested.
     language: str
-    span: tuple[float, float]  # of its sentence, or of its window where there are no timestamps
+    # These are the times of the token's sentence, or of its window if there are no timestamps.
+    span: tuple[float, float]
 
 
 class Passage(NamedTuple):
@@ -32,7 +33,7 @@ class Passage(NamedTuple):
 def timed_tokens(
     ids: Sequence[int], times: Sequence[float], language: str, span: tuple[float, float], zero: int, precision: float
 ) -> Passage:
-    """Puts a window on the recording's clock. `zero` is the id of the timestamp 0."""
+    """Returns a window's tokens with times that count from the recording's start. `zero` is the id of timestamp 0."""
     start, end = span
     tokens: list[Token] = []
     opened, since, latest = start, 0, zero
@@ -48,7 +49,10 @@ def timed_tokens(
 
 
 def joined(windows: Iterable[Passage], spelling: Callable[[int], Hashable], zero: int) -> list[Passage]:
-    """Windows stay apart if they have no words in common. `spelling` is empty for a token that is not spoken."""
+    """Merges overlapping windows into passages. Windows that have no words in common stay apart.
+
+    `spelling` returns an empty value for a token that is not spoken.
+    """
     passages: list[Passage] = []
     for window in windows:
         overlaps = passages and window.start < passages[-1].end - 1e-6
@@ -66,7 +70,7 @@ def joined(windows: Iterable[Passage], spelling: Callable[[int], Hashable], zero
 
 
 def _seam(earlier: Passage, later: Passage, spelling: Callable[[int], Hashable]) -> tuple[int, int] | None:
-    """The places, in each of the two, of one token that both have heard."""
+    """Returns the index, in each passage, of one token that both have heard."""
     start, end = later.start - _SLACK_SECONDS, earlier.end + _SLACK_SECONDS
     last = range(len(earlier.tokens))[-_MAX_OVERLAP_TOKENS:]
     left = [*takewhile(lambda at: earlier.tokens[at].span[1] > start, reversed(last))][::-1]
@@ -74,7 +78,8 @@ def _seam(earlier: Passage, later: Passage, spelling: Callable[[int], Hashable])
     tail = {at: spelled for at in left if (spelled := spelling(earlier.tokens[at].id))}
     head = {at: spelled for at in right if (spelled := spelling(later.tokens[at].id))}
     pair = _aligned([*tail.values()], [*head.values()])
-    if not pair:  # One may have made up words at its edge. A phrase is then enough, if the times put it in the overlap.
+    # A window may have made up words at its edge. A common phrase is then enough, if its times lie in the overlap.
+    if not pair:
         tail = {at: each for at, each in tail.items() if earlier.tokens[at].span[0] >= start}
         head = {at: each for at, each in head.items() if later.tokens[at].span[1] <= end}
         a, b, size = SequenceMatcher(None, [*tail.values()], [*head.values()], autojunk=False).find_longest_match()
@@ -83,7 +88,7 @@ def _seam(earlier: Passage, later: Passage, spelling: Callable[[int], Hashable])
 
 
 def _aligned(tail: Sequence[Hashable], head: Sequence[Hashable]) -> tuple[int, int] | None:
-    """Aligns the end of one with the start of the other, and returns the middle of the longest stretch that agrees."""
+    """Aligns the end of `tail` with the start of `head`, and returns the middle of the longest run that agrees."""
     codes: dict[Hashable, int] = {}
     left, right = (np.array([codes.setdefault(each, len(codes)) for each in side], int) for side in (tail, head))
     gains, steps = np.where(left[:, None] == right, _MATCH, -1), np.arange(len(head) + 1)

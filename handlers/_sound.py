@@ -1,4 +1,4 @@
-"""What the handlers of recordings share."""
+"""Padding and batching for the models that take recordings."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from tiffin.media.audio import Samples
 
-_MIN_SAMPLES = 1600  # fewer would not fill a model's first convolutions
+_MIN_SAMPLES = 1600  # Fewer samples would not fill a model's first convolutions.
 
 
 def long_enough(samples: Samples) -> Samples:
@@ -16,7 +16,7 @@ def long_enough(samples: Samples) -> Samples:
 def sound_batching(model: Any, per_frame: bool) -> Any:
     from tiffin.engines.pipelines.batching import Batching, Padding
 
-    # wav2vec2-base and its kin normalize over time with no mask, so padding changes their answers.
+    # Models like wav2vec2-base normalize over time with no mask, so padding would change their answers.
     if getattr(model.config, "feat_extract_norm", None) != "layer":
         return Batching(model)
     fillers = {"input_values": 0, "attention_mask": 0}

@@ -1,4 +1,4 @@
-"""What the handlers of text encoders share."""
+"""The base of handlers that run a text encoder."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -26,7 +26,7 @@ class _TokenizeParameters(PromptParameters):
 
 
 class Reduced(NamedTuple):
-    """An item whose output is cut down to its answer at once, so that a long request holds little."""
+    """An item's data, with a function that reduces its output at once, so that a long request holds little memory."""
 
     data: Any
     reduce: Callable[[Floats], Any]
@@ -45,7 +45,7 @@ class EncoderHandler(Handler[State]):
         self._on_device = cast("TritonEncoder", self.encoder) if self.encoder.engine == "triton" else None
         if self._on_device:
             self.costs = PACKED_GPU_COSTS
-            if type(self).compute is EncoderHandler.compute:  # a task's own must not be passed over
+            if type(self).compute is EncoderHandler.compute:  # Launching would bypass a subclass's own `compute`.
                 self.launch = self._launch
 
     def describe(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class EncoderHandler(Handler[State]):
 
     @cached_property
     def library_tokenizer(self) -> Any:
-        """Loaded on first use, because it brings transformers with it."""
+        """Loads the library's tokenizer on first use, because that imports transformers."""
         return load_part(self.source, "tokenizer")
 
     def compute(self, items: Sequence[Item]) -> list[Any]:
@@ -73,7 +73,8 @@ class EncoderHandler(Handler[State]):
     def tokenize(self, text: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
         asked = _TokenizeParameters.parse(parameters)
         text = asked.prompted_options(self.facts).prompt + text
-        if isinstance(self.encoder, TokenEncoder) and (rust := self.encoder.tokenizer.rust):  # it needs no torch
+        # The Rust tokenizer comes first, because it needs no torch.
+        if isinstance(self.encoder, TokenEncoder) and (rust := self.encoder.tokenizer.rust):
             encoded = rust.encoding(text, asked.add_special_tokens)
         elif self.library_tokenizer.is_fast:
             encoded = self.library_tokenizer(
@@ -81,7 +82,7 @@ class EncoderHandler(Handler[State]):
             ).encodings[0]
         else:
             return super().tokenize(text, parameters)
-        # TEI counts bytes.
+        # TEI gives offsets in bytes, not characters.
         places = np.cumsum([0, *(len(character.encode()) for character in text)]).tolist()
         return [
             {"id": token_id, "text": token, "special": True, "start": None, "stop": None}

@@ -1,4 +1,4 @@
-"""What the two speech recognizers share: a recording is cut into windows, which are items."""
+"""The base of the two speech recognizers. It cuts a recording into windows, and each window is an item."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -81,7 +81,7 @@ class Recognizer(Handler[TranscriptState]):
     def overlapping(
         self, pieces: Iterable[Samples], seconds: float, parameters: SpeechParameters, unit: int = 1, **options: Any
     ) -> Iterator[AudioWindow]:
-        """`unit` is the number of samples in one of the model's frames."""
+        """Cuts a recording into overlapping windows. `unit` is the number of samples in one of the model's frames."""
         stride = seconds / 6 if parameters.stride_length_s is None else parameters.stride_length_s
         strides = stride if isinstance(stride, tuple) else (stride, stride)
         if seconds < 1 or min(strides) < 0 or sum(strides) > 0.9 * seconds:
@@ -91,7 +91,7 @@ class Recognizer(Handler[TranscriptState]):
 
 
 def spans(chunks: list[dict[str, Any]], name: str, seconds: float) -> list[dict[str, Any]]:
-    """The pipeline's chunks in OpenAI's form, where the last must have an end."""
+    """Converts the pipeline's chunks to OpenAI's form, in which the last one too must have an end."""
     found: list[dict[str, Any]] = []
     for chunk in chunks:
         start, end = chunk["timestamp"]

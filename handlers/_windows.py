@@ -1,4 +1,4 @@
-"""Reads a text of any length as overlapping windows of tokens that know their place in it."""
+"""Cuts a text of any length into overlapping windows of tokens, each with its offsets in the text."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from tiffin.runner.handler import Item, State
 
 from ._text import EncoderHandler, Reduced
 
-# A tokenizer holds a hundred bytes for each character that it is given.
+# A text is tokenized in pieces, because a tokenizer holds a hundred bytes for each character that it is given.
 _PIECE_CHARACTERS = 20_000
 _LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -27,7 +27,7 @@ class WindowToken(NamedTuple):
 
 class TokenWindow(NamedTuple):
     tokens: list[WindowToken]
-    first: int  # the place of its first token among the text's
+    first: int  # This is the index of the window's first token among all the text's tokens.
 
 
 class WindowHandler(EncoderHandler[State]):
@@ -38,7 +38,7 @@ class WindowHandler(EncoderHandler[State]):
         self.tokenizer = self.library_tokenizer
 
     def framed(self, *parts: Sequence[int]) -> tuple[Tokens, list[int]]:
-        """One or two runs of ids among the model's special tokens, and where each starts."""
+        """Adds the model's special tokens around one or two runs of ids. Also returns where each run starts."""
         ids: list[int] = []
         types: list[int] = []
         starts = []
@@ -75,7 +75,7 @@ def _placed_tokens(tokenizer: Any, piece: str, base: int) -> Iterator[WindowToke
 
 
 def _word_tokens(tokenizer: Any, piece: str, base: int) -> Iterator[WindowToken]:
-    """A tokenizer written in Python gives no offsets, so each token gets its word's."""
+    """Gives each token the offsets of its word, because a tokenizer written in Python reports none."""
     for word in re.finditer(r"\S+", piece):
         start, end = base + word.start(), base + word.end()
         for token_id in tokenizer.encode(word[0], add_special_tokens=False):
@@ -83,7 +83,7 @@ def _word_tokens(tokenizer: Any, piece: str, base: int) -> Iterator[WindowToken]
 
 
 def windows(tokens: Iterable[WindowToken], room: int, overlap: int) -> Iterator[TokenWindow]:
-    """At the places where a tokenizer's `stride` cuts. An empty text has none."""
+    """Yields windows that are cut where a tokenizer's `stride` would cut them. An empty text has none."""
     tokens = iter(tokens)
     held, first = list(islice(tokens, room)), 0
     while held:

@@ -1,4 +1,4 @@
-"""question-answering, which transformers 5 dropped. The scores are those of the toolkit's transformers 4.51."""
+"""Serves question-answering, which transformers 5 dropped. The scores are those of the toolkit's transformers 4.51."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -28,7 +28,8 @@ class AnswerParameters(Parameters):
     max_answer_len: int = Field(15, ge=1)
     doc_stride: int | None = Field(None, ge=0)
     max_seq_len: int | None = Field(None, ge=1)
-    max_question_len: int | None = Field(None, ge=1)  # transformers applies it only to tokenizers written in Python
+    # As in transformers, this applies only to tokenizers written in Python.
+    max_question_len: int | None = Field(None, ge=1)
     handle_impossible_answer: bool = False
     align_to_words: bool = True
     padding: bool | str = False
@@ -41,9 +42,9 @@ class Question(NamedTuple):
 
 
 class AnswerSpan(NamedTuple):
-    """In one window."""
+    """The candidate answers in one window of a context."""
 
-    spans: list[tuple[float, int, int]]  # score, start, end
+    spans: list[tuple[float, int, int]]  # Each span has a score, a start and an end.
     no_answer: float
 
 
@@ -101,7 +102,7 @@ def _questions(value: Any, where: str, given: dict[str, Any]) -> list[Question]:
         raise wrong_shape(where, value, "an object with question and context")
     rest = dict(value)
     asked, contexts = rest.pop("question"), rest.pop("context")
-    for name in ("id", "title", "answers"):  # the rest of a SQuAD record
+    for name in ("id", "title", "answers"):  # A SQuAD record has these fields too, and they are not parameters.
         rest.pop(name, None)
     parameters = AnswerParameters.parse({**given, **rest})
     asked = strings(asked, f"{where}.question") if isinstance(asked, list) else [string(asked, f"{where}.question")]
@@ -118,7 +119,7 @@ def _questions(value: Any, where: str, given: dict[str, Any]) -> list[Question]:
 def _found(
     window: TokenWindow, first: int, marks: list[int], parameters: AnswerParameters, logits: Floats
 ) -> AnswerSpan:
-    """`marks` are the places of [CLS], whose share of the probability stands for "no answer"."""
+    """Returns a window's best spans. `marks` are the positions of [CLS], whose probability stands for "no answer"."""
     count = len(window.tokens)
     marks = [place for place in marks if not first <= place < first + count]
     starts, ends = softmax(logits[[*range(first, first + count), *marks]].T)

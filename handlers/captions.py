@@ -1,4 +1,4 @@
-"""image-to-text and visual-question-answering, which transformers 5 dropped, and document-question-answering."""
+"""Serves document-question-answering, and image-to-text and visual-question-answering, which transformers 5 dropped."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -63,7 +63,8 @@ class ImageAndText(EachInput):
         self.model = load_model(source, [self.model_class, "AutoModelForImageTextToText"])
         self.processor, self.tokenizer = load_part(source, "image_processor"), load_part(source, "tokenizer")
         if self.model.can_generate():
-            self.batching = GenerationBatching(self.model, self.tokenizer, pads=False)  # their positions ignore a mask
+            # These models number their positions without regard to the mask, so padding would change their answers.
+            self.batching = GenerationBatching(self.model, self.tokenizer, pads=False)
         else:
             self.batching = Batching(self.model, text_padding(self.tokenizer))
 
@@ -90,7 +91,7 @@ class ImageToText(ImageAndText):
             raise BadInput("this model takes no prompt")
         drawn = {"header_text": prompt} if prompt and kind == "pix2struct" else {}
         inputs = pixel_inputs(self.processor, self.model, read_image(given.value, given.where), **drawn)
-        if prompt and kind == "git":  # it continues the prompt, so that must not be closed
+        if prompt and kind == "git":  # GIT continues the prompt, so the prompt's end token is dropped.
             inputs["input_ids"] = self.text_inputs(prompt)["input_ids"][:, :-1]
         elif prompt and not drawn:
             inputs |= self.text_inputs(prompt)
@@ -107,7 +108,8 @@ class VisualQuestionAnswering(ImageAndText):
     def answer(self, given: Given[VisualQuestionParameters], notes: Notes) -> Any:
         parameters = given.parameters
         image = read_image(given.value, given.where)
-        if self.model.config.model_type == "vilt":  # it scales the long side to a limit, and the short one may vanish
+        # ViLT scales the long side down to a limit, and the short side may then vanish.
+        if self.model.config.model_type == "vilt":
             longest = int(1333 / 800 * self.processor.size["shortest_edge"])
             if min(image.size) * longest < max(image.size) * self.processor.size_divisor:
                 raise BadInput(f"{given.where} is {image.width}x{image.height}, which is too narrow for this model")
@@ -149,7 +151,7 @@ class DocumentQuestionAnswering(EachInput):
         if asked["image"] is None and not reads_boxes:
             raise BadInput(f"{given.where} needs an image{'' if model.can_generate() else ', or word_boxes'}")
         self._require_room(parameters)
-        options.pop("max_question_len", None)  # the library's own pipeline fails on it
+        options.pop("max_question_len", None)  # The library's own pipeline fails on this parameter.
         if model.can_generate():
             options |= {k: v for k, v in parameters.generate_options(model).items() if v is not None}
         notes.seed = parameters.seed
@@ -161,7 +163,7 @@ class DocumentQuestionAnswering(EachInput):
             raise BadInput("this server has no Tesseract to read the page: send word_boxes") from None
 
     def _require_room(self, parameters: DocumentParameters) -> None:
-        """Each window holds the question, its overlap with the last window, and at least one new token."""
+        """Raises BadInput unless a window holds the question, its overlap with the last window, and one new token."""
         tokenizer = self._pipeline.tokenizer
         question = len(tokenizer.tokenize(parameters.question))
         if question > (parameters.max_question_len or question):

@@ -1,4 +1,4 @@
-"""text-classification, in the shapes of transformers' pipeline."""
+"""Serves text-classification, in the shapes of transformers' pipeline."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -84,7 +84,7 @@ class TextClassification(EncoderHandler[ClassificationState]):
 
 def _text(value: Any, where: str, parameters: ClassificationParameters) -> Text:
     second = parameters.text_pair
-    if isinstance(value, list) and len(value) == 1 and is_pair(value[0]):  # the pipeline's old form of a pair
+    if isinstance(value, list) and len(value) == 1 and is_pair(value[0]):  # This is the pipeline's old form of a pair.
         first, second = value[0]
     elif isinstance(value, dict) and "text" in value and value.keys() <= {"text", "text_pair"}:
         first = string(value["text"], f"{where}.text")
@@ -94,4 +94,4 @@ def _text(value: Any, where: str, parameters: ClassificationParameters) -> Text:
         first = value
     else:
         raise wrong_shape(where, value, "a string or an object with text and text_pair")
-    return (first, second) if second else first  # as in the tokenizer, an empty second text is no pair
+    return (first, second) if second else first  # As in the tokenizer, an empty second text makes no pair.

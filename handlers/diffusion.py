@@ -1,4 +1,4 @@
-"""text-to-image and image-to-image with diffusers."""
+"""Serves text-to-image and image-to-image with diffusers."""
 
 import inspect
 import math
@@ -24,7 +24,7 @@ from ._pictures import PICTURE_TYPES, picture
 
 MAX_PIXELS = 2048 * 2048
 _MAX_PROMPT_CHARACTERS = 20_000
-# Where pipelines say which images their checker has painted black.
+# In these fields of its output, a pipeline says which images its safety checker has painted black.
 _SAFETY_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 
 _Pixels = Annotated[int, Field(ge=1, le=8192)]
@@ -38,7 +38,7 @@ class _Size(BaseModel):
 
 
 class SharedOptions(Parameters):
-    """Passed to the pipeline as they are, and so equal within a batch."""
+    """The options that go to the pipeline unchanged, and so must be equal within a batch."""
 
     num_inference_steps: int | None = Field(None, ge=1, le=500)
     guidance_scale: _Scale | None = None
@@ -65,7 +65,7 @@ class DiffusionParameters(SharedOptions):
 
 
 class _ImageRequest(NamedTuple):
-    own: dict[str, Any]  # listed in a batch
+    own: dict[str, Any]  # These may differ within a batch, so the pipeline gets a list of each.
     shared: dict[str, Any]
     scheduler: str | None
     seed: int
@@ -114,7 +114,7 @@ class Diffusion(Handler[bool]):
     def prepare(self, request: Request) -> tuple[Iterable[Item], bool]:
         given, single = each_input(request, ["image" if self.takes_media else "prompt"], DiffusionParameters)
         require_one_file(request, single)
-        # OpenAI's n images are n equal prompts, which one seed would make equal images.
+        # OpenAI's n images arrive as n equal prompts, so each needs its own seed to give a different image.
         return (self._item(each, request, at * request.detailed) for at, each in enumerate(given)), single
 
     def _item(self, given: Given[DiffusionParameters], request: Request, seed_offset: int) -> Item:
@@ -135,7 +135,7 @@ class Diffusion(Handler[bool]):
         if size[0] * size[1] > MAX_PIXELS:
             raise TooLarge(f"an image may have {MAX_PIXELS} pixels, and {size[0]}x{size[1]} has more")
 
-        # The model draws only whole cells, so it draws a little more and we cut that off.
+        # The model draws only whole latent cells, so it draws a little more and we crop that off.
         drawn = (size[0] + -size[0] % self._multiple, size[1] + -size[1] % self._multiple)
         if self.takes_media:
             own["image"] = image.resize(drawn, Image.Resampling.LANCZOS)
@@ -204,7 +204,7 @@ class Diffusion(Handler[bool]):
         batch: list[_ImageRequest] = [item.data for item in items]
         first = batch[0]
         own = {name: [each.own[name] for each in batch] for name in first.own}
-        # On the CPU, so that a seed draws the same image on any device.
+        # The generators are on the CPU, so that a seed gives the same image on any device.
         generators = [torch.Generator().manual_seed(each.seed) for each in batch]
         try:
             kind = self._schedulers.get(first.scheduler or "")
@@ -224,7 +224,7 @@ class Diffusion(Handler[bool]):
         if wanted.crop is None:
             return image
         width, height = wanted.crop
-        if "image" in wanted.own:  # it was stretched to whole cells, and an upscaler has enlarged it
+        if "image" in wanted.own:  # The input was stretched to whole cells, and an upscaler may have enlarged it.
             factor = image.width / wanted.own["image"].width
             return image.resize((round(width * factor), round(height * factor)), Image.Resampling.LANCZOS)
         left, top = (image.width - width) // 2, (image.height - height) // 2

@@ -1,4 +1,4 @@
-"""sentence-embeddings and sentence-similarity, which one loaded model answers alike."""
+"""Serves sentence-embeddings and sentence-similarity from one loaded model."""
 
 import re
 from collections.abc import Iterable
@@ -41,8 +41,9 @@ class EmbeddingParameters(VectorParameters):
 class EmbeddingState(NamedTuple):
     parameters: VectorParameters
     single: bool
-    comparisons: list[int] | None = None  # for similarity: how many texts each has, its source included
-    bare: bool = False  # the numbers with no object around them
+    # For similarity, this counts the texts of each comparison, its source included.
+    comparisons: list[int] | None = None
+    bare: bool = False  # If this is set, the answer is the numbers alone, with no object around them.
 
 
 class SentenceEmbeddings(EncoderHandler[EmbeddingState]):
@@ -66,7 +67,7 @@ class SentenceEmbeddings(EncoderHandler[EmbeddingState]):
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], EmbeddingState]:
         compares = request.task == "sentence-similarity"
-        if request.compat:  # InferenceClient sends both tasks to the one URL
+        if request.compat:  # InferenceClient sends both tasks to the same URL.
             first = request.inputs[0] if isinstance(request.inputs, list) and request.inputs else request.inputs
             compares = isinstance(first, dict) and "source_sentence" in first
         texts, asked = _read_comparisons(request) if compares else _read_texts(request)
@@ -103,7 +104,7 @@ def _read_texts(request: Request) -> tuple[list[Text], EmbeddingState]:
         raise wrong_shape("inputs", inputs, "a string, a list of strings or an object with sentences")
     texts: list[Text] = []
     for index, value in enumerate([inputs] if single else inputs):
-        if is_pair(value) and not request.rows:  # the library embeds a pair as one text
+        if is_pair(value) and not request.rows:  # The library embeds a pair as one text.
             texts.append((value[0], value[1]))
         else:
             texts.append(value if isinstance(value, TokenIds) else string(value, f"inputs[{index}]"))
@@ -129,12 +130,12 @@ def _read_comparisons(request: Request) -> tuple[list[Text], EmbeddingState]:
 
 
 def _quantized(vectors: Floats, precision: str) -> NDArray[Any]:
-    """As sentence-transformers does it, which would cost seconds and torch's memory to import."""
+    """Quantizes as sentence-transformers does. Importing that library would cost seconds, and torch's memory."""
     if precision == "float32":
         return vectors
     if precision.endswith("binary"):
         levels = np.packbits(vectors > 0, axis=-1)
-    else:  # calibrated on this request's own vectors
+    else:  # The range is calibrated on this request's own vectors.
         lowest = vectors.min(axis=0)
         steps = (vectors.max(axis=0) - lowest) / 255
         levels = np.clip((vectors - lowest) / np.where(steps == 0, 1, steps), 0, 255).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""token-classification. A long text is read whole, in overlapping windows."""
+"""Serves token-classification. A long text is read whole, in overlapping windows."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -29,7 +29,7 @@ class EntityParameters(Parameters):
     ignore_labels: list[str] = Field(default_factory=lambda: ["O"])
     stride: int | None = Field(None, ge=0)
     is_split_into_words: bool = False
-    # What transformers 4 also took.
+    # These two are the names that transformers 4 also took.
     grouped_entities: bool | None = None
     ignore_subwords: bool = False
 
@@ -41,7 +41,7 @@ class EntityParameters(Parameters):
 
 class EntityState(NamedTuple):
     single: bool
-    window_counts: list[int]  # for each text; filled as they are read
+    window_counts: list[int]  # Each text's count grows as its windows are made.
 
 
 class TokenClassification(WindowHandler[EntityState]):
@@ -55,7 +55,7 @@ class TokenClassification(WindowHandler[EntityState]):
         super().__init__(source)
         from transformers.pipelines.token_classification import AggregationStrategy, TokenClassificationPipeline
 
-        # The library's own grouping, which needs only the labels and the tokenizer.
+        # Entities are grouped by the library's own code, which needs only the labels and the tokenizer.
         self._strategies = AggregationStrategy
         self._library = TokenClassificationPipeline.__new__(TokenClassificationPipeline)
         self._library.tokenizer = self.tokenizer

@@ -1,4 +1,4 @@
-"""feature-extraction: a vector for each token."""
+"""Serves feature-extraction, which gives a vector for each token."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple

@@ -1,4 +1,4 @@
-"""Any other task of transformers, and the pipelines that a repository defines in its config.json."""
+"""Serves any other task of transformers, and the pipelines that a repository defines in its config.json."""
 
 import inspect
 from collections.abc import Iterable
@@ -22,9 +22,9 @@ from ._inputs import unlisted, wrong_shape
 from ._intercepted import InterceptedHandler, Notes
 from ._parameters import Parameters
 
-# What a lone input is, where it is no text.
+# In these tasks, a bare input is a file of this medium and not a text.
 _MEDIUM_BY_TASK = {"mask-generation": "image", "keypoint-matching": "image", "video-classification": "video"}
-# A pipeline would open a string under one of these as a path or a URL.
+# A pipeline would open a string under one of these keys as a path or a URL, so we decode it first.
 _MEDIUM_BY_KEY = {
     **dict.fromkeys(("image", "images", "image_url"), "image"),
     **dict.fromkeys(("audio", "audios", "audio_url"), "audio"),
@@ -32,14 +32,14 @@ _MEDIUM_BY_KEY = {
 }
 _PLACE_KEYS = ("url", "path", "base64")
 _IGNORED = ("batch_size", "num_workers", "timeout", "options")
-# These load or run code.
+# These parameters load or run code.
 _FORBIDDEN = ("chat_template", "custom_generate", "trust_remote_code")
 _MAX_AUDIO_SECONDS = 600
 _DEFAULT_FRAMES = 16
 
 
 class _Numbers(Parameters):
-    """Of the pipelines for videos, masks and keypoints."""
+    """The numeric parameters of the pipelines for videos, masks and keypoints."""
 
     top_k: int | None = Field(None, ge=1, strict=True)
     num_frames: int | None = Field(None, ge=1, strict=True)
@@ -107,7 +107,7 @@ class AnyPipeline(InterceptedHandler[bool]):
         return (self.start(partial(self._answer, each, given)) for each in ([inputs] if single else inputs)), single
 
     def _is_one_input(self, inputs: list[Any]) -> bool:
-        """A conversation, or two images to match."""
+        """Returns whether the list is a single input: a conversation, or two images to match."""
         first = inputs[0] if inputs else []
         pair = self.source.task == "keypoint-matching" and not isinstance(first, list)
         return pair or (isinstance(first, dict) and "role" in first)
@@ -130,7 +130,7 @@ class AnyPipeline(InterceptedHandler[bool]):
         return plain(self._pipeline(*positional, **options))
 
     def _require_known(self, positional: list[Any], options: dict[str, Any]) -> None:
-        """The library's pipelines check names and choices in one method, and numbers nowhere."""
+        """Raises BadInput for bad parameters. The library checks names and choices in one method, but never numbers."""
         try:
             bound = inspect.signature(self._pipeline.__call__).bind(*positional, **options)
             self._pipeline._sanitize_parameters(**bound.arguments.get("kwargs", {}))

@@ -1,4 +1,4 @@
-"""fill-mask. Each mask is an item, for which the model scores the vocabulary at that place alone."""
+"""Serves fill-mask. Each mask is an item, for which the model scores the vocabulary at that position alone."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -19,7 +19,7 @@ from ._parameters import TokenizerParameters
 from ._text import Reduced, softmax
 from ._windows import WindowHandler
 
-_MARKED = 2  # in the attention mask
+_MARKED = 2  # This value in the attention mask marks the position to score.
 
 
 class MaskParameters(TokenizerParameters):
@@ -75,7 +75,7 @@ class FillMask(WindowHandler[MaskState]):
             return None
         ids: set[int] = set()
         for target in [targets] if isinstance(targets, str) else targets:
-            # A word that is not one token counts as its first.
+            # A target of several tokens counts as its first token.
             known = self._vocabulary.get(target)
             ids.update(self.tokenizer.encode(target[:1000], add_special_tokens=False)[:1] if known is None else [known])
         if not ids:

@@ -1,4 +1,4 @@
-"""sentence-ranking: a cross-encoder's scores for pairs, or for a query's texts."""
+"""Serves sentence-ranking, which gives a cross-encoder's scores for pairs, or for a query's texts."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -36,7 +36,7 @@ class Ranking(NamedTuple):
 class RankingState(NamedTuple):
     parameters: RankingParameters
     single: bool
-    rankings: list[Ranking]  # empty when the inputs are pairs
+    rankings: list[Ranking]  # This is empty when the inputs are pairs.
 
 
 class SentenceRanking(EncoderHandler[RankingState]):

@@ -1,4 +1,4 @@
-"""summarization, translation and text2text-generation, which transformers 5 dropped."""
+"""Serves summarization, translation and text2text-generation, which transformers 5 dropped."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -19,11 +19,11 @@ from ._inputs import Given, each_input, in_groups, string
 from ._intercepted import InterceptedHandler, Notes
 from ._parameters import Truncation
 
-_LIMIT_WITHOUT_POSITIONS = 2048  # T5 takes any length, at a memory that grows with its square
+_LIMIT_WITHOUT_POSITIONS = 2048  # T5 takes any length, but its memory grows with the square of the length.
 _LONG_T5_LIMIT = 16384
 _MAX_CHARACTERS_PER_TOKEN = 64
 _LANGUAGES = re.compile(r"translation_(\w+?)_to_(\w+)")
-# A blank line, or a line break after a sentence.
+# A paragraph ends at a blank line, or at a line break after a sentence.
 _PARAGRAPH_BREAK = re.compile(r"((?:(?<=[.!?\u2026\u3002\uff01\uff1f])|\r?\n[ \t]*)\r?\n\s*)")
 
 
@@ -37,7 +37,7 @@ class Seq2SeqParameters(GenerateParameters):
 
 class Seq2SeqState(NamedTuple):
     single: bool
-    breaks: list[list[str]]  # for each input, what stood between its paragraphs
+    breaks: list[list[str]]  # This keeps the whitespace between each input's paragraphs.
 
 
 class Seq2Seq(InterceptedHandler[Seq2SeqState]):
@@ -121,7 +121,7 @@ class Seq2Seq(InterceptedHandler[Seq2SeqState]):
         return self._tokenizer.batch_decode(output, skip_special_tokens=True, clean_up_tokenization_spaces=tidy)
 
     def _task_options(self, parameters: Seq2SeqParameters) -> dict[str, Any]:
-        """The model's `task_specific_params`: T5's prefixes, lengths and beams."""
+        """Returns the task's entry in the model's `task_specific_params`, such as T5's prefix, lengths and beams."""
         pairs = [name for name in self._by_task if _LANGUAGES.fullmatch(name)]
         if not self._translates or not pairs:
             return self._by_task.get(self.source.task, {})

@@ -1,4 +1,4 @@
-"""audio-classification and its zero-shot form."""
+"""Serves audio-classification and zero-shot-audio-classification."""
 
 from functools import partial
 from typing import Any, ClassVar
@@ -29,7 +29,7 @@ class AudioClassification(EachInput):
         self.batching = self.open_batching()
         extractor = self.pipeline.feature_extractor
         self._rate = extractor.sampling_rate
-        # The length that Whisper's, CLAP's or AST's extractor would cut at. CLAP's would pick a piece at random.
+        # The extractors of Whisper, CLAP and AST cut at this length. We cut first, since CLAP's picks a random piece.
         own = getattr(extractor, "n_samples", None) or getattr(extractor, "nb_max_samples", None)
         frames = getattr(self.pipeline.model.config, "max_length", None) if hasattr(extractor, "num_mel_bins") else None
         own = own or (frames and (frames + 2) * _SAMPLES_PER_FRAME)
@@ -44,7 +44,7 @@ class AudioClassification(EachInput):
     def _start_of(self, given: Given[Any], notes: Notes) -> Samples:
         cuts = windows(read_audio(given.value, given.where, self._rate), self._limit, right=1)
         first = next(cuts)
-        if first.right and not self._cuts:  # the library would hear all of it
+        if first.right and not self._cuts:  # The library would classify the whole recording.
             raise TooLarge(f"{given.where} is longer than {_MAX_SECONDS} s; cut it, or set TIFFIN_AUTO_TRUNCATE=1")
         notes.truncated = bool(first.right)
         return long_enough(first.samples)

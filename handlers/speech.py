@@ -1,4 +1,4 @@
-"""automatic-speech-recognition with CTC models, and with generating ones other than Whisper."""
+"""Serves automatic-speech-recognition with CTC models, and with generative models other than Whisper."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -17,11 +17,11 @@ from ._intercepted import InterceptedHandler, Notes
 from ._sound import long_enough, sound_batching
 from ._transcripts import Clip, Recognizer, SpeechParameters, TranscriptState, spans
 
-# Up to the first, a recording is heard whole, as in the toolkit. Memory grows quickly with the length.
+# A recording up to this length is not cut, as in the toolkit. Memory grows quickly with the length.
 _WHOLE_SECONDS = 60
 _WINDOW_SECONDS = 15
 _GENERATED_SECONDS = 30
-# Where a subtitle ends.
+# A segment ends at a pause of this length, or before it grows past _SEGMENT_SECONDS.
 _PAUSE_SECONDS = 0.5
 _SEGMENT_SECONDS = 7
 
@@ -57,7 +57,7 @@ class SpeechRecognition(Recognizer, InterceptedHandler[TranscriptState]):
             raise BadInput('this model has a language model, which gives timestamps only for words; ask for "word"')
 
     def cut(self, pieces: Iterator[Samples], parameters: SpeechParameters) -> Iterator[AudioWindow]:
-        if not self._ctc:  # nothing says where in a window their words were, so windows cannot overlap
+        if not self._ctc:  # These models give no timestamps by which to join overlapping windows.
             seconds = max(1, parameters.chunk_length_s or _GENERATED_SECONDS)
             return windows(
                 pieces, round(seconds * self.rate), find_end=partial(find_pause, rate=self.rate, or_quietest=True)
@@ -103,7 +103,7 @@ class SpeechRecognition(Recognizer, InterceptedHandler[TranscriptState]):
 
 def _beam_decoder(folder: Path, name: str) -> Any:
     try:
-        import_module("kenlm")  # pyctcdecode imports without it, and fails later
+        import_module("kenlm")  # Without kenlm, pyctcdecode imports well and fails later.
         decoder = import_module("pyctcdecode").BeamSearchDecoderCTC
     except ImportError as error:
         raise StartupError(

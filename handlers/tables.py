@@ -1,4 +1,4 @@
-"""table-question-answering."""
+"""Serves table-question-answering."""
 
 from itertools import accumulate
 from typing import Any, ClassVar, Literal
@@ -13,7 +13,7 @@ from ._generation import GenerateParameters
 from ._inputs import Given, wrong_shape
 from ._intercepted import EachInput, Notes
 
-# TAPAS numbers rows and columns up to this, and no model reads so much text.
+# TAPAS numbers rows and columns up to _MAX_SIDE, and no model reads more text than _MAX_CHARACTERS.
 _MAX_SIDE = 255
 _MAX_CHARACTERS = 100_000
 
@@ -50,7 +50,7 @@ class TableQuestionAnswering(EachInput):
             self.batching = GenerationBatching(pipeline.model, pipeline.tokenizer)
 
     def read(self, request: Request) -> tuple[list[Given[Any]], bool]:
-        # In a list, so that a table is not taken for an input's object, nor its rows for inputs.
+        # A single input is put in a list, so that a table is not mistaken for an input object, nor its rows for inputs.
         single = not isinstance(request.inputs, list)
         return self.read_listed(request, [request.inputs] if single else request.inputs, single)
 
@@ -72,7 +72,8 @@ class TableQuestionAnswering(EachInput):
 
         asked = {"table": pandas.DataFrame(kept, columns=names), "query": queries}
         inputs = pipeline.preprocess(asked, **parameters.given("truncation"))
-        read = int(inputs["token_type_ids"][..., 2].max()) if self._selects else len(kept)  # each token's row
+        # TAPAS's third token type is the number of the token's row.
+        read = int(inputs["token_type_ids"][..., 2].max()) if self._selects else len(kept)
         if not read:
             raise BadInput(
                 f"no cell of {given.where}.table is left to read: they are empty, or the query leaves no room"
@@ -82,7 +83,7 @@ class TableQuestionAnswering(EachInput):
         return pipeline.postprocess(pipeline.forward(inputs, sequential=parameters.sequential, **options))
 
     def _require_numbered(self, columns: int, rows: int, parameters: TableParameters) -> None:
-        """TAPAS may have been given fewer numbers for columns and rows than it could have."""
+        """Raises TooLarge past this checkpoint's own limits on columns and rows, which may be lower than TAPAS's."""
         tokenizer = self._pipeline.tokenizer
         if columns >= tokenizer.max_column_id:
             raise TooLarge(f"this model reads at most {tokenizer.max_column_id - 1} columns")
@@ -91,7 +92,7 @@ class TableQuestionAnswering(EachInput):
 
 
 def _cells(table: Any, where: str) -> tuple[list[str], list[list[str]]]:
-    """From an object of columns, or a list of rows that are objects."""
+    """Returns a table's column names and rows, given an object of columns or a list of row objects."""
     if isinstance(table, list) and table and all(isinstance(row, dict) for row in table):
         names = list(dict.fromkeys(name for row in table for name in row))
         table = {name: [row.get(name) for row in table] for name in names[: _MAX_SIDE + 1]}

@@ -1,4 +1,4 @@
-"""text-generation. The engine writes most texts; beam search and its like go to the library's `generate`."""
+"""Serves text-generation. The engine generates most texts; beam search and the like go to the library's `generate`."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -19,7 +19,7 @@ from ._llm.chat import for_template, is_chat
 from ._llm.handler import GenerationRequest, LanguageHandler
 from ._llm.parameters import LanguageParameters
 
-# Each with the value that turns it off.
+# Only the library's `generate` has these options. Each maps to the value that turns it off.
 _LIBRARY_ONLY = {
     "num_beams": 1, "encoder_repetition_penalty": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0, "bad_words_ids": [], "suppress_tokens": [], "forced_bos_token_id": None,
@@ -79,7 +79,7 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
         for where, each in placed:
             if not isinstance(each, str | TokenIds) and not is_chat(each):
                 raise wrong_shape(where, each, "a string or a list of messages")
-        # TGI's default is the new text alone, and InferenceClient counts on it.
+        # TGI returns only the new text by default, and InferenceClient counts on that.
         like_tgi = request.stream or (request.compat and not self.source.settings.api_inference_compat)
         echoes = parameters.return_full_text
         echoes = not (like_tgi or request.detailed) if echoes is None else echoes
@@ -101,7 +101,8 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
             text = text[: self.max_characters]
         self.require_short(len(text), where)
         ids = self.tokenizer(text, add_special_tokens=framed)["input_ids"]
-        self.require_known(where, max(ids, default=0))  # a token may have been added to the tokenizer alone
+        # A token may have been added to the tokenizer but not to the model.
+        self.require_known(where, max(ids, default=0))
         return ids, {}
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], GenerationRequest]:

@@ -1,4 +1,4 @@
-"""image-to-image with a transformers model, a pipeline that transformers 5 dropped."""
+"""Serves image-to-image with a transformers model. Transformers 5 dropped that pipeline."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -19,7 +19,7 @@ from ._intercepted import InterceptedHandler, Notes
 from ._parameters import Parameters
 from ._pictures import PICTURE_TYPES, picture, pixel_inputs
 
-_MAX_PIXELS = 1 << 20  # each is a token to these models
+_MAX_PIXELS = 1 << 20  # These models treat each pixel as a token.
 
 
 class Upscaling(InterceptedHandler[bool]):

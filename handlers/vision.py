@@ -1,4 +1,4 @@
-"""The tasks that read one image, through transformers' own pipelines."""
+"""Serves the tasks that read one image, through transformers' own pipelines."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,9 +16,9 @@ from ._inputs import Given
 from ._intercepted import EachInput, EachInputState, Notes, run_steps
 from ._parameters import HypothesisParameters, LabelParameters, Parameters, RankedParameters
 
-# The library scales a score for every class or query up to the image's size.
+# This bounds memory, because the library scales the scores of every class or query up to the image's size.
 _MAX_MASK_SCORES = 1 << 27
-# Four usual images keep a CPU busy, and more no longer fit its cache.
+# This is four images of the usual size. They keep a CPU busy, and more would not fit in its cache.
 _ONNX_BUDGET = 784
 
 
@@ -41,7 +41,7 @@ class SegmentationParameters(DetectionParameters):
 
 
 class ImagePipeline(EachInput):
-    """Only equal shapes share a pass: padding changes what DETR and its kin see."""
+    """The base of image tasks. Only equal shapes are batched, since padding changes what models like DETR see."""
 
     keys = ("image", "images")
     takes_media = True
@@ -73,7 +73,7 @@ class ImageClassification(ImagePipeline):
         if self._export:
             import torch
 
-            torch.set_num_threads(1)  # its idle threads would spin against ONNX Runtime's
+            torch.set_num_threads(1)  # Torch's idle threads would spin and compete with ONNX Runtime's.
             self.costs = replace(self.costs, token_budget=_ONNX_BUDGET)
             self.batching.methods["forward"] = partial(self._forward, self.batching.methods["forward"])
 
@@ -136,7 +136,7 @@ class ZeroShotObjectDetection(ImagePipeline):
     def open_batching(self) -> Any:
         from tiffin.engines.pipelines.batching import Batching, text_padding
 
-        # Grounding DINO's logits are per token, and its text attends to the image.
+        # Grounding DINO is not padded, because its logits are per token and its text attends to the image.
         pads = self.pipeline.model.config.model_type.startswith("owl")
         return Batching(self.pipeline.model, text_padding(self.pipeline.tokenizer) if pads else None)
 
@@ -161,7 +161,7 @@ class ImageSegmentation(ImagePipeline):
         scale = min(1, (max(1 << 20, _MAX_MASK_SCORES // layers) / (height * width)) ** 0.5)
         inputs["target_size"] = [(round(height * scale), round(width * scale))]
         segments = pipeline.postprocess(pipeline.forward(inputs), **given.parameters.given())
-        # Encoded one by one, since each is as large as the image.
+        # The masks are resized and encoded one at a time, since each is as large as the image.
         return [
             {**each, "mask": image_base64(each["mask"].resize((width, height), Image.Resampling.NEAREST))}
             for each in segments

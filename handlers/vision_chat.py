@@ -1,4 +1,4 @@
-"""image-text-to-text: a prompt or a conversation, with images."""
+"""Serves image-text-to-text, whose input is a prompt or a conversation with images."""
 
 from typing import Any, ClassVar
 
@@ -58,7 +58,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
         return task in self.tasks or (task == "text-generation" and self.engine is not None)
 
     def assign(self, request: Request) -> Assignment | None:
-        """OpenAI's routes go to the engine, and the toolkit's to the library's pipeline."""
+        """Sends requests from OpenAI's routes to the engine, and leaves the toolkit's to the library's pipeline."""
         if not request.detailed:
             if request.stream:
                 raise BadInput("this model streams only on /v1/chat/completions")
@@ -90,7 +90,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
                 processor(text=[text], images=images or None, add_special_tokens=framed, return_tensors="pt")
             )
         except ValueError as error:
-            if "aspect ratio" not in str(error):  # Qwen's processors and their kin have a limit on it
+            if "aspect ratio" not in str(error):  # Processors like Qwen's limit an image's aspect ratio.
                 raise
             raise BadInput(f"an image in {where} is too narrow for this model: {error}") from error
         self.batching.fit(ModelCall("forward", {name: each for name, each in tensors.items() if name != "input_ids"}))
@@ -127,7 +127,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
 
 
 def _is_chat(value: Any) -> bool:
-    """A list of other objects is a list of inputs."""
+    """Returns whether the value is a conversation. A list of objects with no role is a list of inputs."""
     return is_chat(value) and "role" in value[0]
 
 
@@ -139,7 +139,7 @@ def _as_object(value: Any, has_text: bool) -> Any:
 
 
 def _conversation(messages: list[dict[str, Any]], files: list[Any], where: str) -> list[dict[str, Any]]:
-    """Rebuilt from what we know, because the library would fetch any URL or path in it."""
+    """Rebuilds the messages from known parts only, because the library would fetch any URL or path in them."""
     unplaced, turns = list(files), []
     for at, message in enumerate(messages):
         place, content = f"{where}: message {at}", message.get("content")
@@ -176,7 +176,7 @@ def _require_within_limits(images: int, characters: int) -> None:
 
 
 def _with_own_messages(result: dict[str, Any], messages: list[dict[str, Any]]) -> dict[str, Any]:
-    """The library repeats the conversation, which the caller should find as they sent it."""
+    """Puts the caller's messages back in a result, since the library echoes the ones that we rebuilt."""
     generated = result["generated_text"]
     if isinstance(generated, list):
         generated = [*messages[: len(generated) - 1], generated[-1]]

@@ -1,4 +1,4 @@
-"""text-to-speech and text-to-audio."""
+"""Serves text-to-speech and text-to-audio."""
 
 import re
 import textwrap
@@ -62,7 +62,7 @@ class TextToAudio(InterceptedHandler[VoiceState]):
             self.batching = VitsBatching(pipeline.model, pipeline.tokenizer)
         elif self._kind == "musicgen":
             self.batching = GenerationBatching(pipeline.model, pipeline.tokenizer)
-        else:  # in a batch, the others do not say where each sound ends
+        else:  # Other models are not batched, because they do not say where each sound in a batch ends.
             self.batching = Batching(pipeline.model)
             self.batching.level = "none"
 
@@ -94,14 +94,14 @@ class TextToAudio(InterceptedHandler[VoiceState]):
                 raise BadInput("the rows of speaker_embeddings differ in length")
             options["speaker_embeddings"] = torch.atleast_2d(torch.tensor(options["speaker_embeddings"]))
         if self._kind == "vits":
-            options = parameters.given("speaker_id")  # it has no tokens to sample
+            options = parameters.given("speaker_id")  # VITS has no tokens to sample.
             if options.get("speaker_id", 0) >= (count := max(1, model.config.num_speakers)):
                 raise BadInput(f"speaker_id must be less than {count}, the number of this model's voices")
         elif parameters.num_return_sequences not in (None, 1):
             raise BadInput("a text has one sound; leave out num_return_sequences")
         else:
             self._check_generation(options)
-        if options.get("temperature", 1) < 1e-4:  # the library refuses to sample so coldly
+        if options.get("temperature", 1) < 1e-4:  # The library refuses to sample at so low a temperature.
             options = {name: each for name, each in options.items() if name != "temperature"} | {"do_sample": False}
         notes.seed = parameters.seed
 
@@ -121,10 +121,11 @@ class TextToAudio(InterceptedHandler[VoiceState]):
         if self._kind.startswith("musicgen"):
             if untaken := options.keys() & _NOT_FOR_MUSIC:
                 raise BadInput(f"this model does not take the parameter {quoted(min(untaken))}")
-            if early := options.keys() & _EARLY_ENDS:  # its codebooks are staggered to end at a planned step
+            if early := options.keys() & _EARLY_ENDS:  # MusicGen's codebooks are staggered to end at a planned step.
                 raise BadInput(f"this model cannot stop early, so it does not take {min(early)}; use max_new_tokens")
             decoder = self._pipeline.model.config.decoder
-            own_start = ("decoder_start_token_id", decoder.bos_token_id)  # it lies just past the codebook
+            # MusicGen's start token lies just past its codebook.
+            own_start = ("decoder_start_token_id", decoder.bos_token_id)
             require_known_tokens(dict(each for each in options.items() if each != own_start), decoder.vocab_size)
             if options.get("num_beams", 1) > 1:
                 raise BadInput("this model has no beam search; leave out num_beams")
@@ -147,7 +148,7 @@ class TextToAudio(InterceptedHandler[VoiceState]):
 
 
 def _pieces(text: str) -> list[str]:
-    """As many whole sentences as fit in each."""
+    """Splits a text into pieces, each with as many whole sentences as fit."""
     if len(text) <= _PIECE_CHARACTERS:
         return [text]
     pieces: list[str] = []

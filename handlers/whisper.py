@@ -1,4 +1,4 @@
-"""automatic-speech-recognition with Whisper."""
+"""Serves automatic-speech-recognition with Whisper."""
 
 import re
 import zlib
@@ -24,10 +24,11 @@ from ._intercepted import seeded
 from ._seams import Passage, joined, timed_tokens
 from ._transcripts import Clip, Recognizer, SpeechParameters, spans
 
-_WINDOW_SIZE = 1000  # in tokens: eight to a pass on a CPU
-# Whisper makes up words for silence. Its own doubt is not enough to drop them, since it doubts a short word as much.
+_WINDOW_SIZE = 1000  # A window costs as much as this many tokens, so a batch on a CPU holds eight.
+# Whisper makes up words for silence. A no-speech probability above this drops them only if the sound is steady too,
+# because Whisper gives a short word as high a probability.
 _NO_SPEECH = 0.5
-# With these, the library's handling of one window depends on its batch.
+# With these options, the library's result for one window depends on its batch, so such windows are not batched.
 _ALONE = ("seed", "condition_on_prev_tokens", "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
 _SPECIAL_TOKEN = re.compile(r"<\|[\w.]{1,20}\|>")
 
@@ -52,7 +53,7 @@ class WhisperParameters(SpeechParameters):
 
 class _Transcribed(NamedTuple):
     features: Any
-    place: tuple[int, int, int]  # the window's start, length and left stride
+    place: tuple[int, int, int]  # These are the window's start, length and left stride, in samples.
     options: dict[str, Any]
     clip: Clip
     may_be_silent: bool
@@ -99,14 +100,15 @@ class WhisperRecognition(Recognizer):
         self._whisper.require_consistent(parameters.generate_options(self._model))
 
     def _forced(self, parameters: WhisperParameters, tokens: dict[str, int]) -> str | None:
-        """transformers 4's way to name the language and the task."""
+        """Returns the token that forced_decoder_ids names. That is how transformers 4 set the language and the task."""
         ids = {token_id for _, token_id in parameters.forced_decoder_ids}
         return next((name for name, token_id in tokens.items() if token_id in ids), None)
 
     def _language(self, parameters: WhisperParameters) -> str | None:
         if not parameters.language:
             return self._forced(parameters, getattr(self._model.generation_config, "lang_to_id", {}))
-        name = parameters.language.lower().strip("<|>").replace("_", "-").partition("-")[0]  # as in en-US
+        # A region, as in en-US, is dropped.
+        name = parameters.language.lower().strip("<|>").replace("_", "-").partition("-")[0]
         token = f"<|{self._codes.get(name, name)}|>"
         known = self._model.generation_config.lang_to_id if self._whisper.multilingual else ["<|en|>"]
         if token not in known:
@@ -130,7 +132,8 @@ class WhisperRecognition(Recognizer):
             )
         if parameters.temperatures or parameters.given(*_ALONE[2:]):
             options["temperature"] = tuple(parameters.temperatures or [parameters.temperature or 0.0])
-        if words := parameters.return_timestamps == "word":  # aligned over the longest row's steps
+        # Word timestamps are aligned over the steps of a batch's longest row, so such a window is not batched.
+        if words := parameters.return_timestamps == "word":
             options |= {"return_token_timestamps": True, "return_segments": True}
         features = self._extractor(
             window.samples, sampling_rate=self.rate, return_tensors="pt", return_attention_mask=True
@@ -204,13 +207,16 @@ class WhisperRecognition(Recognizer):
         return {"text": text, "chunks": chunks} if timestamps or with_language else {"text": text}
 
     def _spelling(self, zero: int, token_id: int) -> str | int:
-        """Two windows differ in capitals and punctuation where one has heard only a part of a sentence."""
+        """Returns a token without case or punctuation, in which windows differ if one heard only part of a sentence."""
         text = self._tokenizer.decode([token_id], skip_special_tokens=True) if token_id < zero else ""
         is_part_of_a_character = "\N{REPLACEMENT CHARACTER}" in text
         return token_id if is_part_of_a_character else "".join(filter(str.isalnum, text.casefold()))
 
     def _as_output(self, passage: Passage) -> dict[str, Any]:
-        """The tokenizer reads the language from the tokens, and needs it to split one that has no spaces."""
+        """Returns a passage as the model's output, with its language tokens put back.
+
+        The tokenizer reads the language from those, and needs it to find the words of a language without spaces.
+        """
         ids: list[int] = []
         times: list[float] = []
         for language, tokens in groupby(passage.tokens, lambda token: token.language):
@@ -231,12 +237,16 @@ def _passage(output: dict[str, Any], zero: int, precision: float) -> Passage:
 
 
 def _on_one_clock(output: dict[str, Any], zero: int) -> dict[str, Any]:
-    """Where `generate` went back for a window's last words, their times start again, which the joining misreads."""
+    """Returns a window's tokens with timestamps that all count from the window's start.
+
+    Where `generate` went back for a window's last words, their times restart at zero, which the joining would misread.
+    """
     given: list[int] = output["tokens"][0].tolist()
     tokens, offset = output["tokens"].clone(), 0
     kept = [True] * len(given)
     for at, token in enumerate(given):
-        if at >= 2 and min(given[at - 2 : at + 1]) >= zero:  # an end, the place to go back to, and the new start
+        # Three timestamps in a row are an end, the place to go back to, and the new start.
+        if at >= 2 and min(given[at - 2 : at + 1]) >= zero:
             offset += given[at - 1] - zero
             kept[at - 1] = False
         if token >= zero:
@@ -246,7 +256,7 @@ def _on_one_clock(output: dict[str, Any], zero: int) -> dict[str, Any]:
 
 
 def _put_in_order(chunks: list[dict[str, Any]], seconds: float) -> None:
-    """Two windows may disagree on when the same words were said."""
+    """Keeps the timestamps from going back, since two windows may disagree on when the same words were said."""
     reached = 0.0
     for chunk in chunks:
         for at, time in enumerate(chunk["timestamp"]):

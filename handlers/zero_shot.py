@@ -1,4 +1,4 @@
-"""zero-shot-classification. Each label makes a pair with the text, and each pair is an item."""
+"""Serves zero-shot-classification. Each label makes a pair with the text, and each pair is an item."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
@@ -55,7 +55,7 @@ class ZeroShotClassification(EncoderHandler[ZeroShotState]):
             options = TokenOptions("only_first" if parameters.truncation else "do_not_truncate")
             for position, label in enumerate(parameters.candidate_labels):
                 (item,) = self.items([(text, template.format(label))], options, at)
-                item.truncated &= position == 0  # a text counts once
+                item.truncated &= position == 0  # A truncated text counts once, not once for each label.
                 yield item
 
     def finish(self, state: ZeroShotState, outputs: list[Floats]) -> Any:

@@ -17,7 +17,7 @@ class EndpointHandler:
         return self.tiffin_batch([data])[0]
 
     def tiffin_batch(self, bodies: list[dict[str, Any]]) -> list[Any]:
-        """One result for each caller's body, in their order."""
+        """Returns one result for each caller's body, in their order."""
         found = self.classify([body["inputs"] for body in bodies], batch_size=len(bodies), truncation=True)
         return [
             {"label": each["label"] if each["score"] >= body.get("threshold", 0) else "UNSURE"}

@@ -1,4 +1,4 @@
-"""The older form of a handler.
+"""A `PreTrainedPipeline`, which is the older form of a toolkit handler.
 
 HF_MODEL_DIR=examples/legacy_pipeline bentoml serve
 curl localhost:3000 -d '{"inputs": "I love this product"}'

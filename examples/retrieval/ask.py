@@ -12,11 +12,11 @@ from pathlib import Path
 from openai import OpenAI
 
 NEAREST = 5
-KEPT = 1  # a model this small mixes up several
+KEPT = 1  # A model this small mixes up several passages.
 
 
 def nearest(client: OpenAI, question: str, passages: list[str]) -> list[str]:
-    """Quick and rough. A real app would keep the passages' vectors."""
+    """Picks passages quickly and roughly, by their embeddings. A real app would store the passages' vectors."""
     embedded = client.embeddings.create(model="embedder", input=[question, *passages], extra_body={"normalize": True})
     asked, *vectors = (each.embedding for each in embedded.data)
     cosines = [sum(one * other for one, other in zip(asked, vector, strict=True)) for vector in vectors]
@@ -24,7 +24,7 @@ def nearest(client: OpenAI, question: str, passages: list[str]) -> list[str]:
 
 
 def reranked(client: OpenAI, question: str, passages: list[str]) -> list[str]:
-    """Slower and better, since the model reads each passage beside the question."""
+    """Picks passages more slowly and more accurately, since the model reads each one beside the question."""
     body = {"model": "reranker", "query": question, "documents": passages, "top_n": KEPT}
     return [passages[each["index"]] for each in client.post("/rerank", body=body, cast_to=object)["results"]]
 

@@ -1,4 +1,4 @@
-"""Azure ML's scoring script: `init()` once, then `run(data)` for each request."""
+"""Runs an Azure ML scoring script: `init()` once, then `run(data)` for each request."""
 
 import inspect
 from collections.abc import Iterable, Sequence
@@ -35,7 +35,8 @@ class ScoringScript(ForeignHandler[None]):
 
     def compute(self, items: Sequence[Item]) -> Sequence[Any]:
         with their_code():
-            return [(self._run(item.data),) for item in items]  # the scheduler gives some types a meaning
+            # Each result is wrapped in a tuple, because the scheduler acts on an output that is an Item or an error.
+            return [(self._run(item.data),) for item in items]
 
     def finish(self, state: None, outputs: list[Any]) -> Any:
         return serialized(outputs[0][0], JSON)

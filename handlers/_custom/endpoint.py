@@ -1,4 +1,4 @@
-"""The toolkit's `EndpointHandler`, and the older `PreTrainedPipeline`."""
+"""Runs the toolkit's `EndpointHandler`, or the older `PreTrainedPipeline`."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -26,20 +26,22 @@ class ToolkitEndpoint(ForeignHandler[str]):
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], str]:
         body = request.inputs
-        if self._hears and "parameters" in body and isinstance(body.get("inputs"), str):  # the toolkit's rule
+        # The toolkit decodes base64 audio only if the body also has parameters.
+        if self._hears and "parameters" in body and isinstance(body.get("inputs"), str):
             with suppress(BadInput):
                 body = {**body, "inputs": file_bytes(body["inputs"], "inputs")}
         return [Item(body, 1, None if self.batches else object())], request.accept
 
     def compute(self, items: Sequence[Item]) -> Sequence[Any]:
         if self.batches:
-            # Copies, because handlers pop from a body, and a batch that fails is run again in halves.
+            # The bodies are copied, because handlers pop from them, and a batch that fails is run again in halves.
             bodies = [opened(deepcopy(item.data)) for item in items]
             results = one_for_each(lambda: self._theirs.tiffin_batch(bodies), len(bodies), "tiffin_batch")
         else:
             with their_code():
                 results = [self._theirs(opened(item.data)) for item in items]
-        return [(result,) for result in results]  # the scheduler gives some types a meaning
+        # Each result is wrapped in a tuple, because the scheduler acts on an output that is an Item or an error.
+        return [(result,) for result in results]
 
     def finish(self, state: str, outputs: list[Any]) -> Any:
         return serialized(outputs[0][0], state)

@@ -1,4 +1,4 @@
-"""What the handlers of custom code share: its arguments, its results and its errors."""
+"""The base of handlers that run custom code, and the conversion of that code's arguments, results and errors."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ logger = logging.getLogger("tiffin.custom")
 
 class ForeignHandler(Handler[State]):
     takes_media = True
-    slow = True  # for all we know
+    slow = True  # Nothing tells us how long custom code takes.
     batches = False
 
     def __init__(self, source: ModelSource) -> None:
@@ -37,12 +37,12 @@ class ForeignHandler(Handler[State]):
 
 @contextmanager
 def their_code() -> Iterator[None]:
-    """As in the toolkit, whatever it raises is a 400 with its message."""
+    """Turns whatever custom code raises into a 400 with its message, as the toolkit does."""
     try:
         yield
     except TiffinError:
         raise
-    except BaseException as error:  # sys.exit() and a Rust panic too, which would end the runner
+    except BaseException as error:  # This includes sys.exit() and a Rust panic, which would end the runner.
         log_fault(logger, "The custom code raised an error", error, logging.WARNING)
         raise BadInput(one_line(error)) from None
 
@@ -57,7 +57,7 @@ def one_for_each(call: Callable[[], Any], count: int, name: str) -> Sequence[Any
 
 
 def opened(value: Any) -> Any:
-    """A body as the toolkit hands it over: an image decoded, and other files as bytes."""
+    """Returns a body as the toolkit hands it to custom code: an image is decoded, and other files are bytes."""
     if isinstance(value, Blob):
         image = value.media_type.startswith("image/") or is_image(value.data)
         return read_image(value, "the body") if image else value.data
@@ -69,7 +69,7 @@ def opened(value: Any) -> Any:
 
 
 def serialized(result: Any, accept: str) -> Blob | None:
-    """Here and not in the front, which may not have the result's classes."""
+    """Encodes a result as the accepted type. The front cannot do that, since it may lack the result's classes."""
     if result is None:
         return None
     if accept == JSON:

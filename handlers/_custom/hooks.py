@@ -1,4 +1,4 @@
-"""SageMaker's hooks, and the array hooks, whose items are batched across requests."""
+"""Runs SageMaker's hooks, and the array hooks, whose items are batched across requests."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +21,7 @@ from .foreign import ForeignHandler, one_for_each, opened, serialized, their_cod
 
 
 class Hooks:
-    """A module's functions, each of which may take a trailing `context`."""
+    """The hook functions of a module, each of which may take a trailing `context`."""
 
     def __init__(self, module: ModuleType, source: ModelSource) -> None:
         self._module = module
@@ -55,7 +55,7 @@ class Hooks:
 
 
 def raw_arguments(body: Blob) -> tuple[str | bytes, str]:
-    """The body, as a string if it is text, and its type without the parameters that hooks do not expect."""
+    """Returns the body, as a string if it is text, and its type without the parameters that hooks do not expect."""
     name, parameters = media_type(body.media_type)
     name = JSON if is_untyped_json(body.data, name) else name
     if name.startswith("text/") or "json" in name:
@@ -65,7 +65,7 @@ def raw_arguments(body: Blob) -> tuple[str | bytes, str]:
 
 def as_response(output: Any, accept: str) -> Blob | None:
     if isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], str) and "/" in output[1]:
-        output, accept = output  # with its own content type
+        output, accept = output  # The hook has named its own content type.
     if isinstance(output, str | bytes | bytearray):
         return Blob(output.encode() if isinstance(output, str) else bytes(output), accept)
     return serialized(output, JSON)
@@ -148,7 +148,7 @@ class ArrayHooks(PlainHooks):
         return (Item(each, 1) for each in items), request.accept
 
     def compute(self, items: Sequence[Item]) -> Sequence[Any]:
-        def predict() -> Any:  # on copies, because a batch that fails is run again in halves
+        def predict() -> Any:  # The hook gets copies, because a batch that fails is run again in halves.
             return self.hooks.call("predict_array_fn", [deepcopy(item.data) for item in items], self.model)
 
         return [(result,) for result in one_for_each(predict, len(items), "predict_array_fn")]
@@ -158,7 +158,7 @@ class ArrayHooks(PlainHooks):
 
 
 class HooksAroundHandler(Handler[tuple[Any, str]]):
-    """Only input_fn or output_fn is given, so our own handler runs the model, in batches."""
+    """A handler for code that has only input_fn or output_fn. Our own handler runs the model, in batches."""
 
     reads = "raw"
     answer_types = (ANY_TYPE,)
@@ -193,7 +193,8 @@ class HooksAroundHandler(Handler[tuple[Any, str]]):
         result = self._own.finish(state[0], outputs)
         if isinstance(result, Blob):
             return result
-        as_lists = orjson.loads(orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY))  # as a pipeline gives them
+        # The round trip through JSON turns arrays into lists, which is what a pipeline would give the hook.
+        as_lists = orjson.loads(orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY))
         return self._hooks.write("output_fn", as_lists, state[1])
 
 

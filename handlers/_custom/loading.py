@@ -1,4 +1,4 @@
-"""Runs a repository's own serving code."""
+"""Imports a repository's own serving code, and makes a handler of it."""
 
 import importlib.util
 import logging
@@ -29,7 +29,7 @@ def open_custom(
     task_of: Callable[[ModelSource], str],
     open_own: Callable[[ModelSource], tuple[Handler[Any], str]],
 ) -> Handler[Any]:
-    """Hooks may leave the model to us: `task_of` and `open_own` say what we would serve."""
+    """Returns the code's handler. If hooks leave the model to us, `task_of` and `open_own` say what we serve."""
     try:
         module = _imported(code, source)
         if code.kind == "hooks":
@@ -67,7 +67,10 @@ def _imported(code: CustomCode, source: ModelSource) -> ModuleType:
 
 
 def _prefer_packages_of(folder: Path) -> None:
-    """A folder with no __init__.py loses to any package of its name on the path, such as our checkout's handlers/."""
+    """Makes imports find the repository's packages before our checkout's.
+
+    A folder with no __init__.py would lose to any package of its name on the path, such as our handlers/.
+    """
     for own in folder.glob("*/"):
         found = PathFinder.find_spec(own.name) if own.name.isidentifier() and own.name not in sys.modules else None
         home = Path(found.origin).parent.parent if found and found.origin else folder
@@ -82,7 +85,7 @@ def _is_checkout(folder: Path) -> bool:
 
 
 def _stand_in_for_toolkit() -> None:
-    """Handlers import its logger."""
+    """Provides the toolkit's logging module if the toolkit is not installed, because custom handlers import it."""
     name = "huggingface_inference_toolkit"
     if name not in sys.modules and not importlib.util.find_spec(name):
         package: Any = ModuleType(name)

@@ -1,1 +1,1 @@
-"""What the handlers of language models share."""
+"""The code that the handlers of language models share."""

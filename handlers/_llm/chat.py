@@ -15,7 +15,7 @@ from .parameters import LanguageParameters
 
 Message = dict[str, Any]
 
-# apply_chat_template's own arguments, one of which is code.
+# These are apply_chat_template's own arguments. A caller may not set them, since `chat_template` is code.
 _RESERVED = frozenset({
     "add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations", "documents",
     "max_length", "messages", "padding", "processor_kwargs", "self", "template", "tokenize", "tokenizer_kwargs",
@@ -38,7 +38,7 @@ def is_chat(value: Any) -> bool:
 
 
 def continues(messages: list[Message], parameters: LanguageParameters) -> bool:
-    """Whether the model finishes the last message, and starts no new one."""
+    """Returns whether the model continues the last message instead of starting a new one."""
     given = parameters.continue_final_message
     return messages[-1].get("role") == "assistant" if given is None else given
 
@@ -46,7 +46,7 @@ def continues(messages: list[Message], parameters: LanguageParameters) -> bool:
 def for_template(
     messages: list[Any], parameters: LanguageParameters, template: Any, where: str, keep_parts: bool = False
 ) -> tuple[list[Message], dict[str, Any]]:
-    """The messages, and the other arguments of apply_chat_template."""
+    """Returns the messages as the template expects them, and the other arguments of apply_chat_template."""
     if not template:
         raise BadInput("this model has no chat template, so it takes a text and not messages")
     _require_few(messages, where)
@@ -70,7 +70,7 @@ def for_template(
         _write_calls_as_text(turns)
     if tools and _READS_TOOLS.search(source):
         options["tools"] = tools
-    elif tools:  # in the first message, because some templates refuse a system's
+    elif tools:  # The tools are listed in the first message, because some templates refuse a system message.
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         _append(turns[0], _TOOLS_INTRODUCTION.format(listed))
     last_goes_on = continues(turns, parameters)
@@ -86,7 +86,10 @@ def _require_few(messages: list[Any], where: str) -> None:
 
 
 def _room_after(value: Any, room: int, where: str) -> int:
-    """Counts JSON values, because a template walks them in Python while every stream waits."""
+    """Returns `room` less the number of JSON values in `value`, and raises BadInput if that is negative.
+
+    The number is limited because a template walks the values in Python while every stream waits.
+    """
     unread = [value]
     while unread:
         if isinstance(each := unread.pop(), dict | list):
@@ -133,7 +136,7 @@ def _call(call: Any, where: str) -> dict[str, Any]:
 
 
 def _arguments(given: Any, where: str) -> Any:
-    """OpenAI sends a string, and templates want the object."""
+    """Parses a tool call's arguments, which OpenAI's clients send as a string and templates expect as an object."""
     if isinstance(given, str):
         require_within_limits(given, f"a tool call in {where}")
         with suppress(orjson.JSONDecodeError):
@@ -142,7 +145,7 @@ def _arguments(given: Any, where: str) -> Any:
 
 
 def _write_calls_as_text(turns: list[Message]) -> None:
-    """For a template that would drop them."""
+    """Rewrites tool calls and their results as plain text, for a template that would drop them."""
 
     def tagged(tag: str, text: str) -> str:
         return f"<{tag}>\n{text}\n</{tag}>"

@@ -1,4 +1,4 @@
-"""The base of handlers with a generation engine: from a request's parameters to its sequences."""
+"""The base of handlers with a generation engine, which turns a request's parameters into sequences."""
 
 import json
 import math
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _SAMPLING_FILTERS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _LIBRARY_TOP_K = 50
-_LIBRARY_MAX_LENGTH = 20  # what a configuration says when nobody has set it
+_LIBRARY_MAX_LENGTH = 20  # A configuration has this max_length when nobody has set one.
 _MAX_CHARACTERS_PER_TOKEN = 32
 _MAX_STALL_SECONDS = 0.1
 
@@ -36,8 +36,8 @@ _MAX_STALL_SECONDS = 0.1
 class GenerationRequest:
     request: Request
     parameters: LanguageParameters
-    settings: dict[str, Any]  # `generate`'s: the caller's, over the model's
-    inputs: list[tuple[str, Any]]  # each with its place in the body
+    settings: dict[str, Any]  # These are the options of `generate`. The caller's override the model's.
+    inputs: list[tuple[str, Any]]  # Each input is paired with its place in the body, for error messages.
     single: bool = False
     echoes: bool = False
 
@@ -70,7 +70,7 @@ class LanguageHandler(InterceptedHandler[State]):
         stacks = (each for each in model.modules() if isinstance(each, ModuleList))
         for layer in (layer for stack in stacks for layer in stack):
             layer.register_forward_pre_hook(self._before_layer)
-        # A cohort that is computed anew would read a written one as the place of an image.
+        # Media placeholders are never generated: if its cohort were prefilled again, one would be read as an image.
         places = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
         self._never_written = {each: -math.inf for each in places if each and each < self.vocabulary.size}
         for name, template in read_templates(settings.tiffin_prompts).items():
@@ -96,14 +96,14 @@ class LanguageHandler(InterceptedHandler[State]):
             return super().compute(items)
 
     def _before_forward(self, *_: Any) -> None:
-        """The engine gets a step for each of the library's, so that a beam search stalls no stream."""
+        """Runs an engine step before each of the library's forward passes, so that a beam search stalls no stream."""
         if self._in_library_pass and self.between_tokens:
             with self._library_pass(False):
                 self.between_tokens()
             self._engine_ran = time.monotonic()
 
     def _before_layer(self, *_: Any) -> None:
-        """The library reads a long prompt in one pass."""
+        """Lets the engine step between layers too, because the library prefills a long prompt in one pass."""
         if self._in_library_pass and time.monotonic() > self._engine_ran + _MAX_STALL_SECONDS:
             self._before_forward()
 
@@ -117,7 +117,7 @@ class LanguageHandler(InterceptedHandler[State]):
 
     @abstractmethod
     def encode(self, value: Any, where: str, parameters: LanguageParameters) -> tuple[list[int], dict[str, Any]]:
-        """A prompt's tokens, and the processor's other tensors."""
+        """Returns a prompt's token ids, and the processor's other tensors."""
 
     def settings(self, request: Request, parameters: LanguageParameters) -> dict[str, Any]:
         given = parameters.given(*GenerateParameters.model_fields.keys() - {"seed"})
@@ -128,7 +128,8 @@ class LanguageHandler(InterceptedHandler[State]):
         defaults = {"top_k": _LIBRARY_TOP_K, **self._defaults} if request.model_defaults else {}
         if "max_length" in given:
             defaults.pop("max_new_tokens", None)
-        if any(name in given for name in _SAMPLING_FILTERS):  # as TGI; transformers would ignore them
+        # A filter turns sampling on, as in TGI. Otherwise transformers would ignore it.
+        if any(name in given for name in _SAMPLING_FILTERS):
             defaults["do_sample"] = True
         settings = {**defaults, **given}
         if settings.get("temperature", 1) < 1e-4:
@@ -143,13 +144,13 @@ class LanguageHandler(InterceptedHandler[State]):
                 raise BadInput(f"{name} has an id outside this model's vocabulary of {self.vocabulary.size} tokens")
 
     def require_short(self, characters: int, where: str) -> None:
-        """Before the time is spent on tokenizing."""
+        """Refuses a text that is far too long for the context, before any time is spent on tokenizing it."""
         if characters > self.max_characters:
             context = f"the model's context of {self.path.context} tokens"
             raise BadInput(f"{where} has {characters} characters, which is past {context}")
 
     def assignment(self, asked: GenerationRequest) -> Assignment:
-        """Its result is the list of Choices, and its events are their pieces."""
+        """Returns the engine's work for a request. Its result is a list of Choices, and its events are their pieces."""
         reply, streams = Reply(), asked.request.stream
         options = self.options(asked)
         return Assignment(
@@ -171,7 +172,7 @@ class LanguageHandler(InterceptedHandler[State]):
                 yield SequenceState(prompt, options, self.vocabulary, at * asked.draws + draw, draw)
 
     def prompt(self, asked: GenerationRequest, value: Any, where: str) -> tuple["Prompt", bool]:
-        """And whether it was cut."""
+        """Returns the prompt for one input, and whether it was truncated."""
         from tiffin.engines.generation.sequence_state import Prompt
 
         parameters, settings = asked.parameters, asked.settings
@@ -213,7 +214,8 @@ class LanguageHandler(InterceptedHandler[State]):
         values["logit_bias"] = {**values.get("logit_bias", {}), **self._never_written}
         values["temperature"] = settings.get("temperature", 1.0) if settings.get("do_sample") else 0.0
         ends = _ids(settings.get("eos_token_id", self._defaults.get("eos_token_id")))
-        if not ends or not request.model_defaults:  # chat models often name their end of turn only here
+        # Chat models often name their end-of-turn token only in the tokenizer.
+        if not ends or not request.model_defaults:
             ends += _ids(self.tokenizer.eos_token_id)
         ends = [*([] if parameters.ignore_eos else ends), *parameters.stop_token_ids]
         libraries_stops = [*parameters.stop_sequence, *parameters.stop_strings]
@@ -256,7 +258,7 @@ def _ids(value: int | Iterable[int] | None) -> list[int]:
 
 
 def _callable_tools(parameters: LanguageParameters) -> dict[str, dict[str, Any]]:
-    """The schemas of their arguments, by name."""
+    """Returns the argument schemas of the tools that the model may call, by the tools' names."""
     choice = parameters.tool_choice
     tools = {tool.function.name: tool.function.arguments_schema for tool in parameters.tools}
     if isinstance(choice, Tool):

@@ -1,4 +1,4 @@
-"""What a caller may ask of a language model: transformers' options, TGI's, and those that OpenAI's routes need."""
+"""The parameters of a language model: transformers' options, TGI's, and those that OpenAI's routes need."""
 
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
@@ -29,7 +29,10 @@ class Function(BaseModel):
 
     @property
     def arguments_schema(self) -> dict[str, Any]:
-        """A plain list of arguments is closed: the caller's function would fail on one that the model made up."""
+        """Returns the schema of the function's arguments.
+
+        A plain list of arguments allows no others, since the caller's function would fail on a made-up one.
+        """
         schema = self.parameters or {"properties": {}}
         listed, required = schema.get("properties"), schema.get("required", [])
         is_plain = isinstance(listed, dict) and isinstance(required, list) and schema.keys() <= _PLAIN_KEYWORDS
@@ -61,8 +64,8 @@ class _NamedSchema(BaseModel):
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema", "json", "regex"]
     json_schema: _NamedSchema | None = None
-    value: dict[str, Any] | str | None = None  # where InferenceClient puts a schema or a pattern
-    bare_schema: dict[str, Any] | None = Field(None, alias="schema")  # and llama.cpp's clients
+    value: dict[str, Any] | str | None = None  # InferenceClient puts a schema or a pattern here.
+    bare_schema: dict[str, Any] | None = Field(None, alias="schema")  # Clients of llama.cpp put a schema here.
 
     def grammar(self) -> Grammar | None:
         if self.type in ("text", "regex"):
@@ -83,7 +86,7 @@ class LanguageParameters(GenerateParameters):
     }
     groups: ClassVar = (*GenerateParameters.groups, "tokenizer_encode_kwargs")
 
-    # The context is their limit.
+    # These lengths have no fixed maximum, because the model's context limits them.
     max_new_tokens: int | None = Field(None, ge=0)
     min_new_tokens: int | None = Field(None, ge=0)
     max_length: int | None = Field(None, ge=2)
@@ -99,7 +102,7 @@ class LanguageParameters(GenerateParameters):
     watermark: Literal[False] = False
 
     stop: _Stops = Field([])
-    # transformers' own, which leave the string in the text.
+    # These two are transformers' names. Unlike `stop`, they leave the stop string in the text.
     stop_sequence: _Stops = Field([])
     stop_strings: _Stops = Field([])
     include_stop_str_in_output: bool | None = None
@@ -128,14 +131,15 @@ class LanguageParameters(GenerateParameters):
     return_text: bool | None = None
     return_tensors: bool = False
     skip_special_tokens: bool = True
-    clean_up_tokenization_spaces: bool | None = None  # transformers 5 ignores it too: it corrupts these models' text
+    # This is ignored, as in transformers 5, because it corrupts the text of these models.
+    clean_up_tokenization_spaces: bool | None = None
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: int = Field(0, ge=0, le=20)
 
     @property
     def enforced(self) -> Grammar | None:
-        """The schema or pattern, under TGI's name or OpenAI's."""
+        """Returns the schema or pattern that the text must follow, whether given under TGI's name or OpenAI's."""
         formatted = self.response_format.grammar() if self.response_format else None
         if formatted and self.grammar:
             raise BadInput("grammar cannot be combined with response_format")

@@ -1,4 +1,4 @@
-"""Written texts in the toolkit's shapes, with the details and stream events of Text Generation Inference."""
+"""Puts generated texts in the toolkit's shapes, with the details and stream events of Text Generation Inference."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ def records(asked: GenerationRequest, choices: list[Choice]) -> list[Any]:
 
 
 class Events:
-    """One for each token of a lone text. Their texts join to the last one's `generated_text`, without the prompt."""
+    """Makes a stream event for each token of one sequence.
+
+    The events' texts join to the last event's `generated_text`, without the prompt.
+    """
 
     def __init__(self, asked: GenerationRequest) -> None:
         self._asked = asked

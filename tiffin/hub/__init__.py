@@ -1,1 +1,1 @@
-"""Finding, downloading and reading a model's folder."""
+"""Finds, downloads and reads a model's folder."""

@@ -14,13 +14,16 @@ _MAX_DEPTH = 4
 def cloud_folder(settings: Settings) -> Path | None:
     if settings.aip_storage_uri:
         return _model_within(copied_from_storage(settings.aip_storage_uri, settings.cache_dir), settings)
-    if folder := settings.azureml_model_dir:  # a script finds its own way
+    if folder := settings.azureml_model_dir:  # A scoring script finds the model in the folder by itself.
         return folder if settings.azureml_entry_script else _model_within(folder, settings)
     return _model_within(settings.sagemaker_base_dir / "model", settings) if settings.has_sagemaker_model else None
 
 
 def _model_within(root: Path, settings: Settings) -> Path:
-    """Azure keeps the name of the folder that was registered, and people pack an archive with its folder."""
+    """Returns the model's folder at or below `root`.
+
+    It may be nested, because Azure keeps the name of the registered folder, and archives often hold a top folder.
+    """
     level, marks = [root], {*_MARKS, *candidates(settings)}
     for _ in range(_MAX_DEPTH):
         found = [folder for folder in level if any((folder / name).exists() for name in marks)]

@@ -22,7 +22,7 @@ class CustomCode(NamedTuple):
 
 
 def candidates(settings: Settings) -> dict[str, CodeKind]:
-    """The files that may hold such code, the one that wins first."""
+    """Returns the files that may hold serving code, in order of precedence."""
     if settings.ignore_custom_handler:
         return {}
     others: dict[str, CodeKind] = {
@@ -47,14 +47,14 @@ def find_custom_code(folder: Path, settings: Settings) -> CustomCode | None:
 
 
 def is_serving_code(folder: Path, name: str, settings: Settings) -> bool:
-    """Many repositories have a pipeline.py or inference.py that is only a demonstration."""
+    """Returns whether the file is meant for a server. Many a pipeline.py or inference.py is only a demonstration."""
     file, kind = folder / name, candidates(settings)[name]
     is_named = kind == "EndpointHandler" or name in _program_names(settings)
     return file.is_file() and (is_named or bool(_names(file) & _marks(name, kind)))
 
 
 def find_azure_script(settings: Settings) -> CustomCode | None:
-    """It lies apart from the model."""
+    """Returns Azure ML's scoring script, which lies outside the model's folder."""
     if not settings.azureml_entry_script or settings.ignore_custom_handler:
         return None
     file = settings.aml_app_root / settings.azureml_entry_script
@@ -64,13 +64,13 @@ def find_azure_script(settings: Settings) -> CustomCode | None:
 
 
 def find_sagemaker_script(settings: Settings) -> CustomCode | None:
-    """The model data may hold only code, for a model that HF_MODEL_ID names."""
+    """Returns the script in SageMaker's model data, which may hold only code for a model that HF_MODEL_ID names."""
     files = (settings.sagemaker_base_dir / "model" / name for name in _program_names(settings))
     return next((CustomCode("hooks", file) for file in files if file.is_file()), None)
 
 
 def require_program(folder: Path, settings: Settings) -> None:
-    """Without this, the plain model would answer in place of the hooks."""
+    """Raises StartupError if SAGEMAKER_PROGRAM is missing, since the plain model would answer in place of its hooks."""
     names = _program_names(settings)
     if names and not any((folder / name).is_file() for name in names):
         raise StartupError(f"SAGEMAKER_PROGRAM names {names[0]}, which is not in {folder}")
@@ -79,23 +79,23 @@ def require_program(folder: Path, settings: Settings) -> None:
 def _program_names(settings: Settings) -> list[str]:
     if not settings.sagemaker_program or settings.ignore_custom_handler:
         return []
-    name = settings.sagemaker_program.removesuffix(".py") + ".py"  # SageMaker takes a module's name too
+    name = settings.sagemaker_program.removesuffix(".py") + ".py"  # SageMaker also takes a module's name.
     return [str(PurePosixPath(place, name)) for place in ("code", ".")]
 
 
 def _marks(name: str, kind: CodeKind) -> frozenset[str]:
-    """The names that show a file to be meant for a server."""
+    """Returns the names that show a file to be meant for a server."""
     if kind != "hooks":
         return frozenset({kind})
-    return HOOKS | {"*"} if name.startswith("code/") else HOOKS  # `import *` may bring hooks
+    return HOOKS | {"*"} if name.startswith("code/") else HOOKS  # An `import *` may bring in hooks.
 
 
 def _names(file: Path) -> set[str]:
-    """What the file defines or imports at its top level."""
+    """Returns the names that the file defines or imports at its top level."""
     source = file.read_bytes()
     try:
         return set(_bound(ast.parse(source)))
-    except (SyntaxError, ValueError):  # if it was meant for us, importing it will say what is wrong
+    except (SyntaxError, ValueError):  # If the file was meant for us, importing it will say what is wrong.
         return {name for name in (*HOOKS, "PreTrainedPipeline") if name.encode() in source}
 
 
@@ -106,7 +106,7 @@ def _bound(parent: ast.AST) -> Iterator[str]:
         elif isinstance(node, ast.If) and "__main__" in ast.unparse(node.test):
             continue
         elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant | ast.JoinedStr):
-            continue  # "fn" also stands for "file name"
+            continue  # A constant is no hook, since "fn" also stands for "file name".
         elif isinstance(node, ast.alias):
             yield node.asname or node.name
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):

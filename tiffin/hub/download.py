@@ -37,13 +37,13 @@ def ask_hub(settings: Settings, model_id: str) -> Manifest:
         if code := _custom_code(settings, model_id, str(info.sha), sizes):
             if not settings.hf_trust_remote_code:
                 raise Untrusted(model_id, code)
-            return Manifest(model_id, revision, str(info.sha), sizes, {})  # the code may read any of the files
+            return Manifest(model_id, revision, str(info.sha), sizes, {})  # Custom code may read any of the files.
         with tempfile.TemporaryDirectory(prefix="tiffin-") as scratch:
             find = partial(_one_file, settings, model_id, str(info.sha), scratch)
             needed = with_shards(needed_files(sizes, settings.hf_framework), sizes, find)
     except StartupError:
         raise
-    except Exception as error:  # its HTTP client, and so its errors, change between versions
+    except Exception as error:  # The Hub's HTTP client, and so its errors, change between versions.
         raise _hub_failure(settings, model_id, error) from None
     files = {name: sizes[name] for name in needed}
     if not has_weights(files):
@@ -74,7 +74,7 @@ def _one_file(settings: Settings, model_id: str, commit: str, scratch: str, name
 
 def download(settings: Settings, manifest: Manifest, folder: Path, local_dir: Path | None) -> None:
     missing = manifest.missing(folder)
-    if not missing:  # cached, or another worker was first
+    if not missing:  # The files were cached, or another worker has downloaded them.
         return
     size = sum(manifest.files[name] for name in missing)
     logger.info("Downloading %s to %s", manifest.model_id, folder)

@@ -46,7 +46,7 @@ def model_folder(settings: Settings) -> Path:
 
 
 def base_model_folder(folder: Path, settings: Settings) -> Path | None:
-    """The model that a PEFT adapter was trained on; None if the folder holds a whole model."""
+    """Returns the folder of the model that a PEFT adapter was trained on, or None if `folder` holds a whole model."""
     adapter = read_json(folder / "adapter_config.json", {})
     if not adapter or not any(folder.glob("adapter_model.*")):
         return None
@@ -86,7 +86,7 @@ def _fill_folder(settings: Settings, model_id: str, folder: Path) -> Path:
         return manifest
 
     manifest = own_manifest()
-    if manifest is None or manifest.missing(folder):  # a finished folder may be read-only
+    if manifest is None or manifest.missing(folder):  # A finished folder may be read-only, so it is not locked.
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / _LOCK):
             manifest = own_manifest() or ask_hub(settings, model_id)
@@ -101,7 +101,10 @@ def _fill_folder(settings: Settings, model_id: str, folder: Path) -> Path:
 
 
 def _widened(manifest: Manifest, folder: Path, settings: Settings) -> Manifest:
-    """Custom code may read any of its repository's files, and a download that ignored it took only the model's."""
+    """Returns the manifest of the whole repository if its custom code will serve.
+
+    That code may read any of the files, and a download that ignored it took only the model's.
+    """
     if not manifest.left_out or not (code := _repository_code(manifest, folder, settings)):
         return manifest
     if not settings.hf_trust_remote_code:
@@ -121,7 +124,7 @@ def _repository_code(manifest: Manifest, folder: Path, settings: Settings) -> st
 
 
 def _with_left_out(manifest: Manifest, folder: Path, settings: Settings) -> Manifest:
-    """Asks the Hub if the folder does not say what was left out. Without an answer, the folder serves as it is."""
+    """Asks the Hub which files were left out, if the manifest does not say. With no answer, the folder serves as is."""
     if manifest.left_out is None and settings.hf_trust_remote_code and _repository_code(manifest, folder, settings):
         with suppress(StartupError, OSError):
             names = ask_hub(settings.model_copy(update={"hf_revision": manifest.commit}), manifest.model_id).files
@@ -135,7 +138,7 @@ def _fill_cache(settings: Settings, model_id: str) -> Path:
     repo = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model_id, repo_type="model")
     try:
         return _current_snapshot(settings, model_id, repo)
-    except Untrusted:  # an older copy would hide the choice from the operator
+    except Untrusted:  # Serving an older copy would hide the choice from the operator.
         raise
     except StartupError as error:
         snapshot = _whole_snapshot(repo, settings)
@@ -161,7 +164,7 @@ def _current_snapshot(settings: Settings, model_id: str, repo: Path) -> Path:
                 if not ref.is_file() or ref.read_text() != manifest.commit:
                     ref.write_text(manifest.commit)
     except OSError as error:
-        if manifest.missing(snapshot):  # a whole one may be read-only
+        if manifest.missing(snapshot):  # A complete snapshot may be read-only.
             raise disk_failure(settings, model_id, error) from None
     return snapshot
 
@@ -176,7 +179,7 @@ def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
             None if manifest.missing(snapshot) or _widened(manifest, snapshot, settings).missing(snapshot) else snapshot
         )
 
-    # Another tool filled it. Loading refuses a model without its tokenizer or some of its weights,
+    # Another program filled the cache. Loading refuses a model without its tokenizer or some of its weights,
     # but sentence-transformers would quietly replace modules that were never fetched with mean pooling.
     modules_known = any((folder / "modules.json").exists() for folder in (snapshot, repo / ".no_exist" / commit))
     if settings.hf_task in ("sentence-embeddings", "sentence-similarity") and not modules_known:

@@ -1,4 +1,4 @@
-"""Which of a repository's files a model needs."""
+"""Decides which of a repository's files a model needs."""
 
 import json
 import re
@@ -9,28 +9,28 @@ from typing import Any
 
 from tiffin.errors import StartupError
 
-NEURON_CONFIG = "neuron_config.json"  # of a language model that is compiled for Inferentia
+NEURON_CONFIG = "neuron_config.json"  # This file marks a language model that is compiled for Inferentia.
 
 _UNUSED_FOLDER = re.compile(
     r"\..*|__pycache__|(onnx|openvino|coreml|tflite|checkpoint).*|.*\.mlpackage|runs|logs|eval|original"
 )
 _UNUSED_SUFFIXES = {
     ".bin", ".ckpt", ".gguf", ".gz", ".h5", ".mlmodel", ".msgpack", ".onnx", ".onnx_data", ".ot", ".pb",
-    ".pt", ".pth", ".safetensors", ".tflite", ".zip",  # weights: the wanted ones are picked apart
+    ".pt", ".pth", ".safetensors", ".tflite", ".zip",  # The weights that we want are picked separately.
     ".arrow", ".csv", ".gif", ".ipynb", ".jpeg", ".jpg", ".jsonl", ".log", ".mp4", ".parquet", ".pdf", ".png",
 }  # fmt: skip
 _SHARD = r"(-\d+-of-\d+)?"
 _SAFETENSORS = re.compile(rf"(adapter_|diffusion_pytorch_)?model{_SHARD}\.safetensors(\.index\.json)?")
 _PICKLED = re.compile(rf"(pytorch|adapter|diffusion_pytorch)_model{_SHARD}\.bin(\.index\.json)?")
-# Some diffusers repositories have no others.
+# Some diffusers repositories have only half-precision weights.
 _HALF = re.compile(rf"(diffusion_pytorch_)?model(\.fp16{_SHARD}\.safetensors|\.safetensors\.index\.fp16\.json)")
 _INDEX = re.compile(r".*\.(safetensors|bin|h5|msgpack)\.index(\.\w+)?\.json")
 
 
 def needed_files(names: Iterable[str], framework: str) -> list[str]:
-    """Configuration, tokenizer and code, and one copy of the weights in each folder."""
+    """Returns the configuration, tokenizer and code files, and one copy of the weights in each folder."""
     names = list(names)
-    if NEURON_CONFIG in names:  # its program is a .pt file, and its weights lie in checkpoint/
+    if NEURON_CONFIG in names:  # The compiled program is a .pt file, and its weights lie in checkpoint/.
         return sorted(name for name in names if not name.startswith("."))
     formats = {"pt": (_PICKLED, _SAFETENSORS), "safetensors": (_SAFETENSORS,)}.get(framework, (_SAFETENSORS, _PICKLED))
     folders: dict[PurePosixPath, list[PurePosixPath]] = defaultdict(list)
@@ -41,7 +41,8 @@ def needed_files(names: Iterable[str], framework: str) -> list[str]:
     needed = []
     for paths in folders.values():
         needed += [p for p in paths if p.suffix not in _UNUSED_SUFFIXES and not _INDEX.fullmatch(p.name)]
-        needed += [p for p in paths if p.parent.name == "language_model" and p.suffix == ".bin"]  # a CTC model's
+        # A CTC model decodes with the language model in this folder.
+        needed += [p for p in paths if p.parent.name == "language_model" and p.suffix == ".bin"]
         for weights in (*formats, _HALF):
             if found := [p for p in paths if weights.fullmatch(p.name)]:
                 needed += found
@@ -60,7 +61,7 @@ def with_shards(needed: list[str], names: Collection[str], find: Callable[[str],
 
 
 def model_files(folder: Path, framework: str = "pytorch") -> list[str]:
-    """The needed files of a folder on this disk."""
+    """Returns the needed files of a local folder."""
     names = list_folder(folder)
     return with_shards(needed_files(names, framework), names, folder.joinpath)
 
@@ -79,7 +80,7 @@ def list_folder(folder: Path) -> list[str]:
 
 
 def read_json(path: Path, default: Any) -> Any:
-    """The file's value, which must be of the default's type; the default if there is no such file."""
+    """Returns the file's value, which must be of the default's type, or the default if there is no such file."""
     if not path.is_file():
         return default
     try:
@@ -92,7 +93,7 @@ def read_json(path: Path, default: Any) -> Any:
 
 
 def has_remote_modules(folder: Path) -> bool:
-    """Whether sentence-transformers would import code that is not its own."""
+    """Returns whether sentence-transformers would import code that is not its own."""
     modules = read_json(folder / "modules.json", [])
     return any(not module["type"].startswith("sentence_transformers.") for module in modules)
 

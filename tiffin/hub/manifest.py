@@ -1,4 +1,4 @@
-"""A note of what a download set out to fetch, written before its first byte.
+"""The manifest of a download, which lists the files to fetch and is written before the first byte of them.
 
 It tells an interrupted download from a model, and one model's folder from another's.
 """
@@ -25,8 +25,8 @@ class Manifest:
     model_id: str
     revision: str
     commit: str
-    files: dict[str, int]  # their sizes in bytes
-    # The repository's other files, or None if they are not known. They are stored apart, so the format stays.
+    files: dict[str, int]  # This maps each file's name to its size in bytes.
+    # These are the repository's other files, or None if unknown. They are stored apart, to keep the manifest's format.
     left_out: dict[str, int] | None = None
 
     @classmethod

@@ -15,7 +15,7 @@ _INTERVAL_SECONDS = 5.0
 def logged_progress(storage: Path, total_bytes: int) -> Iterator[None]:
     """Watches `storage` grow, which works whichever transport fills it."""
     before = _stored_bytes(storage)
-    of_total = f" of {total_bytes / 1e6:.0f}" if total_bytes else ""  # a mirror may not give sizes
+    of_total = f" of {total_bytes / 1e6:.0f}" if total_bytes else ""  # A mirror may not give sizes.
     done = threading.Event()
 
     def report() -> None:
@@ -32,6 +32,7 @@ def logged_progress(storage: Path, total_bytes: int) -> Iterator[None]:
 def _stored_bytes(folder: Path) -> int:
     total = 0
     for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):  # renamed on completion
-            total += path.lstat().st_blocks * 512  # not its size: a file may be written out of order
+        with suppress(FileNotFoundError):  # A file is renamed when its download completes.
+            # Blocks count, and not the size, because a file may be written out of order.
+            total += path.lstat().st_blocks * 512
     return total

@@ -16,7 +16,7 @@ _PARALLEL_FILES = 8
 
 
 def copied_from_storage(uri: str, cache_dir: Path) -> Path:
-    """A whole copy of what lies under gs://bucket/prefix now. It is made once for each state of the files."""
+    """Returns a local copy of what is under gs://bucket/prefix now. A new copy is made only when the files change."""
     address = re.fullmatch(r"gs://([^/]+)/?(.*?)/*", uri)
     if not address:
         raise StartupError(f"AIP_STORAGE_URI={quoted(uri, 200)} is not of the form gs://bucket/folder")
@@ -24,7 +24,7 @@ def copied_from_storage(uri: str, cache_dir: Path) -> Path:
         from google.cloud import storage
     except ImportError:
         raise StartupError("AIP_STORAGE_URI needs Google's client: install the extra `google`") from None
-    prefix = address[2] and f"{address[2]}/"  # or "model" would take "model-old" too
+    prefix = address[2] and f"{address[2]}/"  # Without the slash, "model" would match "model-old" too.
     try:
         listed = storage.Client().list_blobs(address[1], prefix=prefix)
         files = {blob.name.removeprefix(prefix): blob for blob in listed if not blob.name.endswith("/")}
@@ -35,7 +35,7 @@ def copied_from_storage(uri: str, cache_dir: Path) -> Path:
         build_once(folder, lambda: _copy(uri, files, folder))
     except StartupError:
         raise
-    except Exception as error:  # its HTTP, authentication and API errors share no base
+    except Exception as error:  # The client's HTTP, authentication and API errors share no base class.
         raise StartupError(f"cannot copy AIP_STORAGE_URI={uri}: {one_line(error, 300)}") from None
     return folder
 

@@ -8,7 +8,7 @@ import yaml
 from tiffin.errors import StartupError
 from tiffin.hub.files import read_json
 
-# The first that matches decides.
+# The first pattern that matches decides.
 _TASK_BY_CLASS = {
     r"TapasForQuestionAnswering": "table-question-answering",
     r"(Vilt|Blip).*ForQuestionAnswering": "visual-question-answering",
@@ -47,7 +47,7 @@ _CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_fun
 
 
 def infer_task(folder: Path, name: str, base: Path | None = None) -> str:
-    """`base` is the model that the folder's adapter adapts."""
+    """Returns the model's task. If the folder holds an adapter, `base` is the folder of its base model."""
     if (folder / "model_index.json").is_file():
         return "image-to-image" if _card_task(folder) == "image-to-image" else "text-to-image"
     if base and not (folder / "modules.json").is_file():
@@ -59,7 +59,7 @@ def infer_task(folder: Path, name: str, base: Path | None = None) -> str:
     by_class = next((task for pattern, task in _TASK_BY_CLASS.items() if re.fullmatch(pattern, architecture)), None)
     if {"image_size", "vision_config", "num_channels"} & config.keys():
         by_class = _TASK_WITH_IMAGES.get(by_class or "", by_class)
-    if "pretrained_cfg" in config:  # timm's
+    if "pretrained_cfg" in config:  # Only timm's models have this key.
         by_class = "image-classification" if config.get("num_classes") else "image-feature-extraction"
     by_card = _card_task(folder)
     sentence_model = read_json(folder / "config_sentence_transformers.json", {}).get("model_type")
@@ -81,8 +81,8 @@ def infer_task(folder: Path, name: str, base: Path | None = None) -> str:
 
 def _card_task(folder: Path) -> str | None:
     try:
-        card = (folder / "README.md").read_bytes()  # only the tag's line need be UTF-8
-        # The one line, not the whole header: benchmark results can make that thousands of lines long.
+        card = (folder / "README.md").read_bytes()  # Only the tag's line has to be UTF-8.
+        # Only this line is parsed, because benchmark results can make the header thousands of lines long.
         line = re.search(rb"^pipeline_tag:.*$", card.split(b"\n---", 1)[0], re.MULTILINE)
         tag = yaml.safe_load(line[0])["pipeline_tag"] if line else None
     except (OSError, ValueError, TypeError, yaml.YAMLError):

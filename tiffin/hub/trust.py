@@ -9,7 +9,7 @@ from tiffin.errors import StartupError
 from tiffin.hub.files import read_json
 from tiffin.hub.manifest import FOLDER_MANIFEST, Manifest, cache_manifest
 
-BAKED_DOWNLOADS = ".tiffin-from-hub.json"  # lists the files of a bento's model that came from the Hub
+BAKED_DOWNLOADS = ".tiffin-from-hub.json"  # This file lists the files of a bento's model that came from the Hub.
 
 
 class Untrusted(StartupError):

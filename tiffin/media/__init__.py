@@ -1,1 +1,1 @@
-"""Images and sound, in and out. Only the runner decodes them."""
+"""Decodes and encodes images and sound. Only the runner decodes them."""

@@ -19,19 +19,19 @@ Samples = NDArray[np.float32]
 MAX_HOURS = 12
 MAX_LINKS = 10_000
 
-# Never a playlist or a script, which name other files.
+# Playlists and scripts are left out, because they name other files.
 _CONTAINERS = "aac,ac3,aiff,amr,amrnb,amrwb,asf,au,avi,caf,flac,gif,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav"
-_MAX_BAD_PACKETS = 8  # tags and cut ends make a few
-_PAUSE_FRAMES = 80  # of 10 ms: longer than the gaps inside a sentence
-_PAUSE_ENERGY = 0.02  # of the mean
-_INAUDIBLE_ENERGY = 1e-8  # three steps of 16-bit sound
-_STEADY_RATIO = 4  # 6 dB
+_MAX_BAD_PACKETS = 8  # Tags and truncated ends make a few bad packets.
+_PAUSE_FRAMES = 80  # A frame is 10 ms, so this is longer than the gaps inside a sentence.
+_PAUSE_ENERGY = 0.02  # A pause has at most this share of the mean energy.
+_INAUDIBLE_ENERGY = 1e-8  # This is the energy of three steps of 16-bit sound.
+_STEADY_RATIO = 4  # This ratio of energies is 6 dB.
 
 
 class AudioWindow(NamedTuple):
     samples: Samples
     start: int
-    left: int  # how many samples at each end are only context, because a neighbour covers them
+    left: int  # This many samples at the start, and `right` at the end, are only context that a neighbour covers.
     right: int
 
 
@@ -44,7 +44,7 @@ def open_container(data: bytes, where: str, what: str) -> Any:
 
 
 def read_audio(value: Any, where: str, rate: int) -> Iterator[Samples]:
-    """Mono pieces at the given rate."""
+    """Yields a recording as mono pieces at the given sample rate."""
     count = 0
     try:
         for piece in _resampled(_frames(file_bytes(value, where), where), rate):
@@ -65,7 +65,7 @@ def _require_short(seconds: float, where: str) -> None:
 
 
 def _require_within_limits(data: bytes, where: str) -> None:
-    """Decodes nothing, so that a model does not hear hours of a recording that is then refused."""
+    """Checks the limits without decoding, so that no model processes hours of a recording that is then refused."""
     seconds = 0.0
     for at, link in enumerate(ogg.links(data)):
         if at == MAX_LINKS:
@@ -92,7 +92,8 @@ def _decoded(container: Any, data: bytes, where: str) -> Iterator[Any]:
     if stream.codec_context is None:
         raise BadInput(f"{where} uses a codec that we lack")
     if stream.codec_context.name == "flac":
-        stream.codec_context.options = {"err_detect": "crccheck+explode"}  # or a damaged frame is read as noise
+        # Otherwise a damaged frame would be decoded as noise.
+        stream.codec_context.options = {"err_detect": "crccheck+explode"}
     tally, gaps = LengthCheck(container, stream, data), Gaps(container, data, where)
     for packet in container.demux():
         tally.count(packet)
@@ -116,7 +117,7 @@ def _resampled(frames: Iterable[Any], rate: int) -> Iterator[Samples]:
     resampler, known_form = None, None
     for frame in frames:
         form = (frame.format.name, frame.layout.name, frame.sample_rate)
-        if resampler is None or form != known_form:  # joined files change their form on the way
+        if resampler is None or form != known_form:  # Files that were joined may change their format midway.
             yield from _pieces(resampler, None)
             resampler, known_form = av.AudioResampler("flt", "mono", rate), form
         frame.pts = None
@@ -135,7 +136,7 @@ def windows(
     right: int = 0,
     find_end: Callable[[Samples], int | None] = lambda _: None,
 ) -> Iterator[AudioWindow]:
-    """Overlapping cuts, at the places where transformers' pipeline makes them.
+    """Yields overlapping windows, cut where transformers' pipeline cuts them.
 
     Where `find_end` names a better end for a window, the next starts there, with no overlap.
     """
@@ -154,7 +155,7 @@ def windows(
 
 
 def find_pause(samples: Samples, rate: int, or_quietest: bool = False) -> int | None:
-    """The middle of the quietest moment in the last third, if that is a pause."""
+    """Returns the middle of the quietest moment in the last third, if it is a pause or `or_quietest` is set."""
     frame = rate // 100
     energy = np.square(samples[: len(samples) // frame * frame], dtype=np.float64).reshape(-1, frame).sum(axis=1)
     first = len(energy) * 2 // 3
@@ -166,10 +167,10 @@ def find_pause(samples: Samples, rate: int, or_quietest: bool = False) -> int | 
 
 
 def is_steady(samples: Samples, rate: int) -> bool:
-    """Whether the loudness stays level, as that of silence, hiss or hum does, and that of speech does not."""
+    """Returns whether the loudness stays level, as it does in silence, hiss or hum, but not in speech."""
     energy, frame = np.square(samples, dtype=np.float64), rate // 100
-    if len(samples) < rate:  # one syllable is level too
+    if len(samples) < rate:  # A single syllable is level too, so a short sound counts only if it is inaudible.
         return bool(energy.mean() < _INAUDIBLE_ENERGY)
     frames = energy[: len(samples) // (10 * frame) * 10 * frame].reshape(-1, 10, frame).mean(axis=2)
-    levels = np.median(frames, axis=1)  # so that a click does not count
+    levels = np.median(frames, axis=1)  # The median ignores a click.
     return bool(levels.max() < _STEADY_RATIO * np.quantile(levels, 0.2) + _INAUDIBLE_ENERGY)

@@ -7,21 +7,23 @@ from tiffin.errors import BadInput
 from tiffin.media.lengths import SLACK_SECONDS
 
 _TIMED = ("flac", "mpeg", "mpegts")
-_BARE = ("aac", "ac3", "mp3")  # frames with no times, which FFmpeg numbers as it finds them
+_BARE = ("aac", "ac3", "mp3")  # These frames carry no times, so FFmpeg numbers them as it finds them.
 _JITTER_SECONDS = 0.1
-_MAX_JUNK_BYTES = 1 << 16  # at the end, besides tags and zeros; more is sound that was overwritten
-_STEADY_FRAMES = 4  # junk may pass for a frame, but not for so many in a row
+# Besides tags and zeros, a file may end in this much junk. More is sound that was overwritten.
+_MAX_JUNK_BYTES = 1 << 16
+_STEADY_FRAMES = 4  # Junk may pass for one frame, but not for this many in a row.
 _TAG = re.compile(rb"ID3[\x02-\x04]\x00.([\x00-\x7f]{4})|APETAGEX.{4}(.{4})|TAG", re.DOTALL)
 _ID3V1_BYTES, _ID3V2_HEADER_BYTES = 128, 10
 
 
 class Gaps:
-    """Is shown each packet that was decoded."""
+    """A check for holes in a recording. Its `count` must be called with each packet that was decoded."""
 
     def __init__(self, container: Any, data: bytes, where: str) -> None:
         self._kind, self._data, self._where = container.format.name, data, where
-        self.weighs_bad_packets = self._kind in _BARE  # the picture in a tag makes any number of them
-        self._decoded = self._lost = 0.0  # in seconds
+        # Bad packets are judged here by their bytes, because a picture in a tag can make any number of them.
+        self.weighs_bad_packets = self._kind in _BARE
+        self._decoded = self._lost = 0.0  # Both are in seconds.
         self._time: float | None = None
         self._decoded_bytes = self._read_to = self._run = self._run_start = 0
         self._steady_to: int | None = None
@@ -49,7 +51,7 @@ class Gaps:
         self._time = time + seconds
 
     def _follow_bytes(self, frame: bytes, seconds: float) -> None:
-        start = self._data.find(frame, self._read_to)  # FFmpeg's own position leaves out what it has skipped
+        start = self._data.find(frame, self._read_to)  # FFmpeg's own position leaves out the bytes that it has skipped.
         if start < 0:
             raise BadInput(f"{self._where} is damaged after {self._decoded:.1f} s")
         self._run = self._run + 1 if start == self._read_to else 1
@@ -65,7 +67,7 @@ class Gaps:
 
 
 def _without_tags(data: bytes) -> int:
-    """Returns the number of other bytes. Files that were joined keep their tags, which may hold a picture."""
+    """Returns the number of bytes outside tags. Files that were joined keep their tags, which may hold a picture."""
     rest, start = len(data), 0
     while rest > 0 and (tag := _TAG.search(data, start)):
         if tag[1]:
@@ -73,5 +75,5 @@ def _without_tags(data: bytes) -> int:
         else:
             size = int.from_bytes(tag[2], "little") if tag[2] else _ID3V1_BYTES
         rest -= size
-        start = tag.end() if tag[2] else tag.start() + size  # an APE tag's mark may be at its end
+        start = tag.end() if tag[2] else tag.start() + size  # An APE tag's mark may be at its end.
     return max(rest, 0)

@@ -14,23 +14,23 @@ from tiffin.media.source import file_bytes
 from tiffin.messages import IMAGE_TYPES
 
 MAX_PIXELS = 64_000_000
-# A processor scales the short side up, and the long side with it.
+# The ratio is limited because a processor scales the short side up, and the long side with it.
 MAX_ASPECT_RATIO = 200
 
 _MIN_DETAILED_SIDE = 16
-# Pillow hands others to outside programs.
+# Only these formats are read, because Pillow hands some others to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
 _MAX_TIFF_PARTS = 64
-_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF tag, and two of its bits
-# How Pillow's and libheif's decoders report bad bytes.
+_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # This TIFF tag has two bits that mark a preview or a mask.
+# Pillow's and libheif's decoders report bad bytes with these errors.
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, RuntimeError)
 
-register_heif_opener()  # PyAV decodes HEVC, but does not say where a photo's tiles belong
+register_heif_opener()  # PyAV decodes HEVC too, but does not say where a photo's tiles belong.
 
 
 def read_image(value: Any, where: str) -> Image.Image:
-    """Upright and RGB, with whatever is transparent shown on white."""
-    if isinstance(value, Image.Image):  # from a hook
+    """Returns the image upright and in RGB, with whatever is transparent shown on white."""
+    if isinstance(value, Image.Image):  # A hook may have decoded it already.
         return _as_rgb(value)
     data = file_bytes(value, where)
     try:
@@ -55,7 +55,7 @@ def read_image(value: Any, where: str) -> Image.Image:
 
 
 def read_detailed_image(value: Any, where: str) -> Image.Image:
-    """For the tasks that answer for each pixel, whose libraries fail on a speck."""
+    """Reads an image for a task that answers for each pixel. It refuses a tiny one, on which their libraries fail."""
     image = read_image(value, where)
     if min(image.size) < _MIN_DETAILED_SIDE:
         raise BadInput(f"{where} must be at least {_MIN_DETAILED_SIDE} pixels wide and high")
@@ -78,7 +78,10 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _has_several_pictures(data: bytes) -> bool:
-    """A camera's JPEG or HEIC may hold depth maps and previews too, but it names one picture as the photo."""
+    """Returns whether the file has several pages or frames.
+
+    A camera's JPEG or HEIC may hold depth maps and previews too, but it names one picture as the photo.
+    """
     image: Any = _open(data)
     try:
         if image.format != "TIFF":
@@ -89,13 +92,13 @@ def _has_several_pictures(data: bytes) -> bool:
                 break
     except EOFError:
         return False
-    except (TypeError, KeyError, IndexError, struct.error):  # Pillow lets these out only after the first picture
+    except (TypeError, KeyError, IndexError, struct.error):  # Pillow raises these only after the first picture.
         raise OSError("it points to a second picture that cannot be read") from None
     return True
 
 
 def _mark_transparent(image: Any, data: bytes) -> None:
-    """A PNG names its transparent colour at its own depth, which Pillow forgets when it makes 8 bits of it."""
+    """Repairs a PNG's transparent colour, which is stated at the file's bit depth and not at Pillow's 8 bits."""
     key, tile = image.info["transparency"], image.tile[0]
     if tile.args in ("L;2", "L;4"):
         image.info["transparency"] = key * 255 // (3 if tile.args == "L;2" else 15)
@@ -110,13 +113,13 @@ def _mark_transparent(image: Any, data: bytes) -> None:
 def _upright(image: Image.Image) -> Image.Image:
     try:
         ImageOps.exif_transpose(image, in_place=True)
-    except Exception:  # damaged EXIF data, which viewers ignore too
+    except Exception:  # Viewers ignore damaged EXIF data too.
         image.info.pop("exif", None)
     return image
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these modes at 255.
         levels = np.nan_to_num(np.asarray(image))
         white = 65535 if image.mode.startswith("I;16") else next((n for n in (1, 255) if levels.max() <= n), 65535)
         if "transparency" in image.info:

@@ -1,4 +1,4 @@
-"""Holds what was read of a file against the length that it states, because FFmpeg skips damage in silence."""
+"""Compares what was read of a file with the length that it states, because FFmpeg skips damage silently."""
 
 import re
 from typing import Any
@@ -8,22 +8,25 @@ import av
 from tiffin.errors import BadInput
 from tiffin.media import ogg
 
-SLACK_SECONDS = 0.5  # encoders pad their ends, and recorders round
-_FLAC_SLACK_SECONDS = 0.01  # it states the very number of its samples
-_MAX_FRAMING_BYTES = 1024  # between two packets of a Matroska file
-_OPEN_ENDED_BYTES = 1 << 30  # a WAV that was written to a pipe claims more than this
+SLACK_SECONDS = 0.5  # Encoders pad their ends, and recorders round their lengths.
+_FLAC_SLACK_SECONDS = 0.01  # FLAC states the exact number of its samples.
+_MAX_FRAMING_BYTES = 1024  # A Matroska file has at most this much framing between two packets.
+_OPEN_ENDED_BYTES = 1 << 30  # A WAV that was written to a pipe claims more bytes than this.
 _MP3_FRAME_COUNT = re.compile(
     rb"\xff[\xe0-\xff].{2,4}\x00{9,32}(?:Xing|Info)\x00{3}[\x01\x03\x07\x0f](.{4})", re.DOTALL
 )
 
 
 class LengthCheck:
-    """Of one stream. It is shown the packets of all streams, since Matroska states only the length of the longest."""
+    """A check of one stream's length.
+
+    Its `count` must be called with the packets of all streams, since Matroska states only the length of the longest.
+    """
 
     def __init__(self, container: Any, stream: Any, data: bytes) -> None:
         self._container, self._stream, self._data = container, stream, data
         self._kind = container.format.name.partition(",")[0]
-        self.decoded = 0.0  # in seconds
+        self.decoded = 0.0  # The caller adds the seconds that it has decoded.
         self._reached = self._skipped = 0.0
         self._read_to = len(data)
 
@@ -44,11 +47,11 @@ class LengthCheck:
         # An intact Ogg file that falls short is a call whose pauses were not sent.
         if found < stated - slack and not (self._kind == "ogg" and ogg.is_intact(self._data)):
             raise BadInput(f"{where} is damaged or incomplete: it states {stated:.2f} s, and holds {found:.2f} s")
-        if self._skipped > slack:  # a file that was written live states no length
+        if self._skipped > slack:  # This catches damage in a file that was written live, and so states no length.
             raise BadInput(f"{where} is damaged: about {self._skipped:.1f} s are missing from its middle")
 
     def _stated(self) -> float:
-        """0 where FFmpeg's figure would be a guess from the file's size."""
+        """Returns the stated length in seconds, or 0 where FFmpeg's figure would be a guess from the size."""
         stream, data = self._stream, self._data
         if self._kind in ("aiff", "au", "flac", "mov", "ogg"):
             return float((stream.duration or 0) * stream.time_base)

@@ -1,4 +1,4 @@
-"""The two things about an Ogg file that FFmpeg gets wrong or does not tell."""
+"""Splits chained Ogg files, which FFmpeg reads wrongly, and finds bad checksums, which FFmpeg does not report."""
 
 import re
 import zlib
@@ -10,10 +10,10 @@ _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def links(data: bytes) -> Iterator[bytes]:
-    """The files that were chained to make this one. FFmpeg stops where their channels change."""
+    """Yields the files that were chained to make this one. FFmpeg would stop where their channels change."""
     start = headers_end = 0
     for page in _FIRST_PAGE.finditer(data) if data.startswith(b"OggS") else ():
-        if page.start() > headers_end:  # the streams of one link have their first pages side by side
+        if page.start() > headers_end:  # The streams of one link have their first pages side by side.
             yield data[start : page.start()]
             start = page.start()
         headers_end = _page_end(data, page.start())
@@ -21,7 +21,7 @@ def links(data: bytes) -> Iterator[bytes]:
 
 
 def is_intact(data: bytes) -> bool:
-    """Whether each page matches its checksum. FFmpeg skips one that does not, and says nothing."""
+    """Returns whether each page matches its checksum. FFmpeg silently skips a page that does not."""
     start = 0
     while data.startswith(b"OggS", start) and (end := _page_end(data, start)) <= len(data):
         # Ogg's checksum is zlib's with the bits in the other order, and with no inversion.

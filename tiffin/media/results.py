@@ -12,8 +12,8 @@ from tiffin.media.images import image_base64
 
 
 def plain(value: Any) -> Any:
-    """JSON's values and arrays of numbers. An image becomes a base64 PNG, as in the toolkit."""
-    if hasattr(value, "detach"):  # a tensor
+    """Returns the value as JSON values and arrays of numbers. An image becomes a base64 PNG, as in the toolkit."""
+    if hasattr(value, "detach"):  # This recognizes a tensor without importing torch.
         value = value.detach().cpu()
         value = (value.float() if value.is_floating_point() else value).numpy()
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biuf":

@@ -18,11 +18,11 @@ _CONTAINER_AND_CODEC = {
     "aac": ("adts", "aac"),
     "pcm": ("s16le", "pcm_s16le"),
 }
-_RAW_RATE = 24000  # bare samples cannot state theirs, and this is OpenAI's
+_RAW_RATE = 24000  # Raw samples cannot state their rate, so they get the one that OpenAI uses.
 
 
 def audio_bytes(samples: Samples, rate: int, media_type: str) -> bytes:
-    """`samples` has a row for each channel."""
+    """Encodes sound as a file of the media type. `samples` has a row for each channel."""
     kind = AUDIO_TYPES[media_type]
     container_name, codec = _CONTAINER_AND_CODEC[kind]
     rates = sorted(av.Codec(codec, "w").audio_rates or [rate])
@@ -37,10 +37,11 @@ def audio_bytes(samples: Samples, rate: int, media_type: str) -> bytes:
 
 
 def at_speed(samples: Samples, rate: int, speed: float) -> Samples:
-    """Faster or slower, at the same pitch."""
+    """Returns the sound faster or slower, at the same pitch."""
     frame = _frame(samples, rate)
     graph = av.filter.Graph()
-    factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2  # the range in which one filter sounds right
+    # One atempo filter sounds right only from 0.5 to 2, so other speeds take two.
+    factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
     graph.link_nodes(
         graph.add_abuffer(sample_rate=rate, format="fltp", layout=frame.layout.name),
         *(graph.add("atempo", str(factor)) for factor in factors),

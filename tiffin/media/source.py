@@ -1,4 +1,4 @@
-"""Where a file's bytes come from: a body, base64 or what the front has fetched. Nothing is opened here."""
+"""Gets a file's bytes from a body, from base64 or from what the front has fetched. It opens no path or URL."""
 
 import binascii
 import re
@@ -8,7 +8,7 @@ from tiffin.errors import BadInput
 from tiffin.messages import Blob, FetchedUrl
 
 _DATA_URI = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
-_TO_STANDARD = bytes.maketrans(b"-_", b"+/")  # from the alphabet for URLs
+_TO_STANDARD = bytes.maketrans(b"-_", b"+/")  # This translates base64's URL-safe alphabet.
 
 
 def file_bytes(value: Any, where: str) -> bytes:

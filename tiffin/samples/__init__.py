@@ -1,4 +1,4 @@
-"""Inputs for whoever has brought none: in the playground, the API's document and `tiffin bench`."""
+"""Sample inputs for the playground, the API reference and `tiffin bench`."""
 
 import base64
 import mimetypes
@@ -13,12 +13,12 @@ class SampleFile(NamedTuple):
 
 FILES = {
     "image": SampleFile(Path(__file__).with_name("clock.png"), "image/png"),
-    "audio": SampleFile(Path(__file__).with_name("welcome.mp3"), "audio/mpeg"),  # spoken by espeak-ng
+    "audio": SampleFile(Path(__file__).with_name("welcome.mp3"), "audio/mpeg"),  # The voice is espeak-ng's.
 }
 
 
 def medium(example: dict[str, Any]) -> str:
-    """`image`, `audio` or `video` if a handler's example stands for a file, as "@photo.jpg" does. Otherwise empty."""
+    """Returns `image`, `audio` or `video` if an example stands for a file, as "@photo.jpg" does, or else ""."""
     inputs = example["inputs"]
     if not isinstance(inputs, str) or not inputs.startswith("@"):
         return ""
@@ -26,7 +26,7 @@ def medium(example: dict[str, Any]) -> str:
 
 
 def sendable(example: dict[str, Any]) -> dict[str, Any] | None:
-    """The example with a sample in its file's place, if there is one of that kind."""
+    """Returns the example with a sample in place of its file, or None if there is no sample of that kind."""
     if not (kind := medium(example)):
         return example
     return {**example, "inputs": base64.b64encode(FILES[kind].path.read_bytes()).decode()} if kind in FILES else None

@@ -14,7 +14,7 @@ def prose() -> str:
 
 
 def distinct_texts(seed: int) -> Iterator[str]:
-    """Runs of prose with the lengths of its sentences: about 28 tokens on average."""
+    """Yields runs of prose that are as long as its sentences, about 28 tokens on average."""
     lengths = [count for sentence in re.split(r"(?<=\.) ", prose()) if 3 <= (count := len(sentence.split())) <= 80]
     words = prose().split()
     rng = random.Random(seed)
