@@ -35,8 +35,8 @@ class Notes:
     unfinished: bool = False
 
 
-class _Paused(NamedTuple):
-    paused: "InterceptedCode"
+class _Step(NamedTuple):
+    code: "InterceptedCode"
     notes: Notes
     call: Any  # Once the code has ended, this holds its result instead.
 
@@ -61,12 +61,12 @@ class InterceptedHandler(Handler[State]):
         """Runs the code up to its first call to the model."""
         from tiffin.engines.pipelines.intercept import InterceptedCode
 
-        paused, notes = InterceptedCode(code), Notes()
+        intercepted, notes = InterceptedCode(code), Notes()
         with callers_fault():
-            return self._item(_Paused(paused, notes, paused.advance(notes)))
+            return self._item(_Step(intercepted, notes, intercepted.advance(notes)))
 
-    def _item(self, step: _Paused) -> Item:
-        if step.paused.dead:
+    def _item(self, step: _Step) -> Item:
+        if step.code.dead:
             return Item(step, 0, "ended")
         self.batching.fit(step.call)
         key = self.batching.key(step.call) if step.notes.seed is None else object()
@@ -74,18 +74,18 @@ class InterceptedHandler(Handler[State]):
 
     def compute(self, items: Sequence[Item]) -> list[Any]:
         first = items[0].data
-        if first.paused.dead:
+        if first.code.dead:
             return [self._ended(item, item.data.call) for item in items]
         with seeded(first.notes.seed):
             outputs = self.batching.run([item.data.call for item in items])
         return [self._resumed(item, output) for item, output in zip(items, outputs, strict=True)]
 
     def _resumed(self, item: Item, output: Any) -> Any:
-        paused, notes, call = item.data
+        code, notes, call = item.data
         try:
             notes.unfinished |= self.batching.was_stopped(call, output)
-            step = _Paused(paused, notes, paused.advance(output))
-            return self._ended(item, step.call) if paused.dead else self._item(step)
+            step = _Step(code, notes, code.advance(output))
+            return self._ended(item, step.call) if code.dead else self._item(step)
         except Exception as error:
             return error
 

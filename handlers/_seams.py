@@ -16,7 +16,7 @@ _PHRASE_TOKENS = 3
 _MAX_OVERLAP_TOKENS = 448  # A window cannot hold more tokens than this.
 
 
-class Token(NamedTuple):
+class TimedToken(NamedTuple):
     id: int  # A timestamp's id counts from the start of the recording.
     time: float  # This is when the token ends in the recording, if word timestamps were requested.
     language: str
@@ -25,7 +25,7 @@ class Token(NamedTuple):
 
 
 class Passage(NamedTuple):
-    tokens: list[Token]
+    tokens: list[TimedToken]
     start: float
     end: float
 
@@ -35,7 +35,7 @@ def timed_tokens(
 ) -> Passage:
     """Returns a window's tokens with times that count from the recording's start. `zero` is the id of timestamp 0."""
     start, end = span
-    tokens: list[Token] = []
+    tokens: list[TimedToken] = []
     opened, since, latest = start, 0, zero
     for token_id, time in zip(ids, times, strict=True):
         if token_id >= zero:
@@ -44,7 +44,7 @@ def timed_tokens(
             tokens[since:] = [each._replace(span=(opened, closed)) for each in tokens[since:]]
             opened, since = closed, len(tokens)
         moved = latest + round(start / precision) if token_id >= zero else token_id
-        tokens.append(Token(moved, start + time, language, (opened, end)))
+        tokens.append(TimedToken(moved, start + time, language, (opened, end)))
     return Passage(tokens, start, end)
 
 

@@ -71,14 +71,14 @@ class EncoderHandler(Handler[State]):
         return lambda: _reduced(items, wait())
 
     def tokenize(self, text: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
-        asked = _TokenizeParameters.parse(parameters)
-        text = asked.prompted_options(self.facts).prompt + text
+        parsed = _TokenizeParameters.parse(parameters)
+        text = parsed.prompted_options(self.facts).prompt + text
         # The Rust tokenizer comes first, because it needs no torch.
         if isinstance(self.encoder, TokenEncoder) and (rust := self.encoder.tokenizer.rust):
-            encoded = rust.encoding(text, asked.add_special_tokens)
+            encoded = rust.encoding(text, parsed.add_special_tokens)
         elif self.library_tokenizer.is_fast:
             encoded = self.library_tokenizer(
-                text, add_special_tokens=asked.add_special_tokens, verbose=False
+                text, add_special_tokens=parsed.add_special_tokens, verbose=False
             ).encodings[0]
         else:
             return super().tokenize(text, parameters)

@@ -41,7 +41,7 @@ class Question(NamedTuple):
     parameters: AnswerParameters
 
 
-class AnswerSpan(NamedTuple):
+class WindowAnswers(NamedTuple):
     """The candidate answers in one window of a context."""
 
     spans: list[tuple[float, int, int]]  # Each span has a score, a start and an end.
@@ -66,33 +66,33 @@ class QuestionAnswering(WindowHandler[AnswerState]):
             for at, value in enumerate(request.inputs if listed else [request.inputs])
             for question in _questions(value, f"inputs[{at}]" if listed else "inputs", request.parameters)
         ]
-        asked = AnswerState(questions, [0] * len(questions), request.rows)
-        return self._items(asked), asked
+        state = AnswerState(questions, [0] * len(questions), request.rows)
+        return self._items(state), state
 
-    def _items(self, asked: AnswerState) -> Iterator[Item]:
+    def _items(self, state: AnswerState) -> Iterator[Item]:
         context_first = self.layout.padding_side == "left"
-        for at, (question, context, parameters) in enumerate(asked.questions):
+        for at, (question, context, parameters) in enumerate(state.questions):
             length = min(
                 parameters.max_seq_len or min(self.layout.default_limit, _DEFAULT_LENGTH), self.facts.max_tokens
             )
-            builder = [token.id for token in islice(read_tokens(self.tokenizer, question), length)]
+            question_ids = [token.id for token in islice(read_tokens(self.tokenizer, question), length)]
             if not self.tokenizer.is_fast:
-                builder = builder[: parameters.max_question_len or 64]
-            room = length - len(self.layout.pair) + 2 - len(builder)
+                question_ids = question_ids[: parameters.max_question_len or 64]
+            room = length - len(self.layout.pair) + 2 - len(question_ids)
             if room < 1:
                 raise BadInput(f"question {at} leaves no room for its context within max_seq_len={length} tokens")
             stride = min(length // 2, _DEFAULT_STRIDE) if parameters.doc_stride is None else parameters.doc_stride
             # A stride close to the window would read the context hundreds of times.
             for window in windows(read_tokens(self.tokenizer, context), room, min(stride, room * 7 // 8)):
                 ids = [token.id for token in window.tokens]
-                tokens, starts = self.framed(*((ids, builder) if context_first else (builder, ids)))
+                tokens, starts = self.framed(*((ids, question_ids) if context_first else (question_ids, ids)))
                 marks = [place for place, token in enumerate(tokens.ids) if token == self.tokenizer.cls_token_id]
-                asked.window_counts[at] += 1
+                state.window_counts[at] += 1
                 yield self.item(Reduced(tokens, partial(_found, window, starts[not context_first], marks, parameters)))
-            if not asked.window_counts[at]:
+            if not state.window_counts[at]:
                 raise BadInput(f"the context of question {at} holds no text")
 
-    def finish(self, state: AnswerState, outputs: list[AnswerSpan]) -> Any:
+    def finish(self, state: AnswerState, outputs: list[WindowAnswers]) -> Any:
         results = list(map(_best, state.questions, in_groups(outputs, state.window_counts)))
         return results[0] if len(results) == 1 and not state.rows else results
 
@@ -101,24 +101,28 @@ def _questions(value: Any, where: str, given: dict[str, Any]) -> list[Question]:
     if not isinstance(value, dict) or not {"question", "context"} <= value.keys():
         raise wrong_shape(where, value, "an object with question and context")
     rest = dict(value)
-    asked, contexts = rest.pop("question"), rest.pop("context")
+    questions, contexts = rest.pop("question"), rest.pop("context")
     for name in ("id", "title", "answers"):  # A SQuAD record has these fields too, and they are not parameters.
         rest.pop(name, None)
     parameters = AnswerParameters.parse({**given, **rest})
-    asked = strings(asked, f"{where}.question") if isinstance(asked, list) else [string(asked, f"{where}.question")]
+    questions = (
+        strings(questions, f"{where}.question")
+        if isinstance(questions, list)
+        else [string(questions, f"{where}.question")]
+    )
     if isinstance(contexts, list):
-        if len(strings(contexts, f"{where}.context")) != len(asked):
-            raise BadInput(f"{where} has {len(asked)} questions but {len(contexts)} contexts")
+        if len(strings(contexts, f"{where}.context")) != len(questions):
+            raise BadInput(f"{where} has {len(questions)} questions but {len(contexts)} contexts")
     else:
-        contexts = [string(contexts, f"{where}.context")] * len(asked)
-    if not all(question.strip() for question in asked):
+        contexts = [string(contexts, f"{where}.context")] * len(questions)
+    if not all(question.strip() for question in questions):
         raise BadInput(f"{where}.question is empty")
-    return [Question(question, context, parameters) for question, context in zip(asked, contexts, strict=True)]
+    return [Question(question, context, parameters) for question, context in zip(questions, contexts, strict=True)]
 
 
 def _found(
     window: TokenWindow, first: int, marks: list[int], parameters: AnswerParameters, logits: Floats
-) -> AnswerSpan:
+) -> WindowAnswers:
     """Returns a window's best spans. `marks` are the positions of [CLS], whose probability stands for "no answer"."""
     count = len(window.tokens)
     marks = [place for place in marks if not first <= place < first + count]
@@ -134,10 +138,10 @@ def _found(
             head, tail = window.tokens[row], window.tokens[row + column]
             span = (head.word_start, tail.word_end) if parameters.align_to_words else (head.start, tail.end)
             spans.append((float(scores[row, column]), *span))
-    return AnswerSpan(spans, no_answer)
+    return WindowAnswers(spans, no_answer)
 
 
-def _best(question: Question, found: list[AnswerSpan]) -> Any:
+def _best(question: Question, found: list[WindowAnswers]) -> Any:
     spans = [span for window in found for span in window.spans]
     if question.parameters.handle_impossible_answer:
         spans.append((min(window.no_answer for window in found), 0, 0))

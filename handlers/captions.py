@@ -142,13 +142,13 @@ class DocumentQuestionAnswering(EachInput):
 
     def answer(self, given: Given[DocumentParameters], notes: Notes) -> Any:
         parameters, model = given.parameters, self._pipeline.model
-        asked = parameters.given("question", "word_boxes")
-        asked["image"] = None if given.value is None else read_image(given.value, given.where)
+        inputs = parameters.given("question", "word_boxes")
+        inputs["image"] = None if given.value is None else read_image(given.value, given.where)
         options = parameters.given(
-            *DocumentParameters.model_fields.keys() - GenerateParameters.model_fields.keys() - asked.keys()
+            *DocumentParameters.model_fields.keys() - GenerateParameters.model_fields.keys() - inputs.keys()
         )
         reads_boxes = not model.can_generate() and parameters.word_boxes is not None
-        if asked["image"] is None and not reads_boxes:
+        if inputs["image"] is None and not reads_boxes:
             raise BadInput(f"{given.where} needs an image{'' if model.can_generate() else ', or word_boxes'}")
         self._require_room(parameters)
         options.pop("max_question_len", None)  # The library's own pipeline fails on this parameter.
@@ -156,7 +156,7 @@ class DocumentQuestionAnswering(EachInput):
             options |= {k: v for k, v in parameters.generate_options(model).items() if v is not None}
         notes.seed = parameters.seed
         try:
-            return self._pipeline(asked, **{**options, "top_k": parameters.top_k or 1})
+            return self._pipeline(inputs, **{**options, "top_k": parameters.top_k or 1})
         except (ImportError, OSError, ValueError) as error:
             if "tesseract" not in str(error).lower():
                 raise

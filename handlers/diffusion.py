@@ -144,10 +144,10 @@ class Diffusion(Handler[bool]):
             shared |= {"width": drawn[0], "height": drawn[1]} if "width" in self._takes else {}
 
         seed = secrets.randbits(63) if parameters.seed is None else (parameters.seed + seed_offset) % 2**64
-        wanted = _ImageRequest(own, shared, parameters.scheduler, seed, crop, request)
+        data = _ImageRequest(own, shared, parameters.scheduler, seed, crop, request)
         key = (repr(shared), tuple(own), parameters.scheduler, drawn)
         is_cut = any(self._is_cut(text, shared) for text in own.values() if isinstance(text, str))
-        return Item(wanted, max(16, drawn[0] * drawn[1] // 128), key, is_cut)
+        return Item(data, max(16, drawn[0] * drawn[1] // 128), key, is_cut)
 
     def _shared_options(self, parameters: DiffusionParameters) -> dict[str, Any]:
         settings = self._source.settings
@@ -220,12 +220,12 @@ class Diffusion(Handler[bool]):
             for at, (image, each) in enumerate(zip(output.images, batch, strict=True))
         ]
 
-    def _fitted(self, image: Image.Image, wanted: _ImageRequest) -> Image.Image:
-        if wanted.crop is None:
+    def _fitted(self, image: Image.Image, data: _ImageRequest) -> Image.Image:
+        if data.crop is None:
             return image
-        width, height = wanted.crop
-        if "image" in wanted.own:  # The input was stretched to whole cells, and an upscaler may have enlarged it.
-            factor = image.width / wanted.own["image"].width
+        width, height = data.crop
+        if "image" in data.own:  # The input was stretched to whole cells, and an upscaler may have enlarged it.
+            factor = image.width / data.own["image"].width
             return image.resize((round(width * factor), round(height * factor)), Image.Resampling.LANCZOS)
         left, top = (image.width - width) // 2, (image.height - height) // 2
         return image.crop((left, top, left + width, top + height))

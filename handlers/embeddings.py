@@ -70,16 +70,16 @@ class SentenceEmbeddings(EncoderHandler[EmbeddingState]):
         if request.compat:  # InferenceClient sends both tasks to the same URL.
             first = request.inputs[0] if isinstance(request.inputs, list) and request.inputs else request.inputs
             compares = isinstance(first, dict) and "source_sentence" in first
-        texts, asked = _read_comparisons(request) if compares else _read_texts(request)
+        texts, state = _read_comparisons(request) if compares else _read_texts(request)
         if any(isinstance(text, str) and _FILE_URI.fullmatch(text) for text in texts):
             raise BadInput("an input is a file in a data: URI, and only text can be embedded")
-        wanted, full = asked.parameters.truncate_dim, self.facts.dimensions
+        wanted, full = state.parameters.truncate_dim, self.facts.dimensions
         if wanted and full and wanted > full:
             raise BadInput(f"{wanted} dimensions were asked for, but this model has {full}")
-        parameters = asked.parameters.cutting_only_if(
+        parameters = state.parameters.cutting_only_if(
             request.cuts_long_input or self.source.settings.tiffin_auto_truncate
         )
-        return self.items(texts, parameters.prompted_options(self.facts)), asked._replace(bare=request.compat)
+        return self.items(texts, parameters.prompted_options(self.facts)), state._replace(bare=request.compat)
 
     def finish(self, state: EmbeddingState, outputs: list[Floats]) -> Any:
         parameters = state.parameters

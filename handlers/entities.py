@@ -78,15 +78,15 @@ class TokenClassification(WindowHandler[EntityState]):
                 raise BadInput(f"stride may be at most {self._room * 7 // 8}, since a window has {self._room} tokens")
             if not self.tokenizer.is_fast and parameters.strategy(default) not in ("none", "simple"):
                 raise BadInput("this model's tokenizer knows no words: aggregation_strategy may be none or simple")
-        asked = EntityState(single, [0] * len(given))
-        return self._items(given, default, asked), asked
+        state = EntityState(single, [0] * len(given))
+        return self._items(given, default, state), state
 
-    def _items(self, given: list[Given[EntityParameters]], default: Aggregation, asked: EntityState) -> Iterator[Item]:
+    def _items(self, given: list[Given[EntityParameters]], default: Aggregation, state: EntityState) -> Iterator[Item]:
         for at, (text, _, parameters) in enumerate(given):
             stride = min(_DEFAULT_STRIDE, self._room // 4) if parameters.stride is None else parameters.stride
             for window in windows(read_tokens(self.tokenizer, text), self._room, stride):
                 tokens, (start,) = self.framed([token.id for token in window.tokens])
-                asked.window_counts[at] += 1
+                state.window_counts[at] += 1
                 read = partial(
                     self._entities, text, window, start, parameters.strategy(default), parameters.ignore_labels
                 )

@@ -50,20 +50,20 @@ class FillMask(WindowHandler[MaskState]):
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], MaskState]:
         given, _ = each_input(request, ["text"], MaskParameters)
-        asked = MaskState([], request.rows)
-        return self._items(given, asked), asked
+        state = MaskState([], request.rows)
+        return self._items(given, state), state
 
-    def _items(self, given: list[Given[MaskParameters]], asked: MaskState) -> Iterator[Item]:
+    def _items(self, given: list[Given[MaskParameters]], state: MaskState) -> Iterator[Item]:
         mask = self.tokenizer.mask_token
         for value, where, parameters in given:
             options = parameters.cutting_only_if(self.source.settings.tiffin_auto_truncate).token_options()
-            (item,) = self.items([string(value, where)], options, len(asked.mask_counts))
+            (item,) = self.items([string(value, where)], options, len(state.mask_counts))
             tokens = item.data
             places = [at for at, token in enumerate(tokens.ids) if token == self.tokenizer.mask_token_id]
             if not places:
                 within = f" in its first {len(tokens.ids)} tokens" if item.truncated else ""
                 raise BadInput(f"{where} has no {mask}{within}")
-            asked.mask_counts.append(len(places))
+            state.mask_counts.append(len(places))
             targets = self._target_ids(parameters.targets)
             for place in places:
                 marked = replace(tokens, mask=[_MARKED if at == place else 1 for at in range(len(tokens.ids))])

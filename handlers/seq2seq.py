@@ -83,15 +83,15 @@ class Seq2Seq(InterceptedHandler[Seq2SeqState]):
         given, single = each_input(request, ["text"], Seq2SeqParameters)
         for value, where, _ in given:
             string(value, where)
-        asked = Seq2SeqState(single, [])
-        return self._items(given, asked), asked
+        state = Seq2SeqState(single, [])
+        return self._items(given, state), state
 
-    def _items(self, given: list[Given[Seq2SeqParameters]], asked: Seq2SeqState) -> Iterator[Item]:
+    def _items(self, given: list[Given[Seq2SeqParameters]], state: Seq2SeqState) -> Iterator[Item]:
         for text, where, parameters in given:
             # Translators are trained on sentences, and silently drop the later paragraphs of a long text.
             apart = self._translates and (parameters.num_return_sequences or 1) == 1
             parts = _PARAGRAPH_BREAK.split(text.strip()) if apart else [text]
-            asked.breaks.append(parts[1::2])
+            state.breaks.append(parts[1::2])
             for paragraph in parts[::2]:
                 yield self.start(partial(self._generated, paragraph, where, parameters))
 

@@ -73,9 +73,9 @@ class SpeechRecognition(Recognizer, InterceptedHandler[TranscriptState]):
         return windows(held, count)
 
     def window_item(self, window: AudioWindow, clip: Clip) -> Item:
-        return self.start(partial(self._heard, window, clip.parameters))
+        return self.start(partial(self._recognize, window, clip.parameters))
 
-    def _heard(self, window: AudioWindow, parameters: SpeechParameters, notes: Notes) -> dict[str, Any]:
+    def _recognize(self, window: AudioWindow, parameters: SpeechParameters, notes: Notes) -> dict[str, Any]:
         inputs = next(self._pipeline.preprocess(long_enough(window.samples)))
         if window.left or window.right:
             inputs["stride"] = (len(window.samples), window.left, window.right)

@@ -70,8 +70,8 @@ class TableQuestionAnswering(EachInput):
         if self._selects:
             self._require_numbered(len(names), len(kept), parameters)
 
-        asked = {"table": pandas.DataFrame(kept, columns=names), "query": queries}
-        inputs = pipeline.preprocess(asked, **parameters.given("truncation"))
+        example = {"table": pandas.DataFrame(kept, columns=names), "query": queries}
+        inputs = pipeline.preprocess(example, **parameters.given("truncation"))
         # TAPAS's third token type is the number of the token's row.
         read = int(inputs["token_type_ids"][..., 2].max()) if self._selects else len(kept)
         if not read:

@@ -54,20 +54,20 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
         return [{"role": "user", "content": "Tell me a joke."}] if self.chats else self.tasks[task]
 
     def assign(self, request: Request) -> Assignment | None:
-        asked = self._read(request)
-        if _library_option(asked):
+        state = self._read(request)
+        if _library_option(state):
             return None
-        assignment = self.assignment(asked)
+        assignment = self.assignment(state)
         if request.detailed:
             return assignment
         if not request.stream:
-            return replace(assignment, result=partial(tgi.records, asked))
-        parameters = asked.parameters
+            return replace(assignment, result=partial(tgi.records, state))
+        parameters = state.parameters
         if parameters.max_new_tokens == 0:
             raise BadInput("a stream needs max_new_tokens of at least 1")
-        if not asked.single or asked.draws > 1 or parameters.decoder_input_details or parameters.return_tensors:
+        if not state.single or state.draws > 1 or parameters.decoder_input_details or parameters.return_tensors:
             raise BadInput("a stream takes one input and one sequence, and no decoder_input_details or return_tensors")
-        return replace(assignment, event=tgi.Events(asked))
+        return replace(assignment, event=tgi.Events(state))
 
     def _read(self, request: Request) -> GenerationRequest:
         inputs, given = spread(request, "text_inputs")
@@ -106,29 +106,29 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
         return ids, {}
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], GenerationRequest]:
-        asked = self._read(request)
-        parameters, option = asked.parameters, _library_option(asked)
+        state = self._read(request)
+        parameters, option = state.parameters, _library_option(state)
         others = [name for name in _ENGINE_ONLY if getattr(parameters, name)] + ["stream"] * request.stream
         others += ["response_format"] * bool(parameters.enforced)
         if others := others + ["tool_choice"] * (parameters.tool_choice not in ("none", "auto")):
             whose = "" if getattr(parameters, option) else "the model's own "
             raise BadInput(f"{whose}{option} cannot be combined with {others[0]}")
-        if asked.draws > _MAX_LIBRARY_SEQUENCES:
+        if state.draws > _MAX_LIBRARY_SEQUENCES:
             raise BadInput(f"with {option}, num_return_sequences may be at most {_MAX_LIBRARY_SEQUENCES}")
-        return (self.start(partial(self._search, asked, at)) for at in range(len(asked.inputs))), asked
+        return (self.start(partial(self._search, state, at)) for at in range(len(state.inputs))), state
 
-    def _search(self, asked: GenerationRequest, at: int, notes: Notes) -> list[Choice]:
+    def _search(self, state: GenerationRequest, at: int, notes: Notes) -> list[Choice]:
         import torch
 
         from tiffin.engines.generation.sequence_state import SequenceState
 
-        where, value = asked.inputs[at]
-        (prompt, notes.truncated), options = self.prompt(asked, value, where), self.options(asked)
-        notes.seed = asked.parameters.seed
-        settings = {name: each for name, each in asked.settings.items() if name not in ("max_length", "min_length")}
+        where, value = state.inputs[at]
+        (prompt, notes.truncated), options = self.prompt(state, value, where), self.options(state)
+        notes.seed = state.parameters.seed
+        settings = {name: each for name, each in state.settings.items() if name not in ("max_length", "min_length")}
         settings |= {"max_new_tokens": min(prompt.max_tokens, MAX_NEW_TOKENS), "min_new_tokens": prompt.min_tokens}
         settings |= {"eos_token_id": list(options.end_ids) or None, "use_cache": True}
-        needed = max(settings.get("num_beams", 1), asked.draws) * (len(prompt.ids) + settings["max_new_tokens"])
+        needed = max(settings.get("num_beams", 1), state.draws) * (len(prompt.ids) + settings["max_new_tokens"])
         if needed > self.path.cache_tokens:
             raise TooLarge(
                 f"{where} would take {needed} tokens in all its beams; the cache holds {self.path.cache_tokens}"
@@ -137,12 +137,12 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
         rows = self.path.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
         choices = []
         for draw, row in enumerate(rows[:, len(prompt.ids) :].tolist()):
-            state = SequenceState(
-                replace(prompt, max_tokens=len(row)), options, self.vocabulary, at * asked.draws + draw
+            sequence = SequenceState(
+                replace(prompt, max_tokens=len(row)), options, self.vocabulary, at * state.draws + draw
             )
-            choices.append(whole := state.push(row[0]))
+            choices.append(whole := sequence.push(row[0]))
             while not whole.finish:
-                whole.extend(state.push(row[state.generated]))
+                whole.extend(sequence.push(row[sequence.generated]))
         return choices
 
     def finish(self, state: GenerationRequest, outputs: list[Any]) -> Any:
@@ -150,5 +150,5 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
         return choices if state.request.detailed else tgi.records(state, choices)
 
 
-def _library_option(asked: GenerationRequest) -> str:
-    return next((name for name, off in _LIBRARY_ONLY.items() if asked.settings.get(name, off) != off), "")
+def _library_option(state: GenerationRequest) -> str:
+    return next((name for name, off in _LIBRARY_ONLY.items() if state.settings.get(name, off) != off), "")

@@ -74,13 +74,13 @@ class TextToAudio(InterceptedHandler[VoiceState]):
                 raise BadInput(f"{where} is empty")
             if len(value) > _MAX_CHARACTERS:
                 raise TooLarge(f"{where} has more than {_MAX_CHARACTERS} characters")
-        asked = VoiceState(given, [], single, request.accept)
-        return self._items(asked), asked
+        state = VoiceState(given, [], single, request.accept)
+        return self._items(state), state
 
-    def _items(self, asked: VoiceState) -> Iterator[Item]:
-        for text, _, parameters in asked.given:
+    def _items(self, state: VoiceState) -> Iterator[Item]:
+        for text, _, parameters in state.given:
             pieces = [text] if self._kind.startswith("musicgen") else _pieces(text)
-            asked.piece_counts.append(len(pieces))
+            state.piece_counts.append(len(pieces))
             for piece in pieces:
                 yield self.start(partial(self._sound, piece, parameters))
 

@@ -51,7 +51,7 @@ class WhisperParameters(SpeechParameters):
         return values
 
 
-class _Transcribed(NamedTuple):
+class _WindowInput(NamedTuple):
     features: Any
     place: tuple[int, int, int]  # These are the window's start, length and left stride, in samples.
     options: dict[str, Any]
@@ -141,9 +141,9 @@ class WhisperRecognition(Recognizer):
         # A caller who sets the library's own threshold gets the library's judgement.
         may_be_silent = parameters.no_speech_threshold is None and is_steady(window.samples, self.rate)
         place = (window.start, len(window.samples), window.left)
-        heard = _Transcribed(features, place, options, clip, may_be_silent)
+        data = _WindowInput(features, place, options, clip, may_be_silent)
         key = object() if words or parameters.given(*_ALONE) else (repr(options), clip.detailed)
-        return Item(heard, _WINDOW_SIZE * options["num_beams"], key)
+        return Item(data, _WINDOW_SIZE * options["num_beams"], key)
 
     def compute(self, items: Sequence[Item]) -> list[dict[str, Any]]:
         options, clip = items[0].data.options, items[0].data.clip

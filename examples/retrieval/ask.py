@@ -18,8 +18,8 @@ KEPT = 1  # A model this small mixes up several passages.
 def nearest(client: OpenAI, question: str, passages: list[str]) -> list[str]:
     """Picks passages quickly and roughly, by their embeddings. A real app would store the passages' vectors."""
     embedded = client.embeddings.create(model="embedder", input=[question, *passages], extra_body={"normalize": True})
-    asked, *vectors = (each.embedding for each in embedded.data)
-    cosines = [sum(one * other for one, other in zip(asked, vector, strict=True)) for vector in vectors]
+    query, *vectors = (each.embedding for each in embedded.data)
+    cosines = [sum(one * other for one, other in zip(query, vector, strict=True)) for vector in vectors]
     return [passage for _, passage in sorted(zip(cosines, passages, strict=True), reverse=True)[:NEAREST]]
 
 

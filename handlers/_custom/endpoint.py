@@ -21,13 +21,13 @@ class ToolkitEndpoint(ForeignHandler[str]):
     def __init__(self, source: ModelSource, theirs: Any) -> None:
         self._theirs = theirs
         self.batches = hasattr(theirs, "tiffin_batch")
-        self._hears = source.settings.hf_task in ("automatic-speech-recognition", "audio-classification")
+        self._takes_audio = source.settings.hf_task in ("automatic-speech-recognition", "audio-classification")
         super().__init__(source)
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], str]:
         body = request.inputs
         # The toolkit decodes base64 audio only if the body also has parameters.
-        if self._hears and "parameters" in body and isinstance(body.get("inputs"), str):
+        if self._takes_audio and "parameters" in body and isinstance(body.get("inputs"), str):
             with suppress(BadInput):
                 body = {**body, "inputs": file_bytes(body["inputs"], "inputs")}
         return [Item(body, 1, None if self.batches else object())], request.accept

@@ -73,8 +73,8 @@ def for_template(
     elif tools:  # The tools are listed in the first message, because some templates refuse a system message.
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         _append(turns[0], _TOOLS_INTRODUCTION.format(listed))
-    last_goes_on = continues(turns, parameters)
-    return turns, {**options, "add_generation_prompt": not last_goes_on, "continue_final_message": last_goes_on}
+    continues_last = continues(turns, parameters)
+    return turns, {**options, "add_generation_prompt": not continues_last, "continue_final_message": continues_last}
 
 
 def _require_few(messages: list[Any], where: str) -> None:

@@ -72,7 +72,7 @@ class LanguageHandler(InterceptedHandler[State]):
             layer.register_forward_pre_hook(self._before_layer)
         # Media placeholders are never generated: if its cohort were prefilled again, one would be read as an image.
         places = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
-        self._never_written = {each: -math.inf for each in places if each and each < self.vocabulary.size}
+        self._placeholder_bias = {each: -math.inf for each in places if each and each < self.vocabulary.size}
         for name, template in read_templates(settings.tiffin_prompts).items():
             try:
                 LanguageParameters.parse(dict(template.default_config))
@@ -149,34 +149,34 @@ class LanguageHandler(InterceptedHandler[State]):
             context = f"the model's context of {self.path.context} tokens"
             raise BadInput(f"{where} has {characters} characters, which is past {context}")
 
-    def assignment(self, asked: GenerationRequest) -> Assignment:
+    def assignment(self, state: GenerationRequest) -> Assignment:
         """Returns the engine's work for a request. Its result is a list of Choices, and its events are their pieces."""
-        reply, streams = Reply(), asked.request.stream
-        options = self.options(asked)
+        reply, streams = Reply(), state.request.stream
+        options = self.options(state)
         return Assignment(
-            self._states(asked, options, reply),
+            self._sequences(state, options, reply),
             None if streams else list,
             (lambda piece: piece) if streams else None,
             reply,
-            asked.request.background,
+            state.request.background,
             options.guide,
         )
 
-    def _states(self, asked: GenerationRequest, options: "Options", reply: Reply) -> Iterator["SequenceState"]:
+    def _sequences(self, state: GenerationRequest, options: "Options", reply: Reply) -> Iterator["SequenceState"]:
         from tiffin.engines.generation.sequence_state import SequenceState
 
-        for at, (where, value) in enumerate(asked.inputs):
-            prompt, cut = self.prompt(asked, value, where)
+        for at, (where, value) in enumerate(state.inputs):
+            prompt, cut = self.prompt(state, value, where)
             reply.truncated += cut
-            for draw in range(asked.draws):
-                yield SequenceState(prompt, options, self.vocabulary, at * asked.draws + draw, draw)
+            for draw in range(state.draws):
+                yield SequenceState(prompt, options, self.vocabulary, at * state.draws + draw, draw)
 
-    def prompt(self, asked: GenerationRequest, value: Any, where: str) -> tuple["Prompt", bool]:
+    def prompt(self, state: GenerationRequest, value: Any, where: str) -> tuple["Prompt", bool]:
         """Returns the prompt for one input, and whether it was truncated."""
         from tiffin.engines.generation.sequence_state import Prompt
 
-        parameters, settings = asked.parameters, asked.settings
-        context = min(self.path.context, asked.request.max_context or self.path.context)
+        parameters, settings = state.parameters, state.settings
+        context = min(self.path.context, state.request.max_context or self.path.context)
         ids, media = self.encode(value, where, parameters)
         whole = len(ids)
         if parameters.truncation not in (False, "do_not_truncate"):
@@ -192,33 +192,33 @@ class LanguageHandler(InterceptedHandler[State]):
 
         least = max(settings.get("min_new_tokens", 0), settings.get("min_length", 0) - len(ids))
         most = settings.get("max_new_tokens")
-        if most is not None and least > most and not asked.request.model_defaults:
+        if most is not None and least > most and not state.request.model_defaults:
             raise BadInput("min_tokens is more than max_tokens")
         if most is None and (total := settings.get("max_length", 0)) > len(ids):
             most = total - len(ids)
         if most is None and parameters.max_length:
             raise BadInput(f"{where} has {len(ids)} tokens, so max_length={total} leaves no room; set max_new_tokens")
         if most is None:
-            most = max(DEFAULT_NEW_TOKENS, least) if asked.request.model_defaults else context
-        if not most and not asked.echoes and not parameters.decoder_input_details:
+            most = max(DEFAULT_NEW_TOKENS, least) if state.request.model_defaults else context
+        if not most and not state.echoes and not parameters.decoder_input_details:
             raise BadInput("the limit on new tokens must be at least 1, unless the prompt is echoed")
-        echo = "" if not asked.echoes else value if isinstance(value, str) else self.vocabulary.decode(ids)
+        echo = "" if not state.echoes else value if isinstance(value, str) else self.vocabulary.decode(ids)
         return Prompt(ids, min(most, context - len(ids)), least, echo, media), len(ids) < whole
 
-    def options(self, asked: GenerationRequest) -> "Options":
+    def options(self, state: GenerationRequest) -> "Options":
         from tiffin.engines.generation.batcher import Sampling
         from tiffin.engines.generation.sequence_state import Options
 
-        request, parameters, settings = asked.request, asked.parameters, asked.settings
+        request, parameters, settings = state.request, state.parameters, state.settings
         values = {**settings, **parameters.given("presence_penalty", "frequency_penalty", "logit_bias")}
-        values["logit_bias"] = {**values.get("logit_bias", {}), **self._never_written}
+        values["logit_bias"] = {**values.get("logit_bias", {}), **self._placeholder_bias}
         values["temperature"] = settings.get("temperature", 1.0) if settings.get("do_sample") else 0.0
         ends = _ids(settings.get("eos_token_id", self._defaults.get("eos_token_id")))
         # Chat models often name their end-of-turn token only in the tokenizer.
         if not ends or not request.model_defaults:
             ends += _ids(self.tokenizer.eos_token_id)
         ends = [*([] if parameters.ignore_eos else ends), *parameters.stop_token_ids]
-        libraries_stops = [*parameters.stop_sequence, *parameters.stop_strings]
+        library_stops = [*parameters.stop_sequence, *parameters.stop_strings]
         keeps_stop = parameters.include_stop_str_in_output
         scored = parameters.details or parameters.decoder_input_details or (request.stream and not request.detailed)
         tools = _callable_tools(parameters) if request.detailed and request.reads_tool_calls else {}
@@ -227,8 +227,8 @@ class LanguageHandler(InterceptedHandler[State]):
             seed=parameters.seed,
             end_ids=tuple(each for each in ends if 0 <= each < self.vocabulary.size),
             shows_end=bool(keeps_stop) or request.model_defaults,
-            stop=(*parameters.stop, *libraries_stops),
-            include_stop=bool(libraries_stops and not parameters.stop) if keeps_stop is None else keeps_stop,
+            stop=(*parameters.stop, *library_stops),
+            include_stop=bool(library_stops and not parameters.stop) if keeps_stop is None else keeps_stop,
             skip_special_tokens=parameters.skip_special_tokens,
             logprobs=parameters.top_n_tokens if scored else None,
             prompt_logprobs=parameters.decoder_input_details,

@@ -8,9 +8,9 @@ from .chat import continues, is_chat
 from .handler import GenerationRequest
 
 
-def records(asked: GenerationRequest, choices: list[Choice]) -> list[Any]:
-    found = [_record(asked, choice) for choice in choices]
-    return found if asked.single else [found[at : at + asked.draws] for at in range(0, len(found), asked.draws)]
+def records(state: GenerationRequest, choices: list[Choice]) -> list[Any]:
+    found = [_record(state, choice) for choice in choices]
+    return found if state.single else [found[at : at + state.draws] for at in range(0, len(found), state.draws)]
 
 
 class Events:
@@ -19,19 +19,19 @@ class Events:
     The events' texts join to the last event's `generated_text`, without the prompt.
     """
 
-    def __init__(self, asked: GenerationRequest) -> None:
-        self._asked = asked
+    def __init__(self, state: GenerationRequest) -> None:
+        self._state = state
         self._whole = Choice(0, 0)
 
     def __call__(self, piece: Choice) -> dict[str, Any]:
-        parameters, whole = self._asked.parameters, self._whole
+        parameters, whole = self._state.parameters, self._whole
         whole.text, whole.ids = whole.text + piece.text, whole.ids + piece.ids
         (token,) = piece.tokens
         event = {"index": len(whole.ids), "token": _token(token), "generated_text": None, "details": None}
         if parameters.top_n_tokens:
             event["top_tokens"] = list(map(_token, token.top))
         if piece.finish:
-            prompt = self._asked.inputs[0][1]
+            prompt = self._state.inputs[0][1]
             event["generated_text"] = (
                 prompt if parameters.return_full_text and isinstance(prompt, str) else ""
             ) + whole.text
@@ -40,10 +40,10 @@ class Events:
         return event
 
 
-def _record(asked: GenerationRequest, choice: Choice) -> dict[str, Any]:
-    parameters, (_, prompt) = asked.parameters, asked.inputs[choice.index // asked.draws]
+def _record(state: GenerationRequest, choice: Choice) -> dict[str, Any]:
+    parameters, (_, prompt) = state.parameters, state.inputs[choice.index // state.draws]
     text: Any = choice.text
-    if asked.echoes and is_chat(prompt):
+    if state.echoes and is_chat(prompt):
         last = prompt[-1]
         if not continues(prompt, parameters):
             text = [*prompt, {"role": "assistant", "content": text}]
@@ -51,7 +51,7 @@ def _record(asked: GenerationRequest, choice: Choice) -> dict[str, Any]:
             text = [*prompt[:-1], {**last, "content": start + text}]
         else:
             text = [*prompt[:-1], {**last, "content": [*start, {"type": "text", "text": text}]}]
-    elif asked.echoes:
+    elif state.echoes:
         text = prompt + text
     if parameters.return_tensors:
         return {"generated_token_ids": choice.prompt_ids + choice.ids}

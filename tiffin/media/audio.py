@@ -94,9 +94,9 @@ def _decoded(container: Any, data: bytes, where: str) -> Iterator[Any]:
     if stream.codec_context.name == "flac":
         # Otherwise a damaged frame would be decoded as noise.
         stream.codec_context.options = {"err_detect": "crccheck+explode"}
-    tally, gaps = LengthCheck(container, stream, data), Gaps(container, data, where)
+    length, gaps = LengthCheck(container, stream, data), Gaps(container, data, where)
     for packet in container.demux():
-        tally.count(packet)
+        length.count(packet)
         try:
             frames = packet.decode() if packet.stream is stream else []
         except av.FFmpegError:
@@ -105,11 +105,11 @@ def _decoded(container: Any, data: bytes, where: str) -> Iterator[Any]:
                 raise
             continue
         seconds = sum(frame.samples / frame.sample_rate for frame in frames)
-        tally.decoded += seconds
+        length.decoded += seconds
         if frames and packet.size:
             gaps.count(packet, seconds)
         yield from frames
-    tally.require_whole(where)
+    length.require_whole(where)
     gaps.require_none()
 
 

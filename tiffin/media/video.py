@@ -24,13 +24,13 @@ def read_frames(value: Any, where: str, count: int) -> NDArray[np.uint8]:
             stream, total = container.streams.video[0], 0
             if stream.codec_context is None:
                 raise BadInput(f"{where} uses a codec that we lack")
-            width, height, tally = stream.width, stream.height, LengthCheck(container, stream, data)
+            width, height, length = stream.width, stream.height, LengthCheck(container, stream, data)
             for packet in container.demux():
-                tally.count(packet)
+                length.count(packet)
                 if packet.stream is stream and packet.size:
                     total += 1
-                    tally.decoded += float((packet.duration or 0) * packet.time_base)
-            tally.require_whole(where)
+                    length.decoded += float((packet.duration or 0) * packet.time_base)
+            length.require_whole(where)
         if width * height > MAX_FRAME_PIXELS or total > MAX_FRAMES:
             raise TooLarge(f"a video may have {MAX_FRAMES} frames of {MAX_FRAME_PIXELS} pixels")
         places = [at * total // count for at in range(count)]
