@@ -5,7 +5,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from itertools import groupby
+from itertools import compress, groupby
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -28,8 +28,9 @@ _WINDOW_SIZE = 1000  # A window costs as much as this many tokens, so a batch on
 # Whisper makes up words for silence. A no-speech probability above this drops them only if the sound is steady too,
 # because Whisper gives a short word as high a probability.
 _NO_SPEECH = 0.5
+_THRESHOLDS = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
 # With these options, the library's result for one window depends on its batch, so such windows are not batched.
-_ALONE = ("seed", "condition_on_prev_tokens", "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
+_UNBATCHED = ("condition_on_prev_tokens", *_THRESHOLDS)
 _SPECIAL_TOKEN = re.compile(r"<\|[\w.]{1,20}\|>")
 
 _Temperature = Annotated[float, Field(ge=0, le=100)]
@@ -124,13 +125,13 @@ class WhisperRecognition(Recognizer):
 
     def window_item(self, window: AudioWindow, clip: Clip) -> Item:
         parameters = clip.parameters
-        options = parameters.generate_options(self._model) | parameters.given("prompt", *_ALONE[1:])
+        options = parameters.generate_options(self._model) | parameters.given("prompt", *_UNBATCHED)
         options |= {"language": self._language(parameters), "return_timestamps": bool(parameters.return_timestamps)}
         if self._whisper.multilingual:
             options["task"] = (
                 parameters.task or self._forced(parameters, self._model.generation_config.task_to_id) or "transcribe"
             )
-        if parameters.temperatures or parameters.given(*_ALONE[2:]):
+        if parameters.temperatures or parameters.given(*_THRESHOLDS):
             options["temperature"] = tuple(parameters.temperatures or [parameters.temperature or 0.0])
         # Word timestamps are aligned over the steps of a batch's longest row, so such a window is not batched.
         if words := parameters.return_timestamps == "word":
@@ -142,7 +143,7 @@ class WhisperRecognition(Recognizer):
         may_be_silent = parameters.no_speech_threshold is None and is_steady(window.samples, self.rate)
         place = (window.start, len(window.samples), window.left)
         data = _WindowInput(features, place, options, clip, may_be_silent)
-        key = object() if words or parameters.given(*_ALONE) else (repr(options), clip.detailed)
+        key = object() if words or parameters.given("seed", *_UNBATCHED) else (repr(options), clip.detailed)
         return Item(data, _WINDOW_SIZE * options["num_beams"], key)
 
     def compute(self, items: Sequence[Item]) -> list[dict[str, Any]]:
@@ -229,30 +230,18 @@ class WhisperRecognition(Recognizer):
 
 
 def _passage(output: dict[str, Any], zero: int, precision: float) -> Passage:
-    own = _on_one_clock(output, zero)
-    ids = own["tokens"][0].tolist()
-    times = own["token_timestamps"][0].tolist() if "token_timestamps" in own else [0.0] * len(ids)
-    span = (output["start"], output["start"] + output["seconds"])
-    return timed_tokens(ids, times, output["language"], span, zero, precision)
-
-
-def _on_one_clock(output: dict[str, Any], zero: int) -> dict[str, Any]:
-    """Returns a window's tokens with timestamps that all count from the window's start.
-
-    Where `generate` went back for a window's last words, their times restart at zero, which the joining would misread.
-    """
     given: list[int] = output["tokens"][0].tolist()
-    tokens, offset = output["tokens"].clone(), 0
-    kept = [True] * len(given)
+    times = output["token_timestamps"][0].tolist() if "token_timestamps" in output else [0.0] * len(given)
+    ids, kept, offset = [], [True] * len(given), 0
+    # Where `generate` went back for a window's last words, their times restart at zero, which the joining would
+    # misread. Three timestamps in a row show that: an end, the place to go back to, and the new start.
     for at, token in enumerate(given):
-        # Three timestamps in a row are an end, the place to go back to, and the new start.
         if at >= 2 and min(given[at - 2 : at + 1]) >= zero:
             offset += given[at - 1] - zero
             kept[at - 1] = False
-        if token >= zero:
-            tokens[0, at] += offset
-    moved = output | {"tokens": tokens}
-    return {name: moved[name][:, kept] for name in ("tokens", "token_timestamps") if name in moved}
+        ids.append(token + offset if token >= zero else token)
+    span = (output["start"], output["start"] + output["seconds"])
+    return timed_tokens([*compress(ids, kept)], [*compress(times, kept)], output["language"], span, zero, precision)
 
 
 def _put_in_order(chunks: list[dict[str, Any]], seconds: float) -> None:
