@@ -64,7 +64,7 @@ def base_model_folder(folder: Path, settings: Settings) -> Path | None:
 
 def _given_folder(folder: Path, settings: Settings) -> Path:
     manifest = Manifest.read(folder / FOLDER_MANIFEST)
-    if manifest and (manifest.missing(folder) or _widened(manifest, folder, settings).missing(folder)):
+    if manifest and _is_unfinished(manifest, folder, settings):
         raise StartupError(
             f"{folder} holds an unfinished download; set HF_MODEL_ID={manifest.model_id} too, to finish it"
         )
@@ -98,6 +98,10 @@ def _fill_folder(settings: Settings, model_id: str, folder: Path) -> Path:
             manifest.write(folder / FOLDER_MANIFEST)
             download(settings, manifest, folder, local_dir=folder)
     return folder
+
+
+def _is_unfinished(manifest: Manifest, folder: Path, settings: Settings) -> bool:
+    return bool(manifest.missing(folder) or _widened(manifest, folder, settings).missing(folder))
 
 
 def _widened(manifest: Manifest, folder: Path, settings: Settings) -> Manifest:
@@ -175,9 +179,7 @@ def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
     commit = ref.read_text().strip() if ref.is_file() else revision
     snapshot = repo / "snapshots" / commit
     if manifest := Manifest.read(cache_manifest(repo, commit)):
-        return (
-            None if manifest.missing(snapshot) or _widened(manifest, snapshot, settings).missing(snapshot) else snapshot
-        )
+        return None if _is_unfinished(manifest, snapshot, settings) else snapshot
 
     # Another program filled the cache. Loading refuses a model without its tokenizer or some of its weights,
     # but sentence-transformers would quietly replace modules that were never fetched with mean pooling.
