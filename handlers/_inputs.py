@@ -38,8 +38,8 @@ def each_input(request: Request, keys: Sequence[str], kind: type[P]) -> tuple[li
     for at, each in enumerate([inputs] if single else inputs):
         where = "inputs" if single else f"inputs[{at}]"
         value, own = _unwrapped(each, where, keys)
-        parsed = parsed if own else parsed or kind.parse(shared)
-        found.append(Given(value, where, kind.parse({**shared, **own}) if own or not parsed else parsed))
+        parameters = kind.parse({**shared, **own}) if own else (parsed := parsed or kind.parse(shared))
+        found.append(Given(value, where, parameters))
     return found, single
 
 

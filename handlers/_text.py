@@ -77,27 +77,17 @@ class EncoderHandler(Handler[State]):
         if isinstance(self.encoder, TokenEncoder) and (rust := self.encoder.tokenizer.rust):
             encoded = rust.encoding(text, parsed.add_special_tokens)
         elif self.library_tokenizer.is_fast:
-            encoded = self.library_tokenizer(
-                text, add_special_tokens=parsed.add_special_tokens, verbose=False
-            ).encodings[0]
+            batch = self.library_tokenizer(text, add_special_tokens=parsed.add_special_tokens, verbose=False)
+            encoded = batch.encodings[0]
         else:
             return super().tokenize(text, parameters)
         # TEI gives offsets in bytes, not characters.
         places = np.cumsum([0, *(len(character.encode()) for character in text)]).tolist()
-        return [
-            {"id": token_id, "text": token, "special": True, "start": None, "stop": None}
-            if special
-            else {
-                "id": token_id,
-                "text": text[start:end],
-                "special": False,
-                "start": places[start],
-                "stop": places[end],
-            }
-            for token_id, token, special, (start, end) in zip(
-                encoded.ids, encoded.tokens, encoded.special_tokens_mask, encoded.offsets, strict=True
-            )
-        ]
+        tokens, rows = [], zip(encoded.ids, encoded.tokens, encoded.special_tokens_mask, encoded.offsets, strict=True)
+        for token_id, token, special, (start, end) in rows:
+            shown, first, last = (token, None, None) if special else (text[start:end], places[start], places[end])
+            tokens.append({"id": token_id, "text": shown, "special": bool(special), "start": first, "stop": last})
+        return tokens
 
     def items(self, texts: Iterable[Text], options: TokenOptions, first: int = 0) -> Iterator[Item]:
         one_by_one = (self.encoder.encode(text, options) for text in texts)

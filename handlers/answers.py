@@ -72,9 +72,8 @@ class QuestionAnswering(WindowHandler[AnswerState]):
     def _items(self, state: AnswerState) -> Iterator[Item]:
         context_first = self.layout.padding_side == "left"
         for at, (question, context, parameters) in enumerate(state.questions):
-            length = min(
-                parameters.max_seq_len or min(self.layout.default_limit, _DEFAULT_LENGTH), self.facts.max_tokens
-            )
+            default = min(self.layout.default_limit, _DEFAULT_LENGTH)
+            length = min(parameters.max_seq_len or default, self.facts.max_tokens)
             question_ids = [token.id for token in islice(read_tokens(self.tokenizer, question), length)]
             if not self.tokenizer.is_fast:
                 question_ids = question_ids[: parameters.max_question_len or 64]
@@ -105,18 +104,15 @@ def _questions(value: Any, where: str, given: dict[str, Any]) -> list[Question]:
     for name in ("id", "title", "answers"):  # A SQuAD record has these fields too, and they are not parameters.
         rest.pop(name, None)
     parameters = AnswerParameters.parse({**given, **rest})
-    questions = (
-        strings(questions, f"{where}.question")
-        if isinstance(questions, list)
-        else [string(questions, f"{where}.question")]
-    )
+    field = f"{where}.question"
+    questions = strings(questions, field) if isinstance(questions, list) else [string(questions, field)]
     if isinstance(contexts, list):
         if len(strings(contexts, f"{where}.context")) != len(questions):
             raise BadInput(f"{where} has {len(questions)} questions but {len(contexts)} contexts")
     else:
         contexts = [string(contexts, f"{where}.context")] * len(questions)
     if not all(question.strip() for question in questions):
-        raise BadInput(f"{where}.question is empty")
+        raise BadInput(f"{field} is empty")
     return [Question(question, context, parameters) for question, context in zip(questions, contexts, strict=True)]
 
 

@@ -120,10 +120,8 @@ class Diffusion(Handler[bool]):
     def _item(self, given: Given[DiffusionParameters], request: Request, seed_offset: int) -> Item:
         parameters = given.parameters
         shared, own = self._shared_options(parameters), self._prompts(given)
-        width, height = (
-            parameters.width or parameters.target_size.width,
-            parameters.height or parameters.target_size.height,
-        )
+        width = parameters.width or parameters.target_size.width
+        height = parameters.height or parameters.target_size.height
         crop = None
         if self.takes_media:
             image = read_image(given.value, given.where)
@@ -167,13 +165,11 @@ class Diffusion(Handler[bool]):
             )
         if parameters.scheduler and parameters.scheduler not in self._schedulers:
             raise BadInput(f"bad parameter 'scheduler'; allowed: {', '.join(sorted(self._schedulers))}")
-        options = {
-            name: value for name, value in default.items() if value is not None and name in self._takes
-        } | options
+        taken = {name: value for name, value in default.items() if value is not None and name in self._takes}
+        options = taken | options
         if "strength" in self._takes:
-            steps, strength = (
-                options.get(name, self._takes[name].default) for name in ("num_inference_steps", "strength")
-            )
+            steps = options.get("num_inference_steps", self._takes["num_inference_steps"].default)
+            strength = options.get("strength", self._takes["strength"].default)
             if steps and steps * strength < 1:
                 raise BadInput("strength times num_inference_steps must be at least 1, or no step is left to run")
         return dict(sorted(options.items()))
@@ -188,15 +184,12 @@ class Diffusion(Handler[bool]):
         return {"prompt": prompt, "negative_prompt": negative if isinstance(negative, str) else ", ".join(negative)}
 
     def _is_cut(self, prompt: str, options: dict[str, Any]) -> bool:
-        names = ("tokenizer", "tokenizer_2", "tokenizer_3")
-        tokenizers: list[Any] = [
-            each for name in names if hasattr(each := getattr(self._pipeline, name, None), "encode")
-        ]
+        parts: list[Any] = [getattr(self._pipeline, name, None) for name in ("tokenizer", "tokenizer_2", "tokenizer_3")]
         default = getattr(self._takes.get("max_sequence_length"), "default", None)
         limit = options.get("max_sequence_length", default) or math.inf
-        return bool(tokenizers) and all(
-            len(each.encode(prompt)) > min(each.model_max_length, limit) for each in tokenizers
-        )
+        tokenizers = [each for each in parts if hasattr(each, "encode")]
+        cuts = (len(each.encode(prompt)) > min(each.model_max_length, limit) for each in tokenizers)
+        return bool(tokenizers) and all(cuts)
 
     def compute(self, items: Sequence[Item]) -> list[Any]:
         import torch

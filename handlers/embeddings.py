@@ -58,12 +58,8 @@ class SentenceEmbeddings(EncoderHandler[EmbeddingState]):
     recipe = Recipe("sentence_transformers", "SentenceTransformer")
 
     def describe(self) -> dict[str, Any]:
-        facts = self.facts
-        return {
-            **super().describe(),
-            "dimensions": facts.truncate_dim or facts.dimensions,
-            "prompts": facts.prompts,
-        }
+        dimensions = self.facts.truncate_dim or self.facts.dimensions
+        return {**super().describe(), "dimensions": dimensions, "prompts": self.facts.prompts}
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], EmbeddingState]:
         compares = request.task == "sentence-similarity"

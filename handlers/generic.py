@@ -91,9 +91,8 @@ class AnyPipeline(InterceptedHandler[bool]):
         } - {*GenerateParameters.model_fields, *GenerateParameters.groups}
 
     def example(self, task: str) -> Any:
-        return {"image": "@photo.jpg", "video": "@clip.mp4", "audio": "@sound.wav"}.get(
-            self._medium, "Once upon a time"
-        )
+        files = {"image": "@photo.jpg", "video": "@clip.mp4", "audio": "@sound.wav"}
+        return files.get(self._medium, "Once upon a time")
 
     def answers(self, task: str) -> bool:
         return task == self.source.task

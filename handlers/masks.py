@@ -92,14 +92,8 @@ class FillMask(WindowHandler[MaskState]):
         for at in best[np.argsort(-scores[best], kind="stable")]:
             token = int(candidates[at])
             filled = [each for each in (*ids[:place], token, *ids[place + 1 :]) if each != self.tokenizer.pad_token_id]
-            fillings.append(
-                {
-                    "score": float(scores[at]),
-                    "token": token,
-                    "token_str": self.tokenizer.decode([token]),
-                    "sequence": self.tokenizer.decode(filled, skip_special_tokens=lone),
-                }
-            )
+            word, sequence = self.tokenizer.decode([token]), self.tokenizer.decode(filled, skip_special_tokens=lone)
+            fillings.append({"score": float(scores[at]), "token": token, "token_str": word, "sequence": sequence})
         return fillings
 
     def finish(self, state: MaskState, outputs: list[Any]) -> Any:

@@ -110,10 +110,6 @@ def _ranked(ranking: Ranking, outputs: Iterable[Floats]) -> list[dict[str, Any]]
     scores = [_score(output, parameters) for output in outputs]
     best_first = np.argsort(np.negative(scores), kind="stable")[: parameters.top_k].tolist()
     return [
-        {
-            "index": at,
-            "score": scores[at],
-            **({"text": ranking.texts[at]} if parameters.return_documents else {}),
-        }
+        {"index": at, "score": scores[at]} | ({"text": ranking.texts[at]} if parameters.return_documents else {})
         for at in best_first
     ]

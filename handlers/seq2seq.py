@@ -60,9 +60,8 @@ class Seq2Seq(InterceptedHandler[Seq2SeqState]):
         config = self._model.config
         own = getattr(config, "max_encoder_position_embeddings", None) or self.batching.positions
         self._limit = own or (_LONG_T5_LIMIT if config.model_type == "longt5" else _LIMIT_WITHOUT_POSITIONS)
-        self._by_task = (
-            read_json(source.folder_with("config.json") / "config.json", {}).get("task_specific_params") or {}
-        )
+        stored = read_json(source.folder_with("config.json") / "config.json", {})
+        self._by_task = stored.get("task_specific_params") or {}
         self._translates = source.task.startswith("translation")
         self._field = "translation_text" if self._translates else "generated_text"
         self._field = "summary_text" if source.task == "summarization" else self._field

@@ -96,15 +96,11 @@ def _cells(table: Any, where: str) -> tuple[list[str], list[list[str]]]:
     if isinstance(table, list) and table and all(isinstance(row, dict) for row in table):
         names = list(dict.fromkeys(name for row in table for name in row))
         table = {name: [row.get(name) for row in table] for name in names[: _MAX_SIDE + 1]}
-    if (
-        not isinstance(table, dict)
-        or not table
-        or not all(isinstance(cells, list) and cells for cells in table.values())
-    ):
+    columns = table.values() if isinstance(table, dict) else ()
+    if not columns or not all(isinstance(cells, list) and cells for cells in columns):
         raise wrong_shape(where, table, "an object with a list of cells for each column")
     if len(table) > _MAX_SIDE:
         raise TooLarge(f"{where} has more than {_MAX_SIDE} columns")
-    if len({len(cells) for cells in table.values()}) > 1:
+    if len({len(cells) for cells in columns}) > 1:
         raise BadInput(f"the columns of {where} differ in length")
-    rows = zip(*table.values(), strict=True)
-    return list(table), [["" if cell is None else str(cell) for cell in row] for row in rows]
+    return list(table), [["" if cell is None else str(cell) for cell in row] for row in zip(*columns, strict=True)]

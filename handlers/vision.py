@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
+from PIL import Image
 from pydantic import Field
 
 from tiffin.engines.choice import open_onnx
@@ -149,8 +150,6 @@ class ImageSegmentation(ImagePipeline):
     parameters = SegmentationParameters
 
     def answer(self, given: Given[SegmentationParameters], notes: Notes) -> Any:
-        from PIL import Image
-
         pipeline, config = self.pipeline, self.pipeline.model.config
         subtask = given.parameters.subtask
         if subtask and not hasattr(pipeline.image_processor, f"post_process_{subtask}_segmentation"):
@@ -169,7 +168,6 @@ class ImageSegmentation(ImagePipeline):
 
     def finish(self, state: EachInputState, outputs: list[Any]) -> Any:
         if state.request.compat:
-            outputs = [
-                [{**each, "score": 1 if each["score"] is None else each["score"]} for each in x] for x in outputs
-            ]
+            for segment in (each for segments in outputs for each in segments if each["score"] is None):
+                segment["score"] = 1
         return super().finish(state, outputs)

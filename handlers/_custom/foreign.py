@@ -63,9 +63,8 @@ def opened(value: Any) -> Any:
         return read_image(value, "the body") if image else value.data
     if isinstance(value, dict) and "inputs" in value:
         return {**value, "inputs": opened(value["inputs"])}
-    return (
-        [opened(each) for each in value] if isinstance(value, list) and any(type(x) is Blob for x in value) else value
-    )
+    holds_files = isinstance(value, list) and any(type(each) is Blob for each in value)
+    return [opened(each) for each in value] if holds_files else value
 
 
 def serialized(result: Any, accept: str) -> Blob | None:

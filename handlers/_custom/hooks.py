@@ -178,12 +178,9 @@ class HooksAroundHandler(Handler[tuple[Any, str]]):
         inputs, parameters = _inputs_and_parameters(self._hooks.read("input_fn", request.inputs))
         if isinstance(inputs, Rows):
             inputs, request.rows = list(inputs), True
-        accept = (
-            request.accept if request.accept in self._own.answer_types and not self._hooks.has("output_fn") else JSON
-        )
-        items, state = self._own.prepare(
-            replace(request, inputs=inputs, parameters=parameters, task=self._task, accept=accept)
-        )
+        we_encode = request.accept in self._own.answer_types and not self._hooks.has("output_fn")
+        own = replace(request, inputs=inputs, parameters=parameters, task=self._task)
+        items, state = self._own.prepare(own if we_encode else replace(own, accept=JSON))
         return items, (state, request.accept)
 
     def compute(self, items: Sequence[Item]) -> Sequence[Any]:

@@ -96,10 +96,8 @@ def _stand_in_for_toolkit() -> None:
 
 def _advice(error: BaseException, file: Path) -> str:
     text, requirements = str(error), file.with_name("requirements.txt")
-    dropped = isinstance(error, KeyError | ImportError | AttributeError) and re.search(
-        "Unknown task|transformers", text
-    )
-    if dropped and not version("transformers").startswith("4."):
+    is_missing = isinstance(error, KeyError | ImportError | AttributeError)
+    if is_missing and re.search("Unknown task|transformers", text) and not version("transformers").startswith("4."):
         return f". If it was written for transformers 4, add the line transformers<5 to {requirements}"
     if isinstance(error, ModuleNotFoundError):
         return f". Add the package to {requirements}"

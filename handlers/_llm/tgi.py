@@ -32,9 +32,8 @@ class Events:
             event["top_tokens"] = list(map(_token, token.top))
         if piece.finish:
             prompt = self._state.inputs[0][1]
-            event["generated_text"] = (
-                prompt if parameters.return_full_text and isinstance(prompt, str) else ""
-            ) + whole.text
+            echo = prompt if parameters.return_full_text and isinstance(prompt, str) else ""
+            event["generated_text"] = echo + whole.text
             if parameters.details:
                 event["details"] = {**_summary(piece, len(whole.ids)), "input_length": piece.prompt_tokens}
         return event
