@@ -75,10 +75,7 @@ def unlisted(results: list[Any], single: bool) -> Any:
 
 
 def spread(request: Request, key: str) -> tuple[Any, dict[str, Any]]:
-    """Returns the inputs and the parameters.
-
-    The toolkit spreads an object as keyword arguments, so its member `key` is the input and the rest are parameters.
-    """
+    """Returns inputs and parameters. As in the toolkit, an object holds its input at `key` and parameters beside it."""
     if isinstance(request.inputs, dict) and key in request.inputs:
         rest = dict(request.inputs)
         return rest.pop(key), {**request.parameters, **rest}

@@ -214,10 +214,7 @@ class WhisperRecognition(Recognizer):
         return token_id if is_part_of_a_character else "".join(filter(str.isalnum, text.casefold()))
 
     def _as_output(self, passage: Passage) -> dict[str, Any]:
-        """Returns a passage as the model's output, with its language tokens put back.
-
-        The tokenizer reads the language from those, and needs it to find the words of a language without spaces.
-        """
+        """Puts the language tokens back, since the tokenizer needs them to find words in a language without spaces."""
         ids: list[int] = []
         times: list[float] = []
         for language, tokens in groupby(passage.tokens, lambda token: token.language):

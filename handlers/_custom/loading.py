@@ -67,10 +67,7 @@ def _imported(code: CustomCode, source: ModelSource) -> ModuleType:
 
 
 def _prefer_packages_of(folder: Path) -> None:
-    """Makes imports find the repository's packages before our checkout's.
-
-    A folder with no __init__.py would lose to any package of its name on the path, such as our handlers/.
-    """
+    """Registers the repository's folders that lack __init__.py, or our checkout's handlers/ would shadow its own."""
     for own in folder.glob("*/"):
         found = PathFinder.find_spec(own.name) if own.name.isidentifier() and own.name not in sys.modules else None
         home = Path(found.origin).parent.parent if found and found.origin else folder

@@ -86,10 +86,7 @@ def _require_few(messages: list[Any], where: str) -> None:
 
 
 def _room_after(value: Any, room: int, where: str) -> int:
-    """Returns `room` less the number of JSON values in `value`, and raises BadInput if that is negative.
-
-    The number is limited because a template walks the values in Python while every stream waits.
-    """
+    """Takes the value's JSON values from `room`. A template walks them in Python while every stream waits."""
     unread = [value]
     while unread:
         if isinstance(each := unread.pop(), dict | list):

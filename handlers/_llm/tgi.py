@@ -14,10 +14,7 @@ def records(state: GenerationRequest, choices: list[Choice]) -> list[Any]:
 
 
 class Events:
-    """Makes a stream event for each token of one sequence.
-
-    The events' texts join to the last event's `generated_text`, without the prompt.
-    """
+    """Makes an event for each token. Their texts join to the last event's `generated_text`, without the prompt."""
 
     def __init__(self, state: GenerationRequest) -> None:
         self._state = state

@@ -20,10 +20,7 @@ def cloud_folder(settings: Settings) -> Path | None:
 
 
 def _model_within(root: Path, settings: Settings) -> Path:
-    """Returns the model's folder at or below `root`.
-
-    It may be nested, because Azure keeps the name of the registered folder, and archives often hold a top folder.
-    """
+    """Searches below `root` too, since Azure keeps the registered folder's name and archives often hold a folder."""
     level, marks = [root], {*_MARKS, *candidates(settings)}
     for _ in range(_MAX_DEPTH):
         found = [folder for folder in level if any((folder / name).exists() for name in marks)]

@@ -105,10 +105,7 @@ def _is_unfinished(manifest: Manifest, folder: Path, settings: Settings) -> bool
 
 
 def _widened(manifest: Manifest, folder: Path, settings: Settings) -> Manifest:
-    """Returns the manifest of the whole repository if its custom code will serve.
-
-    That code may read any of the files, and a download that ignored it took only the model's.
-    """
+    """Adds the left-out files if the repository's custom code will serve, since that code may read any of them."""
     if not manifest.left_out or not (code := _repository_code(manifest, folder, settings)):
         return manifest
     if not settings.hf_trust_remote_code:
