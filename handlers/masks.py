@@ -1,4 +1,4 @@
-"""fill-mask. Each mask is an item, for which the model scores the vocabulary at that place alone."""
+"""Serves fill-mask. Each mask is an item, for which the model scores the vocabulary at that position alone."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -19,7 +19,7 @@ from ._parameters import TokenizerParameters
 from ._text import Reduced, softmax
 from ._windows import WindowHandler
 
-_MARKED = 2  # in the attention mask
+_MARKED = 2  # This value in the attention mask marks the position to score.
 
 
 class MaskParameters(TokenizerParameters):
@@ -50,20 +50,20 @@ class FillMask(WindowHandler[MaskState]):
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], MaskState]:
         given, _ = each_input(request, ["text"], MaskParameters)
-        asked = MaskState([], request.rows)
-        return self._items(given, asked), asked
+        state = MaskState([], request.rows)
+        return self._items(given, state), state
 
-    def _items(self, given: list[Given[MaskParameters]], asked: MaskState) -> Iterator[Item]:
+    def _items(self, given: list[Given[MaskParameters]], state: MaskState) -> Iterator[Item]:
         mask = self.tokenizer.mask_token
         for value, where, parameters in given:
             options = parameters.cutting_only_if(self.source.settings.tiffin_auto_truncate).token_options()
-            (item,) = self.items([string(value, where)], options, len(asked.mask_counts))
+            (item,) = self.items([string(value, where)], options, len(state.mask_counts))
             tokens = item.data
             places = [at for at, token in enumerate(tokens.ids) if token == self.tokenizer.mask_token_id]
             if not places:
                 within = f" in its first {len(tokens.ids)} tokens" if item.truncated else ""
                 raise BadInput(f"{where} has no {mask}{within}")
-            asked.mask_counts.append(len(places))
+            state.mask_counts.append(len(places))
             targets = self._target_ids(parameters.targets)
             for place in places:
                 marked = replace(tokens, mask=[_MARKED if at == place else 1 for at in range(len(tokens.ids))])
@@ -75,7 +75,7 @@ class FillMask(WindowHandler[MaskState]):
             return None
         ids: set[int] = set()
         for target in [targets] if isinstance(targets, str) else targets:
-            # A word that is not one token counts as its first.
+            # A target of several tokens counts as its first token.
             known = self._vocabulary.get(target)
             ids.update(self.tokenizer.encode(target[:1000], add_special_tokens=False)[:1] if known is None else [known])
         if not ids:
@@ -92,14 +92,8 @@ class FillMask(WindowHandler[MaskState]):
         for at in best[np.argsort(-scores[best], kind="stable")]:
             token = int(candidates[at])
             filled = [each for each in (*ids[:place], token, *ids[place + 1 :]) if each != self.tokenizer.pad_token_id]
-            fillings.append(
-                {
-                    "score": float(scores[at]),
-                    "token": token,
-                    "token_str": self.tokenizer.decode([token]),
-                    "sequence": self.tokenizer.decode(filled, skip_special_tokens=lone),
-                }
-            )
+            word, sequence = self.tokenizer.decode([token]), self.tokenizer.decode(filled, skip_special_tokens=lone)
+            fillings.append({"score": float(scores[at]), "token": token, "token_str": word, "sequence": sequence})
         return fillings
 
     def finish(self, state: MaskState, outputs: list[Any]) -> Any:

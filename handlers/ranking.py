@@ -1,4 +1,4 @@
-"""sentence-ranking: a cross-encoder's scores for pairs, or for a query's texts."""
+"""Serves sentence-ranking, which gives a cross-encoder's scores for pairs, or for a query's texts."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -36,7 +36,7 @@ class Ranking(NamedTuple):
 class RankingState(NamedTuple):
     parameters: RankingParameters
     single: bool
-    rankings: list[Ranking]  # empty when the inputs are pairs
+    rankings: list[Ranking]  # This is empty when the inputs are pairs.
 
 
 class SentenceRanking(EncoderHandler[RankingState]):
@@ -110,10 +110,6 @@ def _ranked(ranking: Ranking, outputs: Iterable[Floats]) -> list[dict[str, Any]]
     scores = [_score(output, parameters) for output in outputs]
     best_first = np.argsort(np.negative(scores), kind="stable")[: parameters.top_k].tolist()
     return [
-        {
-            "index": at,
-            "score": scores[at],
-            **({"text": ranking.texts[at]} if parameters.return_documents else {}),
-        }
+        {"index": at, "score": scores[at]} | ({"text": ranking.texts[at]} if parameters.return_documents else {})
         for at in best_first
     ]

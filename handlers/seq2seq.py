@@ -1,4 +1,4 @@
-"""summarization, translation and text2text-generation, which transformers 5 dropped."""
+"""Serves summarization, translation and text2text-generation, which transformers 5 dropped."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -19,11 +19,11 @@ from ._inputs import Given, each_input, in_groups, string
 from ._intercepted import InterceptedHandler, Notes
 from ._parameters import Truncation
 
-_LIMIT_WITHOUT_POSITIONS = 2048  # T5 takes any length, at a memory that grows with its square
+_LIMIT_WITHOUT_POSITIONS = 2048  # T5 takes any length, but its memory grows with the square of the length.
 _LONG_T5_LIMIT = 16384
 _MAX_CHARACTERS_PER_TOKEN = 64
 _LANGUAGES = re.compile(r"translation_(\w+?)_to_(\w+)")
-# A blank line, or a line break after a sentence.
+# A paragraph ends at a blank line, or at a line break after a sentence.
 _PARAGRAPH_BREAK = re.compile(r"((?:(?<=[.!?\u2026\u3002\uff01\uff1f])|\r?\n[ \t]*)\r?\n\s*)")
 
 
@@ -37,7 +37,7 @@ class Seq2SeqParameters(GenerateParameters):
 
 class Seq2SeqState(NamedTuple):
     single: bool
-    breaks: list[list[str]]  # for each input, what stood between its paragraphs
+    breaks: list[list[str]]  # This keeps the whitespace between each input's paragraphs.
 
 
 class Seq2Seq(InterceptedHandler[Seq2SeqState]):
@@ -60,9 +60,8 @@ class Seq2Seq(InterceptedHandler[Seq2SeqState]):
         config = self._model.config
         own = getattr(config, "max_encoder_position_embeddings", None) or self.batching.positions
         self._limit = own or (_LONG_T5_LIMIT if config.model_type == "longt5" else _LIMIT_WITHOUT_POSITIONS)
-        self._by_task = (
-            read_json(source.folder_with("config.json") / "config.json", {}).get("task_specific_params") or {}
-        )
+        stored = read_json(source.folder_with("config.json") / "config.json", {})
+        self._by_task = stored.get("task_specific_params") or {}
         self._translates = source.task.startswith("translation")
         self._field = "translation_text" if self._translates else "generated_text"
         self._field = "summary_text" if source.task == "summarization" else self._field
@@ -83,15 +82,15 @@ class Seq2Seq(InterceptedHandler[Seq2SeqState]):
         given, single = each_input(request, ["text"], Seq2SeqParameters)
         for value, where, _ in given:
             string(value, where)
-        asked = Seq2SeqState(single, [])
-        return self._items(given, asked), asked
+        state = Seq2SeqState(single, [])
+        return self._items(given, state), state
 
-    def _items(self, given: list[Given[Seq2SeqParameters]], asked: Seq2SeqState) -> Iterator[Item]:
+    def _items(self, given: list[Given[Seq2SeqParameters]], state: Seq2SeqState) -> Iterator[Item]:
         for text, where, parameters in given:
             # Translators are trained on sentences, and silently drop the later paragraphs of a long text.
             apart = self._translates and (parameters.num_return_sequences or 1) == 1
             parts = _PARAGRAPH_BREAK.split(text.strip()) if apart else [text]
-            asked.breaks.append(parts[1::2])
+            state.breaks.append(parts[1::2])
             for paragraph in parts[::2]:
                 yield self.start(partial(self._generated, paragraph, where, parameters))
 
@@ -121,7 +120,7 @@ class Seq2Seq(InterceptedHandler[Seq2SeqState]):
         return self._tokenizer.batch_decode(output, skip_special_tokens=True, clean_up_tokenization_spaces=tidy)
 
     def _task_options(self, parameters: Seq2SeqParameters) -> dict[str, Any]:
-        """The model's `task_specific_params`: T5's prefixes, lengths and beams."""
+        """Returns the task's entry in the model's `task_specific_params`, such as T5's prefix, lengths and beams."""
         pairs = [name for name in self._by_task if _LANGUAGES.fullmatch(name)]
         if not self._translates or not pairs:
             return self._by_task.get(self.source.task, {})

@@ -1,10 +1,11 @@
-"""The tasks that read one image, through transformers' own pipelines."""
+"""Serves the tasks that read one image, through transformers' own pipelines."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
+from PIL import Image
 from pydantic import Field
 
 from tiffin.engines.choice import open_onnx
@@ -16,9 +17,9 @@ from ._inputs import Given
 from ._intercepted import EachInput, EachInputState, Notes, run_steps
 from ._parameters import HypothesisParameters, LabelParameters, Parameters, RankedParameters
 
-# The library scales a score for every class or query up to the image's size.
+# This bounds memory, because the library scales the scores of every class or query up to the image's size.
 _MAX_MASK_SCORES = 1 << 27
-# Four usual images keep a CPU busy, and more no longer fit its cache.
+# This is four images of the usual size. They keep a CPU busy, and more would not fit in its cache.
 _ONNX_BUDGET = 784
 
 
@@ -41,7 +42,7 @@ class SegmentationParameters(DetectionParameters):
 
 
 class ImagePipeline(EachInput):
-    """Only equal shapes share a pass: padding changes what DETR and its kin see."""
+    """The base of image tasks. Only equal shapes are batched, since padding changes what models like DETR see."""
 
     keys = ("image", "images")
     takes_media = True
@@ -73,7 +74,7 @@ class ImageClassification(ImagePipeline):
         if self._export:
             import torch
 
-            torch.set_num_threads(1)  # its idle threads would spin against ONNX Runtime's
+            torch.set_num_threads(1)  # Torch's idle threads would spin and compete with ONNX Runtime's.
             self.costs = replace(self.costs, token_budget=_ONNX_BUDGET)
             self.batching.methods["forward"] = partial(self._forward, self.batching.methods["forward"])
 
@@ -136,7 +137,7 @@ class ZeroShotObjectDetection(ImagePipeline):
     def open_batching(self) -> Any:
         from tiffin.engines.pipelines.batching import Batching, text_padding
 
-        # Grounding DINO's logits are per token, and its text attends to the image.
+        # Grounding DINO is not padded, because its logits are per token and its text attends to the image.
         pads = self.pipeline.model.config.model_type.startswith("owl")
         return Batching(self.pipeline.model, text_padding(self.pipeline.tokenizer) if pads else None)
 
@@ -149,8 +150,6 @@ class ImageSegmentation(ImagePipeline):
     parameters = SegmentationParameters
 
     def answer(self, given: Given[SegmentationParameters], notes: Notes) -> Any:
-        from PIL import Image
-
         pipeline, config = self.pipeline, self.pipeline.model.config
         subtask = given.parameters.subtask
         if subtask and not hasattr(pipeline.image_processor, f"post_process_{subtask}_segmentation"):
@@ -161,7 +160,7 @@ class ImageSegmentation(ImagePipeline):
         scale = min(1, (max(1 << 20, _MAX_MASK_SCORES // layers) / (height * width)) ** 0.5)
         inputs["target_size"] = [(round(height * scale), round(width * scale))]
         segments = pipeline.postprocess(pipeline.forward(inputs), **given.parameters.given())
-        # Encoded one by one, since each is as large as the image.
+        # The masks are resized and encoded one at a time, since each is as large as the image.
         return [
             {**each, "mask": image_base64(each["mask"].resize((width, height), Image.Resampling.NEAREST))}
             for each in segments
@@ -169,7 +168,6 @@ class ImageSegmentation(ImagePipeline):
 
     def finish(self, state: EachInputState, outputs: list[Any]) -> Any:
         if state.request.compat:
-            outputs = [
-                [{**each, "score": 1 if each["score"] is None else each["score"]} for each in x] for x in outputs
-            ]
+            for segment in (each for segments in outputs for each in segments if each["score"] is None):
+                segment["score"] = 1
         return super().finish(state, outputs)

@@ -1,11 +1,11 @@
-"""automatic-speech-recognition with Whisper."""
+"""Serves automatic-speech-recognition with Whisper."""
 
 import re
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from itertools import groupby
+from itertools import compress, groupby
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -24,11 +24,13 @@ from ._intercepted import seeded
 from ._seams import Passage, joined, timed_tokens
 from ._transcripts import Clip, Recognizer, SpeechParameters, spans
 
-_WINDOW_SIZE = 1000  # in tokens: eight to a pass on a CPU
-# Whisper makes up words for silence. Its own doubt is not enough to drop them, since it doubts a short word as much.
+_WINDOW_SIZE = 1000  # A window costs as much as this many tokens, so a batch on a CPU holds eight.
+# Whisper makes up words for silence. A no-speech probability above this drops them only if the sound is steady too,
+# because Whisper gives a short word as high a probability.
 _NO_SPEECH = 0.5
-# With these, the library's handling of one window depends on its batch.
-_ALONE = ("seed", "condition_on_prev_tokens", "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
+_THRESHOLDS = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
+# With these options, the library's result for one window depends on its batch, so such windows are not batched.
+_UNBATCHED = ("condition_on_prev_tokens", *_THRESHOLDS)
 _SPECIAL_TOKEN = re.compile(r"<\|[\w.]{1,20}\|>")
 
 _Temperature = Annotated[float, Field(ge=0, le=100)]
@@ -50,9 +52,9 @@ class WhisperParameters(SpeechParameters):
         return values
 
 
-class _Transcribed(NamedTuple):
+class _WindowInput(NamedTuple):
     features: Any
-    place: tuple[int, int, int]  # the window's start, length and left stride
+    place: tuple[int, int, int]  # These are the window's start, length and left stride, in samples.
     options: dict[str, Any]
     clip: Clip
     may_be_silent: bool
@@ -99,14 +101,15 @@ class WhisperRecognition(Recognizer):
         self._whisper.require_consistent(parameters.generate_options(self._model))
 
     def _forced(self, parameters: WhisperParameters, tokens: dict[str, int]) -> str | None:
-        """transformers 4's way to name the language and the task."""
+        """Returns the token that forced_decoder_ids names. That is how transformers 4 set the language and the task."""
         ids = {token_id for _, token_id in parameters.forced_decoder_ids}
         return next((name for name, token_id in tokens.items() if token_id in ids), None)
 
     def _language(self, parameters: WhisperParameters) -> str | None:
         if not parameters.language:
             return self._forced(parameters, getattr(self._model.generation_config, "lang_to_id", {}))
-        name = parameters.language.lower().strip("<|>").replace("_", "-").partition("-")[0]  # as in en-US
+        # A region, as in en-US, is dropped.
+        name = parameters.language.lower().strip("<|>").replace("_", "-").partition("-")[0]
         token = f"<|{self._codes.get(name, name)}|>"
         known = self._model.generation_config.lang_to_id if self._whisper.multilingual else ["<|en|>"]
         if token not in known:
@@ -122,15 +125,16 @@ class WhisperRecognition(Recognizer):
 
     def window_item(self, window: AudioWindow, clip: Clip) -> Item:
         parameters = clip.parameters
-        options = parameters.generate_options(self._model) | parameters.given("prompt", *_ALONE[1:])
+        options = parameters.generate_options(self._model) | parameters.given("prompt", *_UNBATCHED)
         options |= {"language": self._language(parameters), "return_timestamps": bool(parameters.return_timestamps)}
         if self._whisper.multilingual:
             options["task"] = (
                 parameters.task or self._forced(parameters, self._model.generation_config.task_to_id) or "transcribe"
             )
-        if parameters.temperatures or parameters.given(*_ALONE[2:]):
+        if parameters.temperatures or parameters.given(*_THRESHOLDS):
             options["temperature"] = tuple(parameters.temperatures or [parameters.temperature or 0.0])
-        if words := parameters.return_timestamps == "word":  # aligned over the longest row's steps
+        # Word timestamps are aligned over the steps of a batch's longest row, so such a window is not batched.
+        if words := parameters.return_timestamps == "word":
             options |= {"return_token_timestamps": True, "return_segments": True}
         features = self._extractor(
             window.samples, sampling_rate=self.rate, return_tensors="pt", return_attention_mask=True
@@ -138,9 +142,9 @@ class WhisperRecognition(Recognizer):
         # A caller who sets the library's own threshold gets the library's judgement.
         may_be_silent = parameters.no_speech_threshold is None and is_steady(window.samples, self.rate)
         place = (window.start, len(window.samples), window.left)
-        heard = _Transcribed(features, place, options, clip, may_be_silent)
-        key = object() if words or parameters.given(*_ALONE) else (repr(options), clip.detailed)
-        return Item(heard, _WINDOW_SIZE * options["num_beams"], key)
+        data = _WindowInput(features, place, options, clip, may_be_silent)
+        key = object() if words or parameters.given("seed", *_UNBATCHED) else (repr(options), clip.detailed)
+        return Item(data, _WINDOW_SIZE * options["num_beams"], key)
 
     def compute(self, items: Sequence[Item]) -> list[dict[str, Any]]:
         options, clip = items[0].data.options, items[0].data.clip
@@ -204,13 +208,13 @@ class WhisperRecognition(Recognizer):
         return {"text": text, "chunks": chunks} if timestamps or with_language else {"text": text}
 
     def _spelling(self, zero: int, token_id: int) -> str | int:
-        """Two windows differ in capitals and punctuation where one has heard only a part of a sentence."""
+        """Returns a token without case or punctuation, in which windows differ if one heard only part of a sentence."""
         text = self._tokenizer.decode([token_id], skip_special_tokens=True) if token_id < zero else ""
         is_part_of_a_character = "\N{REPLACEMENT CHARACTER}" in text
         return token_id if is_part_of_a_character else "".join(filter(str.isalnum, text.casefold()))
 
     def _as_output(self, passage: Passage) -> dict[str, Any]:
-        """The tokenizer reads the language from the tokens, and needs it to split one that has no spaces."""
+        """Puts the language tokens back, since the tokenizer needs them to find words in a language without spaces."""
         ids: list[int] = []
         times: list[float] = []
         for language, tokens in groupby(passage.tokens, lambda token: token.language):
@@ -223,30 +227,22 @@ class WhisperRecognition(Recognizer):
 
 
 def _passage(output: dict[str, Any], zero: int, precision: float) -> Passage:
-    own = _on_one_clock(output, zero)
-    ids = own["tokens"][0].tolist()
-    times = own["token_timestamps"][0].tolist() if "token_timestamps" in own else [0.0] * len(ids)
-    span = (output["start"], output["start"] + output["seconds"])
-    return timed_tokens(ids, times, output["language"], span, zero, precision)
-
-
-def _on_one_clock(output: dict[str, Any], zero: int) -> dict[str, Any]:
-    """Where `generate` went back for a window's last words, their times start again, which the joining misreads."""
     given: list[int] = output["tokens"][0].tolist()
-    tokens, offset = output["tokens"].clone(), 0
-    kept = [True] * len(given)
+    times = output["token_timestamps"][0].tolist() if "token_timestamps" in output else [0.0] * len(given)
+    ids, kept, offset = [], [True] * len(given), 0
+    # Where `generate` went back for a window's last words, their times restart at zero, which the joining would
+    # misread. Three timestamps in a row show that: an end, the place to go back to, and the new start.
     for at, token in enumerate(given):
-        if at >= 2 and min(given[at - 2 : at + 1]) >= zero:  # an end, the place to go back to, and the new start
+        if at >= 2 and min(given[at - 2 : at + 1]) >= zero:
             offset += given[at - 1] - zero
             kept[at - 1] = False
-        if token >= zero:
-            tokens[0, at] += offset
-    moved = output | {"tokens": tokens}
-    return {name: moved[name][:, kept] for name in ("tokens", "token_timestamps") if name in moved}
+        ids.append(token + offset if token >= zero else token)
+    span = (output["start"], output["start"] + output["seconds"])
+    return timed_tokens([*compress(ids, kept)], [*compress(times, kept)], output["language"], span, zero, precision)
 
 
 def _put_in_order(chunks: list[dict[str, Any]], seconds: float) -> None:
-    """Two windows may disagree on when the same words were said."""
+    """Keeps the timestamps from going back, since two windows may disagree on when the same words were said."""
     reached = 0.0
     for chunk in chunks:
         for at, time in enumerate(chunk["timestamp"]):

@@ -1,4 +1,4 @@
-"""The base of handlers with a generation engine: from a request's parameters to its sequences."""
+"""The base of handlers with a generation engine, which turns a request's parameters into sequences."""
 
 import json
 import math
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _SAMPLING_FILTERS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _LIBRARY_TOP_K = 50
-_LIBRARY_MAX_LENGTH = 20  # what a configuration says when nobody has set it
+_LIBRARY_MAX_LENGTH = 20  # A configuration has this max_length when nobody has set one.
 _MAX_CHARACTERS_PER_TOKEN = 32
 _MAX_STALL_SECONDS = 0.1
 
@@ -36,8 +36,8 @@ _MAX_STALL_SECONDS = 0.1
 class GenerationRequest:
     request: Request
     parameters: LanguageParameters
-    settings: dict[str, Any]  # `generate`'s: the caller's, over the model's
-    inputs: list[tuple[str, Any]]  # each with its place in the body
+    settings: dict[str, Any]  # These are the options of `generate`. The caller's override the model's.
+    inputs: list[tuple[str, Any]]  # Each input is paired with its place in the body, for error messages.
     single: bool = False
     echoes: bool = False
 
@@ -70,9 +70,9 @@ class LanguageHandler(InterceptedHandler[State]):
         stacks = (each for each in model.modules() if isinstance(each, ModuleList))
         for layer in (layer for stack in stacks for layer in stack):
             layer.register_forward_pre_hook(self._before_layer)
-        # A cohort that is computed anew would read a written one as the place of an image.
+        # Media placeholders are never generated: if its cohort were prefilled again, one would be read as an image.
         places = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
-        self._never_written = {each: -math.inf for each in places if each and each < self.vocabulary.size}
+        self._placeholder_bias = {each: -math.inf for each in places if each and each < self.vocabulary.size}
         for name, template in read_templates(settings.tiffin_prompts).items():
             try:
                 LanguageParameters.parse(dict(template.default_config))
@@ -96,14 +96,14 @@ class LanguageHandler(InterceptedHandler[State]):
             return super().compute(items)
 
     def _before_forward(self, *_: Any) -> None:
-        """The engine gets a step for each of the library's, so that a beam search stalls no stream."""
+        """Runs an engine step before each of the library's forward passes, so that a beam search stalls no stream."""
         if self._in_library_pass and self.between_tokens:
             with self._library_pass(False):
                 self.between_tokens()
             self._engine_ran = time.monotonic()
 
     def _before_layer(self, *_: Any) -> None:
-        """The library reads a long prompt in one pass."""
+        """Lets the engine step between layers too, because the library prefills a long prompt in one pass."""
         if self._in_library_pass and time.monotonic() > self._engine_ran + _MAX_STALL_SECONDS:
             self._before_forward()
 
@@ -117,7 +117,7 @@ class LanguageHandler(InterceptedHandler[State]):
 
     @abstractmethod
     def encode(self, value: Any, where: str, parameters: LanguageParameters) -> tuple[list[int], dict[str, Any]]:
-        """A prompt's tokens, and the processor's other tensors."""
+        """Returns a prompt's token ids, and the processor's other tensors."""
 
     def settings(self, request: Request, parameters: LanguageParameters) -> dict[str, Any]:
         given = parameters.given(*GenerateParameters.model_fields.keys() - {"seed"})
@@ -128,7 +128,8 @@ class LanguageHandler(InterceptedHandler[State]):
         defaults = {"top_k": _LIBRARY_TOP_K, **self._defaults} if request.model_defaults else {}
         if "max_length" in given:
             defaults.pop("max_new_tokens", None)
-        if any(name in given for name in _SAMPLING_FILTERS):  # as TGI; transformers would ignore them
+        # A filter turns sampling on, as in TGI. Otherwise transformers would ignore it.
+        if any(name in given for name in _SAMPLING_FILTERS):
             defaults["do_sample"] = True
         settings = {**defaults, **given}
         if settings.get("temperature", 1) < 1e-4:
@@ -143,39 +144,39 @@ class LanguageHandler(InterceptedHandler[State]):
                 raise BadInput(f"{name} has an id outside this model's vocabulary of {self.vocabulary.size} tokens")
 
     def require_short(self, characters: int, where: str) -> None:
-        """Before the time is spent on tokenizing."""
+        """Refuses a text that is far too long for the context, before any time is spent on tokenizing it."""
         if characters > self.max_characters:
             context = f"the model's context of {self.path.context} tokens"
             raise BadInput(f"{where} has {characters} characters, which is past {context}")
 
-    def assignment(self, asked: GenerationRequest) -> Assignment:
-        """Its result is the list of Choices, and its events are their pieces."""
-        reply, streams = Reply(), asked.request.stream
-        options = self.options(asked)
+    def assignment(self, state: GenerationRequest) -> Assignment:
+        """Returns the engine's work for a request. Its result is a list of Choices, and its events are their pieces."""
+        reply, streams = Reply(), state.request.stream
+        options = self.options(state)
         return Assignment(
-            self._states(asked, options, reply),
+            self._sequences(state, options, reply),
             None if streams else list,
             (lambda piece: piece) if streams else None,
             reply,
-            asked.request.background,
+            state.request.background,
             options.guide,
         )
 
-    def _states(self, asked: GenerationRequest, options: "Options", reply: Reply) -> Iterator["SequenceState"]:
+    def _sequences(self, state: GenerationRequest, options: "Options", reply: Reply) -> Iterator["SequenceState"]:
         from tiffin.engines.generation.sequence_state import SequenceState
 
-        for at, (where, value) in enumerate(asked.inputs):
-            prompt, cut = self.prompt(asked, value, where)
+        for at, (where, value) in enumerate(state.inputs):
+            prompt, cut = self.prompt(state, value, where)
             reply.truncated += cut
-            for draw in range(asked.draws):
-                yield SequenceState(prompt, options, self.vocabulary, at * asked.draws + draw, draw)
+            for draw in range(state.draws):
+                yield SequenceState(prompt, options, self.vocabulary, at * state.draws + draw, draw)
 
-    def prompt(self, asked: GenerationRequest, value: Any, where: str) -> tuple["Prompt", bool]:
-        """And whether it was cut."""
+    def prompt(self, state: GenerationRequest, value: Any, where: str) -> tuple["Prompt", bool]:
+        """Returns the prompt for one input, and whether it was truncated."""
         from tiffin.engines.generation.sequence_state import Prompt
 
-        parameters, settings = asked.parameters, asked.settings
-        context = min(self.path.context, asked.request.max_context or self.path.context)
+        parameters, settings = state.parameters, state.settings
+        context = min(self.path.context, state.request.max_context or self.path.context)
         ids, media = self.encode(value, where, parameters)
         whole = len(ids)
         if parameters.truncation not in (False, "do_not_truncate"):
@@ -191,32 +192,33 @@ class LanguageHandler(InterceptedHandler[State]):
 
         least = max(settings.get("min_new_tokens", 0), settings.get("min_length", 0) - len(ids))
         most = settings.get("max_new_tokens")
-        if most is not None and least > most and not asked.request.model_defaults:
+        if most is not None and least > most and not state.request.model_defaults:
             raise BadInput("min_tokens is more than max_tokens")
         if most is None and (total := settings.get("max_length", 0)) > len(ids):
             most = total - len(ids)
         if most is None and parameters.max_length:
             raise BadInput(f"{where} has {len(ids)} tokens, so max_length={total} leaves no room; set max_new_tokens")
         if most is None:
-            most = max(DEFAULT_NEW_TOKENS, least) if asked.request.model_defaults else context
-        if not most and not asked.echoes and not parameters.decoder_input_details:
+            most = max(DEFAULT_NEW_TOKENS, least) if state.request.model_defaults else context
+        if not most and not state.echoes and not parameters.decoder_input_details:
             raise BadInput("the limit on new tokens must be at least 1, unless the prompt is echoed")
-        echo = "" if not asked.echoes else value if isinstance(value, str) else self.vocabulary.decode(ids)
+        echo = "" if not state.echoes else value if isinstance(value, str) else self.vocabulary.decode(ids)
         return Prompt(ids, min(most, context - len(ids)), least, echo, media), len(ids) < whole
 
-    def options(self, asked: GenerationRequest) -> "Options":
+    def options(self, state: GenerationRequest) -> "Options":
         from tiffin.engines.generation.batcher import Sampling
         from tiffin.engines.generation.sequence_state import Options
 
-        request, parameters, settings = asked.request, asked.parameters, asked.settings
+        request, parameters, settings = state.request, state.parameters, state.settings
         values = {**settings, **parameters.given("presence_penalty", "frequency_penalty", "logit_bias")}
-        values["logit_bias"] = {**values.get("logit_bias", {}), **self._never_written}
+        values["logit_bias"] = {**values.get("logit_bias", {}), **self._placeholder_bias}
         values["temperature"] = settings.get("temperature", 1.0) if settings.get("do_sample") else 0.0
         ends = _ids(settings.get("eos_token_id", self._defaults.get("eos_token_id")))
-        if not ends or not request.model_defaults:  # chat models often name their end of turn only here
+        # Chat models often name their end-of-turn token only in the tokenizer.
+        if not ends or not request.model_defaults:
             ends += _ids(self.tokenizer.eos_token_id)
         ends = [*([] if parameters.ignore_eos else ends), *parameters.stop_token_ids]
-        libraries_stops = [*parameters.stop_sequence, *parameters.stop_strings]
+        library_stops = [*parameters.stop_sequence, *parameters.stop_strings]
         keeps_stop = parameters.include_stop_str_in_output
         scored = parameters.details or parameters.decoder_input_details or (request.stream and not request.detailed)
         tools = _callable_tools(parameters) if request.detailed and request.reads_tool_calls else {}
@@ -225,8 +227,8 @@ class LanguageHandler(InterceptedHandler[State]):
             seed=parameters.seed,
             end_ids=tuple(each for each in ends if 0 <= each < self.vocabulary.size),
             shows_end=bool(keeps_stop) or request.model_defaults,
-            stop=(*parameters.stop, *libraries_stops),
-            include_stop=bool(libraries_stops and not parameters.stop) if keeps_stop is None else keeps_stop,
+            stop=(*parameters.stop, *library_stops),
+            include_stop=bool(library_stops and not parameters.stop) if keeps_stop is None else keeps_stop,
             skip_special_tokens=parameters.skip_special_tokens,
             logprobs=parameters.top_n_tokens if scored else None,
             prompt_logprobs=parameters.decoder_input_details,
@@ -256,7 +258,7 @@ def _ids(value: int | Iterable[int] | None) -> list[int]:
 
 
 def _callable_tools(parameters: LanguageParameters) -> dict[str, dict[str, Any]]:
-    """The schemas of their arguments, by name."""
+    """Returns the argument schemas of the tools that the model may call, by the tools' names."""
     choice = parameters.tool_choice
     tools = {tool.function.name: tool.function.arguments_schema for tool in parameters.tools}
     if isinstance(choice, Tool):
