@@ -1,1 +1,1 @@
-"""What runs tensors."""
+"""The engines, which load models and run their forward passes."""

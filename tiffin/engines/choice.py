@@ -1,4 +1,4 @@
-"""Picks an encoder's engine: our own for the device, then on a CPU ONNX Runtime, where each is proven; else torch."""
+"""Picks an encoder's engine: our own for the device, then ONNX Runtime on a CPU, then torch as the last resort."""
 
 import logging
 from collections.abc import Callable
@@ -99,7 +99,7 @@ def _opened(
 
 
 def reason_against_native(source: ModelSource) -> str | None:
-    """This holds whatever the model's architecture is."""
+    """Returns the reason, if any, why the native engine cannot serve, whatever the model's architecture is."""
     return _reason_for_torch(source) or ("TIFFIN_ENGINE=onnx" if source.settings.tiffin_engine == "onnx" else None)
 
 

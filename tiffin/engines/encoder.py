@@ -29,12 +29,12 @@ class Encoder(Protocol):
     def encode(self, text: Text, options: TokenOptions) -> Encoded: ...
 
     def run(self, batch: Sequence[Any]) -> list[Floats]:
-        """Takes the `data` of inputs whose keys are equal."""
+        """Runs one batch, given the `data` of inputs whose keys are equal."""
 
 
 @dataclass
 class TokenEncoder(ABC):
-    """We tokenize; an engine runs the network."""
+    """An encoder whose texts we tokenize ourselves. Each engine's subclass runs the network."""
 
     facts: Facts
     engine: str
@@ -56,11 +56,11 @@ class PaddedEncoder(TokenEncoder):
     def run(self, batch: Sequence[Tokens]) -> list[Floats]:
         output = self.forward(self.pad(batch))
         ends = (len(tokens.ids) if self.facts.per_token else None for tokens in batch)
-        # Copies, so that a long request's rows do not keep their neighbours' alive.
+        # The rows are copied, so that a long request does not keep the whole batch's output alive.
         return [row[:end].copy() for row, end in zip(output, ends, strict=True)]
 
     def pad(self, batch: Sequence[Tokens]) -> Batch:
-        # Always on the right, where it moves no token's position.
+        # Padding always goes on the right, where it moves no token's position.
         layout = self.tokenizer.layout
         ids, mask, types = np.zeros((3, len(batch), max(len(tokens.ids) for tokens in batch)), np.int64)
         ids.fill(layout.pad_id)
@@ -73,11 +73,11 @@ class PaddedEncoder(TokenEncoder):
 
 
 def sigmoid(logits: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -logits))  # does not overflow
+    return np.exp(-np.logaddexp(0, -logits))  # This form does not overflow.
 
 
 def run_together(encoder: Encoder, texts: Sequence[Text], options: TokenOptions | None = None) -> list[Floats]:
-    """In as few passes as the encoder allows."""
+    """Runs the texts in as few batches as the encoder allows."""
     encoded = [encoder.encode(text, options or TokenOptions()) for text in texts]
     outputs: dict[int, Floats] = {}
     for key in {each.key for each in encoded}:

@@ -16,7 +16,7 @@ _CLASSES = {"SentenceTransformer": "AutoModel", "CrossEncoder": "AutoModelForSeq
 
 
 def describe_saved(source: ModelSource, recipe: Recipe) -> Spec | None:
-    """Rules out what it can before a library is loaded. None means that config.json leaves too much to defaults."""
+    """Describes an encoder from config.json, to rule it out early. Returns None if the file leaves out too much."""
     if source.base:
         raise Unsupported("there is no description of an encoder with an adapter")
     with suppress(KeyError):
@@ -25,7 +25,7 @@ def describe_saved(source: ModelSource, recipe: Recipe) -> Spec | None:
 
 
 def describe_loaded(model: Any, recipe: Recipe) -> Spec:
-    """The caller must still check the answers, because a model may have options that no description reads."""
+    """Describes a loaded encoder. The caller must check its answers, as it may have options that we do not read."""
     spec = describe_encoder(ModelTensors(model).transformer.config.to_dict(), _class_name(recipe))
     if recipe.class_name == "SentenceTransformer":
         return replace(spec, head=_sentence_head(model))

@@ -18,6 +18,6 @@ def exit_if_device_is_lost(error: Exception) -> None:
 
 
 def abandon_device(error: Exception) -> NoReturn:
-    """Nothing is unwound, so the worker sees which requests were running, and it starts another process."""
+    """Exits without unwinding, so that the worker sees which requests were running and starts another process."""
     logger.error("This process can no longer use its GPU: %s", one_line(error, 300))
     os._exit(1)

@@ -1,4 +1,4 @@
-"""What to load, and what is known about it once loaded."""
+"""Records of what to load, and of what is known about a model once it is loaded."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ IMAGE_CLASSIFIER = "AutoModelForImageClassification"
 
 class StaticShape(NamedTuple):
     rows: int
-    length: int  # in tokens or samples; 0 for images
+    length: int  # This counts tokens or samples, and is 0 for images.
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class ModelSource:
     threads: int
     settings: Settings
     task: str = ""
-    base: Path | None = None  # if the folder holds a PEFT adapter, the model that it adapts
-    static_shape: StaticShape | None = None  # if it runs on Inferentia
+    base: Path | None = None  # If the folder holds a PEFT adapter, this is the model that it adapts.
+    static_shape: StaticShape | None = None  # This is set only if the model runs on Inferentia.
 
     @property
     def weights(self) -> Path:
@@ -31,12 +31,12 @@ class ModelSource:
 
     @property
     def quantized(self) -> bool:
-        """This holds only if the native engine runs the model."""
+        """Says whether the weights are to be int8, which applies only if the native engine runs the model."""
         return self.settings.tiffin_precision == "int8"
 
     @property
     def may_halve(self) -> bool:
-        """Whether float32 weights may become float16, if the start's check finds that safe."""
+        """Says whether float32 weights may become float16, if the start's check finds that safe."""
         return self.device.startswith("cuda") and self.settings.tiffin_precision in ("auto", "int8")
 
     @property
@@ -44,7 +44,7 @@ class ModelSource:
         return self.settings.max_batch_size(self.device)
 
     def folder_with(self, *names: str) -> Path:
-        """An adapter may bring its own tokenizer or configuration."""
+        """Returns the folder that has these files, since an adapter may bring its own tokenizer or configuration."""
         return self.folder if any((self.folder / name).is_file() for name in names) else self.weights
 
 
@@ -58,12 +58,12 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Facts:
-    """Stored beside an export, so that serving it needs neither torch nor transformers."""
+    """What handlers need to know of a model. An export stores it, so serving needs neither torch nor transformers."""
 
     max_tokens: int
-    # Whose answer stays the same beside whom: padded to any length, at equal lengths only, or never.
+    # Batching keeps the answers the same for inputs of any length, of equal lengths only, or for none.
     batching: Literal["any", "equal", "none"] = "any"
-    per_token: bool = False  # whether the output has a row for each token
+    per_token: bool = False  # If set, the output has a row for each token.
     labels: list[str] = field(default_factory=list)
     problem_type: str | None = None
     prompts: dict[str, str] = field(default_factory=dict)

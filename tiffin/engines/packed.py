@@ -22,10 +22,10 @@ class PackedTokens(NamedTuple):
     # These have an entry for each sequence.
     starts: Int32s
     lengths: Int32s
-    seen: list[tuple[int, int]]  # the range of its tokens that are not the caller's padding
+    seen: list[tuple[int, int]]  # This is the range of tokens that are not the caller's padding.
 
     def split(self, output: Floats, head: Head) -> list[Floats]:
-        """Each sequence gets a copy, so that a long request's rows do not keep their neighbours' alive."""
+        """Returns a copy of each sequence's output, so that a long request does not keep the whole batch's alive."""
         if head.pooling == "none":
             return [own.copy() for own in np.split(output[: len(self.ids)], self.starts[1:])]
         return [own.copy() for own in output[: len(self.starts)]]
@@ -44,7 +44,7 @@ def pack_tokens(batch: Sequence[Tokens], layout: TokenLayout) -> PackedTokens:
 
 
 def _unpadded(tokens: Tokens) -> tuple[int, int]:
-    """A caller may have asked for padding, on either side."""
+    """Returns the range of tokens inside the padding that a caller may have asked for, on either side."""
     count = tokens.mask.count(1)
     start = tokens.mask.index(1) if count else 0
     return start, start + (count or len(tokens.mask))

@@ -25,7 +25,7 @@ def longest_text(max_tokens: int) -> str:
 
 
 def agree(got: Sequence[Any], wanted: Sequence[Any], half_precision: bool = False) -> bool:
-    """Tighter than the promised 1e-3, because real inputs vary more than these."""
+    """Says whether outputs agree. In float32 this is tighter than the promised 1e-3, because real inputs vary more."""
     absolute, relative = (5e-2, 5e-2) if half_precision else (3e-4, 1e-4)
     return all(
         np.shape(one) == np.shape(other) and np.allclose(one, other, atol=absolute, rtol=relative)
@@ -34,5 +34,5 @@ def agree(got: Sequence[Any], wanted: Sequence[Any], half_precision: bool = Fals
 
 
 def logits_agree(got: Any, wanted: Any, tolerance: float) -> bool:
-    """The tolerance is a share of the largest. NaN agrees with nothing."""
+    """Says whether logits agree within a share of the largest one. NaN agrees with nothing."""
     return bool(np.abs(got - wanted).max() <= tolerance * max(1, np.abs(wanted).max()))

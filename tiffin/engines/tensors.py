@@ -7,10 +7,10 @@ from typing import Any
 
 
 class ModelTensors(Mapping[str, Any]):
-    """A linear layer's weight has a row for each output."""
+    """A model's tensors by name. A linear layer's weight always has a row for each output."""
 
     def __init__(self, model: Any) -> None:
-        """The model is transformers', or one of sentence-transformers' around it."""
+        """Takes a transformers model, or a sentence-transformers model that wraps one."""
         self.transformer = next(module for module in model.modules() if hasattr(module, "base_model_prefix"))
         self._roots = (self.transformer.base_model, self.transformer, model)
 

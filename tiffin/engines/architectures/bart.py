@@ -1,4 +1,4 @@
-"""BART, and the translators and summarizers that differ from it only in their norms and positions."""
+"""Describes BART, and the translators and summarizers that differ from it only in their norms and positions."""
 
 from typing import NamedTuple
 
@@ -54,7 +54,7 @@ def seq2seq(config: Config) -> tuple[Spec, Spec]:
 
 
 def stack(config: Config, side: str, embeddings: Embeddings, pre_norm: bool, head: Head) -> Spec:
-    """The side is "encoder" or "decoder"."""
+    """Describes one side of the model, which is "encoder" or "decoder"."""
     hidden, heads, decodes = config["d_model"], config[f"{side}_attention_heads"], side == "decoder"
     head_size = hidden // heads
 

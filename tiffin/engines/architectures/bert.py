@@ -1,4 +1,4 @@
-"""BERT, and the models that are saved as it, such as MiniLM, BGE and E5."""
+"""Describes BERT, and the models that are saved as it, such as MiniLM, BGE and E5."""
 
 from tiffin.engines.architectures.spec import MLP, Attention, Config, Dense, Embeddings, Layer, Norm, Spec, activation
 

@@ -41,7 +41,7 @@ def describe_seq2seq(config: Config) -> tuple[Spec, Spec]:
 
 
 def describe_encoder(config: Config, class_name: str) -> Spec:
-    """The head is that of transformers' class."""
+    """Describes an encoder with the head that transformers' class of that name has."""
     family = _family(config, "encoder")
     if config.get("is_decoder"):
         raise Unsupported(f"there is no description of {config['model_type']} models that are decoders")

@@ -20,28 +20,28 @@ T = TypeVar("T")
 
 
 class Ops(Protocol[T]):
-    """A `T` has a row for each token, and the tokens of all sequences lie end to end."""
+    """The operations of a back end. A `T` has a row for each token, and all sequences' tokens lie end to end."""
 
     def embed(self, embeddings: Embeddings) -> T: ...
 
     def linear(self, x: T, names: Sequence[str], residual: T | None = None) -> T:
-        """Runs the layers side by side as one product. The result is added to the residual, in its place."""
+        """Runs the layers side by side as one product. Given a residual, it adds the product to that in place."""
 
     def split(self, x: T, attention: Attention) -> Sequence[T]:
         """Takes the queries, keys and values out of their product."""
 
     def norm(self, x: T, norm: Norm, in_place: bool = False) -> T:
-        """A weight that is narrower than `x` applies to each head."""
+        """Normalizes each row. A weight that is narrower than `x` applies to each head."""
 
     def rope(self, x: T, rotary: Rotary, head_size: int) -> T: ...
 
     def attention(self, queries: T, keys: T, values: T, attention: Attention, layer: int, wanted_only: bool) -> T:
-        """A decoder's also writes the KV cache. With `wanted_only`, rows that `gather` drops may be left out."""
+        """Attends, and in a decoder writes the KV cache. With `wanted_only`, it may skip rows that `gather` drops."""
 
     def cross_attention(self, queries: T, attention: Attention, layer: int) -> T: ...
 
     def activate(self, x: T, function: Activation, gated: bool) -> T:
-        """If gated, the second half of `x` multiplies the activation of the first."""
+        """Applies the activation. If gated, the second half of `x` multiplies the activation of the first."""
 
     def gather(self, x: T) -> T:
         """Keeps the rows whose output is wanted."""
@@ -52,7 +52,7 @@ class Ops(Protocol[T]):
 
 
 def forward(spec: Spec, ops: Ops[T], wanted_only: bool) -> T:
-    """With `wanted_only`, the other tokens stop after the last attention, since nothing reads them after it."""
+    """Runs the model. With `wanted_only`, tokens whose output nobody reads stop after the last attention."""
     x = ops.embed(spec.embeddings)
     if spec.embeddings.norm:
         x = ops.norm(x, spec.embeddings.norm, in_place=True)

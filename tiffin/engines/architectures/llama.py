@@ -1,4 +1,4 @@
-"""Llama, and the models that are saved as it, such as SmolLM2 and TinyLlama."""
+"""Describes Llama, and the models that are saved as it, such as SmolLM2 and TinyLlama."""
 
 from collections.abc import Sequence
 

@@ -12,7 +12,7 @@ Integers = NDArray[np.integer[Any]]
 
 
 def rotary(config: Config, features: int) -> Rotary:
-    """Reads the settings as transformers 4 or 5 saves them. `features` is how many of a head's features turn."""
+    """Reads the rotary settings as transformers 4 or 5 saves them. `features` counts a head's rotated features."""
     given = {"rope_theta": config.get("rope_theta", 10000.0)}
     given |= config.get("rope_parameters") or config.get("rope_scaling") or {}
     kind, base = given.get("rope_type") or given.get("type") or "default", given["rope_theta"]
@@ -35,13 +35,13 @@ def rotary(config: Config, features: int) -> Rotary:
 
 
 def _stretched(frequencies: Any, factor: float, shares: Any) -> Any:
-    """Each frequency goes its share of the way to being `factor` times slower."""
+    """Moves each frequency its share of the way to being `factor` times slower."""
     shares = np.clip(shares, 0, 1)
     return frequencies * (1 - shares) + frequencies / factor * shares
 
 
 def _yarn_shares(given: Config, features: int, trained: int) -> Any:
-    """Pairs that turn often within the trained length stay, and those that turn less than once are stretched."""
+    """Returns how far YaRN stretches each pair: fully if it turns under once in the trained length, not if often."""
     turns = np.array([given.get("beta_fast") or 32, given.get("beta_slow") or 1])
     first, last = features / 2 * np.log(trained / (2 * math.pi * turns)) / math.log(given["rope_theta"])
     if given.get("truncate", True):
@@ -58,7 +58,7 @@ def _yarn_amplitude(given: Config, factor: float) -> float:
 
 
 def angles(rotary: Rotary, positions: Integers) -> NDArray[np.float32]:
-    """Each position's row holds its cosines and then its sines."""
+    """Returns a row for each position, with its cosines and then its sines."""
     turned = positions[:, None].astype(np.float32) * np.array(rotary.frequencies, np.float32)
     return np.concatenate([np.cos(turned), np.sin(turned)], axis=1) * np.float32(rotary.amplitude)
 

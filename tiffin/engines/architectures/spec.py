@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Config = Mapping[str, Any]  # the contents of config.json
+Config = Mapping[str, Any]  # This is the content of config.json.
 Activation = Literal["gelu", "tanh_gelu", "relu", "silu"]
 HeadFunction = Literal["identity", "gelu", "relu", "tanh", "sigmoid", "normalize"]
 Pooling = Literal["none", "first", "mean", "max"]
@@ -32,12 +32,12 @@ class Norm:
     name: str
     kind: Literal["layer", "rms"]
     epsilon: float
-    scale: float = 1  # multiplies the weight
+    scale: float = 1  # This multiplies the weight.
 
 
 @dataclass(frozen=True)
 class Rotary:
-    """Each frequency turns a pair of a head's first features. Features past those pairs stay as they are."""
+    """Rotary positions. Each frequency rotates one pair of a head's first features, and the rest stay as they are."""
 
     frequencies: tuple[float, ...]
     amplitude: float = 1
@@ -55,23 +55,23 @@ class DistanceBias:
 
 @dataclass(frozen=True)
 class Attention:
-    qkv: tuple[str, ...]  # three projections, or one that makes all three
+    qkv: tuple[str, ...]  # These are three projections, or one that makes all three.
     out: str
     heads: int
     kv_heads: int
     head_size: int
     scale: float
-    # How many tokens before and after itself a token sees. None is all of them, and a decoder sees 0 ahead.
+    # A token sees this many tokens before and after itself. None means all of them, and a decoder sees 0 ahead.
     back: int | None = None
     ahead: int | None = None
     rotary: Rotary | None = None
-    query_norm: Norm | None = None  # over each head, before the rotation
+    query_norm: Norm | None = None  # This and the next apply to each head, before the rotation.
     key_norm: Norm | None = None
     distance_bias: DistanceBias | None = None
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """These are the widths of a token's queries, keys and values."""
+        """Returns the widths of a token's queries, keys and values."""
         return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
 
 
@@ -89,34 +89,34 @@ class Layer:
     mixer_norm: Norm
     mlp: MLP
     mlp_norm: Norm
-    pre_norm: bool = True  # each norm comes before its block, and otherwise after the block's residual sum
-    cross: Attention | None = None  # attends to an encoder's output
+    pre_norm: bool = True  # If true, a norm comes before its block. If false, it follows the block's residual sum.
+    cross: Attention | None = None  # This attends to an encoder's output.
     cross_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
 class Embeddings:
     words: str | None
-    positions: str | None = None  # the full name of a learned table
+    positions: str | None = None  # This is the full name of a learned table.
     types: str | None = None
     norm: Norm | None = None
-    scale: float = 1  # multiplies the words
+    scale: float = 1  # This multiplies the word embeddings.
     first_position: int = 0
-    padding_id: int | None = None  # if set, this token takes no position, and reads the table's row of that number
-    convolutions: tuple[str, ...] = ()  # they take the place of words in a model that hears
+    padding_id: int | None = None  # This token takes no position, and reads the position table's row of its own id.
+    convolutions: tuple[str, ...] = ()  # A speech model has these in place of word embeddings.
 
 
 @dataclass(frozen=True)
 class Dense:
     name: str
-    outside_bias: str | None = None  # the full name of a bias that the module itself lacks
+    outside_bias: str | None = None  # This is the full name of a bias that is stored outside the module.
 
 
 @dataclass(frozen=True)
 class Head:
-    pooling: Pooling | None = None  # a language model has none
+    pooling: Pooling | None = None  # A language model has no pooling.
     steps: tuple[Dense | HeadFunction, ...] = ()
-    scores: HeadFunction | None = None  # if set, the output holds these scores and then the logits
+    scores: HeadFunction | None = None  # If set, the output holds these scores and then the logits.
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Spec:
         return all(layer.mixer.ahead == 0 for layer in self.layers)
 
     def tensor_names(self) -> Iterator[str]:
-        """Some of the biases may be missing from the checkpoint."""
+        """Yields the name of every tensor that the model may use. Some biases may be missing from the checkpoint."""
         embeddings = self.embeddings
         parts: list[Any] = [embeddings.words, embeddings.types, embeddings.norm, self.final_norm]
         parts += [step for step in self.head.steps if isinstance(step, Dense)]
@@ -146,7 +146,7 @@ class Spec:
 
 
 def activation(name: str) -> Activation:
-    """Translates transformers' name for it."""
+    """Returns our name for the activation that transformers calls `name`."""
     if name not in _ACTIVATIONS:
         raise Unsupported(f"no kernel computes this model's activation, {name}")
     return _ACTIVATIONS[name]

@@ -1,4 +1,4 @@
-"""Whisper has mBART's layers, and hears through two convolutions."""
+"""Whisper has mBART's layers, and embeds audio with two convolutions."""
 
 from tiffin.engines.architectures import bart
 from tiffin.engines.architectures.spec import Config, Dense, Embeddings, Head, Spec

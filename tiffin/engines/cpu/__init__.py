@@ -1,1 +1,1 @@
-"""Transformers on a CPU, with kernels of our own that numba compiles for it. docs/architecture.md has the outline."""
+"""The native engine, which runs transformers on a CPU with kernels that numba compiles. See docs/architecture.md."""

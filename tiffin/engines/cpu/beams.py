@@ -48,7 +48,7 @@ class CrossAttentionProjector:
 
 
 class Beams:
-    """Rows share the full blocks of their common past."""
+    """The rows that are being decoded. Beams share the full KV cache blocks of their common prefix."""
 
     def __init__(self, stack: Stack, embedder: TokenEmbedder, cross: CrossAttentionCache, rows_each: int) -> None:
         self._stack, self._embedder, self._cross = stack, embedder, cross
@@ -58,7 +58,7 @@ class Beams:
         self._cache = stack.new_cache(0)
 
     def decode(self, ids: Array) -> Array:
-        """Takes as many tokens for each row, and returns the logits after the last."""
+        """Takes the same number of new tokens for each row, and returns the logits after each row's last one."""
         stack, (rows, count) = self._stack, ids.shape
         positions = np.arange(self._length, self._length + count, dtype=np.int32)
         self._length += count
@@ -70,7 +70,8 @@ class Beams:
         x[:, : stack.spec.hidden] = self._embedder.embed(ids.ravel(), positions, np.full(rows, count))
         spans = stack.spans((row * count, count, row * width, 0, self._length) for row in range(rows))
         heard, start = [], 0
-        for source, beams in itertools.groupby(self._sources.tolist()):  # together, so that its keys are read once
+        # The beams of one source attend together, so that its keys are read once.
+        for source, beams in itertools.groupby(self._sources.tolist()):
             size = count * len(list(beams))
             heard.append((start, size, *self._cross.sequences.keys[source]))
             start += size
@@ -80,7 +81,7 @@ class Beams:
         return logits[count - 1 :: count]
 
     def keep(self, rows: list[int]) -> None:
-        """Goes on with these. One that is named again gets a copy of the block that is being written."""
+        """Keeps only these rows. A row that is named twice gets its own copy of the block that is not yet full."""
         self._tables, self._sources = self._tables[rows], self._sources[rows]
         firsts = {row: at for at, row in reversed(list(enumerate(rows)))}
         if self._length % LANES and (copies := [at for at, row in enumerate(rows) if firsts[row] != at]):

@@ -13,10 +13,10 @@ _GROUP_TOKENS = 1024
 
 
 class Sequences:
-    """Where the tokens of sequences lie: end to end as rows, and from the start of a block in a cache."""
+    """The places of a batch's tokens. As rows they lie end to end, and in the KV cache each sequence starts a block."""
 
     def __init__(self, lengths: Sequence[int], seen: Sequence[tuple[int, int]] | None = None) -> None:
-        """`seen` is each one's range of tokens that are not padding."""
+        """`seen` gives each sequence's range of tokens that are not padding."""
         blocks = [0, *accumulate(-(-length // LANES) for length in lengths)]
         self.lengths, self.starts = np.array([lengths, [0, *accumulate(lengths[:-1])]], np.int32)
         self.tables = np.arange(blocks[-1], dtype=np.int32)

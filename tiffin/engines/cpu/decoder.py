@@ -18,7 +18,7 @@ assert BLOCK_TOKENS == LANES
 
 class NativeDecoder:
     def __init__(self, model: Any, spec: Spec, blocks: int, threads: int, quantized: bool) -> None:
-        """Afterwards the model computes in float32, from the same memory."""
+        """Packs the model's weights. Afterwards the torch model computes in float32 from those same weights."""
         tensors, (head,) = ModelTensors(model), spec.head.steps
         assert isinstance(head, Dense) and spec.embeddings.words
         self._stack = stack = Stack(spec, tensors, threads, quantized, wanted_only=True)

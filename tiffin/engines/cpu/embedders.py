@@ -16,7 +16,7 @@ class TokenEmbedder:
     def __init__(
         self, embeddings: Embeddings, tensors: Mapping[str, Any], words: Callable[[Array], Array] | None = None
     ) -> None:
-        """`words` looks ids up in a table that is packed already."""
+        """If given, `words` looks ids up in an embedding table that is packed already."""
         self._embeddings = embeddings
         self._words = words or floats(tensors[f"{embeddings.words}.weight"]).__getitem__
         self._positions = floats(tensors[embeddings.positions]) if embeddings.positions else None

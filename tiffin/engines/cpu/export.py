@@ -13,7 +13,7 @@ from tiffin.engines.tensors import ModelTensors
 
 
 def write_network(model: Any, recipe: Recipe, folder: Path) -> None:
-    """Raises Unsupported. The caller must still check the answers."""
+    """Writes the description and tensors, or raises Unsupported. The caller must still check the answers."""
     spec, tensors = describe_loaded(model, recipe), ModelTensors(model)
     (folder / SPEC_FILE).write_bytes(STORED_SPEC.dump_json(spec))
     for name in filter(tensors.__contains__, spec.tensor_names()):

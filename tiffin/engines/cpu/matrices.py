@@ -14,11 +14,11 @@ from tiffin.engines.cpu.kernels.features import INT8_OFFSET, PANEL_COLUMNS
 Array = Any
 
 _CACHE_LINE = 64
-_PANELS_AT_ONCE = 16  # so that no whole matrix is ever held as float32
+_PANELS_AT_ONCE = 16  # Packing goes in pieces, so that no whole matrix is ever held as float32.
 
 
 def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
-    """Zeros, whose pages take memory only once they are written. A vector may be read past their end."""
+    """Returns aligned zeros, whose pages take memory only once written. A kernel may read a vector past their end."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + _CACHE_LINE + 4 * GROUP, np.uint8)
     start = -raw.ctypes.data % _CACHE_LINE
@@ -30,7 +30,7 @@ def padded(columns: int) -> int:
 
 
 def floats(values: Any) -> Array:
-    """Takes an array or a tensor."""
+    """Converts an array or a tensor to a float32 array."""
     return np.asarray(values.detach().float() if hasattr(values, "detach") else values, np.float32)
 
 
@@ -45,7 +45,7 @@ class Matrix:
     storage: int
     depth: int
     columns: int
-    panels: Array  # panel, word
+    panels: Array  # The axes are panel and word.
     bias: Array
     scales: Array
 
@@ -70,7 +70,7 @@ class Matrix:
 
 
 def pack(parts: Sequence[tuple[Any, Any]], quantized: bool = False) -> Matrix:
-    """Weights, with a row for each output, and biases, side by side. Each part starts a panel."""
+    """Packs (weight, bias) pairs side by side, each from the start of a panel. A weight has a row for each output."""
     depth, columns = parts[0][0].shape[1], sum(padded(len(weight)) for weight, _ in parts)
     storage = INT8 if quantized else _narrowest([weight for weight, _ in parts])
     column_bytes = {FLOAT32: 4 * depth, INT8: -(-depth // GROUP) * GROUP}.get(storage, 2 * depth)
@@ -89,8 +89,8 @@ class Merged(NamedTuple):
     """Linear layers that read the same input, as one product."""
 
     whole: Matrix
-    starts: list[int]  # each one's first column
-    parts: dict[str, Matrix]  # by name, in the whole's memory
+    starts: list[int]  # These are the layers' first columns.
+    parts: dict[str, Matrix]  # Each layer's matrix is a view of the whole.
 
 
 def merge(tensors: Mapping[str, Any], names: Sequence[str], quantized: bool = False) -> Merged:
@@ -106,7 +106,7 @@ def _pieces(weight: Any) -> Any:
 
 
 def _narrowest(weights: list[Any]) -> int:
-    """16 bits only where they lose nothing. Many float32 checkpoints were trained in them."""
+    """Picks a 16-bit storage if that loses nothing. Many float32 checkpoints were trained in 16 bits."""
     if not any((rows.view(np.uint32) & 0xFFFF).any() for weight in weights for rows in _pieces(weight)):
         return BFLOAT16
     with np.errstate(over="ignore"):

@@ -37,12 +37,12 @@ HEAD_FUNCTIONS: dict[HeadFunction, Callable[[Array], Array]] = {
 
 
 class CpuOps:
-    """The program starts from the embedded tokens and ends before the pooling. numpy does the rest."""
+    """Records a program that starts from the embedded tokens and ends before the pooling. numpy does the rest."""
 
     def __init__(self, spec: Spec, tensors: Mapping[str, Any], threads: int, quantized: bool) -> None:
         self.program = Program(threads)
         self.matrices: dict[str, Matrix] = {}
-        self.rotaries: dict[Rotary, str] = {}  # each with the name of its angles
+        self.rotaries: dict[Rotary, str] = {}  # Each maps to the name of its array of angles.
         self.pooling: Pooling | None = None
         self.head_steps: list[Callable[[Array], Array]] = []
         self._spec = spec
@@ -117,7 +117,7 @@ class CpuOps:
             return x
         weight, bias = self._tensors[f"{step.name}.weight"], self._tensors.get(step.outside_bias or f"{step.name}.bias")
         part = [(weight, None if bias is None else bias.reshape(-1))]
-        if self.pooling:  # such a head is small, so it runs on one thread and never as int8
+        if self.pooling:  # A head after pooling is small, so it runs on one thread and never as int8.
             self.head_steps.append(Linear(pack(part), 1))
             return x
         self.matrices[step.name] = matrix = pack(part, self._quantized)
@@ -132,7 +132,7 @@ class CpuOps:
         return out
 
     def _distance_bias(self, attention: Attention) -> Array | None:
-        """The kernel reads whole vectors, so each end of the table has one of the farthest distance's bias."""
+        """Builds the bias table. The kernel reads whole vectors, so each end has a vector of the farthest bias."""
         if not (bias := attention.distance_bias):
             return None
         if bias not in self._biases:

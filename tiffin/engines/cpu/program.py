@@ -11,15 +11,15 @@ from tiffin.engines.cpu.kernels import codes, machine
 from tiffin.engines.cpu.kernels.features import LANES
 from tiffin.engines.cpu.matrices import Array, Matrix, aligned, padded
 
-_LONE_WORK = 16_000_000  # multiplications, which are done before a helper would have woken
-_READING_ROWS = 8  # fetching a weight takes as long as this many rows' use of it
+_LONE_WORK = 16_000_000  # One thread finishes this many multiplications before another would have woken.
+_READING_ROWS = 8  # Fetching a weight takes as long as multiplying this many rows by it.
 
 
 class Columns(NamedTuple):
     """Some columns of an array that each run is given or, if it has `rows_of`, that the program keeps for itself."""
 
     name: str
-    width: int = 0  # 0 for an array that says so itself
+    width: int = 0  # 0 means the array's own width.
     start: int = 0
     rows_of: str = ""
 
@@ -33,7 +33,7 @@ class Program:
         self._written: list[dict[str, Any]] = []
         self._constants: list[Array] = []
         self._tables: dict[Columns, int] = {}
-        self._needed: dict[str, int] = {}  # the words of a row that operations touch
+        self._needed: dict[str, int] = {}  # This counts the words of each array's row that operations touch.
         self._scratch: dict[str, Array] = {}
         self._operations: Array = None
         self._weights = 0
@@ -58,13 +58,13 @@ class Program:
         parts = {"weights": matrix.panels, "bias": matrix.bias, "scales": matrix.scales}
         out = out.columns(0, padded(out.width))
         self.add(codes.PRODUCT, out=out, x=x, variant=matrix.storage, depth=steps, adds=adds, **parts)
-        last["upcoming"] = self._written[-1]["weights"]  # the product before ends by fetching them
+        last["upcoming"] = self._written[-1]["weights"]  # The previous product ends by prefetching these weights.
 
     def run(self, **given: Array) -> None:
-        """`x` is the input. Elements have four bytes, and rows that are written are padded to whole panels."""
+        """Runs on the input `x`. Elements must have four bytes, and output rows must be padded to whole panels."""
         if self._operations is None:
             self._assemble()
-        operands = self._operands.copy()  # a helper that comes late must find its own run's
+        operands = self._operands.copy()  # A thread that starts late must still find its own run's operands.
         found = np.array([self._place(name, rows_of, given) for name, rows_of in self._arrays.items()])[self._array_of]
         found[:, 0] += self._starts
         found[:, 2] = np.where(self._widths, self._widths, found[:, 2])
@@ -72,7 +72,7 @@ class Program:
         threads = self._threads if (len(given["x"]) + _READING_ROWS) * self._weights > _LONE_WORK else 1
         counters = np.zeros((threads + 1, len(self._operations) + codes.COUNTER_PADDING), np.int32)
         shared = (self._operations, operands.view(codes.OPERAND)[:, 0], counters, threads)
-        for thread in range(1, threads):  # one that comes too late finds no task, so none is waited for
+        for thread in range(1, threads):  # A thread that starts too late finds no task, so none is waited for.
             _helpers(threads - 1).submit(machine.run, *shared, thread)
         machine.run(*shared, 0)
 
@@ -108,7 +108,7 @@ class Program:
             if place[2] < self._needed[name]:
                 raise ValueError(f"{name} needs rows of {self._needed[name]}, and has {place[2]}")
             return place
-        # An odd number of cache lines, or all of a tile's rows would compete for the same place in the cache.
+        # A row takes an odd number of cache lines. Otherwise a tile's rows would compete for one set of the cache.
         rows, stride = len(given[rows_of]), (-(-self._needed[name] // LANES) | 1) * LANES
         if len(self._scratch.get(name, ())) <= rows * stride:
             self._scratch[name] = aligned((2 ** math.ceil(math.log2(rows + 1)) * stride,))
@@ -116,12 +116,13 @@ class Program:
 
 
 def _share_a_phase(first: int, second: int) -> bool:
-    """Whether a row may go on to the second operation before the others have finished the first."""
-    return first in codes.ROW_BY_ROW and second in codes.ROW_BY_ROW and second != codes.GATHER  # it reads other rows
+    """Says whether a row may go on to the second operation before the other rows have finished the first."""
+    # A gather reads other rows.
+    return first in codes.ROW_BY_ROW and second in codes.ROW_BY_ROW and second != codes.GATHER
 
 
 def _described(array: Array) -> tuple[int, int, int, int]:
-    """One dimension makes a single row."""
+    """Returns an array's address, rows, width and stride. An array of one dimension is a single row."""
     if array.itemsize != 4 or not array.flags.c_contiguous:
         raise ValueError("the kernels need contiguous words")
     return array.ctypes.data // 4, len(array) if array.ndim > 1 else 1, array.shape[-1], array.shape[-1]
@@ -133,7 +134,7 @@ def _helpers(count: int) -> ThreadPoolExecutor:
 
 
 class Linear:
-    """One product, as a function."""
+    """A matrix product that can be called as a function."""
 
     def __init__(self, matrix: Matrix, threads: int, activation: int | None = None) -> None:
         self._columns, self._program = matrix.columns, Program(threads)
@@ -146,5 +147,5 @@ class Linear:
         rows.reshape(x.shape)[...] = x
         out = np.empty((len(rows), padded(self._columns)), np.float32)
         self._program.run(out=out, x=rows)
-        self._program.drop_scratch()  # a model has hundreds of these
+        self._program.drop_scratch()  # A model has hundreds of these layers, so none keeps its scratch.
         return out[:, : self._columns].reshape(*x.shape[:-1], self._columns)

@@ -21,7 +21,7 @@ from tiffin.engines.tensors import ModelTensors
 
 class NativeSeq2Seq:
     def __init__(self, model: Any, specs: tuple[Spec, Spec], threads: int, quantized: bool) -> None:
-        """Nothing fails after the check, and before it the model is as it was."""
+        """Checks the engine and then takes the model over. If this raises, the model is unchanged."""
         (encoder, decoder), tensors = specs, ModelTensors(model)
         self._encoding = BidirectionalPass(Stack(encoder, tensors, threads, quantized, wanted_only=False))
         self._stack = Stack(decoder, tensors, threads, quantized, wanted_only=False)
@@ -42,7 +42,7 @@ class NativeSeq2Seq:
         model.get_encoder().forward = self._encode
 
     def beams(self, states: torch.Tensor, mask: torch.Tensor | None, rows_each: int) -> Beams:
-        """The encoder's states and their mask have a row for each of the decoder's."""
+        """Starts decoding. The encoder's states and their mask have a row for each row of the decoder."""
         if not self._last or self._last[0] is not states:
             self._last = None
             own = zip(states[::rows_each].numpy(), _lengths(states, mask)[::rows_each], strict=True)
@@ -52,7 +52,7 @@ class NativeSeq2Seq:
     @contextmanager
     def searching(self) -> Iterator[None]:
         threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # its idle threads would spin against ours
+        torch.set_num_threads(1)  # Idle threads of torch would spin and take cores from ours.
         try:
             yield
         finally:
@@ -93,5 +93,5 @@ class NativeSeq2Seq:
 
 
 def _lengths(rows: torch.Tensor, mask: torch.Tensor | None) -> list[int]:
-    """Padding is on the right."""
+    """Returns each row's length without its padding, which is on the right."""
     return [rows.shape[1]] * len(rows) if mask is None else mask.sum(1).tolist()

@@ -9,7 +9,7 @@ from tiffin.engines.cpu.program import Linear
 
 
 def share(module: Any, matrix: Matrix, threads: int) -> None:
-    """The linear layer or the embedding gives up its own weight."""
+    """Makes a linear layer or an embedding drop its own weight and compute from the packed matrix."""
     module.weight = torch.nn.Parameter(torch.empty(0))
     if isinstance(module, torch.nn.Embedding):
         module.forward = lambda ids: torch.from_numpy(matrix.look_up(ids.numpy()))  # type: ignore[method-assign,assignment]
@@ -19,6 +19,6 @@ def share(module: Any, matrix: Matrix, threads: int) -> None:
 
 
 def keep_the_rest(model: Any) -> None:
-    """The other parameters become float32 copies, so that they do not keep the checkpoint's file in memory."""
+    """Copies the unpacked parameters as float32, so that they do not keep the checkpoint's file in memory."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32, copy=True)

@@ -16,7 +16,7 @@ from tiffin.engines.cpu.support import require_supported
 
 
 class Stack:
-    """A run is given these arrays:
+    """A model's layers, recorded as a program. A run is given these arrays:
 
     - `x`, the embedded tokens, and for each of them `positions` and `slots` in the `cache`;
     - `spans` and `tables`, which say who attends to which blocks;
@@ -32,7 +32,7 @@ class Stack:
         self._result = forward(spec, ops, wanted_only)
         self.spec, self.wanted_only, self.width = spec, wanted_only, self._result.width
         self.matrices, self.head_steps = ops.matrices, ops.head_steps
-        self.attention = spec.layers[0].mixer  # all layers have its heads
+        self.attention = spec.layers[0].mixer  # Every layer has the same heads.
         self._program, self._rotaries = ops.program, ops.rotaries
         self._scores = aligned((threads, 0))
 
@@ -45,7 +45,7 @@ class Stack:
         return aligned((count, padded(self.spec.hidden)))
 
     def spans(self, sequences: Iterable[tuple[int, int, int, int, int]]) -> Array:
-        """Takes each sequence's first token and count, the start of its table, and the range of its keys."""
+        """Cuts sequences into attention's tasks. Each gives its first token, count, table start and range of keys."""
         group, most = self.attention.heads // self.attention.kv_heads, codes.SPAN_QUERIES
         spans = [
             (first * group + at, min(most, count * group - at), *keys)

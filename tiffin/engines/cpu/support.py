@@ -1,4 +1,4 @@
-"""Whether the kernels can run here, and where their machine code is kept."""
+"""Decides whether the native kernels can run here, and where their machine code is kept."""
 
 import functools
 import hashlib
@@ -31,7 +31,7 @@ def require_supported(spec: Spec) -> None:
 
 
 def prepare_kernels(source: ModelSource) -> None:
-    """Call this before they are imported. It compiles them if need be, and raises Unsupported if they cannot serve."""
+    """Compiles the kernels if need be, or raises Unsupported if they cannot serve. Call it before importing them."""
     try:
         from tiffin.engines.cpu.kernels.features import FEATURES, IS_ARM
 
@@ -49,10 +49,10 @@ def prepare_kernels(source: ModelSource) -> None:
 
 
 def keep_machine_code_in(cache_dir: Path) -> None:
-    """numba would notice a change only in an entry point's own file."""
+    """Names numba's cache by a hash of all our sources, because numba notices changes only in an entry point's file."""
     import numba
 
-    if _products_are_right.cache_info().currsize:  # this process has them already
+    if _products_are_right.cache_info().currsize:  # This process has loaded the kernels already.
         return
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     folder = cache_dir / "native" / hashlib.sha256(sources).hexdigest()[:32]
@@ -61,13 +61,13 @@ def keep_machine_code_in(cache_dir: Path) -> None:
 
 @functools.cache
 def _products_are_right() -> bool:
-    """The later checks of whole models may be against modules that use this very kernel."""
+    """Checks the product against numpy, because later checks may compare with modules that use this same kernel."""
     from tiffin.engines.cpu.matrices import pack
     from tiffin.engines.cpu.program import Linear
 
     rng = np.random.default_rng(0)
     x, levels = (rng.integers(-127, 128, (rows, 100)).astype(np.float32) for rows in (11, 70))
-    x[:, ::GROUP] = levels[:, 0] = 127  # so that int8 loses nothing
+    x[:, ::GROUP] = levels[:, 0] = 127  # With these maxima, int8 loses nothing.
     cases: list[tuple[Any, bool]] = [(levels, True), (levels, False), (levels * 3 / 4, False), (levels / 3, False)]
     return all(
         np.allclose(Linear(pack([(weights, x[0, :70])], quantized), 1)(x), x @ weights.T + x[0, :70], 1e-5, 1)

@@ -37,7 +37,7 @@ class NativeEncoder(TokenEncoder):
 
 
 class _MappedTensors(Mapping[str, Array]):
-    """The files are mapped, so only the words in use take memory. A map holds a descriptor, so none is kept here."""
+    """An export's tensors, mapped so that only the parts in use take memory. No map is kept, as each holds a file."""
 
     def __init__(self, folder: Path) -> None:
         self._paths = {path.stem: path for path in folder.glob("*.npy")}

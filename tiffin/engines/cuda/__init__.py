@@ -1,1 +1,1 @@
-"""Transformers on an NVIDIA GPU, with cuBLAS and our own Triton kernels. docs/accelerators.md has the outline."""
+"""The Triton engine, which runs transformers on an NVIDIA GPU with cuBLAS and our kernels. See docs/accelerators.md."""

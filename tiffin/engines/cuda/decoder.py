@@ -15,7 +15,7 @@ from tiffin.engines.generation.blocks import BLOCK_TOKENS, blocks_for
 from tiffin.engines.generation.paged import PackedStep
 
 _MAX_GRAPH_ROWS = 512
-_MAX_INTERPRETED_GRAPH_ROWS = 4  # the start checks each size, and the interpreter is slow
+_MAX_INTERPRETED_GRAPH_ROWS = 4  # The start checks each size, and the interpreter is slow.
 
 
 def decode_sizes(max_running: int, device: torch.device) -> list[int]:
@@ -51,7 +51,7 @@ class CudaDecoder:
         return upload_step(step, self._heads, self._cache[0], rows, self._inputs)
 
     def _decode(self, batch: DeviceBatch) -> torch.Tensor:
-        """All graphs write to the same logits, which would otherwise be most of their memory."""
+        """Runs a decode step. All graphs share one buffer of logits, which would otherwise be most of their memory."""
         return self._logits[: len(batch.ids)].copy_(self._run(batch))
 
     def _run(self, batch: DeviceBatch) -> torch.Tensor:

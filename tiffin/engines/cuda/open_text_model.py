@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 # An answer's error may be this share of the size of a typical answer.
 _TOLERANCES = {"float32": 5e-4, "float16": 1e-2, "bfloat16": 8e-2}
-_MAX_INTERPRETED_TOKENS = 70  # more than one tile
+_MAX_INTERPRETED_TOKENS = 70  # This is more than one tile of attention.
 
 
 def open_triton(source: ModelSource, recipe: Recipe) -> TritonEncoder:
@@ -46,7 +46,7 @@ def open_triton(source: ModelSource, recipe: Recipe) -> TritonEncoder:
     texts: list[Text] = [*probes.TEXTS[:2], probes.TEXTS[3], *pairs, probes.longest_text(longest)]
     options = TokenOptions(max_length=longest)
     wanted = run_apart(reference, texts, options)
-    model.to("cpu")  # so that the card never holds the weights twice
+    model.to("cpu")  # The model leaves first, so that the card never holds the weights twice.
 
     def checked(precision: str) -> TritonEncoder:
         release_device_memory()

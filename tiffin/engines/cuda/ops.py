@@ -34,21 +34,21 @@ HEAD_FUNCTIONS: dict[HeadFunction, Callable[[torch.Tensor], torch.Tensor]] = {
 
 class DeviceBatch(NamedTuple):
     ids: torch.Tensor
-    table_rows: torch.Tensor  # of each token, in a learned table of positions
+    table_rows: torch.Tensor  # This is each token's row in a learned table of positions.
     layout: BatchLayout
-    wanted: torch.Tensor  # the rows that `gather` keeps
-    slots: torch.Tensor | None = None  # of a decoder
-    types: torch.Tensor | None = None  # of an encoder
-    ranges: torch.Tensor | None = None  # of an encoder's sequences, for pooling
+    wanted: torch.Tensor  # `gather` keeps these rows.
+    slots: torch.Tensor | None = None  # Only a decoder has KV cache slots.
+    types: torch.Tensor | None = None  # Only an encoder has token types.
+    ranges: torch.Tensor | None = None  # An encoder pools each sequence over its range of rows.
 
 
 @dataclass(slots=True)
 class Activations:
-    """Holds a row for each token, and the work on them that the next kernel does on its way."""
+    """A row for each token, with any pending work on the rows that the next kernel will fuse into its own."""
 
     values: torch.Tensor
-    addend: torch.Tensor | None = None  # the next norm adds it
-    by_head: bool = False  # the KV write applies the next two
+    addend: torch.Tensor | None = None  # The next norm adds this to the values.
+    by_head: bool = False  # If set, the KV write applies `norm` and `rotary`.
     norm: Norm | None = None
     rotary: Rotary | None = None
 
@@ -60,7 +60,7 @@ class Activations:
 
 class CudaOps:
     def __init__(self, weights: DeviceWeights, batch: DeviceBatch, cache: Sequence[torch.Tensor] = ()) -> None:
-        """A decoder has a cache for each layer: keys or values, slot, feature."""
+        """A decoder has a KV cache for each layer, whose axes are keys or values, slot, and feature."""
         self._weights = weights
         self._batch = batch
         self._cache = cache
@@ -126,7 +126,7 @@ class CudaOps:
         return Activations(x.summed().index_select(0, self._batch.wanted))
 
     def pool(self, x: Activations, pooling: Pooling) -> Activations:
-        if pooling in ("none", "first"):  # `gather` has kept the first tokens
+        if pooling in ("none", "first"):  # For "first", `gather` has kept only the first tokens already.
             return Activations(x.summed().float())
         assert self._batch.ranges is not None
         return Activations(rows.pool(x.summed(), self._batch.ranges, pooling))

@@ -22,9 +22,9 @@ _DRAW_STRIDE, _POSITION_STRIDE = 0xD1342543DE82EF95, 0x9E3779B97F4A7C15
 
 class DeviceSampler:
     def __init__(self, vocabulary: int, max_running: int, device: torch.device) -> None:
-        self.drawn = torch.zeros(max_running, dtype=torch.int32, device=device)  # the last step's tokens
+        self.drawn = torch.zeros(max_running, dtype=torch.int32, device=device)  # This holds the last step's tokens.
         self._histories = torch.empty(max_running, vocabulary, dtype=torch.int32, device=device)
-        # By a sequence's number, this has its history's row and how many tokens that counts. The oldest is first.
+        # This maps a sequence's number to its history's row and the tokens counted there. The least recent is first.
         self._counted = OrderedDict((-1 - row, (row, 0)) for row in range(max_running))
 
     def sample(self, logits: Any, rows: list[LogitsRow | None]) -> Callable[[], list[Sample]]:
@@ -33,7 +33,7 @@ class DeviceSampler:
         draws = {at: row.sequence for at, row in live if row.draws}
         scored = [(at, row) for at, row in live if at not in draws or row.sequence.logprobs is not None]
         numbers = {at: number for number, at in enumerate(draws)}
-        if scored:  # before the kernel overwrites the scores
+        if scored:  # The logprobs come first, because the kernel overwrites the scores.
             given = [-1 - numbers[at] if at in draws else row.sequence.tokens[row.position] for at, row in scored]
             places, chosen = upload_sections([Section([at for at, _ in scored]), Section(given)], device, None)
             logprobs = scores.index_select(0, places).log_softmax(-1).clamp_(min=LEAST_LOGPROB)
@@ -62,7 +62,7 @@ class DeviceSampler:
     def _draw(self, scores: torch.Tensor, draws: dict[int, Sequence]) -> None:
         records, extras = [], bytearray()
         start, mask_bytes = len(draws) * DRAW.itemsize, 4 * math.ceil(scores.shape[1] / 32)
-        for sequence in draws.values():  # so that none of this step's histories is given to another
+        for sequence in draws.values():  # This keeps the step's own histories from being given to other sequences.
             if sequence.number in self._counted:
                 self._counted.move_to_end(sequence.number)
         for at, sequence in draws.items():
@@ -87,7 +87,7 @@ class DeviceSampler:
         draw(self.drawn, scores, upload(words, self.drawn.new_empty(len(words))), self._histories, len(draws))
 
     def _history(self, sequence: Sequence) -> int:
-        """The kernel counts each token that it draws, so a history is sent only when a sequence gets its row."""
+        """Returns a sequence's row of counts. The kernel counts what it draws, so a row is uploaded only when stale."""
         known = sequence.number in self._counted
         row, counted = self._counted.pop(sequence.number) if known else (self._counted.popitem(last=False)[1][0], 0)
         try:
@@ -95,7 +95,7 @@ class DeviceSampler:
                 tokens = np.array(sequence.tokens)
                 counts = 2 * np.bincount(tokens[sequence.prompt_length :], minlength=self._histories.shape[1])
                 prompt = tokens[: sequence.prompt_length]
-                counts[prompt[prompt < len(counts)]] |= 1  # an image's token may have no logit
+                counts[prompt[prompt < len(counts)]] |= 1  # An image's token may have no logit.
                 upload(counts.astype(np.int32), self._histories[row])
         finally:
             self._counted[sequence.number] = row, len(sequence.tokens) + 1

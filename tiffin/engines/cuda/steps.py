@@ -8,7 +8,7 @@ from tiffin.engines.cuda.ops import DeviceBatch
 from tiffin.engines.cuda.transfers import Section, upload_sections
 from tiffin.engines.generation.paged import PackedStep
 
-WORDS_PER_ROW = 32  # of a fixed buffer, beside the block tables; it covers the alignment of a single row
+WORDS_PER_ROW = 32  # A fixed buffer needs this much for a row, with its alignment and without its block table.
 
 
 def decodes(step: PackedStep) -> bool:
@@ -18,7 +18,7 @@ def decodes(step: PackedStep) -> bool:
 def upload_step(
     step: PackedStep, heads: Heads, like: torch.Tensor, rows: int = 0, fixed: torch.Tensor | None = None
 ) -> DeviceBatch:
-    """`like` has the model's device and precision. A decode step is padded to `rows`, which see and write nothing."""
+    """Uploads a step for `like`'s device and precision. A decode step is padded to `rows` with rows that do nothing."""
     padding = np.zeros(max(0, rows - len(step.counts)), np.int32)
     starts, lengths = (np.concatenate([each, padding]) for each in (step.table_starts, step.lengths))
     tile = heads.tile_queries(like.dtype, decodes(step))
@@ -31,5 +31,5 @@ def upload_step(
 
 
 def fed_back(ids: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
-    """Fills in the tokens that only the device knows yet. A draw that failed gives token 0, and nobody reads on."""
+    """Fills in the tokens that only the device knows yet. A failed draw gives token 0, whose output is never read."""
     return torch.where(ids < 0, drawn.index_select(0, (-1 - ids).clamp(min=0)).clamp(min=0), ids)

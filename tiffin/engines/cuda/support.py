@@ -1,4 +1,4 @@
-"""Whether the Triton engine can run here, and can run a model. This imports neither torch nor Triton at its top."""
+"""Decides whether the Triton engine can run here, and can run a model. It imports torch and Triton only when called."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ def wants_triton(source: ModelSource) -> bool:
 
 
 def prepare_triton(source: ModelSource) -> None:
-    """Call this before the kernels are imported. Raises Unsupported if they cannot serve."""
+    """Sets Triton up, or raises Unsupported if it cannot serve. Call it before importing the kernels."""
     settings = source.settings
     if settings.tiffin_triton_failure:
         raise Unsupported(settings.tiffin_triton_failure)
@@ -46,7 +46,7 @@ def prepare_triton(source: ModelSource) -> None:
         return
     if torch.version.hip or torch.cuda.get_device_capability(source.device) < _LEAST_CAPABILITY:
         raise Unsupported("the Triton engine needs an NVIDIA GPU of compute capability 8.0 or later")
-    torch.cuda.set_device(source.device)  # Triton launches on the current one
+    torch.cuda.set_device(source.device)  # Triton launches on the current device.
     if "TRITON_CACHE_DIR" not in os.environ:
         triton.knobs.cache.dir = str(machine_code_folder(settings.cache_dir / "triton"))
 
@@ -66,13 +66,13 @@ def require_supported(spec: Spec) -> None:
 
 
 def require_heads(count: int, kv_count: int, size: int) -> None:
-    """The query heads of one KV head must fit in a tile."""
+    """Raises Unsupported unless the head size is supported and the query heads of one KV head fit in a tile."""
     if size > _MAX_HEAD_SIZE or count % kv_count or count // kv_count > (64 if size <= 128 else 32):
         raise Unsupported("the Triton engine lacks this model's head size or grouping")
 
 
 def give_way(source: ModelSource, error: Exception) -> str:
-    """Says once why torch serves instead, and returns that reason."""
+    """Logs why torch serves in place of Triton, and returns that reason."""
     if isinstance(error, StartupError):
         raise error
     logger.debug("The Triton engine failed", exc_info=error)
@@ -82,7 +82,7 @@ def give_way(source: ModelSource, error: Exception) -> str:
 
         try:
             torch.cuda.synchronize()
-        except RuntimeError as second:  # the worker then starts a process that does not try Triton
+        except RuntimeError as second:  # The worker then starts a process that does not try Triton.
             abandon_device(second)
     logger.warning("Serving with torch: %s", reason)
     return reason

@@ -19,10 +19,10 @@ from tiffin.engines.encoder import Encoded, Floats, TokenEncoder
 from tiffin.engines.packed import PackedTokens, pack_tokens
 from tiffin.engines.tokenization.tokens import Text, TokenOptions, Tokens
 
-# Past these, the device takes longer over a pass than the host takes to launch it.
+# A larger pass needs no graph, because the device takes longer to run it than the host takes to launch it.
 _GRAPH_TOKENS = (16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096)
 _INTERPRETED_GRAPH_TOKENS = (16, 32)
-_LEAST_MEAN_LENGTH = 4  # a graph has room for sequences of this length
+_LEAST_MEAN_LENGTH = 4  # A graph has room for as many sequences as fill it at this length.
 
 
 @dataclass
@@ -69,11 +69,11 @@ class CudaTextNetwork:
         return result
 
     def _spans(self, tokens: int) -> int:
-        """Each sequence, and the padding after the last, may end in a tile that is not full."""
+        """Returns a graph's most spans. Each sequence, and the padding after the last, may end in a partial tile."""
         return tokens * self._heads.group // self._tile + tokens // _LEAST_MEAN_LENGTH + 1
 
     def _upload(self, packed: PackedTokens, tokens: int) -> DeviceBatch:
-        """A graph's batch is padded to `tokens`, with one more sequence that sees no keys."""
+        """Uploads a batch. For a graph it is padded to `tokens`, with one more sequence that sees no keys."""
         sequences, seen = tokens // _LEAST_MEAN_LENGTH, np.array(packed.seen, np.int32)
         counts = np.append(packed.lengths, max(0, tokens - len(packed.ids)))
         spans = make_spans(

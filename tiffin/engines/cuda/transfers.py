@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-_ALIGNED_WORDS = 4  # Triton would compile a kernel anew for a pointer that is not a multiple of 16
+_ALIGNED_WORDS = 4  # Triton would compile a kernel anew for a pointer that is not a multiple of 16 bytes.
 
 
 class Section(NamedTuple):
@@ -18,7 +18,7 @@ class Section(NamedTuple):
 
 
 def upload(array: Any, target: torch.Tensor) -> torch.Tensor:
-    """torch reuses the pinned memory only once the copy is done."""
+    """Queues a copy to the target. This is safe, because torch reuses pinned memory only once the copy is done."""
     host = torch.from_numpy(array)
     return target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
 
@@ -26,7 +26,7 @@ def upload(array: Any, target: torch.Tensor) -> torch.Tensor:
 def upload_sections(
     sections: Sequence[Section], device: torch.device, fixed: torch.Tensor | None
 ) -> list[torch.Tensor]:
-    """Sends them in one copy, to the fixed buffer if there is one. Sections of the same sizes get the same places."""
+    """Uploads the sections in one copy, to `fixed` if it is given. Sections of the same sizes get the same places."""
     sizes = [max(each.size, len(each.values)) for each in sections]
     rooms = [size + -size % _ALIGNED_WORDS for size in sizes]
     host, starts = np.empty(sum(rooms), np.int32), np.cumsum([0, *rooms]).tolist()

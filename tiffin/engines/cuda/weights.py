@@ -11,7 +11,7 @@ from tiffin.engines.architectures.spec import Dense, DistanceBias, Rotary, Spec
 
 
 class DeviceWeights:
-    """If the library's model is on the device in this precision, it shares these tensors, and there is one copy."""
+    """The tensors of one model. If the library's model is on the device in this precision, the two share memory."""
 
     def __init__(
         self, spec: Spec, tensors: Mapping[str, Any], device: torch.device, dtype: torch.dtype, positions: int

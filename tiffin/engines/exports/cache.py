@@ -25,12 +25,12 @@ from tiffin.system.folders import build_once, is_built
 
 logger = logging.getLogger(__name__)
 
-ExportKind = Literal["tensors", "onnx"]  # and its folder in the cache
+ExportKind = Literal["tensors", "onnx"]  # A kind is also the name of its folder in the cache.
 NAMES: dict[ExportKind, str] = {"tensors": "native", "onnx": "ONNX"}
 
 EXPORT_TIMEOUT_SECONDS = 900
 VERDICT = "verdict.json"
-BAKED_CACHE = ".tiffin"  # in a model's folder, which may be read-only
+BAKED_CACHE = ".tiffin"  # This folder lies inside a model's folder, which may be read-only.
 LIBRARIES = ("onnx", "onnxruntime", "onnxscript", "sentence-transformers", "tokenizers", "torch", "transformers")
 LIBRARY_ONLY = "only sentence-transformers itself can run this model's modules"
 
@@ -40,7 +40,7 @@ class NoExport(Exception):
 
 
 class NoExportOfAnyKind(NoExport):
-    """Another kind would fail in the same way."""
+    """An export failure that every other kind of export would have too."""
 
 
 class _Interrupted(NoExport):
@@ -49,7 +49,7 @@ class _Interrupted(NoExport):
 
 @contextmanager
 def exported(source: ModelSource, recipe: Recipe, kind: ExportKind) -> Iterator[Path]:
-    """The folder of a checked export, which may be gone after the block."""
+    """Yields the folder of a checked export, which may be gone after the block."""
     key = Path(kind, _cache_key(source, recipe))
     baked = source.folder / BAKED_CACHE / key
     kept = source.settings.cache_dir / key
@@ -83,7 +83,7 @@ def _is_usable(folder: Path) -> bool:
 
 
 def _damaged_file(folder: Path) -> str | None:
-    """A tensor with wrong bytes still loads, so each file is compared with what the exporter wrote."""
+    """Returns the first file that fails its checksum, if any. A tensor with wrong bytes would still load."""
     name = VERDICT
     try:
         for name, checksum in json.loads((folder / VERDICT).read_text())["checksums"].items():
@@ -95,7 +95,7 @@ def _damaged_file(folder: Path) -> str | None:
 
 
 def _checksum(path: Path) -> int:
-    """CRC-32 finds accidents, and takes less time than the cache key's hash of the same weights."""
+    """Returns a CRC-32, which finds accidents and takes less time than the cache key's hash of the same weights."""
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):
@@ -110,12 +110,12 @@ def _require_success(folder: Path) -> None:
 
 
 def release(library: str) -> str:
-    """Without its build: torch for a CPU exports what torch for CUDA does."""
+    """Returns a library's version without its build, because torch for a CPU exports what torch for CUDA does."""
     return version(library).partition("+")[0]
 
 
 def _cache_key(source: ModelSource, recipe: Recipe) -> str:
-    """Covers all that shapes an export: the model's bytes, the libraries, and the engines' own code."""
+    """Hashes all that shapes an export: the model's bytes, the libraries, and the engines' own code."""
     settings = source.settings
     key = hashlib.sha256(repr((recipe, settings.hf_trust_remote_code, list(map(release, LIBRARIES)))).encode())
     engines = Path(__file__).parent.parent
@@ -148,7 +148,7 @@ def _export_if_due(source: ModelSource, recipe: Recipe, kind: ExportKind, folder
 
 
 def _require_due(attempts: Path) -> None:
-    """One interruption may be an accident. After two, the next try waits a day, and twice as long after each more."""
+    """Raises if it is too soon to retry. After two interruptions the wait is a day, and each further one doubles it."""
     reasons = attempts.read_text(errors="replace").splitlines() if attempts.is_file() else []
     if len(reasons) >= 2:
         hours = 24 * 2 ** (len(reasons) - 2) - (time.time() - attempts.stat().st_mtime) / 3600
@@ -160,10 +160,10 @@ def _require_due(attempts: Path) -> None:
 
 
 def _export(source: ModelSource, recipe: Recipe, kind: ExportKind, folder: Path) -> None:
-    """In a process of its own, which may crash or hang, and takes torch's memory with it when it ends."""
+    """Exports in a process of its own, which may crash or hang, and takes torch's memory with it when it ends."""
     logger.info("Making the %s export of %s; later starts will reuse it", NAMES[kind], source.settings.model_name)
     verdict = _run_exporter(source, recipe, kind, folder)
-    # These say nothing about the model, and may not happen again, so they are no verdict.
+    # These failures say nothing about the model and may not happen again, so they are not cached.
     if "interruption" in verdict:
         raise _Interrupted(verdict["interruption"])
     if "load_error" in verdict:
@@ -179,7 +179,7 @@ def _export(source: ModelSource, recipe: Recipe, kind: ExportKind, folder: Path)
 
 def _run_exporter(source: ModelSource, recipe: Recipe, kind: ExportKind, folder: Path) -> dict[str, str]:
     output = None if source.settings.log_level == "DEBUG" else subprocess.DEVNULL
-    with tempfile.TemporaryFile() as exchange:  # nameless, because the settings hold the token
+    with tempfile.TemporaryFile() as exchange:  # The file has no name, because the settings hold the token.
         pickle.dump((source, recipe, kind, folder), exchange)
         exchange.seek(0)
         command = child.command("tiffin.engines.exports.main", str(exchange.fileno()))

@@ -1,4 +1,4 @@
-"""The part of an export that turns text into tokens. Reading it needs no torch nor, mostly, transformers."""
+"""The part of an export that turns text into tokens. Reading it needs no torch, and rarely needs transformers."""
 
 import json
 from dataclasses import asdict

@@ -1,1 +1,1 @@
-"""Writes text with a causal language model, for many callers at once."""
+"""Generates text with a causal language model, for many callers at once."""

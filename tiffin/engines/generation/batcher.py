@@ -1,4 +1,4 @@
-"""What the engine asks of whatever runs the model: a step takes sequences, and returns their tokens."""
+"""The interface between the engine and whatever runs the model. A step takes sequences and returns their tokens."""
 
 import itertools
 from collections.abc import Callable, Hashable
@@ -9,19 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
-Bits = NDArray[np.uint8]  # a bit for each token of the vocabulary, lowest first
+Bits = NDArray[np.uint8]  # This has a bit for each token of the vocabulary, lowest first.
 
 _arrivals = itertools.count()
 
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 0.0  # 0 is greedy
+    temperature: float = 0.0  # 0 means greedy decoding.
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     typical_p: float = 1.0
-    repetition_penalty: float = 1.0  # counts the prompt too; the next two do not
+    repetition_penalty: float = 1.0  # This penalty counts the prompt too, and the next two do not.
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
@@ -36,21 +36,21 @@ class Sequence:
     """A prompt, the tokens decoded after it, and the rules for the next one."""
 
     tokens: list[int]
-    max_length: int = 1 << 62  # of the prompt and the answer together
+    max_length: int = 1 << 62  # This counts the prompt and the answer together.
     sampling: Sampling = Sampling()
-    seed: tuple[int, int] = (0, 0)  # the request's, and the number of this draw from the prompt
-    logprobs: int | None = None  # how many alternatives come with each token's
-    scores_prompt: bool = False  # it needs the logprob of every position, until its first new token
+    seed: tuple[int, int] = (0, 0)  # This pairs the request's seed with the number of this draw from the prompt.
+    logprobs: int | None = None  # Each token's logprob comes with this many alternatives.
+    scores_prompt: bool = False  # If set, every position needs its logprob, until the first new token.
     banned: tuple[int, ...] = ()
     allowed: Bits | None = None
-    media: dict[str, Any] = field(default_factory=dict)  # the processor's other tensors
-    cache_salt: str = ""  # only sequences with the same one share blocks
+    media: dict[str, Any] = field(default_factory=dict)  # These are the processor's other tensors.
+    cache_salt: str = ""  # Only sequences with the same salt share KV cache blocks.
 
-    owner: Hashable = None  # owners share the places evenly
+    owner: Hashable = None  # Owners share the places of a batch evenly.
     background: bool = False
     number: int = field(default_factory=_arrivals.__next__)
-    reused: int = 0  # the prompt's tokens that were found in the cache
-    in_flight: int = 0  # while its next token is only on the device, which of the step's draws it is, from 1
+    reused: int = 0  # This counts the prompt's tokens that were found in the prefix cache.
+    in_flight: int = 0  # While the next token is only on the device, this numbers it among the step's draws, from 1.
     prompt_length: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class Sequence:
         return len(self.tokens) + bool(self.in_flight)
 
     def send_to_background(self) -> None:
-        """It goes behind all others, whenever they come. All such sequences have one share of the places."""
+        """Puts the sequence behind all others, even later ones. All background sequences count as one owner."""
         self.background, self.owner, self.number = True, "background", self.number + (1 << 62)
 
 
@@ -77,7 +77,7 @@ class LogitsRow(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    """These are the model's own, before any sampling parameter."""
+    """A token's logprob, rank and alternatives, as the model gave them before any sampling parameter."""
 
     logprob: float
     rank: int
@@ -100,12 +100,12 @@ Announce = Callable[[list[Sequence]], None]
 
 
 def unheard(_: list[Sequence]) -> None:
-    """For a step whose sequences nobody asks about."""
+    """Ignores the announcement of a pass, for a caller that does not need it."""
 
 
 class StepResult(NamedTuple):
     samples: list[Sample]
-    computed: list[Sequence]  # also those in the midst of their prompts, which get no sample
+    computed: list[Sequence]  # This includes sequences in the middle of prefill, which get no sample.
     sequences: int
     tokens: int
     padding: int = 0
@@ -114,8 +114,8 @@ class StepResult(NamedTuple):
 class Occupancy(NamedTuple):
     running: int
     waiting: int
-    cache_used: float  # from 0 to 1
-    preemptions: int  # so far
+    cache_used: float  # This is a fraction from 0 to 1.
+    preemptions: int  # This is the total since the start.
 
 
 class Batcher(Protocol):
@@ -126,9 +126,9 @@ class Batcher(Protocol):
     def remove(self, sequence: Sequence) -> None: ...
 
     def step(self, announce: Announce = unheard) -> StepResult:
-        """Each sequence that gets a new token must have it appended, or be removed, before the next step.
+        """Runs a step. Before the next, each sequence that got a new token must have it appended, or be removed.
 
-        A pass's sequences are announced before it starts, so that a crash in it can be laid on them.
+        A pass's sequences are announced before it starts, so that a crash in it can be attributed to them.
         """
 
     def occupancy(self) -> Occupancy: ...

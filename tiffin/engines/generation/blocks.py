@@ -1,4 +1,4 @@
-"""Who holds which block of the key-value cache, and which prefix each block continues."""
+"""Tracks which blocks of the KV cache are held, and which prefix each block continues."""
 
 import hashlib
 from array import array
@@ -17,18 +17,18 @@ def first_key(salt: str) -> bytes:
 
 
 def prefix_key(previous: bytes, tokens: list[int]) -> bytes:
-    """A collision would give one caller another's context, so this is no plain `hash`."""
+    """Returns a block's key. The hash is cryptographic, because a collision would give one caller another's context."""
     return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
 class BlockPool:
-    """A full block outlives its last holder, until its place is needed."""
+    """The KV cache's blocks. A full block stays as a cached prefix after its last holder, until its place is needed."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._holders: Counter[int] = Counter()
-        self._empty = list(reversed(range(size)))  # a stack, so that untouched memory stays untouched
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently held first
+        self._empty = list(reversed(range(size)))  # This is a stack, so that untouched memory stays untouched.
+        self._idle: OrderedDict[int, None] = OrderedDict()  # The block that was held least recently is first.
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
@@ -56,7 +56,7 @@ class BlockPool:
         self._holders[block] += 1
 
     def publish(self, block: int, key: bytes) -> None:
-        """The block is full, and nobody writes to it again."""
+        """Offers a full block for reuse under its key. Nobody may write to it again."""
         if key not in self._by_key:
             self._by_key[key], self._keys[block] = block, key
 

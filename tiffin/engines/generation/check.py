@@ -15,14 +15,14 @@ from tiffin.engines.generation.batcher import Batcher, LogitsRow, Sample, Sample
 from tiffin.engines.probes import Mismatch
 
 # In half precision, a path's error is held against transformers' own. Over all rows, the two are about equal.
-_OVERALL_MARGIN = 1.6  # times its error in the same row
-_SEQUENCE_MARGIN = 2.5  # times its worst error
-_OUTLIER_MARGIN = 4  # times that again, because rounding can send one token to another expert
+_OVERALL_MARGIN = 1.6  # The median row may have this many times transformers' error in the same row.
+_SEQUENCE_MARGIN = 2.5  # A sequence's median row may have this many times transformers' worst error.
+_OUTLIER_MARGIN = 4  # One row may have this many times more, because rounding can send a token to another expert.
 _FLOAT32_ERROR = 1e-3
 
-DECODED = 4  # tokens of each answer
-_CPU_PROMPT, _GPU_PROMPT = 21, 150  # the second crosses the tiles of Triton's attention too
-_GPU_DECODE_STEPS = 40  # one for each size of graph
+DECODED = 4  # The check decodes this many tokens of each answer.
+_CPU_PROMPT, _GPU_PROMPT = 21, 150  # The GPU's prompt also crosses the tiles of Triton's attention.
+_GPU_DECODE_STEPS = 40  # This allows one step for each size of graph.
 _MAX_CPU_WINDOW = 128
 _MAX_PAST_WINDOW = 1024
 
@@ -34,12 +34,12 @@ class Probe:
     prompt: list[int]
     answer: list[int]
     logits: torch.Tensor
-    own_errors: tuple[float, ...] = ()  # how far half precision takes transformers itself from each row
+    own_errors: tuple[float, ...] = ()  # Half precision gives transformers itself these errors, row by row.
 
 
 @dataclass(frozen=True)
 class Reference:
-    probes: list[Probe]  # the shortest prompt is first
+    probes: list[Probe]  # The shortest prompt is first.
 
     @property
     def short(self) -> Probe:
@@ -63,7 +63,7 @@ class Reference:
 
 
 def make_reference(model: Any, positions: int, thorough: bool) -> Reference:
-    """The prompts cross a block and the model's window. A CPU would take minutes over a wide window."""
+    """Makes probes whose prompts cross a block and the window. A CPU skips a wide window, which takes minutes."""
     window = getattr(model.config, "sliding_window", None) or 0
     lengths = [5, _GPU_PROMPT if thorough else _CPU_PROMPT]
     if 0 < window < positions and (thorough or window <= _MAX_CPU_WINDOW):
@@ -161,7 +161,7 @@ def _last_logits(model: Any, ids: list[int], count: int) -> torch.Tensor:
 
 @contextmanager
 def _computing_in_float32(model: Any) -> Iterator[None]:
-    """Each module has float32 weights only while it runs, so the model is never held twice."""
+    """Gives each module float32 weights only while it runs, so that the model is never held twice."""
     stored: dict[Any, list[torch.Tensor]] = {}
 
     def widen(module: Any, *_: Any) -> None:

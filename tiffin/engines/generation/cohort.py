@@ -12,7 +12,7 @@ from tiffin.engines.pausing import Pausable, pause
 
 # Some models keep these on their modules from one token to the next.
 _MODULE_STATE = ("rope_deltas", "conv1d_state", "recurrent_states")
-# A processor's tensors with an entry for each token, which is 0 for written text.
+# These tensors of a processor have an entry for each token, which is 0 for generated text.
 PER_TOKEN = {"token_type_ids", "mm_token_type_ids"}
 
 
@@ -22,9 +22,10 @@ def state_holders(model: Any) -> list[tuple[Any, str]]:
 
 class Cohort:
     def __init__(self, model: Any, holders: list[tuple[Any, str]], members: list[Sequence], filler: int) -> None:
-        self.rows: list[Sequence | None] = list(members)  # the row of one that has left goes on, unread
+        # The row of a sequence that has left keeps decoding, and is ignored.
+        self.rows: list[Sequence | None] = list(members)
         self.width = max(len(member.tokens) for member in members)
-        self.waste = 0  # in tokens, since it started
+        self.waste = 0  # This counts the tokens' worth of work wasted since the cohort started.
         self.started = False
         self._model = model
         self._holders = holders
@@ -53,7 +54,7 @@ class Cohort:
                     self._model.generation_config = default
         if self._call.dead:
             raise RuntimeError("the model's generate ended early")
-        return scores.clone()  # a sampler may overwrite them
+        return scores.clone()  # A sampler may overwrite the logits.
 
     def prompt_logits(self) -> torch.Tensor:
         """Returns a lone member's logits for all positions but the last."""

@@ -14,18 +14,18 @@ from tiffin.messages import Choice, ForwardPass, GenerationReport
 class _Member:
     state: SequenceState
     owner: Hashable
-    since: float  # its arrival, and then its last token
+    since: float  # This is the time of the sequence's arrival, and later of its last token.
 
 
 class Output(NamedTuple):
     owner: Hashable
-    piece: Choice | Exception  # after an error or a piece with a `finish`, its sequence has left
+    piece: Choice | Exception  # After an error or a piece with a `finish`, the sequence has left.
 
 
 class EngineStep(NamedTuple):
     outputs: list[Output]
     forward: ForwardPass
-    owners: set[Hashable]  # whose sequences were computed, with or without an output
+    owners: set[Hashable]  # These owners' sequences were computed, with or without an output.
 
 
 class Engine:
@@ -54,7 +54,7 @@ class Engine:
             self._batcher.remove(state.sequence)
 
     def delay(self) -> float | None:
-        """The seconds until a step is due, or None if there is no work. Only an idle engine waits for company."""
+        """Returns the seconds until a step is due, or None with no work. Only an idle engine waits to fill a batch."""
         if not self._members:
             return None
         if not self._idle or len(self._members) >= self.max_running:
@@ -62,7 +62,7 @@ class Engine:
         return max(0, next(iter(self._members.values())).since + self._max_wait - self._clock())
 
     def step(self, announce: Callable[[set[Hashable]], None] = lambda _: None) -> EngineStep:
-        """Before a pass starts, `announce` is told the owners of its sequences."""
+        """Runs one step. Before each pass starts, `announce` is told the owners of its sequences."""
         self._idle = False
         started = self._clock()
         stepped = self._batcher.step(lambda sequences: announce(self._owners(sequences)))
@@ -86,7 +86,7 @@ class Engine:
         return EngineStep(found, forward, owners)
 
     def report(self) -> GenerationReport:
-        """The present load, and what has happened since the last report."""
+        """Returns the present load, and what has happened since the last report."""
         report, self._report = self._report, GenerationReport()
         report.running, report.waiting, report.cache_used, preemptions = self._batcher.occupancy()
         report.preemptions, self._preemptions = preemptions - self._preemptions, preemptions

@@ -26,7 +26,7 @@ class FairShare:
         return self._places[sequence.owner] > 0
 
     def priority(self, sequence: Sequence) -> tuple[int, int]:
-        """The lowest is admitted first: the owner with the fewest places, and then the oldest sequence."""
+        """Returns a sort key for admission: first the owner with the fewest places, and then the oldest sequence."""
         return self._places[sequence.owner], sequence.number
 
     def admit(self, sequence: Sequence) -> None:

@@ -1,7 +1,7 @@
 """The general path, for any model that has `generate`.
 
-Only the model knows the shape of its cache, so nobody can join a running batch. Newcomers start a cohort of their own
-at once, and cohorts are computed anew as one when running apart has cost as much as that will.
+Only the model knows the shape of its cache, so no sequence can join a running batch. Newcomers start a cohort of their
+own at once. Cohorts merge, by a new prefill, when running apart has cost as much as that prefill will.
 """
 
 from collections import defaultdict
@@ -22,7 +22,7 @@ from tiffin.engines.generation.cohort import PER_TOKEN, Cohort, state_holders
 from tiffin.engines.generation.fairness import FairShare
 from tiffin.engines.isolation import run_isolating
 
-_MAX_START_TOKENS = 8192  # for a cohort of several: their prompts are prefilled in one pass
+_MAX_START_TOKENS = 8192  # This limits a cohort of several sequences, whose prompts are prefilled in one pass.
 _ROOM_TO_GROW = 32
 
 
@@ -31,15 +31,15 @@ class GeneralBatcher:
         self, model: Any, sampler: Sampler, filler: int, capacity: int, context: int, max_running: int
     ) -> None:
         self.sampler = sampler
-        self.batching = "any"  # or "equal" lengths only, or "none"
+        self.batching = "any"  # The start's check may lower this to "equal" lengths only, or to "none".
         self.rotary_switch = _rotary_switch(model.config.get_text_config(decoder=True))
         self._model = model
         self._holders = state_holders(model)
         self._filler = filler
-        self._capacity = capacity  # in tokens, padding included
+        self._capacity = capacity  # This counts tokens, padding included.
         self._context = context
         self._max_running = max_running
-        self._pass_cost = 16 if model.device.type == "cpu" else 512  # in tokens
+        self._pass_cost = 16 if model.device.type == "cpu" else 512  # An extra pass costs as much as this many tokens.
         self._cohorts: list[Cohort] = []
         self._waiting: set[Sequence] = set()
         self._preemptions = 0
@@ -102,7 +102,7 @@ class GeneralBatcher:
         return sum(len(cohort.rows) * (cohort.width + growth) for cohort in self._cohorts)
 
     def _kind(self, sequence: Sequence) -> Hashable:
-        """Sequences of equal kind may share a cohort."""
+        """Returns a key that is equal for sequences that may be batched in one cohort."""
         if self.batching == "none" or sequence.scores_prompt:
             return sequence
         media = tuple((name, name in PER_TOKEN or each.shape[1:]) for name, each in sorted(sequence.media.items()))
@@ -124,7 +124,7 @@ class GeneralBatcher:
     def _regroup(self) -> None:
         alike = defaultdict(list)
         for cohort in list(self._cohorts):
-            # At the context's end, its longest has left, and the others have further to go.
+            # At the context's end, the cohort's longest sequence has left, and the others have further to go.
             if cohort.width + 1 >= self._context or cohort.width == self.rotary_switch:
                 self._dissolve(cohort)
             else:
@@ -168,7 +168,7 @@ class GeneralBatcher:
 
 
 def _rotary_switch(config: Any) -> int:
-    """The length past which LongRoPE changes its factors, for a whole batch by its longest row; otherwise 0."""
+    """Returns the length past which LongRoPE changes its factors, or 0. A batch changes with its longest row."""
     scaling = getattr(config, "rope_scaling", None) or {}
     if "longrope" not in repr(scaling):
         return 0

@@ -1,4 +1,4 @@
-"""Holds a text to a JSON schema, a regular expression or a call of a tool, with llguidance."""
+"""Constrains a text to a JSON schema, a regular expression or a tool call, with llguidance."""
 
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,20 +18,21 @@ from tiffin.engines.generation.schemas import (
 from tiffin.engines.generation.vocabulary import Vocabulary
 from tiffin.errors import BadInput
 
-# Given free white space, a model may write nothing else until its tokens run out.
+# Given free white space, a model may generate nothing else until its tokens run out.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Where the text has no choice, llguidance reads ahead to its end, within one step, to pick its usual tokens.
+# Where the text has no choice, llguidance reads ahead to its end, within one step, to tokenize it canonically.
 _NO_READING_AHEAD = '%llguidance {"no_forcing": true}\n'
 _OVERLAPPING_ONE_OF = "a value could fit several branches of a oneOf; write anyOf, or require a const in each branch"
 
-_compilers = ThreadPoolExecutor(2, "grammar")  # llguidance lets go of the GIL
+_compilers = ThreadPoolExecutor(2, "grammar")  # llguidance releases the GIL.
 
 
 def json_grammar(schema: dict[str, Any] | None, tools: dict[str, dict[str, Any]]) -> str:
-    """Either a value of the schema, or a call of one of the tools, given by name with their arguments' schemas."""
+    """Makes a grammar for a value of the schema or a call of one tool. `tools` maps names to argument schemas."""
     schemas = [*tools.values(), *([] if schema is None else [schema])]
     require_small(schemas)
-    schemas = json.loads(json.dumps(schemas))  # the prompt shows the tools as the caller wrote them
+    # This is a copy, because the prompt shows the tools as the caller wrote them.
+    schemas = json.loads(json.dumps(schemas))
     for each in schemas:
         make_exact(each)
         require_discriminators(each)
@@ -53,11 +54,11 @@ class Guide:
     def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, mask: bytes | None = None) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
-        self._mask = mask  # for the next token, once it is known
+        self._mask = mask  # This is the next token's mask, once it is known.
 
     @classmethod
     def compile(cls, grammar: str, vocabulary: Vocabulary) -> "Future[Guide]":
-        """It compiles on another thread, up to the first mask, while the engine goes on."""
+        """Compiles the grammar and its first mask on another thread, while the engine goes on."""
         if not vocabulary.guided:
             raise BadInput("this model's tokenizer cannot be held to a schema or a pattern")
 
@@ -73,7 +74,7 @@ class Guide:
         return Guide(self._matcher.deep_copy(), self._vocabulary, self._mask)
 
     def allowed(self, ends: tuple[int, ...], early: bool) -> tuple[Bits, bool]:
-        """And whether the text may end: only where it is whole and, if it is `early`, nothing else is allowed."""
+        """Returns the next token's mask, and whether the text may end. If `early`, it ends only when it has to."""
         self._mask = self._mask or self._matcher.compute_bitmask()
         self._require_sound()
         bits = np.frombuffer(self._mask, np.uint8)[: -(-self._vocabulary.size // 8)].copy()
@@ -94,7 +95,7 @@ class Guide:
         self._require_sound()
 
     def is_whole_after(self, text: str) -> bool:
-        """Takes more of the text. It is for a copy that follows what the caller is shown, and that gives no masks."""
+        """Takes more text and says if it is complete. Use it on a copy that follows the output and gives no masks."""
         if text:
             self._matcher.consume_tokens(self._vocabulary.guided.greedy_tokenize(text))
         return self._matcher.is_accepting()

@@ -21,7 +21,7 @@ from tiffin.system.memory import release_device_memory
 logger = logging.getLogger(__name__)
 
 _CLASSES = ["AutoModelForCausalLM"]
-_SAFE_HALF_ERROR = 0.02  # of the spread of the logits; models that were trained in bfloat16 have about this much
+_SAFE_HALF_ERROR = 0.02  # This is a share of the logits' spread. Models trained in bfloat16 have about this much.
 
 
 def load_causal_model(source: ModelSource) -> GenerationPath:
@@ -79,12 +79,12 @@ def _paged_or_general(source: ModelSource, reason: str | None) -> GenerationPath
 
 
 def _halve(model: Any) -> None:
-    for parameter in model.parameters():  # buffers, such as the rotary frequencies, stay exact
+    for parameter in model.parameters():  # Buffers, such as the rotary frequencies, stay exact.
         parameter.data = parameter.data.half()
 
 
 def _reloaded(source: ModelSource, halved: Any) -> Any:
-    """The halved weights leave the device first."""
+    """Loads the model again, after freeing the halved weights on the device."""
     halved.to("meta")
     release_device_memory()
     return load_model(source, _CLASSES)
@@ -102,7 +102,7 @@ def _reason(what: str, error: Exception) -> str:
 
 
 def _native_spec(source: ModelSource, config: Any) -> Spec:
-    """Unlike an encoder's, a language model's tokenizer may have remote code."""
+    """Describes the model for the native engine. Unlike an encoder, it may have a tokenizer with remote code."""
     if source.settings.tiffin_engine == "torch":
         raise Unsupported("TIFFIN_ENGINE=torch")
     cpu.require_supported(spec := describe_decoder(config.to_dict()))
@@ -123,7 +123,7 @@ def _paging_obstacle(source: ModelSource, config: Any) -> str | None:
 
 
 def _stored_dtype(source: ModelSource) -> str:
-    """Takes 16 bits only where they lose nothing. The configuration's word for it may be wrong."""
+    """Returns a 16-bit dtype if all the weights are stored in it, else float32. config.json's dtype may be wrong."""
     found = set()
     for path in [] if source.base else source.weights.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:

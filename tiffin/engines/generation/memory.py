@@ -1,4 +1,4 @@
-"""How many tokens the KV cache may hold, and a step may prefill."""
+"""Decides how many tokens the KV cache may hold, and how many a step may prefill."""
 
 from typing import Any
 
@@ -9,15 +9,15 @@ from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError
 from tiffin.system.memory import usable_bytes
 
-# A CPU is no faster on more, and each of them delays every stream's next token.
+# A CPU is no faster on a larger prefill, and each prefilled token delays every stream's next token.
 _CPU_PREFILL_TOKENS = 64
 _GPU_PREFILL_TOKENS = 2048
 
 _MAX_DEFAULT_CPU_BYTES = 4 << 30
-_GPU_SHARE = 0.85  # the rest is for CUDA graphs, beam searches and fragments
-_GPU_SHARE_AMONG_MODELS = 0.7  # a model that loads later needs room for its weights
-_BYTES_PER_LOGIT = 16  # in half precision, in float32, and twice more for logprobs
-_BYTES_PER_PREFILL_FEATURE = 64  # the widest activations, which are those of the MLP
+_GPU_SHARE = 0.85  # The rest is for CUDA graphs, beam searches and fragments.
+_GPU_SHARE_AMONG_MODELS = 0.7  # A model that loads later needs room for its weights.
+_BYTES_PER_LOGIT = 16  # A logit is held in half precision, in float32, and twice more for logprobs.
+_BYTES_PER_PREFILL_FEATURE = 64  # This covers the widest activations, which are those of the MLP.
 
 
 def prefill_budget(source: ModelSource) -> int:
@@ -48,10 +48,10 @@ def _default_bytes(source: ModelSource, config: Any) -> float:
     settings = source.settings
     if not source.device.startswith("cuda"):
         return min(usable_bytes() / 4 / settings.workers, _MAX_DEFAULT_CPU_BYTES)
-    torch.cuda.empty_cache()  # what torch keeps for reuse does not count as free
+    torch.cuda.empty_cache()  # What torch keeps for reuse does not count as free.
     sharers = -(-settings.workers // (1 if ":" in settings.hf_device else torch.cuda.device_count()))
     share = _GPU_SHARE_AMONG_MODELS if settings.tiffin_models else _GPU_SHARE
     usable = share * torch.cuda.mem_get_info(source.device)[0] / sharers
     step = source.max_batch_size * config.vocab_size * _BYTES_PER_LOGIT
     step += _GPU_PREFILL_TOKENS * getattr(config, "hidden_size", 1024) * _BYTES_PER_PREFILL_FEATURE
-    return max(usable - step, usable / 2)  # on a full card, steps shrink to fit what is left
+    return max(usable - step, usable / 2)  # On a full card, steps shrink to fit what is left.

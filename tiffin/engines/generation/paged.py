@@ -30,27 +30,27 @@ _Awaited = Callable[[], list[Sample]]
 
 class PackedStep(NamedTuple):
     # These have an entry for each token.
-    ids: Ints  # -n stands for the nth draw of the step in flight
+    ids: Ints  # An id of -n stands for the nth draw of the step in flight.
     positions: Ints
-    slots: Ints  # its place in the cache
+    slots: Ints  # A slot is the token's place in the KV cache.
     # These have an entry for each chunk.
     counts: Ints
-    lengths: Ints  # of its sequence, up to the chunk's end
+    lengths: Ints  # This is the sequence's length up to the chunk's end.
     table_starts: Ints
 
-    tables: Ints  # the blocks of all the sequences, end to end
-    wanted: Ints  # the tokens that need logits
+    tables: Ints  # The block tables of all the sequences lie end to end.
+    wanted: Ints  # These tokens need logits.
 
 
 class PagedNetwork(Protocol):
     def forward(self, step: PackedStep) -> Any:
-        """Writes the tokens to the KV cache, and returns a row of logits for each of the wanted, on its device."""
+        """Writes the tokens to the KV cache, and returns a row of logits for each wanted token, on the device."""
 
 
 class PagedBatcher:
-    """With `overlaps`, the next forward pass starts before this step's tokens have reached the host.
+    """Batches over a paged KV cache. With `overlaps`, the next pass starts before this step's tokens reach the host.
 
-    Its sampling starts only in the next call, when stops, grammars and cancellations have seen those tokens.
+    That pass is sampled only in the next call, when stops, grammars and cancellations have seen those tokens.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class PagedBatcher:
         self._network = network
         self._scheduler = scheduler
         self._overlaps = overlaps
-        self._ahead: tuple[list[Chunk], Any] | None = None  # a started forward pass, and its logits
+        self._ahead: tuple[list[Chunk], Any] | None = None  # This holds a pass that has started, and its logits.
 
     def add(self, sequence: Sequence) -> None:
         self._scheduler.add(sequence)
@@ -94,7 +94,7 @@ class PagedBatcher:
         return [lambda: samples]
 
     def _still_running(self, chunks: list[Chunk]) -> list[Chunk]:
-        """A step that started ahead may hold sequences that have left since."""
+        """Drops the chunks of sequences that have left since their step was started ahead."""
         return [chunk for chunk in chunks if self._scheduler.runs(chunk.sequence)]
 
     def _start(self, chunks: list[Chunk]) -> tuple[_Awaited, list[Sequence]]:
@@ -117,7 +117,7 @@ class PagedBatcher:
             if chunks := self._scheduler.plan():
                 announce([chunk.sequence for chunk in chunks])
                 self._ahead = chunks, self._network.forward(pack_step(chunks))
-        except Exception as error:  # the next call tries again with nothing in flight, and finds the cause
+        except Exception as error:  # The next call tries again with nothing in flight, and finds the cause.
             exit_if_device_is_lost(error)
             logger.debug("A step could not start ahead", exc_info=True)
         for sequence in draws:
@@ -125,7 +125,7 @@ class PagedBatcher:
 
 
 def _first_half(chunk: Chunk) -> list[Chunk]:
-    """A prefill that does not fit the memory goes on in a later step."""
+    """Halves a prefill chunk that does not fit the memory. The rest runs in a later step."""
     middle = (chunk.start + chunk.end) // 2
     return [chunk._replace(end=middle, first_wanted=min(chunk.first_wanted, middle))] if middle > chunk.start else []
 

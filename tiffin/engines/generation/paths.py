@@ -1,4 +1,4 @@
-"""Builds each way to run a language model. One that fails its check raises."""
+"""Builds each path, or way to run a language model. A path that fails its check raises."""
 
 import logging
 from dataclasses import dataclass
@@ -24,9 +24,9 @@ from tiffin.engines.torch.paged import TorchDecoder
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_POSITIONS = 8192  # for a model that states no limit
+_DEFAULT_POSITIONS = 8192  # This applies to a model that states no limit.
 _INT8_TOLERANCE = 0.25
-_GENERAL_TOLERANCES = {4: 1e-3, 2: 0.25}  # by the bytes of a weight
+_GENERAL_TOLERANCES = {4: 1e-3, 2: 0.25}  # The key is the size of a weight in bytes.
 
 
 @dataclass
@@ -37,7 +37,7 @@ class GenerationPath:
     cache_tokens: int
     name: str
     engine: str = "torch"
-    reason: str | None = None  # why it is not a faster one
+    reason: str | None = None  # This says why no faster path serves.
     batching: str = "any"
 
     @property
@@ -152,7 +152,7 @@ def _checked(
     tolerance: float,
     overlaps: bool = False,
 ) -> PagedBatcher:
-    """The check prefills each long prompt in chunks that end inside a block, beside a sequence that decodes."""
+    """Returns a batcher after a check that prefills long prompts in chunks that end inside a block, beside a decode."""
     most, chunk = source.max_batch_size, len(reference.probes[-1].prompt) // 2 | 1
     trial = PagedBatcher(network, sampler, StepScheduler(blocks, most, min(chunk, prefill_budget(source))), overlaps)
     check_path(trial, [(probe, DECODED) for probe in reference.probes], tolerance, blocks * BLOCK_TOKENS)

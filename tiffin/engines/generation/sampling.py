@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tiffin.engines.generation.batcher import Floats, LogitsRow, Logprobs, Sample, Sampling, Sequence
 from tiffin.errors import BadInput
 
-LEAST_LOGPROB = -9999  # JSON has no infinity
+LEAST_LOGPROB = -9999  # JSON has no infinity.
 _GROUP = 256
 
 
@@ -44,7 +44,7 @@ class HostSampler:
 
     def _draw(self, logits: Floats, sequence: Sequence) -> int:
         if sequence not in self._samplers:
-            prompt = [token for token in sequence.tokens if token < len(logits)]  # an image's token may have no logit
+            prompt = [token for token in sequence.tokens if token < len(logits)]  # An image's token may have no logit.
             self._samplers[sequence] = SequenceSampler(sequence.sampling, prompt, list(sequence.seed))
         if sequence.allowed is None:
             return self._samplers[sequence].pick(logits, list(sequence.banned) or None)
@@ -89,14 +89,14 @@ class SequenceSampler:
         return scores
 
     def weights(self, scores: Floats) -> Floats:
-        """The highest score must be 0. The filters come in transformers' order."""
+        """Returns the filtered weights, given scores whose highest is 0. The filters come in transformers' order."""
         sampling = self._sampling
         weights = np.exp(scores / np.float32(sampling.temperature))
         if 0 < sampling.top_k < len(weights):
             weights *= weights >= np.partition(weights, -sampling.top_k)[-sampling.top_k]
         if sampling.top_p < 1:
             total = weights.sum(dtype=np.float64)
-            # Those below this cannot add up to the tail that is cut, so they need no sorting.
+            # Weights below this threshold cannot add up to the tail that is cut, so they need no sorting.
             ranked = np.sort(weights[weights >= min(1, (1 - sampling.top_p) * total / len(weights))])[::-1]
             last = np.searchsorted(ranked.cumsum(dtype=np.float64), sampling.top_p * total)
             weights *= weights >= ranked[min(int(last), len(ranked) - 1)]
@@ -107,7 +107,7 @@ class SequenceSampler:
         return weights
 
     def _draw(self, weights: Floats) -> int:
-        """Runs two races: among groups of tokens, then within one.
+        """Draws a token by two exponential races: one among groups of tokens, and one within the winning group.
 
         In a running sum over the vocabulary, rounding that differs with the batch would often pick a neighbour.
         """

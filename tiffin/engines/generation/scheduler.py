@@ -14,15 +14,15 @@ from tiffin.engines.generation.fairness import FairShare
 # Smaller sequences may go before one that the cache has no room for, but only so often.
 _LOOKAHEAD = 32
 _MAX_PASSED_OVER = 16
-_BACKGROUND_BESIDE_OTHERS = 3  # so few add little to a step
-_MAX_SCORED_TOKENS = 64  # each brings a whole row of logits
+_BACKGROUND_BESIDE_OTHERS = 3  # So few background sequences add little time to a step.
+_MAX_SCORED_TOKENS = 64  # Each scored token brings a whole row of logits.
 
 
 class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
-    first_wanted: int  # the positions from here to `end` need logits
+    first_wanted: int  # The positions from here to `end` need logits.
     blocks: "array[int]"
 
 
@@ -37,7 +37,7 @@ class _Entry:
 
     @property
     def pending(self) -> int:
-        """A last token that is in flight needs no step after it."""
+        """Counts the tokens still to compute. A last token that is in flight needs no step after it."""
         sequence = self.sequence
         return 0 if sequence.in_flight and sequence.length >= sequence.max_length else sequence.length - self.computed
 
@@ -59,7 +59,7 @@ class _Entry:
 
 
 class StepScheduler:
-    """No sequence may outgrow the whole cache. The oldest is never preempted, so each ends in its turn."""
+    """Plans steps. No sequence may outgrow the whole cache, and the oldest is never preempted, so each one finishes."""
 
     def __init__(self, blocks: int, max_running: int, prefill_budget: int) -> None:
         self._pool = BlockPool(blocks)
@@ -92,7 +92,7 @@ class StepScheduler:
                 self._reuse(entry)
         entries, budget = self._oldest_first(), self._prefill_budget
         if urgent := [entry for entry in entries if not entry.sequence.background]:
-            # The others keep their blocks, and rest.
+            # The other background sequences keep their blocks, and wait.
             entries = entries[: len(urgent) + _BACKGROUND_BESIDE_OTHERS]
             budget = budget if any(entry.pending > 1 for entry in urgent) else max(1, budget // 8)
         counts = {entry: 1 for entry in entries if entry.pending == 1}
@@ -101,7 +101,7 @@ class StepScheduler:
         return [entry.chunk(count) for entry, count in counts.items()]
 
     def advance(self, chunks: list[Chunk]) -> None:
-        """The planned chunks have been computed, or the device will have done so before any later step."""
+        """Records that the chunks are computed, or that the device will have computed them before any later step."""
         for chunk in chunks:
             if entry := self._running.get(chunk.sequence):
                 entry.computed = chunk.end
@@ -120,14 +120,14 @@ class StepScheduler:
                     self._preempt(self._oldest_first()[-1])
 
     def _preempt(self, entry: _Entry) -> None:
-        """It is computed anew later, as far as its blocks have been reused by then."""
+        """Frees a sequence's blocks and queues it again. Later it prefills whatever the prefix cache has lost."""
         self._release(entry)
         entry.computed, entry.preempted = 0, True
         self._waiting[entry.sequence] = self._running.pop(entry.sequence)
         self._preemptions += 1
 
     def _release(self, entry: _Entry) -> None:
-        while entry.blocks:  # from the end, so that a prefix is the last to be forgotten
+        while entry.blocks:  # The last block goes first, so that a prefix is the last to be evicted.
             self._pool.release(entry.blocks.pop())
 
     def _admit_one(self) -> bool:
@@ -173,7 +173,7 @@ class StepScheduler:
             entry.computed = (index + 1) * BLOCK_TOKENS
 
     def _share_prefill_budget(self, oldest_first: list[_Entry], budget: int) -> dict[_Entry, int]:
-        """The shortest go first, but the oldest is sure of a quarter."""
+        """Splits the prefill budget. The shortest prompts go first, but the oldest is sure of a quarter."""
         counts: Counter[_Entry] = Counter()
         claims: dict[bytes, _Entry] = {}
         turns = [(entry, max(1, budget // 4)) for entry in oldest_first[:1]]
@@ -181,7 +181,7 @@ class StepScheduler:
         for entry, most in turns:
             key = next(entry.reusable_keys(), None)
             if key and claims.setdefault(key, entry) is not entry:
-                continue  # another is computing this very block
+                continue  # Another sequence is computing this same block.
             limit = min(entry.pending, _MAX_SCORED_TOKENS) if entry.sequence.scores_prompt else entry.pending
             if count := min(most, budget, limit - counts[entry]):
                 counts[entry] += count

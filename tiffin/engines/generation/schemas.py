@@ -14,9 +14,9 @@ _MAX_DEPTH = 64
 _MAX_PATTERN_CHARACTERS = 10_000
 _MAX_REPEATS = 100_000
 _MAX_FORCED_CHARACTERS = 50_000
-_EXACT_BELOW = 2**53  # llguidance holds every number as a double
+_EXACT_BELOW = 2**53  # llguidance holds every number as a double.
 
-_MAPS = ("properties", "patternProperties", "$defs", "definitions")  # their keys are names, not keywords
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")  # The keys of these are names, not keywords.
 _DATA = ("const", "enum", "default", "examples")
 _LEAST_COUNTS = ("minItems", "minLength", "minProperties")
 _INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
@@ -25,7 +25,7 @@ _COUNT = re.compile(r"\{\s*0*([0-9]{1,12})")
 
 
 def require_small(schemas: list[dict[str, Any]]) -> None:
-    """Compiling takes the square of a list of properties, and a long chain of references overflows the stack."""
+    """Refuses large schemas. Compiling is quadratic in the properties, and chained references overflow the stack."""
     level: list[Any] = schemas
     objects = size = 0
     names = {"properties": 0, "required": 0}
@@ -51,7 +51,8 @@ def require_small(schemas: list[dict[str, Any]]) -> None:
 def require_small_pattern(pattern: str) -> None:
     if len(pattern) > _MAX_PATTERN_CHARACTERS:
         raise TooLarge(f"a pattern may have {_MAX_PATTERN_CHARACTERS} characters")
-    groups, last = [1], 1  # the most repeats within each open group, and within the part that a count would repeat
+    # These hold the most repeats within each open group, and within the part that a count would repeat.
+    groups, last = [1], 1
     for part in _PATTERN_PART.finditer(pattern):
         if part[0] == "(":
             groups.append(1)
@@ -62,7 +63,7 @@ def require_small_pattern(pattern: str) -> None:
 
 
 def may_force_much(grammar: str, schemas: list[dict[str, Any]], patterns: list[str]) -> bool:
-    """Whether a long stretch of the text could leave the model no choice. It errs towards yes."""
+    """Says whether a long stretch of the text could leave the model no choice. It errs towards yes."""
     counts = [int(count) for pattern in (*patterns, *_patterns(schemas)) for count in _COUNT.findall(pattern)]
     for schema in _subschemas(schemas):
         counts += [schema[name] for name in _LEAST_COUNTS if isinstance(schema.get(name), int | float)]
@@ -71,7 +72,7 @@ def may_force_much(grammar: str, schemas: list[dict[str, Any]], patterns: list[s
 
 
 def make_exact(schema: dict[str, Any]) -> None:
-    """Refuses a number that would be written as its neighbour, and moves a bound so that rounding cannot pass it."""
+    """Refuses a number that would be generated as its neighbour, and moves a bound so that rounding cannot pass it."""
     for each in _subschemas(schema):
         if _has_inexact_number([each.get("const"), each.get("enum")]):
             raise BadInput(f"the numbers of a schema's enum or const must be below {_EXACT_BELOW}; use strings")
@@ -81,7 +82,7 @@ def make_exact(schema: dict[str, Any]) -> None:
 
 
 def require_discriminators(schema: dict[str, Any]) -> None:
-    """pydantic leaves a union's tag optional if it has a default. With the tag required, no two branches overlap."""
+    """Requires each union's tag, so that no branches overlap. pydantic leaves a tag optional if it has a default."""
     for each in list(_subschemas(schema)):
         tag = each["discriminator"].get("propertyName") if isinstance(each.get("discriminator"), dict) else None
         if isinstance(tag, str) and isinstance(each.get("oneOf"), list) and "anyOf" not in each:

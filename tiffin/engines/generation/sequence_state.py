@@ -16,7 +16,7 @@ from tiffin.messages import Choice, Token
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
-    max_tokens: int  # to generate; 0 only scores the prompt
+    max_tokens: int  # This limits the generated tokens, and 0 only scores the prompt.
     min_tokens: int = 0
     echo: str = ""
     media: dict[str, Any] = field(default_factory=dict)
@@ -27,11 +27,11 @@ class Options:
     sampling: Sampling = field(default_factory=Sampling)
     seed: int | None = None
     end_ids: tuple[int, ...] = ()
-    shows_end: bool = False  # an end token may be plain text, such as a full stop
+    shows_end: bool = False  # An end token may be plain text, such as a full stop.
     stop: tuple[str, ...] = ()
     include_stop: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = None  # how many alternatives come with each token's
+    logprobs: int | None = None  # Each token's logprob comes with this many alternatives.
     prompt_logprobs: bool = False
     guide: Future[Guide] | None = None
     tools: tuple[str, ...] = ()
@@ -41,7 +41,7 @@ class Options:
 
 class SequenceState:
     def __init__(self, prompt: Prompt, options: Options, vocabulary: Vocabulary, index: int = 0, draw: int = 0) -> None:
-        """`index` numbers a request's texts, and `draw` those of one prompt."""
+        """`index` numbers the texts of a request, and `draw` numbers those of one prompt."""
         self.index = index
         self.generated = 0
         self._prompt = prompt
@@ -61,7 +61,7 @@ class SequenceState:
         self._guide = options.guide.result().copy() if options.guide else None
         # A stop string can begin within a token, so another guide follows the text that is let through.
         self._shown_guide = self._guide.copy() if self._guide and options.stop else None
-        self._may_end = True  # until then, a guide reads an end token as plain text
+        self._may_end = True  # While this is false, a guide reads an end token as plain text.
         hidden = vocabulary.special if options.skip_special_tokens else frozenset()
         hidden -= vocabulary.ids_of(MARKERS) if options.tools else set()
         self._detokenizer = Detokenizer(vocabulary.decode, prompt.ids, hidden)
@@ -71,7 +71,7 @@ class SequenceState:
         self._constrain()
 
     def take(self, sample: Sample) -> Choice | None:
-        """A new token makes a piece. A token of the prompt only brings its score."""
+        """Returns the piece of text for a new token. For a token of the prompt, it only records the score."""
         _, position, token, logprobs = sample
         is_new = position == len(self.sequence.tokens)
         if is_new and not self._prompt.max_tokens and len(self._scored) in (0, position):
@@ -79,7 +79,7 @@ class SequenceState:
         if isinstance(token, Exception):
             raise token
         if not is_new:
-            if logprobs and position == len(self._scored):  # a preemption repeats some
+            if logprobs and position == len(self._scored):  # A preempted sequence scores some positions again.
                 self._scored.append(self._scored_token(token, logprobs))
             return None
         piece = self.push(token)
@@ -121,7 +121,7 @@ class SequenceState:
             self.sequence.banned = ends if early else ()
 
     def _clear_of_stops(self, text: str) -> tuple[str, str | None]:
-        """A stop string is plain text before the least length, and where it would leave a guide's text unfinished."""
+        """Splits text at a stop string. One is ignored before `min_tokens`, or where a guide's text is unfinished."""
         clear, skipped = "", ""
         while True:
             more, stop = self._stops.feed(text)

@@ -19,14 +19,14 @@ from tiffin.engines.generation.fairness import FairShare
 from tiffin.engines.generation.sampling import HostSampler
 from tiffin.errors import BadInput
 
-_UNUSED_SAMPLING = (1.0, 1.0, 1.0)  # top-k, top-p and temperature: the graph takes them, and our sampler chooses
+_UNUSED_SAMPLING = (1.0, 1.0, 1.0)  # The graph requires top-k, top-p and temperature, but our sampler draws.
 
 
 class SlotBatcher:
     def __init__(self, model: Any, rows: int, vocabulary_size: int) -> None:
         self.sampler: Sampler = HostSampler()
         self._model = model
-        self._vocabulary_size = vocabulary_size  # the compiled one may be padded
+        self._vocabulary_size = vocabulary_size  # The compiled vocabulary may be padded past this size.
         self._slots: list[Sequence | None] = [None] * rows
         self._waiting: set[Sequence] = set()
 
@@ -54,7 +54,7 @@ class SlotBatcher:
             if newcomer.scores_prompt:
                 return StepResult([Sample(newcomer, 0, BadInput("a compiled model cannot score a prompt"))], [], 0, 0)
             self._slots[slot] = newcomer
-            if length > 1:  # the model takes a lone token for a later one, so it goes with the others
+            if length > 1:  # The model takes a lone token for a decode, so such a prompt goes with the decodes.
                 announce([newcomer])
                 rows = self._forward([newcomer.tokens], [list(range(length))], [slot])
                 samples, tokens = self.sampler.sample(rows, [LogitsRow(newcomer, length)])(), length
@@ -62,7 +62,7 @@ class SlotBatcher:
         due = {slot: each for slot, each in enumerate(self._slots) if each and each is not served}
         if due:
             announce(list(due.values()))
-            # All rows, in order. The newcomer writes its last token again, and an empty row a cache that nobody reads.
+            # Every row decodes, in order. The newcomer repeats its last KV write, and an empty row's is never read.
             ids = [[each.tokens[-1] if each else 0] for each in self._slots]
             positions = [[len(each.tokens) - 1 if each else 0] for each in self._slots]
             rows = self._forward(ids, positions, list(range(len(ids))))

@@ -1,4 +1,4 @@
-"""Tokens to text, a piece at a time. Nothing that has been let through is ever taken back."""
+"""Turns tokens into text, a piece at a time. Text that has been let through is never taken back."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -7,7 +7,7 @@ _MAX_CONTEXT_TOKENS = 16
 
 
 class Detokenizer:
-    """A token's text depends on those before it, and a character may take several tokens."""
+    """Decodes incrementally. A token's text depends on those before it, and a character may take several tokens."""
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: list[int], hidden: Collection[int]) -> None:
         self._decode = decode
@@ -45,12 +45,12 @@ class Needles:
 
     def __init__(self, needles: Sequence[str]) -> None:
         self._needles = needles
-        self.held = ""  # after a find, what follows the needle
+        self.held = ""  # After a match, this is the text that follows the needle.
 
     def feed(self, piece: str) -> tuple[str, str | None]:
-        """The text that is clear of them, and the needle that follows it, if one is complete."""
+        """Returns the text before any needle, and the needle that follows it, if one is complete."""
         text = self.held + piece
-        # By where they end, so that the result is the same however the text was cut.
+        # Matches are ordered by where they end, so that the result is the same however the text was cut.
         found = [(at + len(needle), at, needle) for needle in self._needles if (at := text.find(needle)) >= 0]
         if found:
             end, start, needle = min(found)

@@ -1,4 +1,4 @@
-"""Finds calls of tools in a model's text: as Qwen and Hermes, Mistral, Granite and Llama 3 write them."""
+"""Finds tool calls in a model's text, in the formats of Qwen and Hermes, Mistral, Granite and Llama 3."""
 
 import json
 import re
@@ -34,7 +34,7 @@ class ToolCallReader:
     def feed(self, piece: str) -> str:
         self._held += piece
         if self._state == "start" and (first := self._held.lstrip()[:1]):
-            self._state = "call" if first in "{[" else "text"  # Llama 3 marks a call with nothing
+            self._state = "call" if first in "{[" else "text"  # Llama 3 starts a call with no marker.
         if self._state != "text":
             return ""
         text, opener = self._openers.feed(self._held)

@@ -1,4 +1,4 @@
-"""A tokenizer, as the engine needs it."""
+"""Wraps a tokenizer with what the generation engine needs from it."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from tiffin.messages import Token
 
 class Vocabulary:
     def __init__(self, tokenizer: Any, size: int) -> None:
-        self.size = size  # of the logits, which may be padded past the tokenizer's
+        self.size = size  # This counts the logits, which may be padded past the tokenizer's vocabulary.
         self._tokenizer = tokenizer
         self._core = getattr(tokenizer, "backend_tokenizer", None)
         added = tokenizer.added_tokens_decoder
@@ -21,7 +21,7 @@ class Vocabulary:
         return {self._added[text] for text in added_tokens if text in self._added}
 
     def decode(self, ids: list[int]) -> str:
-        if self._core:  # several times faster than through transformers
+        if self._core:  # The Rust tokenizer is several times faster than going through transformers.
             return self._core.decode(ids, skip_special_tokens=False)
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
@@ -32,7 +32,7 @@ class Vocabulary:
 
 
 def _for_llguidance(tokenizer: Any, size: int) -> Any:
-    """None for a kind that it cannot read, such as WordPiece."""
+    """Returns llguidance's form of the tokenizer, or None for a kind that it cannot read, such as WordPiece."""
     try:
         return from_tokenizer(tokenizer, max(size, len(tokenizer)))
     except ValueError:

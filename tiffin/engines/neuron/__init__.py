@@ -1,1 +1,1 @@
-"""AWS Inferentia2, through optimum-neuron. Its models take tensors in the CPU's memory, of one fixed shape."""
+"""Runs models on AWS Inferentia2 with optimum-neuron, whose models take CPU tensors of one fixed shape."""

@@ -27,7 +27,7 @@ def instance_type() -> str:
 
 
 def compiled_once(source: ModelSource, options: object, compile_into: Callable[[Path], None]) -> Path:
-    """`options` are all that shapes the result, besides the model's files and the compiler."""
+    """Returns the compiled folder. `options` must hold all that shapes it but the model's files and the compiler."""
     chip = instance_type()
     versions = [metadata.version(name) for name in ("optimum-neuron", "neuronx-cc", "torch", "transformers")]
     key = hashlib.sha256(repr((options, chip, versions)).encode())
@@ -40,7 +40,7 @@ def compiled_once(source: ModelSource, options: object, compile_into: Callable[[
         logger.info("Compiling %s for %s; later starts will reuse it", source.settings.model_name, chip)
         try:
             compile_into(folder)
-        except (KeyError, ValueError) as error:  # It raises these for a model that it does not know.
+        except (KeyError, ValueError) as error:  # optimum-neuron raises these for a model that it does not know.
             reason = one_line(error, 100)
             raise StartupError(
                 f"optimum-neuron cannot compile this model; HF_DEVICE=cpu may serve it: {reason}"

@@ -24,7 +24,7 @@ def is_compiled(folder: Path) -> bool:
 
 
 def static_shape(source: ModelSource) -> StaticShape | None:
-    """None if the model is to run elsewhere."""
+    """Returns the shape in which the model runs on Inferentia, or None if it is to run elsewhere."""
     settings, name = source.settings, source.settings.model_name
     shape, cores = _wanted_shape(source), visible_cores(settings)
     if settings.hf_device != "auto" or settings.tiffin_engine != "auto" or not (shape or cores):
@@ -39,7 +39,7 @@ def static_shape(source: ModelSource) -> StaticShape | None:
         return None
     if not worker_cores(settings, 0):
         raise StartupError(f"WORKERS={settings.workers} is more than the {len(cores)} NeuronCores here")
-    if source.task in _SOUND_TASKS:  # optimum-neuron compiles these with no attention mask
+    if source.task in _SOUND_TASKS:  # optimum-neuron compiles these with no attention mask.
         raise StartupError(
             f"{source.task} cannot run on Inferentia, where the model would hear a recording's padding and answer "
             "otherwise; HF_DEVICE=cpu would serve the original model"
@@ -53,7 +53,7 @@ def static_shape(source: ModelSource) -> StaticShape | None:
 
 
 def _wanted_shape(source: ModelSource) -> StaticShape | None:
-    """The model's files outrank the variables."""
+    """Returns the shape that the model's files state or, failing that, the one that the variables state."""
     settings = source.settings
     stated = read_json(source.folder / NEURON_CONFIG, {}) or read_json(source.folder / "config.json", {}).get("neuron")
     stated = {name.removeprefix("static_"): x for name, x in stated.items()} if isinstance(stated, dict) else {}

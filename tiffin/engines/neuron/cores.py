@@ -15,14 +15,14 @@ def visible_cores(settings: Settings) -> list[int]:
 
 
 def worker_cores(settings: Settings, worker: int) -> list[int]:
-    """Equal shares, so that one compiled model suits every worker. With too few to go round, none."""
+    """Returns a worker's cores, or none if there are too few. Shares are equal, so one compiled model suits all."""
     cores = visible_cores(settings)
     share = len(cores) // settings.workers
     return cores[worker * share : (worker + 1) * share]
 
 
 def own_cores(settings: Settings, worker: int) -> str:
-    """As NEURON_RT_VISIBLE_CORES."""
+    """Returns a worker's cores as a value for NEURON_RT_VISIBLE_CORES."""
     cores = worker_cores(settings, worker)
     if len(cores) > 1 and cores[-1] - cores[0] == len(cores) - 1:
         return f"{cores[0]}-{cores[-1]}"

@@ -1,4 +1,4 @@
-"""Language models. They are compiled to give logits, so that all of our sampling and grammars apply."""
+"""Loads language models on Inferentia. They are compiled to give logits, so that our sampling and grammars apply."""
 
 import logging
 from dataclasses import replace
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_language_model(source: ModelSource, config: Any) -> tuple[Any, Any]:
-    """The compiled model, and a transformers model that holds only its settings."""
+    """Returns the compiled model, and a transformers model that holds only its settings."""
     stated = read_json(source.folder / NEURON_CONFIG, {})
     rows_come_and_go = stated.get("continuous_batching") or stated.get("batch_size") == 1
     suits = rows_come_and_go and not stated.get("on_device_sampling")
@@ -50,7 +50,7 @@ def _with_weights(source: ModelSource, stated: dict[str, Any]) -> ModelSource:
     own = {
         "hf_model_id": stated["checkpoint_id"],
         "hf_model_dir": None,
-        "ignore_custom_handler": True,  # only its weights are used
+        "ignore_custom_handler": True,  # Only the checkpoint's weights are used.
         "hf_revision": stated.get("checkpoint_revision"),
     }
     return replace(source, folder=model_folder(source.settings.model_copy(update=own)))

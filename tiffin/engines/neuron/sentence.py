@@ -1,4 +1,4 @@
-"""sentence-transformers' models. The library cannot load a compiled one, so their settings are read here."""
+"""Loads sentence-transformers' models on Inferentia. The library cannot load compiled ones, so we read the settings."""
 
 from dataclasses import replace
 from typing import Any
@@ -51,11 +51,12 @@ def _embedder(source: ModelSource) -> PaddedNetwork:
         return PaddedNetwork(hollow_model(AutoModel, config), lambda _, inputs: run(inputs)["sentence_embedding"])
     if (source.folder / "modules.json").is_file():
         raise StartupError(f"{name} was compiled without its pooling; serve the original model")
-    return PaddedNetwork(load_model(source, ["AutoModel"]), _mean_of_tokens)  # as the library does with a bare model
+    # The library also takes the mean for a bare model.
+    return PaddedNetwork(load_model(source, ["AutoModel"]), _mean_of_tokens)
 
 
 def _require_own_settings(source: ModelSource, lost: str) -> None:
-    """optimum-cli leaves them behind, and nothing in its export says whether there were any."""
+    """Refuses an export without the model's settings. optimum-cli drops them, and records nothing of having had any."""
     if is_compiled(source.folder) and not (source.folder / _OWN_SETTINGS).is_file():
         raise StartupError(
             f"{source.settings.model_name} was compiled without its {lost}: serve the original model, or copy its "

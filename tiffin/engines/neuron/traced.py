@@ -1,4 +1,4 @@
-"""Encoders, and models of images: one compiled pass, for one shape."""
+"""Runs encoders and image models on Inferentia, as one pass that is compiled for one shape."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from tiffin.engines.tokenization.parts import load_part
 from tiffin.engines.torch.network import Tensors
 from tiffin.errors import BadInput, StartupError
 
-# By transformers' class: the ending of optimum-neuron's, its name for the task, and whether the output is per token.
+# Each class of transformers maps to its suffix and task in optimum-neuron, and whether its output is per token.
 _KINDS = {
     "AutoModel": ("FeatureExtraction", "feature-extraction", True),
     "AutoModelForMaskedLM": ("MaskedLM", "fill-mask", True),
@@ -26,7 +26,7 @@ _KINDS = {
 
 
 class FixedShape:
-    """Cuts a batch into passes of the compiled shape, and fills them up."""
+    """Cuts a batch into passes of the compiled shape, and pads each pass to that shape."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -34,7 +34,7 @@ class FixedShape:
         self.rows, self.length = next(iter(self._shapes.values()))[:2]
 
     def __call__(self, inputs: Tensors) -> Any:
-        """The output has the batch's rows, at the compiled length."""
+        """Returns an output with the batch's rows, at the compiled length."""
         first = inputs[next(iter(self._shapes))]
         # A tokenizer may leave out token_type_ids, which are then zeros.
         whole = {name: self._widened(name, inputs.get(name, torch.zeros_like(first))) for name in self._shapes}
@@ -69,7 +69,7 @@ def open_traced(source: ModelSource, class_name: str, task: str, library: str = 
                 task=task,
                 library_name=library,
                 trust_remote_code=source.settings.hf_trust_remote_code,
-                disable_neuron_cache=True,  # it is on the Hub
+                disable_neuron_cache=True,  # That cache is on the Hub.
                 do_validation=False,
                 **shapes,
             )
@@ -91,7 +91,7 @@ def _shapes(source: ModelSource, task: str) -> dict[str, int]:
 
 
 def hollow_model(model_class: Any, config: Any) -> Any:
-    """Of the class that the library's code expects. Its weights are never touched, and so take no memory."""
+    """Makes a model of the class that the library's code expects. Its weights are never touched, so take no memory."""
     with torch.device("meta"):
         model = model_class.from_config(config)
     model.unloaded = []
@@ -99,7 +99,7 @@ def hollow_model(model_class: Any, config: Any) -> Any:
 
 
 def traced_model(source: ModelSource, model_class: Any, config: Any) -> Any:
-    """A transformers model whose forward pass is the compiled one."""
+    """Returns a transformers model whose forward pass is the compiled one."""
     name = source.settings.model_name
     if model_class.__name__ not in _KINDS or config.is_encoder_decoder:
         raise StartupError(

@@ -1,1 +1,1 @@
-"""ONNX Runtime, for encoders on a CPU."""
+"""Runs encoders on a CPU with ONNX Runtime."""

@@ -18,10 +18,10 @@ logger = logging.getLogger(__name__)
 
 
 def write_graph(encoder: TorchEncoder, source: ModelSource, folder: Path, check: Callable[[Encoder], None]) -> str:
-    """Keeps the fused graph if it is right, else the plain one, and says which."""
+    """Writes the fused graph if it passes the check, and otherwise the plain one. Returns "fused" or "plain"."""
 
     def save_and_check(program: torch.onnx.ONNXProgram) -> None:
-        program.save(folder / session.GRAPH, external_data=True)  # a single file cannot pass 2 GB
+        program.save(folder / session.GRAPH, external_data=True)  # A single file cannot pass 2 GB.
         check(session.open_export(folder, source))
 
     try:

@@ -17,7 +17,7 @@ def open_graph(folder: Path, source: ModelSource) -> onnxruntime.InferenceSessio
     options.log_severity_level = 3
     # Threads spin between a pass's operators, but not after it, when the front needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Plans are kept for each input shape, and ours rarely repeat.
+    # Memory plans are kept for each input shape, and our shapes rarely repeat.
     options.enable_mem_pattern = False
     return onnxruntime.InferenceSession(folder / GRAPH, options, providers=["CPUExecutionProvider"])
 

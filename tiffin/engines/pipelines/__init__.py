@@ -1,1 +1,1 @@
-"""Models that their library's own code runs, in passes that callers share. Nothing here shapes an export."""
+"""Batches the calls of models that their library's own code runs. Nothing here shapes an export."""

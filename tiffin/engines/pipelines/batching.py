@@ -15,17 +15,17 @@ from tiffin.system.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
-_MAX_IMAGE_SIZE = 2048  # so that a few of the largest still share a pass
+_MAX_IMAGE_SIZE = 2048  # An image counts as at most this many tokens, so that a few of the largest fit a batch.
 _MAX_AREA = 2048 * 2048
 
 
 @dataclass(frozen=True)
 class Padding:
-    """Which of a model's inputs may differ in length within a pass."""
+    """Says which of a model's inputs may differ in length within a batch, and how they are padded."""
 
     fillers: Mapping[str, int] = field(default_factory=dict)
     left: bool = False
-    cropped: tuple[str, ...] = ()  # the outputs whose second axis grows with the padding
+    cropped: tuple[str, ...] = ()  # The second axis of these outputs grows with the padding.
     output_length: Callable[[int], int] = int
 
 
@@ -35,14 +35,14 @@ def text_padding(tokenizer: Any, cropped: tuple[str, ...] = (), left: bool = Fal
 
 
 class _BatchKind(NamedTuple):
-    """Of a shared pass."""
+    """A kind of batch, which is checked once: the method that it calls, and whether it has padding."""
 
     method: str
     padded: bool
 
 
 class Batching:
-    """The first shared pass of each kind is checked against lone ones. A model that fails shares less from then on."""
+    """Batches a model's calls. The first batch of a kind is checked against lone calls; a failure limits batching."""
 
     def __init__(self, model: Any, padding: Padding | None = None) -> None:
         self.model = model
@@ -55,7 +55,7 @@ class Batching:
         self._tolerance = 5e-2 if is_half_precision(model) else 1e-3
 
     def key(self, call: ModelCall) -> Hashable:
-        """Equal for calls that may share a pass."""
+        """Returns a key that is equal for calls that may be batched together."""
         if self.level == "none":
             return object()
         pads = self.level == "any" and "attention_mask" in call.arguments and self._may_pad(call)
@@ -69,7 +69,7 @@ class Batching:
         return call.method, pads, tuple(forms)
 
     def size(self, call: ModelCall) -> int:
-        """About how many tokens the call is worth."""
+        """Estimates the call's cost in tokens."""
         pixels = sum(each.numel() for name, each in _tensors(call).items() if name.startswith("pixel_values")) // 3
         ids, sound, frames = (call.arguments.get(name) for name in ("input_ids", "input_values", "input_features"))
         counts = [each.numel() // unit for each, unit in ((ids, 1), (sound, 80), (frames, 256)) if each is not None]
@@ -86,18 +86,18 @@ class Batching:
             raise BadInput(f"this model scales the image to more than {_MAX_AREA} pixels; send a less narrow one")
 
     def was_stopped(self, call: ModelCall, output: Any) -> bool:
-        """Whether a token limit ended an output of the call."""
+        """Says whether a token limit ended an output of the call."""
         return False
 
     def run(self, calls: Sequence[ModelCall]) -> list[Any]:
-        """Takes calls whose keys were equal."""
+        """Runs calls whose keys were equal, and returns each one's output."""
         with torch.no_grad():
             if len(calls) == 1:
                 return self._together(calls)
             groups = defaultdict(list)
             for call in calls:
                 groups[self.key(call)].append(call)
-            if len(groups) > 1:  # the level has fallen since
+            if len(groups) > 1:  # The batching level has fallen since the keys were made.
                 outputs = {c: out for group in groups.values() for c, out in zip(group, self.run(group), strict=True)}
                 return [outputs[call] for call in calls]
             kind = _BatchKind(calls[0].method, padded=len({self._length(call) for call in calls}) > 1)
@@ -107,10 +107,11 @@ class Batching:
         try:
             outputs = self._together(calls)
         except Exception as error:
-            if is_out_of_memory(error):  # the scheduler will halve it
+            if is_out_of_memory(error):  # The scheduler will halve the batch.
                 raise
             logger.debug("A shared pass failed", exc_info=True)
-            outputs = [self._together([call])[0] for call in calls]  # raises if a call, not the batching, is to blame
+            # This raises if a call is at fault, and not the batching.
+            outputs = [self._together([call])[0] for call in calls]
             self._share_less(kind)
             return outputs
         if self._is_random(calls[0]):
@@ -128,12 +129,13 @@ class Batching:
         logger.warning("This model's answers depend on its batch, so %s will share a pass", who)
 
     def _agree(self, one: Any, other: Any) -> bool:
-        if isinstance(one, torch.Tensor) and not one.is_floating_point():  # token ids that are near are other words
+        # Token ids must be equal, because a nearby id is another word.
+        if isinstance(one, torch.Tensor) and not one.is_floating_point():
             return torch.equal(one, other)
         if isinstance(one, torch.Tensor):
             tolerance = self._tolerance
             return one.shape == other.shape and torch.allclose(one, other, tolerance, tolerance, equal_nan=True)
-        if isinstance(one, Mapping):  # the outputs of a model's parts are not read, and keep their padding
+        if isinstance(one, Mapping):  # The outputs of a model's parts are not read, and keep their padding.
             return all(isinstance(each, Mapping) or self._agree(each, other[name]) for name, each in one.items())
         return all(map(self._agree, one, other)) if isinstance(one, list | tuple) else True
 
@@ -156,7 +158,7 @@ class Batching:
         filler = tensor.new_full((len(tensor), missing, *tensor.shape[2:]), self.padding.fillers[name])
         return torch.cat([filler, tensor] if self.padding.left else [tensor, filler], dim=1)
 
-    # What subclasses change.
+    # Subclasses override the methods below.
 
     def _may_pad(self, call: ModelCall) -> bool:
         return True
@@ -179,7 +181,7 @@ class Batching:
 
 
 class DualBatching(Batching):
-    """For CLIP and its kin, which score every image or sound of a pass against every text of it."""
+    """Batches CLIP and similar models, which score every image or sound of a batch against every text of it."""
 
     def _split(self, output: Any, calls: Sequence[ModelCall]) -> list[Any]:
         name = "logits_per_image" if "logits_per_image" in output else "logits_per_audio"
@@ -204,7 +206,7 @@ def _tensors(call: ModelCall) -> dict[str, torch.Tensor]:
 
 
 def _area(call: ModelCall) -> int:
-    """Of one image or tile, after the processor."""
+    """Returns the pixels of one image or tile, as the processor has scaled it."""
     pixels = call.arguments.get("pixel_values")
     return pixels.shape[-2] * pixels.shape[-1] if isinstance(pixels, torch.Tensor) and pixels.ndim == 4 else 0
 

@@ -24,7 +24,7 @@ def load_diffusion(source: ModelSource) -> Any:
     if settings.hf_trust_remote_code:
         options["trust_remote_code"] = True
     if settings.hf_device_map and source.device != "cpu":
-        options["device_map"] = "balanced"  # the only map that diffusers' pipelines take
+        options["device_map"] = "balanced"  # This is the only map that diffusers' pipelines take.
     from_text = source.task == "text-to-image"
     auto = diffusers.AutoPipelineForText2Image if from_text else diffusers.AutoPipelineForImage2Image
     with loading(source):
@@ -33,16 +33,17 @@ def load_diffusion(source: ModelSource) -> Any:
         except ValueError as error:
             if "AutoPipeline" not in str(error):
                 raise
-            pipeline = diffusers.DiffusionPipeline.from_pretrained(source.folder, **options)  # upscalers, editors
-    if type(pipeline).__name__ == "StableDiffusionPipeline":  # as the toolkit does
+            # Upscalers and editors have no auto class.
+            pipeline = diffusers.DiffusionPipeline.from_pretrained(source.folder, **options)
+    if type(pipeline).__name__ == "StableDiffusionPipeline":  # The toolkit sets this scheduler too.
         pipeline.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipeline.scheduler.config)
     encoder = getattr(pipeline, "text_encoder", None)
     if isinstance(encoder, CLIPTextModel) and not hasattr(encoder, "text_model"):
-        # For clip_skip, diffusers looks where transformers 4 kept the layers. It must not become its own submodule.
+        # For clip_skip, diffusers looks where transformers 4 kept the layers. Plain setattr would add a submodule.
         object.__setattr__(encoder, "text_model", encoder)
     pipeline.set_progress_bar_config(disable=True)
     if hasattr(getattr(pipeline, "vae", None), "enable_slicing"):
-        pipeline.vae.enable_slicing()  # decoding a batch at once would be the peak of memory
+        pipeline.vae.enable_slicing()  # Decoding a batch at once would be the peak of memory.
     return pipeline if "device_map" in options else pipeline.to(source.device)
 
 

@@ -16,14 +16,14 @@ from tiffin.engines.pipelines.intercept import ModelCall
 from tiffin.engines.pipelines.tuning import Tuned, tune
 from tiffin.errors import BadInput
 
-# These count the padding as part of the prompt.
+# These settings count the padding as part of the prompt or the source.
 _READ_THE_PROMPT = ("max_length", "min_length", "repetition_penalty", "no_repeat_ngram_size")
 _READ_THE_SOURCE = ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size")
 
 
 class GenerationBatching(Batching):
     def __init__(self, model: Any, tokenizer: Any, pads: bool = True, source: ModelSource | None = None) -> None:
-        """Given its `source`, the native engine may take the model over."""
+        """If `source` is given, the native engine may take the model over."""
         self._echoes_prompt = not model.config.is_encoder_decoder
         # Our search is tested against the library's for each described family.
         described = model.config.model_type in families("seq2seq") and model.main_input_name == "input_ids"
@@ -34,11 +34,12 @@ class GenerationBatching(Batching):
         self._tokenizer_ends = [tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id]
 
     def key(self, call: ModelCall) -> Hashable:
-        return object() if call.arguments.get("max_time") else super().key(call)  # neighbours would use up its time
+        # A call with `max_time` runs alone, because its neighbours would use up its time.
+        return object() if call.arguments.get("max_time") else super().key(call)
 
     def size(self, call: ModelCall) -> int:
         rows = max(self._setting(call, "num_beams") or 1, self._setting(call, "num_return_sequences") or 1)
-        return rows * (super().size(call) + self._limit(call) // 8)  # few outputs come near their limit
+        return rows * (super().size(call) + self._limit(call) // 8)  # Few outputs come near their limit.
 
     def fit(self, call: ModelCall) -> None:
         super().fit(call)
@@ -71,7 +72,7 @@ class GenerationBatching(Batching):
         return getattr(settings, name, None) if value is None else value
 
     def _ends(self, call: ModelCall) -> torch.Tensor:
-        """The tokens that end a row or fill it up."""
+        """Returns the tokens that end a row or pad it."""
         own = [*search.listed(self._setting(call, "eos_token_id")), self._setting(call, "pad_token_id")]
         return torch.tensor([token for token in own + self._tokenizer_ends if token is not None], dtype=torch.long)
 
@@ -106,7 +107,7 @@ class GenerationBatching(Batching):
         if not _is_token_ids(output):
             return output
         output = output[:, padded_by if self._echoes_prompt else 0 :]
-        # Rows that end early are filled up to their neighbours' length. One token of that is their own end.
+        # Rows that end early are padded to their neighbours' length. The first such token is the row's own end token.
         written = (~torch.isin(output.cpu(), self._ends(call))).any(0).nonzero()
         length = max(int(written[-1]) + 1 if len(written) else 0, min(self._prompt_length(call), output.shape[1]))
         return output[:, : length + 1]

@@ -16,11 +16,11 @@ class ModelCall:
 
 
 class InterceptedCode(Pausable):
-    """One input's code. It pauses with a ModelCall wherever it calls the model."""
+    """The code that handles one input. It pauses with a ModelCall wherever it calls the model."""
 
 
 def intercept(model: Any) -> dict[str, Callable[..., Any]]:
-    """Returns the model's own methods. Outside InterceptedCode, the model works as before."""
+    """Makes the model's calls pause inside InterceptedCode, and nowhere else. Returns the original methods."""
     methods = {name: getattr(model, name) for name in ("forward", "generate") if hasattr(model, name)}
     for name, method in methods.items():
         setattr(model, name, _pausing(name, method))

@@ -1,6 +1,6 @@
 """Greedy and beam search for encoder-decoder models, with transformers' results.
 
-Its own loops carry every row until the longest has ended. Here a row leaves the batch when it is done.
+The library's loops carry every row until the longest has ended. Here a row leaves the batch when it is done.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tiffin.engines.cpu.beams import Beams
     from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
 
-# With any of these, the library searches.
+# If any of these settings is on, the library's own search runs.
 OTHER_SETTINGS = (
     "do_sample", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty", "guidance_scale", "num_beam_groups",
     "penalty_alpha", "stop_strings", "cache_implementation", "max_time",
@@ -38,7 +38,7 @@ def is_off(name: str, value: Any) -> bool:
 
 
 def listed(ids: int | list[int] | None) -> list[int]:
-    """A setting such as `eos_token_id` may be any of these."""
+    """Returns a setting such as `eos_token_id` as a list, whether it is None, one id or several."""
     return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
@@ -62,10 +62,10 @@ class _TorchRows:
         return output.logits[:, -1].to(self.tokens.device, torch.float32)
 
     def extend(self, rows: list[int], tokens: list[int]) -> None:
-        """Goes on with these rows, each with its token."""
+        """Keeps only these rows, and appends a token to each."""
         if rows != list(range(len(self.tokens))):
             kept = self.tokens.new_tensor(rows)
-            if len(rows) < len(self.tokens):  # the beams of one input have the same source
+            if len(rows) < len(self.tokens):  # The beams of one input have the same source.
                 self._cache.cross_attention_cache.reorder_cache(kept)
                 self._source = self._source[kept.to(self._source.device)]
                 self._mask = None if self._mask is None else self._mask[kept]
@@ -93,7 +93,7 @@ _SearchRows = _TorchRows | _NativeRows
 
 
 def searcher(native: "NativeSeq2Seq | None") -> Callable[..., torch.Tensor]:
-    """For `generate(custom_generate=...)`, which has run the encoder and made a row for each beam."""
+    """Returns a search for `generate(custom_generate=...)`, which has run the encoder and made a row for each beam."""
 
     def search(
         model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **given: Any
@@ -118,7 +118,7 @@ def _search(decoder: _SearchRows, logits_processor: Any, generation_config: Any)
 
 
 def _quicker(processor: Any) -> Any:
-    """The library's way to suppress tokens searches the whole vocabulary for them at every step."""
+    """Replaces the library's token suppressors, which search the whole vocabulary for their tokens at every step."""
     if type(processor) not in (SuppressTokensLogitsProcessor, SuppressTokensAtBeginLogitsProcessor):
         return processor
     tokens = processor.begin_suppress_tokens if hasattr(processor, "begin_index") else processor.suppress_tokens
@@ -146,8 +146,8 @@ def _greedy(decoder: _SearchRows, adjust: Any, settings: Any, ends: list[int]) -
 
 @dataclass
 class _Input:
-    scores: list[float]  # of its beams
-    ended: list[tuple[float, list[int]]] = field(default_factory=list)  # the best first
+    scores: list[float]  # Each live beam has a score.
+    ended: list[tuple[float, list[int]]] = field(default_factory=list)  # The best finished beam is first.
 
 
 def _beams(decoder: _SearchRows, adjust: Any, settings: Any, ends: list[int]) -> list[list[int]]:
@@ -156,7 +156,7 @@ def _beams(decoder: _SearchRows, adjust: Any, settings: Any, ends: list[int]) ->
     while True:
         scores = adjust(decoder.tokens, decoder.next_logits().log_softmax(-1))
         scores += scores.new_tensor([score for each in live for score in each.scores])[:, None]
-        # Enough that a full set of beams is left, however many of them end.
+        # This takes enough candidates that a full set of beams is left, however many of them end.
         best, places = scores.reshape(len(live), -1).topk(max(2, 1 + len(ends)) * beams)
         length = decoder.tokens.shape[1] + 1
         hoped_length = settings.max_length if settings.early_stopping == "never" and penalty > 0 else length

@@ -22,14 +22,14 @@ logger = logging.getLogger(__name__)
 
 class Tuned(NamedTuple):
     native: "NativeSeq2Seq | None" = None
-    reason: str | None = None  # why there is none
+    reason: str | None = None  # This says why the native engine does not serve.
 
     def describe(self) -> dict[str, Any]:
         return {"engine": "numba" if self.native else "torch", "engine_reason": self.reason}
 
 
 def tune(model: Any, source: ModelSource | None) -> Tuned:
-    """The model must only call its linear layers, because their weights cannot be read afterwards."""
+    """Speeds the model up in place. Its linear layers can still be called, but their weights can no longer be read."""
     try:
         if not source:
             raise Unsupported("the native engine does not run this task")
@@ -52,7 +52,7 @@ def tune(model: Any, source: ModelSource | None) -> Tuned:
 
 
 def _pack_linears(model: Any) -> None:
-    """That is twice as fast on the few rows of a decoding step."""
+    """Lays the linear layers out for oneDNN, which is twice as fast on the few rows of a decode step."""
     if not _works():
         return
     for layer in model.modules():
@@ -69,7 +69,7 @@ def _packed(layer: torch.nn.Linear) -> Any:
 
 @functools.cache
 def _works() -> bool:
-    """The operators are private to torch, and we have measured them only on x86."""
+    """Says whether oneDNN's operators can serve. They are private to torch, and we have measured them only on x86."""
     if platform.machine() not in ("x86_64", "AMD64"):
         return False
     layer, rows = torch.nn.Linear(24, 40), torch.rand(2, 3, 24)

@@ -1,4 +1,4 @@
-"""Shares VITS's passes. Its vocoder knows no mask, so padding would leak into the end of the shorter sounds."""
+"""Batches VITS. Its vocoder takes no mask, so padding must be zeroed or it leaks into the ends of shorter sounds."""
 
 from typing import Any
 
@@ -11,14 +11,14 @@ from tiffin.engines.pipelines.intercept import ModelCall
 class VitsBatching(Batching):
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__(model, text_padding(tokenizer))
-        self._frames = torch.ones(1, 1, 1)  # 1 where a row has sound
+        self._frames = torch.ones(1, 1, 1)  # This mask is 1 where a row has sound.
         model.flow.register_forward_pre_hook(self._note_frames)
         for layer in model.decoder.modules():
             if isinstance(layer, torch.nn.Conv1d | torch.nn.ConvTranspose1d) and layer.kernel_size != (1,):
                 layer.register_forward_pre_hook(self._silence_padding)
 
     def size(self, call: ModelCall) -> int:
-        return 8 * super().size(call)  # a token becomes hundreds of samples
+        return 8 * super().size(call)  # A token becomes hundreds of samples.
 
     def _note_frames(self, _: Any, arguments: tuple[torch.Tensor, ...]) -> None:
         self._frames = arguments[1]

@@ -15,8 +15,8 @@ from tiffin.engines.pipelines.tuning import tune
 if TYPE_CHECKING:
     from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
 
-_START_TOKENS = 4  # start, language, task and timestamps
-# These need more of a search than its tokens.
+_START_TOKENS = 4  # A transcript starts with tokens for the start, the language, the task and timestamps.
+# These options need the library's search, because ours returns only tokens.
 _LIBRARY_OPTIONS = (
     *OTHER_SETTINGS, "return_token_timestamps", "condition_on_prev_tokens",
     "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold", "return_dict_in_generate",
@@ -35,7 +35,7 @@ class Whisper:
     def transcribe(
         self, windows: Sequence[Any], options: dict[str, Any], scored: Sequence[bool]
     ) -> list[dict[str, Any]]:
-        """For each of the extractor's outputs, its tokens and language, as the tokenizer's `_decode_asr` takes them."""
+        """Returns the tokens and language of each window, in the form that the tokenizer's `_decode_asr` takes."""
         model, options = self._model, dict(options)
         features = torch.cat([each["input_features"] for each in windows]).to(model.device, model.dtype)
         mask = torch.cat([each["attention_mask"] for each in windows]).to(model.device)
@@ -89,7 +89,7 @@ class Whisper:
         return result
 
     def _scores(self, encoded: torch.Tensor, result: dict[str, Any], task: str) -> dict[str, float]:
-        """The decoder reads its own transcript once more, which costs one step."""
+        """Scores a transcript by running the decoder over it once more, which costs one step."""
         start = ["<|startoftranscript|>", *([result["language"], f"<|{task}|>"] if self.multilingual else [])]
         transcript = [*result["tokens"][0].tolist(), self._settings.eos_token_id]
         ids = self._tokenizer.convert_tokens_to_ids(start) + transcript
@@ -104,7 +104,7 @@ class Whisper:
 
     @contextmanager
     def _encoding_once(self) -> Iterator[None]:
-        """Finding the language, transcribing and scoring each run the encoder, which is half of the work."""
+        """Runs the encoder, which is half of the work, once for language detection, transcription and scoring."""
         encoder, config = self._model.get_encoder(), self._model.config
         own, attention = encoder.forward, config._attn_implementation
         first: list[Any] = []
@@ -114,7 +114,7 @@ class Whisper:
                 first.extend((input_features, own(input_features)))
             same = torch.equal(first[0], input_features)
             output = first[1] if same else own(input_features)
-            # A copy, because beam search expands it in place. Word timestamps need only the decoder's attentions.
+            # Beam search expands the output in place, so it gets a copy. Word timestamps need no encoder attentions.
             return type(output)(last_hidden_state=output.last_hidden_state)
 
         encoder.forward = forward
@@ -122,4 +122,4 @@ class Whisper:
             yield
         finally:
             encoder.forward = own
-            config._attn_implementation = attention  # word timestamps switch it to the slow one
+            config._attn_implementation = attention  # Word timestamps switch the model to the slow attention.

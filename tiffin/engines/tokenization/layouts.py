@@ -21,13 +21,13 @@ _UNSTATED_LIMIT = 8192
 
 
 def require_vocabulary(tokenizer: Any, folder: Path) -> None:
-    """Without its files, transformers 5 makes a tokenizer to which every word is unknown."""
+    """Refuses a tokenizer that knows no words, which transformers 5 makes when the tokenizer's files are missing."""
     if len(tokenizer) - len(set(tokenizer.all_special_ids)) <= 1:
         raise StartupError(f"{folder} has no tokenizer files; save the tokenizer beside the model")
 
 
 def max_tokens(model: Any, tokenizer: Any) -> int:
-    """The longest input that the model has positions for."""
+    """Returns the length of the longest input that the model has positions for."""
     if hasattr(model, "static_length"):
         return model.static_length
     positions = getattr(model.config, "max_position_embeddings", None)
@@ -35,7 +35,7 @@ def max_tokens(model: Any, tokenizer: Any) -> int:
         # A tokenizer with no limit states a huge one.
         return tokenizer.model_max_length if tokenizer.model_max_length < 10**7 else _UNSTATED_LIMIT
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    reserved = getattr(table, "padding_idx", None)  # RoBERTa's positions start after it
+    reserved = getattr(table, "padding_idx", None)  # RoBERTa's positions start after this index.
     return positions if reserved is None else positions - reserved - 1
 
 
@@ -57,10 +57,10 @@ def read_layout(model: Any, tokenizer: Any, limit: int, strips: bool = False) ->
 
 
 def rust_copy(tokenizer: Any) -> RustTokenizer | None:
-    """The tokenizer's Rust core, if that alone splits text as the whole tokenizer does."""
+    """Returns a copy of the tokenizer's Rust core, if that alone splits text as the whole tokenizer does."""
     try:
         backend = RustTokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    except Exception:  # it has no such core, or one with Python parts
+    except Exception:  # The tokenizer has no Rust core, or one with Python parts.
         return None
     ours, theirs = RustSplit(backend), library_split(tokenizer)
     return backend if all(ours(text, False) == theirs(text, False) for text in probes.TEXTS) else None

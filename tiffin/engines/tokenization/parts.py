@@ -1,4 +1,4 @@
-"""Loads what prepares a model's inputs."""
+"""Loads the tokenizer or processor that prepares a model's inputs."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ from tiffin.messages import TokenIds
 
 Text = str | tuple[str, str] | TokenIds
 Side = Literal["left", "right"]
-# Text to ids, without special tokens. The flag says to read "[SEP]" and the like as ordinary text.
+# A Split turns text into ids, without special tokens. Its flag says to read "[SEP]" and the like as ordinary text.
 Split = Callable[[str, bool], list[int]]
 # Each slot is a token id, FIRST or SECOND, with its token type.
 FrameTemplate = list[tuple[int, int]]
@@ -24,20 +24,20 @@ FIRST, SECOND = -1, -2
 MAX_CHARACTERS_READ = 1 << 20
 # Tokens next to a cut in the text may differ from the whole text's. WordPiece's longest word is 100.
 _CUT_MARGIN = 128
-_CHARACTERS_PER_TOKEN = 8  # few texts have more
+_CHARACTERS_PER_TOKEN = 8  # Few texts have more characters for each token.
 _PARALLEL_TEXTS = 64
 
 
 @dataclass(frozen=True)
 class TokenLayout:
-    """How a model wants its tokens."""
+    """Says how a model wants its tokens framed, cut and padded."""
 
     single: FrameTemplate
     pair: FrameTemplate
     vocab_size: int
     pad_id: int
     uses_types: bool
-    default_limit: int  # the tokenizer's own, which `truncation: true` means; the model may take more
+    default_limit: int  # This is the tokenizer's limit, which `truncation: true` means. The model may take more.
     truncation_side: Side = "right"
     padding_side: Side = "right"
     strips: bool = False
@@ -50,7 +50,7 @@ class TokenLayout:
         return not self.uses_types or not 0 < self.embedded_types <= max(kind for _, kind in self.pair)
 
     def require_embedded(self, ids: Any, types: Any) -> None:
-        """Takes a batch's arrays. On a GPU, an index past a table would end the process."""
+        """Refuses ids or types that have no embedding. On a GPU, an index past a table would end the process."""
         highest = ids.max()
         if 0 < self.embedded_tokens <= highest:
             raise BadInput(
@@ -109,7 +109,7 @@ class RustSplit:
 
 
 def library_split(tokenizer: Any) -> Split:
-    """This works with any transformers tokenizer."""
+    """Returns a Split that works with any transformers tokenizer."""
 
     def split(text: str, specials_as_text: bool) -> list[int]:
         options = {"split_special_tokens": True} if specials_as_text else {}
@@ -119,7 +119,7 @@ def library_split(tokenizer: Any) -> Split:
 
 
 def too_long(limit: int, length: int, whole: bool = True) -> BadInput:
-    """A huge text is not read to its end, so its length is then a lower bound."""
+    """Makes the error for a long input. A huge text is not read to its end, so its length is then a lower bound."""
     count = length if whole else f"at least {length}"
     return BadInput(
         f"it has {count} tokens, which is longer than the model's limit of {limit} tokens. "
@@ -129,7 +129,7 @@ def too_long(limit: int, length: int, whole: bool = True) -> BadInput:
 
 class Tokenizer:
     def __init__(self, split: Split, layout: TokenLayout, max_tokens: int) -> None:
-        self._split = functools.lru_cache(maxsize=2)(split)  # a ranking repeats its query in every pair
+        self._split = functools.lru_cache(maxsize=2)(split)  # A ranking repeats its query in every pair.
         self.rust = split if isinstance(split, RustSplit) else None
         self.layout = layout
         self._max_tokens = max_tokens
@@ -139,7 +139,7 @@ class Tokenizer:
         texts, most = iter(texts), _CHARACTERS_PER_TOKEN * options.limit(self._max_tokens, self.layout.default_limit)
         while group := list(islice(texts, _PARALLEL_TEXTS)):
             parts = {part for text in group if not isinstance(text, TokenIds) for part in self._parts(text, options)}
-            short, known = [part for part in parts if len(part) <= most], {}  # a longer one is read only in part
+            short, known = [part for part in parts if len(part) <= most], {}  # A longer text is read only in part.
             if self.rust and len(short) > 1:
                 known = dict(zip(short, self.rust.in_parallel(short, options.split_special_tokens), strict=True))
             yield from (self.encode(text, options, known) for text in group)
@@ -215,7 +215,7 @@ class Tokenizer:
         return self._split(options.prompt, False) + ids if options.prompt else ids
 
     def _padded(self, tokens: Tokens, options: TokenOptions) -> Tokens:
-        """Padding that the caller asked for, which shows in an answer with a row for each token."""
+        """Adds the padding that the caller asked for, which shows in an answer with a row for each token."""
         length = max(
             len(tokens.ids), self.layout.default_limit if options.pad_to == "default_limit" else options.pad_to
         )
@@ -231,7 +231,7 @@ class Tokenizer:
 
 
 def _kept_lengths(lengths: list[int], room: int, options: TokenOptions, limit: int) -> list[int]:
-    """transformers' truncation strategies."""
+    """Returns how many tokens of each text to keep, by transformers' truncation strategies."""
     strategy = options.truncation
     if strategy in ("only_first", "only_second"):
         index = int(strategy == "only_second")

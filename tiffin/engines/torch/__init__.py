@@ -1,1 +1,1 @@
-"""Models as the reference libraries load them."""
+"""Runs models in torch, as the reference libraries load them."""

@@ -57,7 +57,7 @@ def _first_output(model: Any, inputs: Tensors) -> torch.Tensor:
 
 
 def _last_end_token(model: Any, inputs: Tensors) -> torch.Tensor:
-    """BART's own way to find it cannot be exported, and refuses a batch in which one text spells out </s>."""
+    """Classifies BART's last </s>. Its own way cannot be exported, and refuses a batch where a text spells out </s>."""
     states = model.model(**inputs)[0]
     last = (inputs["input_ids"] == model.config.eos_token_id).long().cumsum(1).argmax(1).to(states.device)
     return model.classification_head(states.gather(1, last[:, None, None].expand(-1, 1, states.shape[-1]))[:, 0])
@@ -68,7 +68,7 @@ def _starts_and_ends(model: Any, inputs: Tensors) -> torch.Tensor:
 
 
 def _marked_token(model: Any, inputs: Tensors) -> torch.Tensor:
-    """The logits where the attention mask is highest. For the other tokens they would be a third of the work."""
+    """Returns the logits where the attention mask is highest. The other tokens' would be a third of the work."""
     mask = inputs["attention_mask"]
     narrowed = []
 
@@ -79,4 +79,4 @@ def _marked_token(model: Any, inputs: Tensors) -> torch.Tensor:
     head = model.get_output_embeddings() or torch.nn.Identity()
     with head.register_forward_pre_hook(lambda _, arguments: (narrow(arguments[0]),)):
         logits = model(**{**inputs, "attention_mask": mask.clamp(max=1)})[0]
-    return (logits if narrowed else narrow(logits))[:, 0]  # some heads use the layer's weights without calling it
+    return (logits if narrowed else narrow(logits))[:, 0]  # Some heads use the layer's weights without calling it.

@@ -19,12 +19,12 @@ _KNOWN_OPTIONS = {"scaling", "sliding_window", "softcap", "s_aux", "dropout", "p
 
 
 class AttentionCall(NamedTuple):
-    """The tensors have a row for each token, and a row has its heads side by side."""
+    """The inputs of one layer's attention. The tensors have a row for each token, with its heads side by side."""
 
     queries: torch.Tensor
     keys: torch.Tensor
     values: torch.Tensor
-    cache: torch.Tensor  # keys or values, slot, head, feature
+    cache: torch.Tensor  # The axes are keys or values, slot, head, and feature.
     scale: float
     window: int | None
     soft_cap: float | None
@@ -32,7 +32,7 @@ class AttentionCall(NamedTuple):
 
 
 def require_pageable(model: Any) -> None:
-    """Only attention may mix tokens. The start's check then proves what the configuration cannot."""
+    """Raises Unsupported unless only attention mixes tokens. The start's check proves what the configuration cannot."""
     config = model.config
     takes_ours = getattr(model, "_supports_attention_backend", False) and not getattr(model, "_is_stateful", False)
     if not takes_ours or config.get_text_config(decoder=True) is not config:
@@ -62,7 +62,7 @@ class ModuleNetwork(ABC):
 
     @abstractmethod
     def _attend(self, call: AttentionCall) -> torch.Tensor:
-        """Writes the keys and values to the cache first."""
+        """Writes the keys and values to the KV cache, and then attends."""
 
     @torch.no_grad()
     def forward(self, step: PackedStep) -> torch.Tensor:
@@ -95,7 +95,7 @@ class ModuleNetwork(ABC):
         return self._attend(call).view(1, tokens, heads, size), None
 
     def _require_plain(self, layer: int, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]) -> None:
-        """Whatever we would not compute is refused, because a short check might not show its absence."""
+        """Refuses any option that we would not compute, because a short check might not show its absence."""
         config = self._model.config
         for name in sorted(options.keys() - _KNOWN_OPTIONS):
             if isinstance(options[name], torch.Tensor | float):

@@ -17,7 +17,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 class PaddedNetwork(torch.nn.Module):
-    """Everything from padded token ids to one output tensor, so that all of it can be exported."""
+    """A module that goes from padded token ids to one output tensor, so that all of it can be exported."""
 
     def __init__(self, model: Any, call: Callable[[Any, Tensors], torch.Tensor]) -> None:
         super().__init__()
@@ -52,12 +52,12 @@ def torch_encoder(network: PaddedNetwork, tokenizer: Any, layout: TokenLayout, f
 
 
 def settle_batching(encoder: Encoder, texts: Sequence[Text], half_precision: bool) -> None:
-    """Finds out, by trying, how freely the model's inputs may share a pass."""
+    """Finds out, by trying, how freely the model's inputs may be batched."""
     texts = [*texts, *texts[:2]]
     alone = run_apart(encoder, texts)
     for batching in ("any", "equal"):
         encoder.facts = replace(encoder.facts, batching=batching)
-        with suppress(ValueError):  # a decoder with no padding token refuses batches
+        with suppress(ValueError):  # A decoder with no padding token refuses batches.
             if probes.agree(run_together(encoder, texts), alone, half_precision):
                 return
     encoder.facts = replace(encoder.facts, batching="none")

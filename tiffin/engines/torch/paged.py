@@ -19,9 +19,9 @@ _MAX_GATHERED_TOKENS = 1 << 16
 class _ChunkGroup:
     """Chunks of equal length, whose contexts are about as long."""
 
-    rows: torch.Tensor  # chunk, token
-    slots: torch.Tensor  # chunk, context
-    distances: torch.Tensor  # chunk, 1, token, context
+    rows: torch.Tensor  # The axes are chunk and token.
+    slots: torch.Tensor  # The axes are chunk and context.
+    distances: torch.Tensor  # The axes are chunk, 1, token and context.
     masks: dict[int | None, torch.Tensor] = field(default_factory=dict)
 
     def mask(self, window: int | None, heads: int) -> torch.Tensor:

@@ -48,7 +48,7 @@ def load_config(source: ModelSource) -> Any:
 def load_model(
     source: ModelSource, class_names: Sequence[str], attention: str | None = None, dtype: str | None = None
 ) -> Any:
-    """With the first of the classes that knows the model's type. Its `unloaded` names the weights it lacks."""
+    """Loads the model with the first class that knows its type. Its `unloaded` names the weights that it lacks."""
     config = load_config(source)
     options = from_pretrained_options(source)
     with loading(source):
@@ -56,15 +56,15 @@ def load_model(
             return traced_model(source, _model_class(source, config, class_names), config)
         adapter = _adapter_weights(source)
         if heads := [each for name, each in adapter.items() if name.endswith(_HEAD_WEIGHTS)]:
-            config.num_labels = len(heads[-1])  # the base may never have had labels
+            config.num_labels = len(heads[-1])  # The base model may never have had labels.
         if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
-            attention = "eager"  # the library's default attention leaves the soft cap out
+            attention = "eager"  # The library's default attention leaves the soft cap out.
         options |= weight_options(source, attention) | ({"dtype": dtype} if dtype else {})
         model, report = _model_class(source, config, class_names).from_pretrained(
             source.weights, config=config, output_loading_info=True, **options
         )
     model.unloaded = sorted(name for name in report["missing_keys"] if f"base_model.model.{name}" not in adapter)
-    # transformers fills them with random numbers.
+    # transformers fills missing weights with random numbers.
     if untrained := [name for name in model.unloaded if not any(part in name for part in _UNUSED_WEIGHTS)]:
         raise StartupError(
             f"{source.settings.model_name} has no weights for {untrained[0]}, "
@@ -99,7 +99,7 @@ def _adapter_weights(source: ModelSource) -> dict[str, torch.Tensor]:
 
 
 def _merged(model: Any, source: ModelSource) -> Any:
-    """Merged, an adapter costs nothing at run time, and can be exported."""
+    """Merges the adapter into the weights, so that it costs nothing at run time and can be exported."""
     from peft import PeftModel
 
     adapted = PeftModel.from_pretrained(model, source.folder)
@@ -109,14 +109,14 @@ def _merged(model: Any, source: ModelSource) -> Any:
 
 
 def load_pipeline(source: ModelSource, task: str) -> Any:
-    """Built from its parts, because transformers' own factory would take a model with a head of random numbers."""
+    """Builds a pipeline from parts, because transformers' factory would accept a head of random numbers."""
     _, entry, _ = transformers.pipelines.check_task(task)
     kind = pkgutil.resolve_name(entry["impl"]) if isinstance(entry["impl"], str) else entry["impl"]
     model = load_model(source, [*(each.__name__ for each in entry["pt"]), *_own_class(load_config(source), task)])
     with loading(source):
         parts = {}
         for name in _PARTS:
-            needed = getattr(kind, f"_load_{name}", False)  # None is "if it has one"
+            needed = getattr(kind, f"_load_{name}", False)  # None means that the part is optional.
             try:
                 if needed is not False:
                     parts[name] = load_part(source, name)
@@ -130,5 +130,5 @@ def load_pipeline(source: ModelSource, task: str) -> Any:
 
 
 def _own_class(config: Any, task: str) -> list[str]:
-    """Few models that answer these are in the task's own table."""
+    """Returns the checkpoint's own classes, for the tasks whose tables in transformers list few of their models."""
     return (config.architectures or []) if task in ("table-question-answering", "text-to-audio") else []

@@ -1,4 +1,4 @@
-"""sentence-transformers' models, with their own modules: pooling, dense layers, normalizing, prompts."""
+"""Loads sentence-transformers' models with their own modules: pooling, dense layers, normalizing and prompts."""
 
 import logging
 from collections.abc import Sequence
@@ -63,7 +63,7 @@ class LibraryEncoder:
             try:
                 logits = self.model.predict(texts, activation_fn=torch.nn.Identity(), **options)
             finally:
-                self.model.activation_fn = activation  # version 5 keeps the one that it was last given
+                self.model.activation_fn = activation  # Version 5 keeps the activation that it was last given.
             output = _with_scores(self.model, logits.reshape(len(texts), -1))
         else:
             output = self.model.encode(texts, **options)
@@ -95,7 +95,7 @@ def open_sentence_model(source: ModelSource, recipe: Recipe, attention: str | No
         default_prompt=prompts.get(getattr(model, "default_prompt_name", ""), ""),
         truncate_dim=getattr(model, "truncate_dim", None),
     )
-    model.truncate_dim = None  # a request may ask for more, so the handler does the cutting
+    model.truncate_dim = None  # A request may ask for more, so the handler does the cutting.
 
     reference = LibraryEncoder(facts, model)
     texts = probes.PAIRS if _ranks(model) else probes.TEXTS
@@ -112,7 +112,8 @@ def open_sentence_model(source: ModelSource, recipe: Recipe, attention: str | No
             got, wanted = run_apart(encoder, texts, options), run_apart(reference, texts, options)
             if not probes.agree(got, wanted, half_precision):
                 raise ValueError("its answers differ from the library's")
-    except Exception as error:  # static embeddings, routers, chat templates, pooling that skips the prompt
+    # Static embeddings, routers, chat templates and pooling that skips the prompt end up here.
+    except Exception as error:
         logger.debug("The token path does not fit this model: %r", error)
         settle_batching(reference, texts, half_precision)
         return reference
@@ -120,7 +121,7 @@ def open_sentence_model(source: ModelSource, recipe: Recipe, attention: str | No
 
 
 def _require_scoring_head(source: ModelSource) -> None:
-    """The library would give any other model a head of random numbers."""
+    """Refuses a model that has no scoring head, to which the library would give one of random numbers."""
     architectures = read_json(source.folder / "config.json", {}).get("architectures") or []
     saved_as = read_json(source.folder / "config_sentence_transformers.json", {}).get("model_type")
     heads = ("ForSequenceClassification", "ForCausalLM")
@@ -138,7 +139,7 @@ def _token_path(model: Any, facts: Facts) -> TorchEncoder:
 
 
 def _strips(model: Any) -> bool:
-    """Some versions of the library strip white space from the ends of a text."""
+    """Says whether the library strips white space from the ends of a text, as some of its versions do."""
     preprocess = getattr(model, "preprocess", None) or getattr(model, "tokenize", None)
     if preprocess is None:
         return False
@@ -161,5 +162,5 @@ def _rank(model: Any, inputs: Tensors) -> torch.Tensor:
 
 
 def _with_scores(model: Any, logits: torch.Tensor) -> torch.Tensor:
-    """For each pair, its scores by the model's own activation, then its logits."""
+    """Returns, for each pair, its scores by the model's own activation and then its logits."""
     return torch.stack([model.activation_fn(logits.float()), logits.float()], dim=1)

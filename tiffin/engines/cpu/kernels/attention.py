@@ -1,6 +1,7 @@
-"""Attention of a few queries of one sequence and one key head to a cache of blocks.
+"""Computes attention for a few queries of one sequence and one KV head, over a KV cache of blocks.
 
-A query is a token's head: the heads that share a key head count as more tokens. A block of keys is a panel of weights.
+A query is one head of one token, so heads that share a KV head count as more tokens. A block of keys is laid out
+as a panel of weights is.
 """
 
 from typing import Any
@@ -26,7 +27,7 @@ from tiffin.engines.cpu.kernels.vectors import (
     total,
 )
 
-_RUN_BLOCKS = 8  # whose values stay in the first cache
+_RUN_BLOCKS = 8  # The values of this many blocks stay in the L1 cache.
 _LINE_BYTES = 64
 
 _wide, _narrow = (tile_product(FLOAT32, vectors, of_layer=False) for vectors in (PANEL_VECTORS, 1))
@@ -44,7 +45,7 @@ def attend(operation: Any, operands: Any, unit: int, thread: int) -> None:
     first_block, blocks = start // LANES, -(-stop // LANES)
     keys, values = cache_of(operation, operands[operation.cache], key_head)
 
-    features = scratch.at + thread * scratch.stride  # first the queries, and then what they have gathered
+    features = scratch.at + thread * scratch.stride  # This holds the queries first, and then their outputs.
     shares = features + SPAN_QUERIES * size
     scores, stride = shares + SPAN_QUERIES, (blocks + 1 | 1) * LANES
     for row in range(rows):
@@ -85,7 +86,7 @@ def _block(table: int, index: int, size: int) -> int:
 def _gather(
     out: int, rows: int, size: int, weights: int, stride: int, values: int, table: int, start: int, stop: int
 ) -> None:
-    """The weighted values, a run of neighbouring blocks at a time. Outside the tokens may lie anything, even NaN."""
+    """Sums the weighted values, a run of neighbouring blocks at a time. Slots outside the range may hold NaN."""
     begin, blocks = start, -(-stop // LANES)
     while begin < stop:
         index, run = begin // LANES, 1
@@ -102,7 +103,7 @@ def _gather(
 
 @inlined
 def _seen(operation: Any, span: int, position: int) -> tuple[int, int]:
-    """The keys that a token at this position attends to."""
+    """Returns the range of keys that a token at this position attends to."""
     start, stop = load_int(span + 3), load_int(span + 4)
     if operation.causal:
         stop = min(stop, position + 1)
@@ -127,7 +128,7 @@ def _times(
 
 @inlined
 def _add_bias(scores: int, first: int, last: int, by_distance: int, width: int, position: int) -> None:
-    """The table's middle is the token itself, and each of its ends is a vector of the farthest distance's bias."""
+    """Adds the distance bias. The table's middle is distance 0, and each end is a vector of the farthest bias."""
     for at in range(first * LANES, last * LANES, LANES):
         place = min(max(at - position + width // 2, 0), width - LANES)
         store(scores + at, load(scores + at) + load(by_distance + place))
@@ -135,7 +136,7 @@ def _add_bias(scores: int, first: int, last: int, by_distance: int, width: int, 
 
 @inlined
 def _exponentiate(scores: int, first: int, last: int, start: int, stop: int) -> float:
-    """A softmax, but for the division by the sum, which it returns."""
+    """Computes a softmax without dividing by the sum, and returns the sum."""
     tops, sums = splat(-np.inf), splat(0)
     for at in range(first * LANES, last * LANES, LANES):
         tops = maximum(between(load(scores + at), start - at, stop - at, -np.inf), tops)

@@ -9,11 +9,11 @@ GELU, TANH_GELU, RELU, SILU = range(4)
 
 # Quantized inputs come in groups, each with a scale of its own, so that one outlier spoils few others.
 GROUP = 64
-GROUP_WORDS = GROUP // 4 + 2  # the bytes, their scale, and what takes the weights' offset out of their sums
-SPAN_QUERIES = 48  # the most in one task of attention
+GROUP_WORDS = GROUP // 4 + 2  # A group holds its bytes, their scale, and a term that cancels the weights' offset.
+SPAN_QUERIES = 48  # One task of attention has at most this many queries.
 COUNTER_PADDING = 16
 
-# A table in memory. All but the rows are in words.
+# An operand is a table in memory. Its address, width and stride count four-byte words.
 OPERAND = np.dtype([(name, np.int64) for name in ("at", "rows", "width", "stride")])
 # These fields of an operation hold the number of an operand. The first operand is empty, and lies at 0.
 OPERAND_FIELDS = ("out", "x", "weights", "bias", "scales", "upcoming", "places", "spans", "tables", "cache", "scratch")

@@ -1,4 +1,4 @@
-"""What the CPU offers, and the shapes that suit it. NUMBA_CPU_FEATURES can stand in for another's."""
+"""The CPU's features, and the tile shapes that suit them. NUMBA_CPU_FEATURES can stand in for another CPU's."""
 
 import platform
 
@@ -9,8 +9,8 @@ _LISTED = get_host_cpu_features() if CPU_FEATURES is None else CPU_FEATURES
 FEATURES = {name[1:] for name in _LISTED.split(",") if name.startswith("+")}
 IS_ARM = platform.machine() in ("aarch64", "arm64")
 
-LANES = 16  # of a vector, on every CPU, so that sums run in the same order on all
-# A tile of a product fills the registers: AVX-512 has 32 of a whole vector, and AVX2 has 16 of half of one.
+LANES = 16  # A vector has this many lanes on every CPU, so that sums run in the same order on all.
+# A product's tile fills the registers: AVX-512 has 32 that hold a vector each, and AVX2 has 16 that hold half of one.
 PANEL_VECTORS = 2 if "avx512f" in FEATURES else 1
 PANEL_COLUMNS = PANEL_VECTORS * LANES
 TILE_ROWS = 8 if "avx512f" in FEATURES else 6

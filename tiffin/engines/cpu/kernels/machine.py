@@ -1,7 +1,7 @@
 """Runs a program on several threads, as a series of phases.
 
 Each thread has a share of a phase's tasks, and afterwards takes what is left of the others'. So a thread that the
-system has put aside for the front holds up nobody, unless it is in the middle of a task.
+system has descheduled to run the front holds up nobody, unless it is in the middle of a task.
 """
 
 from functools import partial
@@ -22,7 +22,7 @@ _YIELDS = 100
 
 @partial(kernel, cache=True, no_cpython_wrapper=False)
 def run(operations: Any, operands: Any, counters: Any, threads: int, thread: int) -> None:
-    """The counters have a row of tasks taken for each thread, and one of tasks done."""
+    """Does one thread's part. `counters` has a row of tasks taken for each thread, and a last row of tasks done."""
     first, stride = 0, len(operations) + COUNTER_PADDING
     for last in range(len(operations)):
         if operations[last].joins_next:
@@ -34,7 +34,7 @@ def run(operations: Any, operands: Any, counters: Any, threads: int, thread: int
             owner = (thread + turn) % threads
             begin, end = share(tasks, owner, threads)
             counter = taken + owner * stride
-            while begin + read_count(counter) < end:  # which spares a finished share's counter the writing
+            while begin + read_count(counter) < end:  # Reading first avoids a write to a finished share's counter.
                 task = begin + count_up(counter, 1)
                 if task >= end:
                     break
@@ -71,7 +71,7 @@ def _meet(counter: int, done: int, tasks: int) -> None:
     waits = 0
     while read_count(counter) < tasks:
         waits += 1
-        if waits > _SPINS + _YIELDS:  # the last task's thread has lost its core, and can have this one
+        if waits > _SPINS + _YIELDS:  # The last task's thread has lost its core, and can have this one.
             sleep_microseconds(20)
         elif waits > _SPINS:
             give_way()

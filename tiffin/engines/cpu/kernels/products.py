@@ -7,7 +7,7 @@ from tiffin.engines.cpu.kernels.features import INT8_TILE_ROWS, LANES, PANEL_COL
 from tiffin.engines.cpu.kernels.tiles import tile_product
 from tiffin.engines.cpu.kernels.vectors import inlined, kernel
 
-_BLOCK_WORDS = 96 << 10  # of inputs, which stay in the second cache while the weights stream past
+_BLOCK_WORDS = 96 << 10  # This many words of input stay in the L2 cache while the weights stream past.
 _LEAST_BLOCK_ROWS = 64
 
 _float32, _bfloat16, _float16, _int8 = (
@@ -27,7 +27,7 @@ def row_blocks(x: Any) -> int:
 
 @kernel
 def multiply(operation: Any, operands: Any, first: int, last: int, afterwards: int) -> None:
-    """Each panel is fetched during the one before. `afterwards` is what to fetch during the last, if not the next."""
+    """Prefetches each panel during the one before. During the last, it prefetches `afterwards` if that is given."""
     out, x, weights = operands[operation.out], operands[operation.x], operands[operation.weights]
     storage, steps, blocks = operation.variant, operation.depth, row_blocks(x)
     most = INT8_TILE_ROWS if storage == INT8 else TILE_ROWS
@@ -40,7 +40,8 @@ def multiply(operation: Any, operands: Any, first: int, last: int, afterwards: i
         if afterwards and unit == last - 1:
             upcoming = afterwards
         own = weights.at + panel * weights.stride
-        pace, part = -(-4 * min(stride, LANES) // tiles), weights.width // tiles  # each tile fetches a part of the next
+        # Each tile prefetches a part of the next panel.
+        pace, part = -(-4 * min(stride, LANES) // tiles), weights.width // tiles
         bias, scales = operands[operation.bias].at + column, operands[operation.scales].at + column
         height, taller = divmod(bottom - top, tiles)
         for tile in range(tiles):

@@ -35,7 +35,7 @@ f32 = np.float32
 
 @inlined
 def exp(x: Vector) -> Vector:
-    """Good to a few units of float32's last place. It stops at e ** -60, whose products would be denormal and slow."""
+    """Returns e ** x within a few ulps. It stops at e ** -60, because smaller values make slow denormal products."""
     x = minimum(80, maximum(-60, x))
     twos = rounded(x * 1.442695041)
     r = fma(twos, 2.12194440e-4, fma(twos, -0.693359375, x))
@@ -45,7 +45,7 @@ def exp(x: Vector) -> Vector:
 
 @inlined
 def _gelu(x: Vector) -> Vector:
-    """With the error function of Abramowitz and Stegun's 7.1.26, which is good to 1.5e-7."""
+    """Computes GELU with the error function of Abramowitz and Stegun's 7.1.26, which is good to 1.5e-7."""
     size = magnitude(x)
     t = 1 / fma(size, 0.3275911 * 0.5**0.5, 1)
     series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
@@ -54,7 +54,7 @@ def _gelu(x: Vector) -> Vector:
 
 @inlined
 def _activate(x: int, width: int, function: int, gated: int) -> None:
-    """If gated, the row's second half multiplies its first."""
+    """Activates a row in place. If gated, the row's second half multiplies the activation of its first."""
     width //= 1 + gated
     for at in range(x, x + width, LANES):
         value = load(at)
@@ -70,7 +70,7 @@ def _activate(x: int, width: int, function: int, gated: int) -> None:
 
 @inlined
 def _normalize(out: int, x: int, size: int, scale: int, bias: int, epsilon: float, centred: int) -> None:
-    """A layer norm if `centred`, and otherwise an RMS norm."""
+    """Computes a layer norm if `centred`, and otherwise an RMS norm."""
     sums, squares = splat(0), splat(0)
     if centred:
         for at in range(0, size, LANES):
@@ -97,14 +97,14 @@ def _quantize(out: int, x: int, width: int) -> None:
             levels = rounded(maximum(between(load(x + at), 0, width - at, 0) * (f32(127) / top), -127))
             store_bytes(out + (at - start) // 4, levels)
             sums = sums + levels
-        store_float(out + GROUP // 4, top / f32(127) + total(spoilt))  # so that a NaN stays one
+        store_float(out + GROUP // 4, top / f32(127) + total(spoilt))  # The sum carries a NaN into the scale.
         store_int(out + GROUP // 4 + 1, total(sums) * f32(-INT8_OFFSET))
         out += GROUP_WORDS
 
 
 @inlined
 def _rotate(x: int, half: int, cosines: int) -> None:
-    """The sines follow the cosines."""
+    """Rotates one head in place. In memory, the sines follow the cosines."""
     whole = half - half % LANES
     for at in range(0, whole, LANES):
         low, high, cosine, sine = load(x + at), load(x + half + at), load(cosines + at), load(cosines + half + at)
@@ -119,7 +119,7 @@ def _rotate(x: int, half: int, cosines: int) -> None:
 
 @inlined
 def cache_of(operation: Any, cache: Any, key_head: int) -> tuple[int, int]:
-    """A head's keys, as block, feature, token, and its values, as block, token, feature. A block has LANES tokens."""
+    """Finds a head's keys, laid out [block, feature, token], and values, [block, token, feature], in LANES tokens."""
     keys = cache.at + 2 * (operation.layer * operation.key_heads + key_head) * cache.stride
     return keys, keys + cache.stride
 

@@ -34,23 +34,23 @@ class _Tile(NamedTuple):
     """The arguments of a tile's product, in order."""
 
     rows: Any
-    steps: Any  # rows of weights; for int8, groups of them
+    steps: Any  # This counts rows of weights or, for int8, groups of rows.
     out: Any
     out_stride: Any
     x: Any
     x_stride: Any
     weights: Any
     weights_stride: Any
-    gap: Any  # from one vector of a row of float32 weights to the next
-    adds: Any  # to what `out` holds
+    gap: Any  # This is the distance between the vectors of a row of float32 weights.
+    adds: Any  # If set, the product is added to what `out` holds.
     bias: Any
-    scales: Any  # of int8 weights' columns
-    ahead: Any  # what to fetch meanwhile
-    pace: Any  # in bytes, for each line of weights that is read
+    scales: Any  # Each column of int8 weights has a scale.
+    ahead: Any  # This address is prefetched meanwhile.
+    pace: Any  # The prefetch advances by this many bytes for each line of weights that is read.
 
 
 def tile_product(storage: int, vectors: int, of_layer: bool) -> Any:
-    """A layer's adds its bias, and then what `out` held. Attention's goes on from that, as if it had never stopped."""
+    """Makes a tile's product. A layer's adds its bias and then `out`; attention's continues the sums in `out`."""
 
     def emit(builder: Any, *arguments: Any) -> None:
         tile, end = _Tile(*arguments), builder.append_basic_block()
@@ -170,7 +170,7 @@ class _Emitter:
 
 
 def _add_dots(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
-    """Adds the products of each lane's four bytes. Every way is exact."""
+    """Adds the products of each lane's four bytes. The result is exact on every instruction set."""
 
     def as_bytes(value: Any) -> Any:
         return builder.bitcast(value, ir.VectorType(I8, 4 * value.type.count))

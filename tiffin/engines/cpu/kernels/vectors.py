@@ -1,4 +1,4 @@
-"""What numba cannot say in Python: raw memory, vectors of sixteen floats, and atomic counters.
+"""The primitives that numba lacks: raw memory, vectors of sixteen floats, and atomic counters.
 
 An address counts four-byte words, so that adding an index to it needs no scaling.
 """
@@ -53,7 +53,7 @@ def inlined(function: F) -> F:
 
 
 def instruction(result: Any, *takes: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Makes a function for kernels of one that emits LLVM's code, given a builder and the arguments."""
+    """Turns a function that emits LLVM IR, given a builder and the arguments, into one that kernels can call."""
 
     def decorate(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -130,7 +130,7 @@ def store_int(builder: Any, address: Any, value: Any) -> None:
 
 
 def emit_prefetch(builder: Any, byte: Any) -> None:
-    """Into the second cache."""
+    """Emits a prefetch into the L2 cache."""
     call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(0), I32(2), I32(1))
 
 
@@ -148,7 +148,7 @@ def _greater(builder: Any, x: Any, y: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", x, y), x, y)
 
 
-# In both, a NaN survives only as the second.
+# In `maximum` and `minimum`, a NaN survives only as the second argument.
 maximum = instruction(_vector, _vector, _vector)(_greater)
 
 
@@ -169,14 +169,14 @@ def rounded(builder: Any, x: Any) -> Any:
 
 @instruction(_vector, _vector)
 def two_to_the(builder: Any, whole: Any) -> Any:
-    """For -126 to 127. Adding 2 ** 23 leaves a whole number in the low bits."""
+    """Returns 2 ** `whole`, for -126 to 127. Adding 2 ** 23 leaves a whole number in the low bits."""
     low = builder.bitcast(builder.fadd(whole, spread(builder, FLOAT(2**23 + 127))), INTS)
     return builder.bitcast(builder.shl(low, spread(builder, I32(23))), FLOATS)
 
 
 @instruction(_vector, _vector, types.int32, types.int32, _vector)
 def between(builder: Any, x: Any, start: Any, stop: Any, otherwise: Any) -> Any:
-    """The lanes of `x` from `start` to `stop`."""
+    """Keeps the lanes of `x` from `start` to `stop`, and fills the others from `otherwise`."""
     lanes = ir.Constant(INTS, list(range(LANES)))
     after = builder.icmp_signed(">=", lanes, spread(builder, start))
     return builder.select(builder.and_(after, builder.icmp_signed("<", lanes, spread(builder, stop))), x, otherwise)
@@ -214,7 +214,7 @@ for _symbol, _name in {
 
 @instruction(_int, _int, types.int32)
 def count_up(builder: Any, address: Any, amount: Any) -> Any:
-    """Returns what the count was."""
+    """Adds to a counter atomically, and returns its earlier value."""
     return builder.sext(builder.atomic_rmw("add", pointer(builder, address, I32), amount, "acq_rel"), I64)
 
 

@@ -37,7 +37,7 @@ class Heads(NamedTuple):
         return max(16, triton.next_power_of_2(self.size))
 
     def tile_queries(self, dtype: torch.dtype, decodes: bool) -> int:
-        """A tile must fit the 99 KB of shared memory that the smallest supported cards have."""
+        """Returns a tile's queries. A tile must fit the 99 KB of shared memory of the smallest supported cards."""
         if decodes:
             return max(16, triton.next_power_of_2(self.group))
         return 64 if self.padded * dtype.itemsize <= 512 else 32
@@ -51,8 +51,8 @@ class Scoring(NamedTuple):
     back: int | None
     ahead: int | None
     soft_cap: float | None = None
-    sinks: torch.Tensor | None = None  # a score for each head, which takes weight and gives no value
-    distance_bias: torch.Tensor | None = None  # head, distance; the middle is the query itself
+    sinks: torch.Tensor | None = None  # Each head has one more score, which takes weight and gives no value.
+    distance_bias: torch.Tensor | None = None  # The axes are head and distance, with distance 0 in the middle.
 
 
 class BatchLayout(NamedTuple):
@@ -60,8 +60,8 @@ class BatchLayout(NamedTuple):
 
     spans: torch.Tensor
     positions: torch.Tensor
-    tables: torch.Tensor | None  # without them, a sequence's keys are neighbouring rows
-    decodes: bool  # each sequence has one token
+    tables: torch.Tensor | None  # Without block tables, a sequence's keys are neighbouring rows.
+    decodes: bool  # In a decode step, each sequence has one token.
 
 
 def make_spans(counts: Any, keys: Sequence[Any], group: int, tile: int) -> Any:
@@ -76,7 +76,7 @@ def make_spans(counts: Any, keys: Sequence[Any], group: int, tile: int) -> Any:
 def attend(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: Heads, layout: BatchLayout, scoring: Scoring
 ) -> torch.Tensor:
-    """Queries have a row for each token. Keys and values have one for each slot of the cache, or for each token."""
+    """Attends. Queries have a row for each token; keys and values have one for each KV cache slot, or each token."""
     tokens, spans, bias = len(queries), len(layout.spans) // SPAN_WORDS, scoring.distance_bias
     out = parts = queries.new_empty(tokens, heads.queries * heads.size)
     # A few sequences would leave most of the card idle, so each one's keys are split among programs.
@@ -141,7 +141,7 @@ def _attend(
         total = tl.where(split == 0, total + 1, total)
     for first in range(start, stop, KEYS):
         at = first + tl.arange(0, KEYS)
-        inside = at < stop  # other slots may hold anything, even NaN
+        inside = at < stop  # Other slots may hold anything, even NaN.
         if tables is not None:
             slots = tl.load(tables + origin + at // BLOCK, inside, 0).to(tl.int64) * BLOCK + at % BLOCK
         else:
@@ -163,7 +163,7 @@ def _attend(
         total = total * fade + tl.sum(weights, 1)
         best = higher
 
-    total = tl.maximum(total, 1e-30)  # a row of padding, or an empty split, has seen nothing
+    total = tl.maximum(total, 1e-30)  # A row of padding, or an empty split, has seen nothing.
     rows = (tokens * HEADS + heads) * tl.num_programs(2) + split
     tl.store(out + rows[:, None] * SIZE + features, mixed / total[:, None], used)
     if totals is not None:
@@ -175,7 +175,7 @@ def _merge(
     out: tl.tensor, parts: tl.tensor, totals: tl.tensor, splits: tl.tensor,
     SIZE: tl.constexpr, PADDED: tl.constexpr, MAX_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Weighs each split's result by the logarithm of its total."""
+    """Merges the splits' results, each weighted by its softmax total, which `totals` holds as a logarithm."""
     query, features = tl.program_id(0), tl.arange(0, PADDED)
     rows, live = query * splits + tl.arange(0, MAX_SPLITS), tl.arange(0, MAX_SPLITS) < splits
     logarithms = tl.load(totals + rows, live, -float("inf"))

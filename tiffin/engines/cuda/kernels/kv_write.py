@@ -12,7 +12,7 @@ _TOKENS = 16
 
 
 class Positioning(NamedTuple):
-    angles: torch.Tensor | None = None  # each position's cosines, and then its sines
+    angles: torch.Tensor | None = None  # Each position's row holds its cosines and then its sines.
     query_norm: torch.Tensor | None = None
     key_norm: torch.Tensor | None = None
     epsilon: float = 0.0
@@ -26,7 +26,7 @@ def write_kv(
     heads: Heads,
     positioning: Positioning,
 ) -> torch.Tensor:
-    """Returns the queries. A token whose slot is -1 is padding. Without slots, each token has its own row."""
+    """Writes the KV cache and returns the queries. Slot -1 marks padding. Without slots, each token has its own row."""
     (queries, keys, values), (angles, query_norm, key_norm, epsilon) = qkv, positioning
     changed_heads = 0 if angles is None and query_norm is None else heads.queries
     out = queries.new_empty(queries.shape) if changed_heads else queries

@@ -79,14 +79,14 @@ def _activate(
     elif FUNCTION == "silu":
         value *= tl.sigmoid(value)
     else:
-        value = tl.where(value < 0, 0.0, value)  # which keeps a NaN, so that an overflow is noticed
+        value = tl.where(value < 0, 0.0, value)  # This form keeps a NaN, so that an overflow is noticed.
     if GATED:
         value *= tl.load(source + WIDTH, used, 0.0).to(tl.float32)
     tl.store(out + rows * WIDTH + features, value, used)
 
 
 def pool(x: torch.Tensor, ranges: torch.Tensor, pooling: Pooling) -> torch.Tensor:
-    """`ranges` holds the first row and the end of each sequence. The result is in float32."""
+    """Pools each sequence into a float32 row. `ranges` holds the first row and the end of each sequence."""
     out = x.new_empty(len(ranges) // 2, x.shape[1], dtype=torch.float32)
     _pool[len(out), triton.cdiv(x.shape[1], _POOLED_FEATURES)](
         out, x, ranges, MEAN=pooling == "mean", WIDTH=x.shape[1],
@@ -112,5 +112,5 @@ def _pool(
         tops = tl.where(used, tl.maximum(tops, value), tops)
     pooled = tl.sum(sums, 0) / (stop - start)
     if not MEAN:
-        pooled = tl.max(tops, 0) + 0 * pooled  # a maximum alone would hide a NaN
+        pooled = tl.max(tops, 0) + 0 * pooled  # A maximum alone would hide a NaN.
     tl.store(out + sequence * WIDTH + features, pooled, features < WIDTH)

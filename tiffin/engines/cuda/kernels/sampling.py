@@ -9,9 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
-RULED_OUT, NOT_FINITE = -1, -2  # these stand in the place of a token
+RULED_OUT, NOT_FINITE = -1, -2  # A draw that fails gives one of these in place of a token.
 
-# A draw's record, in words of 32 bits. An offset counts words from the first record, and 0 means that there is none.
+# Each draw has this record of 32-bit words. An offset counts words from the first record, and 0 means none.
 DRAW = np.dtype(
     [
         ("seed", np.uint64),
@@ -23,13 +23,13 @@ DRAW = np.dtype(
 
 _COUNT, _MASS, _TYPICAL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _ONE_BITS = tl.constexpr(0x3F800000)
-_LEAST_BITS = tl.constexpr(0x00800000)  # of the smallest normal float
+_LEAST_BITS = tl.constexpr(0x00800000)  # These are the bits of the smallest normal float.
 
 
 def draw(
     tokens: torch.Tensor, scores: torch.Tensor, records: torch.Tensor, histories: torch.Tensor, count: int
 ) -> None:
-    """Overwrites the scores. A history holds twice each token's count in the answer, plus 1 if the prompt has it."""
+    """Draws, overwriting the scores. A history is twice each token's count in the answer, plus 1 if in the prompt."""
     vocabulary = scores.shape[1]
     block = min(4096, triton.next_power_of_2(vocabulary))
     _draw[(count,)](
@@ -62,7 +62,7 @@ def _float(place: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _add_bias(row: tl.tensor, bias: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """The bias is its tokens, and then their values."""
+    """Adds the logit bias, which is stored as its tokens and then their values."""
     for first in range(0, count, BLOCK):
         at = first + tl.arange(0, BLOCK)
         places = row + tl.load(bias + at, at < count, 0)
@@ -105,7 +105,7 @@ def _draw_by_weight(
     row: tl.tensor, record: tl.tensor, top: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The filters come in transformers' order."""
+    """Filters the row in transformers' order, and draws a token from what is left."""
     top_k, temperature = tl.load(record + 7), _float(record + 8)
     top_p, typical_p = _float(record + 9), _float(record + 11)
     for first in range(0, VOCABULARY, BLOCK):
@@ -120,7 +120,7 @@ def _draw_by_weight(
     if top_p < 1:
         total, _ = _moments(row, cut, VOCABULARY, BLOCK)
         cut = tl.maximum(cut, _find_cut(row, cut, top_p * total, centre, _MASS, VOCABULARY, BLOCK))
-    cut = tl.minimum(tl.maximum(cut, tl.load(record + 10)), _ONE_BITS)  # min-p's bits are a cut as they stand
+    cut = tl.minimum(tl.maximum(cut, tl.load(record + 10)), _ONE_BITS)  # The bits of min-p are a cut as they stand.
     if typical_p < 1:
         total, centre = _moments(row, cut, VOCABULARY, BLOCK)
         typical_cut = _find_cut(row, cut, tl.maximum(typical_p * total, 1e-37), centre, _TYPICAL, VOCABULARY, BLOCK)
@@ -148,7 +148,7 @@ def _kept(row: tl.tensor, at: tl.tensor, cut: tl.tensor, VOCABULARY: tl.constexp
 
 @triton.jit
 def _typicality(weight: tl.tensor, centre: tl.tensor) -> tl.tensor:
-    """Is highest where a token's surprise equals the entropy. No two logarithms of weights are 128 apart."""
+    """Returns a key that is highest where a token's surprise equals the entropy. Log weights differ by under 128."""
     distance = tl.abs(tl.log(tl.maximum(weight, 1e-37)) - centre) / 128
     return _ONE_BITS - distance.to(tl.int32, bitcast=True)
 
