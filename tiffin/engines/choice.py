@@ -59,7 +59,7 @@ def _open_on_gpu(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | No
 
         return open_triton(source, recipe), None
     except Exception as error:
-        reason = cuda.give_way(source, error)
+        reason = cuda.fall_back_to_torch(source, error)
     release_device_memory()
     return _open_torch(source, recipe), reason
 

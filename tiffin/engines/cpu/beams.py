@@ -69,15 +69,15 @@ class Beams:
         x = stack.rows(rows * count)
         x[:, : stack.spec.hidden] = self._embedder.embed(ids.ravel(), positions, np.full(rows, count))
         spans = stack.spans((row * count, count, row * width, 0, self._length) for row in range(rows))
-        heard, start = [], 0
+        cross_spans, start = [], 0
         # The beams of one source attend together, so that its keys are read once.
         for source, beams in itertools.groupby(self._sources.tolist()):
             size = count * len(list(beams))
-            heard.append((start, size, *self._cross.sequences.keys[source]))
+            cross_spans.append((start, size, *self._cross.sequences.keys[source]))
             start += size
         cross = {"cross_cache": self._cross.cache, "cross_tables": self._cross.sequences.tables}
         own = {"cache": self._cache, "tables": self._tables, "slots": slots.ravel(), "spans": spans}
-        logits = stack.run(x=x, positions=positions, cross_spans=stack.spans(heard), **cross, **own)
+        logits = stack.run(x=x, positions=positions, cross_spans=stack.spans(cross_spans), **cross, **own)
         return logits[count - 1 :: count]
 
     def keep(self, rows: list[int]) -> None:

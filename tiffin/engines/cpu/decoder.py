@@ -6,7 +6,7 @@ from tiffin.engines.architectures.spec import Dense, Spec
 from tiffin.engines.cpu.embedders import TokenEmbedder
 from tiffin.engines.cpu.kernels.features import LANES
 from tiffin.engines.cpu.matrices import pack
-from tiffin.engines.cpu.shared_weights import keep_the_rest, share
+from tiffin.engines.cpu.shared_weights import copy_other_parameters, share
 from tiffin.engines.cpu.stack import Stack
 from tiffin.engines.generation.batcher import Floats
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
@@ -28,7 +28,7 @@ class NativeDecoder:
         share(table, words, threads)
         for name, matrix in stack.matrices.items():
             share(tensors.find(name), matrix, threads)
-        keep_the_rest(model)
+        copy_other_parameters(model)
         self._embedder = TokenEmbedder(spec.embeddings, tensors, words.look_up)
         self._cache = stack.new_cache(blocks)
 

@@ -12,7 +12,7 @@ from tiffin.engines.cpu.kernels.features import LANES
 from tiffin.engines.cpu.matrices import Array, Matrix, aligned, padded
 
 _LONE_WORK = 16_000_000  # One thread finishes this many multiplications before another would have woken.
-_READING_ROWS = 8  # Fetching a weight takes as long as multiplying this many rows by it.
+_FETCH_ROWS = 8  # Fetching a weight takes as long as multiplying this many rows by it.
 
 
 class Columns(NamedTuple):
@@ -30,7 +30,7 @@ class Columns(NamedTuple):
 class Program:
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._written: list[dict[str, Any]] = []
+        self._recorded: list[dict[str, Any]] = []
         self._constants: list[Array] = []
         self._tables: dict[Columns, int] = {}
         self._needed: dict[str, int] = {}  # This counts the words of each array's row that operations touch.
@@ -41,9 +41,9 @@ class Program:
     def add(self, kind: int, **fields: Any) -> None:
         for name in fields.keys() & codes.OPERAND_FIELDS:
             fields[name] = self._number(fields[name])
-        if self._written and _share_a_phase(self._written[-1]["kind"], kind):
-            self._written[-1]["joins_next"] = True
-        self._written.append({"kind": kind, **fields})
+        if self._recorded and _share_a_phase(self._recorded[-1]["kind"], kind):
+            self._recorded[-1]["joins_next"] = True
+        self._recorded.append({"kind": kind, **fields})
 
     def multiply(self, out: Columns, x: Columns, matrix: Matrix, adds: bool = False) -> None:
         if x.width != matrix.depth or out.width != matrix.columns:
@@ -54,11 +54,11 @@ class Program:
             steps = -(-matrix.depth // codes.GROUP)
             given, x = x, Columns(f"{x.name} as int8", steps * codes.GROUP_WORDS, rows_of=x.rows_of or x.name)
             self.add(codes.QUANTIZE, out=x, x=given)
-        last: dict[str, Any] = next((each for each in reversed(self._written) if each["kind"] == codes.PRODUCT), {})
+        last: dict[str, Any] = next((each for each in reversed(self._recorded) if each["kind"] == codes.PRODUCT), {})
         parts = {"weights": matrix.panels, "bias": matrix.bias, "scales": matrix.scales}
         out = out.columns(0, padded(out.width))
         self.add(codes.PRODUCT, out=out, x=x, variant=matrix.storage, depth=steps, adds=adds, **parts)
-        last["upcoming"] = self._written[-1]["weights"]  # The previous product ends by prefetching these weights.
+        last["upcoming"] = self._recorded[-1]["weights"]  # The previous product ends by prefetching these weights.
 
     def run(self, **given: Array) -> None:
         """Runs on the input `x`. Elements must have four bytes, and output rows must be padded to whole panels."""
@@ -69,7 +69,7 @@ class Program:
         found[:, 0] += self._starts
         found[:, 2] = np.where(self._widths, self._widths, found[:, 2])
         operands[self._numbers] = found
-        threads = self._threads if (len(given["x"]) + _READING_ROWS) * self._weights > _LONE_WORK else 1
+        threads = self._threads if (len(given["x"]) + _FETCH_ROWS) * self._weights > _LONE_WORK else 1
         counters = np.zeros((threads + 1, len(self._operations) + codes.COUNTER_PADDING), np.int32)
         shared = (self._operations, operands.view(codes.OPERAND)[:, 0], counters, threads)
         for thread in range(1, threads):  # A thread that starts too late finds no task, so none is waited for.
@@ -92,8 +92,8 @@ class Program:
         return self._tables[operand]
 
     def _assemble(self) -> None:
-        self._operations = np.zeros(len(self._written), codes.OPERATION)
-        for operation, fields in zip(self._operations, self._written, strict=True):
+        self._operations = np.zeros(len(self._recorded), codes.OPERATION)
+        for operation, fields in zip(self._operations, self._recorded, strict=True):
             for name, value in fields.items():
                 operation[name] = value
         self._operands = np.array([(0,) * 4 if each is None else _described(each) for each in (None, *self._constants)])

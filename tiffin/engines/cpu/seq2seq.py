@@ -26,10 +26,10 @@ class NativeSeq2Seq:
         self._encoding = BidirectionalPass(Stack(encoder, tensors, threads, quantized, wanted_only=False))
         self._stack = Stack(decoder, tensors, threads, quantized, wanted_only=False)
         self._projector = CrossAttentionProjector(self._stack, tensors, threads, quantized)
-        self._hears = bool(encoder.embeddings.convolutions)
+        self._takes_audio = bool(encoder.embeddings.convolutions)
         self._source_embedder = (
             SoundEmbedder(encoder.embeddings, tensors, threads)
-            if self._hears
+            if self._takes_audio
             else TokenEmbedder(encoder.embeddings, tensors)
         )
         self._embedder = TokenEmbedder(decoder.embeddings, tensors)
@@ -68,7 +68,7 @@ class NativeSeq2Seq:
             rows = zip(given.numpy(), _lengths(given, attention_mask), strict=True)
             embedded = [embedder.embed(ids[:length], np.arange(length), np.array([length])) for ids, length in rows]
         stack, lengths = self._encoding.stack, [len(each) for each in embedded]
-        states = np.zeros((len(given), lengths[0] if self._hears else given.shape[1], stack.width), np.float32)
+        states = np.zeros((len(given), lengths[0] if self._takes_audio else given.shape[1], stack.width), np.float32)
         for group in Sequences(lengths).groups():
             x, sequences = stack.rows(sum(lengths[group])), Sequences(lengths[group])
             np.concatenate(embedded[group], out=x[:, : stack.width])
@@ -81,7 +81,7 @@ class NativeSeq2Seq:
     def _check(self, model: Any, tolerance: float) -> None:
         config, rng = model.config, torch.Generator().manual_seed(0)
         source, target = torch.randint(3, min(config.vocab_size, self._stack.width, 1000), (2, 1, 18), generator=rng)
-        if self._hears:
+        if self._takes_audio:
             source = torch.rand(1, config.num_mel_bins, 2 * config.max_source_positions, generator=rng)
         wanted = model(source, decoder_input_ids=target).logits[0, -1].numpy()
         with self.searching():

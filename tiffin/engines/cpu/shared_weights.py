@@ -18,7 +18,7 @@ def share(module: Any, matrix: Matrix, threads: int) -> None:
         module.forward = lambda x: torch.from_numpy(linear(x.detach().numpy()))
 
 
-def keep_the_rest(model: Any) -> None:
+def copy_other_parameters(model: Any) -> None:
     """Copies the unpacked parameters as float32, so that they do not keep the checkpoint's file in memory."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32, copy=True)

@@ -71,7 +71,7 @@ def require_heads(count: int, kv_count: int, size: int) -> None:
         raise Unsupported("the Triton engine lacks this model's head size or grouping")
 
 
-def give_way(source: ModelSource, error: Exception) -> str:
+def fall_back_to_torch(source: ModelSource, error: Exception) -> str:
     """Logs why torch serves in place of Triton, and returns that reason."""
     if isinstance(error, StartupError):
         raise error

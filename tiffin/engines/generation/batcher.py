@@ -99,7 +99,7 @@ class Sampler(Protocol):
 Announce = Callable[[list[Sequence]], None]
 
 
-def unheard(_: list[Sequence]) -> None:
+def announce_nothing(_: list[Sequence]) -> None:
     """Ignores the announcement of a pass, for a caller that does not need it."""
 
 
@@ -125,7 +125,7 @@ class Batcher(Protocol):
 
     def remove(self, sequence: Sequence) -> None: ...
 
-    def step(self, announce: Announce = unheard) -> StepResult:
+    def step(self, announce: Announce = announce_nothing) -> StepResult:
         """Runs a step. Before the next, each sequence that got a new token must have it appended, or be removed.
 
         A pass's sequences are announced before it starts, so that a crash in it can be attributed to them.

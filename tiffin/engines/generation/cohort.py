@@ -91,8 +91,8 @@ class Cohort:
                 "attention_mask": torch.tensor([[0] * missing + [1] * len(member.tokens)]),
             }
             for name in PER_TOKEN & row.keys():
-                written = len(member.tokens) - row[name].shape[1]
-                row[name] = torch.nn.functional.pad(row[name], (missing, written))
+                generated = len(member.tokens) - row[name].shape[1]
+                row[name] = torch.nn.functional.pad(row[name], (missing, generated))
             rows.append(row)
         joined = {name: torch.cat([row[name] for row in rows]).to(self._model.device) for name in rows[0]}
         return {name: each.to(self._model.dtype) if each.is_floating_point() else each for name, each in joined.items()}

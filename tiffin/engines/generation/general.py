@@ -16,7 +16,7 @@ from tiffin.engines.generation.batcher import (
     Sampler,
     Sequence,
     StepResult,
-    unheard,
+    announce_nothing,
 )
 from tiffin.engines.generation.cohort import PER_TOKEN, Cohort, state_holders
 from tiffin.engines.generation.fairness import FairShare
@@ -57,7 +57,7 @@ class GeneralBatcher:
     def occupancy(self) -> Occupancy:
         return Occupancy(len(self._running()), len(self._waiting), self._used() / self._capacity, self._preemptions)
 
-    def step(self, announce: Announce = unheard) -> StepResult:
+    def step(self, announce: Announce = announce_nothing) -> StepResult:
         self._make_room()
         self._regroup()
         self._admit()

@@ -65,7 +65,7 @@ class Guide:
         def compiled() -> Guide:
             matcher = LLMatcher(vocabulary.guided, grammar, log_level=0)
             guide = cls(matcher, vocabulary, matcher.compute_bitmask())
-            guide._require_sound()
+            guide._require_valid()
             return guide
 
         return _compilers.submit(compiled)
@@ -76,7 +76,7 @@ class Guide:
     def allowed(self, ends: tuple[int, ...], early: bool) -> tuple[Bits, bool]:
         """Returns the next token's mask, and whether the text may end. If `early`, it ends only when it has to."""
         self._mask = self._mask or self._matcher.compute_bitmask()
-        self._require_sound()
+        self._require_valid()
         bits = np.frombuffer(self._mask, np.uint8)[: -(-self._vocabulary.size // 8)].copy()
         for token in self._vocabulary.guided.eos_tokens:
             bits[token // 8 : token // 8 + 1] &= 0xFF ^ 1 << token % 8
@@ -92,7 +92,7 @@ class Guide:
     def take(self, token: int) -> None:
         self._mask = None
         self._matcher.consume_token(token)
-        self._require_sound()
+        self._require_valid()
 
     def is_whole_after(self, text: str) -> bool:
         """Takes more text and says if it is complete. Use it on a copy that follows the output and gives no masks."""
@@ -100,7 +100,7 @@ class Guide:
             self._matcher.consume_tokens(self._vocabulary.guided.greedy_tokenize(text))
         return self._matcher.is_accepting()
 
-    def _require_sound(self) -> None:
+    def _require_valid(self) -> None:
         if self._matcher.is_error():
             # Further lines quote the grammar.
             reason = self._matcher.get_error().strip().splitlines()[0][:300]

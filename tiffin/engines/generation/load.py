@@ -8,7 +8,7 @@ from safetensors import safe_open
 from tiffin.engines.architectures.families import describe_decoder
 from tiffin.engines.architectures.spec import Spec, Unsupported
 from tiffin.engines.cpu import support as cpu
-from tiffin.engines.cuda.support import give_way, prepare_triton, wants_triton
+from tiffin.engines.cuda.support import fall_back_to_torch, prepare_triton, wants_triton
 from tiffin.engines.generation import paths
 from tiffin.engines.generation.check import Reference, make_reference
 from tiffin.engines.generation.paths import GenerationPath
@@ -64,7 +64,7 @@ def _paged_or_general(source: ModelSource, reason: str | None) -> GenerationPath
                 model, halves = _reloaded(source, model), False
             return paths.triton_path(source, model, reference)
         except Exception as error:
-            reason = give_way(source, error)
+            reason = fall_back_to_torch(source, error)
         model = _reloaded(source, model) if halves else model
     # Each cache is sized by the memory that is free, so a failed path's must go first.
     release_device_memory()

@@ -15,7 +15,7 @@ from tiffin.engines.generation.batcher import (
     Sampler,
     Sequence,
     StepResult,
-    unheard,
+    announce_nothing,
 )
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.scheduler import Chunk, StepScheduler
@@ -73,7 +73,7 @@ class PagedBatcher:
     def occupancy(self) -> Occupancy:
         return self._scheduler.occupancy()
 
-    def step(self, announce: Announce = unheard) -> StepResult:
+    def step(self, announce: Announce = announce_nothing) -> StepResult:
         chunks = self._ahead[0] if self._ahead else self._scheduler.plan()
         announce(sequences := [chunk.sequence for chunk in chunks])
 

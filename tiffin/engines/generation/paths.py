@@ -94,7 +94,7 @@ def general_path(source: ModelSource, model: Any, reason: str, tries_triton: boo
             cuda.prepare_triton(source)
             sampler = _device_sampler(source, model)
         except Exception as error:
-            reason = f"{reason}, and {cuda.give_way(source, error)}"
+            reason = f"{reason}, and {cuda.fall_back_to_torch(source, error)}"
     blocks, context = _sizes(source, model)
     filler = max(0, getattr(model.generation_config, "pad_token_id", None) or 0)
     batcher = GeneralBatcher(model, sampler, filler, blocks * BLOCK_TOKENS, context, source.max_batch_size)

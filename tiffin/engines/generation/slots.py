@@ -13,7 +13,7 @@ from tiffin.engines.generation.batcher import (
     Sampler,
     Sequence,
     StepResult,
-    unheard,
+    announce_nothing,
 )
 from tiffin.engines.generation.fairness import FairShare
 from tiffin.engines.generation.sampling import HostSampler
@@ -41,7 +41,7 @@ class SlotBatcher:
         running = len(self._slots) - self._slots.count(None)
         return Occupancy(running, len(self._waiting), running / len(self._slots), 0)
 
-    def step(self, announce: Announce = unheard) -> StepResult:
+    def step(self, announce: Announce = announce_nothing) -> StepResult:
         """Prefills one newcomer, and decodes a token for all the others."""
         samples: list[Sample] = []
         tokens = 0

@@ -22,8 +22,8 @@ logger = logging.getLogger(__name__)
 def open_language_model(source: ModelSource, config: Any) -> tuple[Any, Any]:
     """Returns the compiled model, and a transformers model that holds only its settings."""
     stated = read_json(source.folder / NEURON_CONFIG, {})
-    rows_come_and_go = stated.get("continuous_batching") or stated.get("batch_size") == 1
-    suits = rows_come_and_go and not stated.get("on_device_sampling")
+    batches_continuously = stated.get("continuous_batching") or stated.get("batch_size") == 1
+    suits = batches_continuously and not stated.get("on_device_sampling")
     folder = source.folder if is_compiled(source.folder) and suits else _compiled(_with_weights(source, stated), stated)
     compiled = optimum("NeuronModelForCausalLM").from_pretrained(str(folder))
 

@@ -31,7 +31,7 @@ def write_graph(encoder: TorchEncoder, source: ModelSource, folder: Path, check:
     except (OSError, torch.onnx.OnnxExporterError):
         raise
     except Exception:
-        logger.exception("The fused graph is no good")
+        logger.exception("The fused graph failed, so the plain one is tried")
         save_and_check(_trace(encoder))
         return "plain"
     return "fused"

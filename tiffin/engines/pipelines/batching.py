@@ -93,7 +93,7 @@ class Batching:
         """Runs calls whose keys were equal, and returns each one's output."""
         with torch.no_grad():
             if len(calls) == 1:
-                return self._together(calls)
+                return self._run_batch(calls)
             groups = defaultdict(list)
             for call in calls:
                 groups[self.key(call)].append(call)
@@ -101,32 +101,32 @@ class Batching:
                 outputs = {c: out for group in groups.values() for c, out in zip(group, self.run(group), strict=True)}
                 return [outputs[call] for call in calls]
             kind = _BatchKind(calls[0].method, padded=len({self._length(call) for call in calls}) > 1)
-            return self._together(calls) if kind in self._proven else self._checked(calls, kind)
+            return self._run_batch(calls) if kind in self._proven else self._checked(calls, kind)
 
     def _checked(self, calls: Sequence[ModelCall], kind: _BatchKind) -> list[Any]:
         try:
-            outputs = self._together(calls)
+            outputs = self._run_batch(calls)
         except Exception as error:
             if is_out_of_memory(error):  # The scheduler will halve the batch.
                 raise
-            logger.debug("A shared pass failed", exc_info=True)
+            logger.debug("A batch failed", exc_info=True)
             # This raises if a call is at fault, and not the batching.
-            outputs = [self._together([call])[0] for call in calls]
-            self._share_less(kind)
+            outputs = [self._run_batch([call])[0] for call in calls]
+            self._limit_batching(kind)
             return outputs
         if self._is_random(calls[0]):
             return outputs
         most_padded = min(range(len(calls)), key=lambda at: self._length(calls[at]))
-        if all(self._agree(outputs[at], self._together([calls[at]])[0]) for at in {most_padded, len(calls) - 1}):
+        if all(self._agree(outputs[at], self._run_batch([calls[at]])[0]) for at in {most_padded, len(calls) - 1}):
             self._proven.add(kind)
             return outputs
-        self._share_less(kind)
+        self._limit_batching(kind)
         return self.run(calls)
 
-    def _share_less(self, kind: _BatchKind) -> None:
+    def _limit_batching(self, kind: _BatchKind) -> None:
         self.level = "equal" if kind.padded else "none"
         who = "only inputs of equal shape" if kind.padded else "no two inputs"
-        logger.warning("This model's answers depend on its batch, so %s will share a pass", who)
+        logger.warning("This model's answers depend on its batch, so %s will be batched together", who)
 
     def _agree(self, one: Any, other: Any) -> bool:
         # Token ids must be equal, because a nearby id is another word.
@@ -139,14 +139,14 @@ class Batching:
             return all(isinstance(each, Mapping) or self._agree(each, other[name]) for name, each in one.items())
         return all(map(self._agree, one, other)) if isinstance(one, list | tuple) else True
 
-    def _together(self, calls: Sequence[ModelCall]) -> list[Any]:
+    def _run_batch(self, calls: Sequence[ModelCall]) -> list[Any]:
         if len(calls) == 1:
-            return [self._own(calls[0], self._invoke(calls[0]), 0)]
+            return [self._unpadded(calls[0], self._invoke(calls[0]), 0)]
         width = max(map(self._length, calls))
         tensors = {name: torch.cat([self._padded(call, name, width) for call in calls]) for name in _tensors(calls[0])}
         output = self._invoke(ModelCall(calls[0].method, {**calls[0].arguments, **tensors}))
         parts = self._split(output, calls)
-        return [self._own(call, part, width - self._length(call)) for call, part in zip(calls, parts, strict=True)]
+        return [self._unpadded(call, part, width - self._length(call)) for call, part in zip(calls, parts, strict=True)]
 
     def _length(self, call: ModelCall) -> int:
         return next((each.shape[1] for name, each in _tensors(call).items() if name in self.padding.fillers), 0)
@@ -172,7 +172,7 @@ class Batching:
     def _split(self, output: Any, calls: Sequence[ModelCall]) -> list[Any]:
         return _split_rows(output, [_rows(call) for call in calls])
 
-    def _own(self, call: ModelCall, output: Any, padded_by: int) -> Any:
+    def _unpadded(self, call: ModelCall, output: Any, padded_by: int) -> Any:
         """Takes the padding out of a call's rows."""
         if padded_by:
             for name in self.padding.cropped:

@@ -17,8 +17,8 @@ from tiffin.engines.pipelines.tuning import Tuned, tune
 from tiffin.errors import BadInput
 
 # These settings count the padding as part of the prompt or the source.
-_READ_THE_PROMPT = ("max_length", "min_length", "repetition_penalty", "no_repeat_ngram_size")
-_READ_THE_SOURCE = ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size")
+_DEPEND_ON_PROMPT = ("max_length", "min_length", "repetition_penalty", "no_repeat_ngram_size")
+_DEPEND_ON_SOURCE = ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size")
 
 
 class GenerationBatching(Batching):
@@ -85,7 +85,7 @@ class GenerationBatching(Batching):
         return self._setting(call, "max_new_tokens") or max(0, whole - self._prompt_length(call))
 
     def _may_pad(self, call: ModelCall) -> bool:
-        names = {*_READ_THE_SOURCE, *(_READ_THE_PROMPT if self._echoes_prompt else ())}
+        names = {*_DEPEND_ON_SOURCE, *(_DEPEND_ON_PROMPT if self._echoes_prompt else ())}
         if self._setting(call, "max_new_tokens"):
             names.discard("max_length")
         return all(self._is_off(call, name) for name in names)
@@ -103,13 +103,13 @@ class GenerationBatching(Batching):
     def _is_off(self, call: ModelCall, name: str) -> bool:
         return search.is_off(name, self._setting(call, name))
 
-    def _own(self, call: ModelCall, output: Any, padded_by: int) -> Any:
+    def _unpadded(self, call: ModelCall, output: Any, padded_by: int) -> Any:
         if not _is_token_ids(output):
             return output
         output = output[:, padded_by if self._echoes_prompt else 0 :]
         # Rows that end early are padded to their neighbours' length. The first such token is the row's own end token.
-        written = (~torch.isin(output.cpu(), self._ends(call))).any(0).nonzero()
-        length = max(int(written[-1]) + 1 if len(written) else 0, min(self._prompt_length(call), output.shape[1]))
+        generated = (~torch.isin(output.cpu(), self._ends(call))).any(0).nonzero()
+        length = max(int(generated[-1]) + 1 if len(generated) else 0, min(self._prompt_length(call), output.shape[1]))
         return output[:, : length + 1]
 
 

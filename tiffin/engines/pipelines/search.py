@@ -47,7 +47,7 @@ class _TorchRows:
 
     def __init__(self, model: Any, tokens: torch.Tensor, given: dict[str, Any]) -> None:
         self._model = model
-        self.tokens = self._unread = tokens
+        self.tokens = self._next_input = tokens
         self._source, self._mask = given["encoder_outputs"][0], given.get("attention_mask")
         self._cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
 
@@ -55,7 +55,7 @@ class _TorchRows:
         output = self._model(
             encoder_outputs=BaseModelOutput(last_hidden_state=self._source),
             attention_mask=self._mask,
-            decoder_input_ids=self._unread,
+            decoder_input_ids=self._next_input,
             past_key_values=self._cache,
             use_cache=True,
         )
@@ -71,22 +71,22 @@ class _TorchRows:
                 self._mask = None if self._mask is None else self._mask[kept]
             self._cache.self_attention_cache.reorder_cache(kept)
             self.tokens = self.tokens[kept]
-        self._unread = self.tokens.new_tensor(tokens)[:, None]
-        self.tokens = torch.cat([self.tokens, self._unread], dim=1)
+        self._next_input = self.tokens.new_tensor(tokens)[:, None]
+        self.tokens = torch.cat([self.tokens, self._next_input], dim=1)
 
 
 class _NativeRows:
     def __init__(self, beams: "Beams", tokens: torch.Tensor) -> None:
         self._beams = beams
-        self.tokens = self._unread = tokens
+        self.tokens = self._next_input = tokens
 
     def next_logits(self) -> torch.Tensor:
-        return torch.from_numpy(self._beams.decode(self._unread.numpy()))
+        return torch.from_numpy(self._beams.decode(self._next_input.numpy()))
 
     def extend(self, rows: list[int], tokens: list[int]) -> None:
         self._beams.keep(rows)
-        self._unread = self.tokens.new_tensor(tokens)[:, None]
-        self.tokens = torch.cat([self.tokens[rows], self._unread], dim=1)
+        self._next_input = self.tokens.new_tensor(tokens)[:, None]
+        self.tokens = torch.cat([self.tokens[rows], self._next_input], dim=1)
 
 
 _SearchRows = _TorchRows | _NativeRows
@@ -123,8 +123,8 @@ def _quicker(processor: Any) -> Any:
         return processor
     tokens = processor.begin_suppress_tokens if hasattr(processor, "begin_index") else processor.suppress_tokens
 
-    def suppress(written: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if getattr(processor, "begin_index", written.shape[1]) == written.shape[1]:
+    def suppress(generated: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if getattr(processor, "begin_index", generated.shape[1]) == generated.shape[1]:
             scores[:, tokens[(tokens >= 0) & (tokens < scores.shape[1])].long()] = -torch.inf
         return scores
 
@@ -132,14 +132,14 @@ def _quicker(processor: Any) -> Any:
 
 
 def _greedy(decoder: _SearchRows, adjust: Any, settings: Any, ends: list[int]) -> list[list[int]]:
-    written: list[list[int]] = decoder.tokens.tolist()
-    live = written
+    generated: list[list[int]] = decoder.tokens.tolist()
+    live = generated
     while True:
         for row, token in zip(live, adjust(decoder.tokens, decoder.next_logits()).argmax(-1).tolist(), strict=True):
             row.append(token)
         going = [at for at, row in enumerate(live) if row[-1] not in ends and len(row) < settings.max_length]
         if not going:
-            return written
+            return generated
         live = [live[at] for at in going]
         decoder.extend(going, [row[-1] for row in live])
 

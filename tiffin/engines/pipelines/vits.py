@@ -32,5 +32,5 @@ class VitsBatching(Batching):
     def _is_random(self, call: ModelCall) -> bool:
         return bool(self.model.noise_scale or self.model.noise_scale_duration)
 
-    def _own(self, call: ModelCall, output: Any, padded_by: int) -> Any:
+    def _unpadded(self, call: ModelCall, output: Any, padded_by: int) -> Any:
         return type(output)(waveform=output.waveform[:, : int(output.sequence_lengths[0])])

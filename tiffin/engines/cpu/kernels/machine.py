@@ -13,7 +13,7 @@ from tiffin.engines.cpu.kernels.attention import attend
 from tiffin.engines.cpu.kernels.codes import ATTEND, COUNTER_PADDING, PRODUCT
 from tiffin.engines.cpu.kernels.products import multiply, row_blocks, share
 from tiffin.engines.cpu.kernels.rows import on_row
-from tiffin.engines.cpu.kernels.vectors import count_up, give_way, inlined, kernel, read_count, sleep_microseconds
+from tiffin.engines.cpu.kernels.vectors import count_up, inlined, kernel, read_count, sleep_microseconds, yield_core
 
 _TASKS_PER_THREAD = 16
 _SPINS = 4000
@@ -51,7 +51,7 @@ def run(operations: Any, operands: Any, counters: Any, threads: int, thread: int
                         for each in range(first, last + 1):
                             on_row(operations[each], operands, row)
                 done += 1
-        _meet(taken + threads * stride, done, tasks)
+        _barrier(taken + threads * stride, done, tasks)
         first = last + 1
 
 
@@ -65,7 +65,7 @@ def _units(operation: Any, operands: Any) -> int:
 
 
 @inlined
-def _meet(counter: int, done: int, tasks: int) -> None:
+def _barrier(counter: int, done: int, tasks: int) -> None:
     if done:
         count_up(counter, done)
     waits = 0
@@ -74,4 +74,4 @@ def _meet(counter: int, done: int, tasks: int) -> None:
         if waits > _SPINS + _YIELDS:  # The last task's thread has lost its core, and can have this one.
             sleep_microseconds(20)
         elif waits > _SPINS:
-            give_way()
+            yield_core()

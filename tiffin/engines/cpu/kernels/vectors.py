@@ -223,5 +223,5 @@ def read_count(builder: Any, address: Any) -> Any:
     return builder.sext(builder.load_atomic(pointer(builder, address, I32), "acquire", 4), I64)
 
 
-give_way = types.ExternalFunction("sched_yield", types.intc())
+yield_core = types.ExternalFunction("sched_yield", types.intc())
 sleep_microseconds = types.ExternalFunction("usleep", types.intc(types.uintc))
