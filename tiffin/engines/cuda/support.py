@@ -5,10 +5,11 @@ import os
 from importlib.metadata import PackageNotFoundError, version
 
 from tiffin.engines.architectures.spec import Spec, Unsupported
+from tiffin.engines.fallback import fallback_reason
 from tiffin.engines.lost_device import abandon_device
 from tiffin.engines.machine_code import machine_code_folder
 from tiffin.engines.model import ModelSource
-from tiffin.errors import StartupError, one_line
+from tiffin.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -73,10 +74,7 @@ def require_heads(count: int, kv_count: int, size: int) -> None:
 
 def fall_back_to_torch(source: ModelSource, error: Exception) -> str:
     """Logs why torch serves in place of Triton, and returns that reason."""
-    if isinstance(error, StartupError):
-        raise error
-    logger.debug("The Triton engine failed", exc_info=error)
-    reason = str(error) if isinstance(error, Unsupported) else f"the Triton engine failed: {one_line(error, 300)}"
+    reason = fallback_reason(error, "the Triton engine failed", 300)
     if source.device.startswith("cuda") and not isinstance(error, Unsupported):
         import torch
 

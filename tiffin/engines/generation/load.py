@@ -9,13 +9,14 @@ from tiffin.engines.architectures.families import describe_decoder
 from tiffin.engines.architectures.spec import Spec, Unsupported
 from tiffin.engines.cpu import support as cpu
 from tiffin.engines.cuda.support import fall_back_to_torch, prepare_triton, wants_triton
+from tiffin.engines.fallback import fallback_reason
 from tiffin.engines.generation import paths
 from tiffin.engines.generation.check import Reference, make_reference
 from tiffin.engines.generation.paths import GenerationPath
 from tiffin.engines.model import ModelSource
 from tiffin.engines.torch.modules import require_pageable
 from tiffin.engines.torch.pretrained import load_config, load_model
-from tiffin.errors import StartupError, one_line
+from tiffin.errors import StartupError
 from tiffin.system.memory import release_device_memory
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def load_causal_model(source: ModelSource) -> GenerationPath:
             model = load_model(source, _CLASSES, dtype=_stored_dtype(source))
             return paths.native_path(source, model, spec, _reference(source, model))
         except Exception as error:
-            reason, model = _reason("the native step", error), None
+            reason, model = fallback_reason(error, "the native step failed its check"), None
     return _paged_or_general(source, reason)
 
 
@@ -49,7 +50,7 @@ def _paged_or_general(source: ModelSource, reason: str | None) -> GenerationPath
         require_pageable(model)
         reference = _reference(source, model).in_precision_of(model)
     except Exception as error:
-        reason, reference = _reason("paged attention", error), None
+        reason, reference = fallback_reason(error, "paged attention failed its check"), None
     if not reference:
         return paths.general_path(source, model, str(reason))
     if wants_triton(source):
@@ -71,7 +72,7 @@ def _paged_or_general(source: ModelSource, reason: str | None) -> GenerationPath
     try:
         return paths.torch_path(source, model, reference, reason)
     except Exception as error:
-        second = _reason("paged attention", error)
+        second = fallback_reason(error, "paged attention failed its check")
     release_device_memory()
     if wants_triton(source):
         return paths.general_path(source, model, f"{reason}, and {second}", tries_triton=False)
@@ -92,13 +93,6 @@ def _reloaded(source: ModelSource, halved: Any) -> Any:
 
 def _reference(source: ModelSource, model: Any) -> Reference:
     return make_reference(model, paths.stated_positions(model), thorough=source.device != "cpu")
-
-
-def _reason(what: str, error: Exception) -> str:
-    if isinstance(error, StartupError):
-        raise error
-    logger.debug("Passing over %s", what, exc_info=error)
-    return str(error) if isinstance(error, Unsupported) else f"{what} failed its check: {one_line(error)}"
 
 
 def _native_spec(source: ModelSource, config: Any) -> Spec:

@@ -1,7 +1,6 @@
 """Makes an encoder-decoder model fast on a CPU: with the native engine or else, for its linear layers, with oneDNN."""
 
 import functools
-import logging
 import platform
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,13 +10,11 @@ from tiffin.engines.architectures.families import describe_seq2seq
 from tiffin.engines.architectures.spec import Unsupported
 from tiffin.engines.choice import reason_against_native
 from tiffin.engines.cpu.support import prepare_kernels
+from tiffin.engines.fallback import fallback_reason
 from tiffin.engines.model import ModelSource
-from tiffin.errors import one_line
 
 if TYPE_CHECKING:
     from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
-
-logger = logging.getLogger(__name__)
 
 
 class Tuned(NamedTuple):
@@ -41,11 +38,8 @@ def tune(model: Any, source: ModelSource | None) -> Tuned:
         from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
 
         return Tuned(NativeSeq2Seq(model, specs, source.threads, source.quantized))
-    except Unsupported as error:
-        reason = str(error)
     except Exception as error:
-        logger.debug("The native engine failed", exc_info=True)
-        reason = f"the native engine failed its check: {one_line(error, 200)}"
+        reason = fallback_reason(error, "the native engine failed its check", 200)
     if not hasattr(model, "hf_device_map"):
         _pack_linears(model)
     return Tuned(reason=reason)
