@@ -54,19 +54,12 @@ def _paged_or_general(source: ModelSource, reason: str | None) -> GenerationPath
     if not reference:
         return paths.general_path(source, model, str(reason))
     if wants_triton(source):
-        halves = False
+        loaded_dtype = model.dtype
         try:
-            prepare_triton(source)
-            if halves := source.may_halve and model.dtype.itemsize == 4:
-                _halve(model)
-                if (halved := reference.in_precision_of(model)).own_error <= _SAFE_HALF_ERROR:
-                    return paths.triton_path(source, model, halved)
-                logger.info("Serving in float32, because float16 moves the model's logits by %.2g", halved.own_error)
-                model, halves = _reloaded(source, model), False
-            return paths.triton_path(source, model, reference)
+            return _triton_path(source, model, reference)
         except Exception as error:
             reason = fall_back_to_torch(source, error)
-        model = _reloaded(source, model) if halves else model
+        model = model if model.dtype == loaded_dtype else _reloaded(source, model)
     # Each cache is sized by the memory that is free, so a failed path's must go first.
     release_device_memory()
     try:
@@ -79,9 +72,17 @@ def _paged_or_general(source: ModelSource, reason: str | None) -> GenerationPath
     return paths.general_path(source, model, second)
 
 
-def _halve(model: Any) -> None:
-    for parameter in model.parameters():  # Buffers, such as the rotary frequencies, stay exact.
-        parameter.data = parameter.data.half()
+def _triton_path(source: ModelSource, model: Any, reference: Reference) -> GenerationPath:
+    """Serves in float16 where that is safe. If this raises, the given model may be left with halved weights."""
+    prepare_triton(source)
+    if source.may_halve and model.dtype.itemsize == 4:
+        for parameter in model.parameters():  # Buffers, such as the rotary frequencies, stay exact.
+            parameter.data = parameter.data.half()
+        if (halved := reference.in_precision_of(model)).own_error <= _SAFE_HALF_ERROR:
+            return paths.triton_path(source, model, halved)
+        logger.info("Serving in float32, because float16 moves the model's logits by %.2g", halved.own_error)
+        model = _reloaded(source, model)
+    return paths.triton_path(source, model, reference)
 
 
 def _reloaded(source: ModelSource, halved: Any) -> Any:
