@@ -131,6 +131,10 @@ class Spec:
     def causal(self) -> bool:
         return all(layer.mixer.ahead == 0 for layer in self.layers)
 
+    def require_same_heads(self, engine: str) -> None:
+        if len({(layer.mixer.heads, layer.mixer.kv_heads, layer.mixer.head_size) for layer in self.layers}) > 1:
+            raise Unsupported(f"{engine} needs the same heads in every layer")
+
     def tensor_names(self) -> Iterator[str]:
         """Yields the name of every tensor that the model may use. Some biases may be missing from the checkpoint."""
         embeddings = self.embeddings

@@ -24,8 +24,7 @@ def require_supported(spec: Spec) -> None:
     mixers = [layer.mixer for layer in spec.layers]
     if any(each.head_size % _VECTOR_FEATURES or each.heads % each.kv_heads for each in mixers):
         raise Unsupported("the native engine lacks this model's head size")
-    if len({(each.heads, each.kv_heads, each.head_size) for each in mixers}) > 1:
-        raise Unsupported("the native engine needs the same heads in every layer")
+    spec.require_same_heads("the native engine")
     if not spec.causal and any((each.back, each.ahead) != (None, None) for each in mixers):
         raise Unsupported("the native engine has no windows in encoders")
 

@@ -57,9 +57,8 @@ def require_supported(spec: Spec) -> None:
     mixers, embeddings = [layer.mixer for layer in spec.layers], spec.embeddings
     if embeddings.convolutions or any(layer.cross for layer in spec.layers):
         raise Unsupported("the Triton engine does not run encoder-decoder models")
-    if len(heads := {(each.heads, each.kv_heads, each.head_size) for each in mixers}) > 1:
-        raise Unsupported("the Triton engine needs the same heads in every layer")
-    require_heads(*heads.pop())
+    spec.require_same_heads("the Triton engine")
+    require_heads(mixers[0].heads, mixers[0].kv_heads, mixers[0].head_size)
     if any(norm and norm.kind != "rms" for each in mixers for norm in (each.query_norm, each.key_norm)):
         raise Unsupported("the Triton engine has only RMS norms of queries and keys")
     if spec.causal and (embeddings.first_position or embeddings.padding_id is not None):
