@@ -8,7 +8,7 @@ from tiffin.engines.cpu.kernels.features import LANES
 from tiffin.engines.cpu.matrices import pack
 from tiffin.engines.cpu.shared_weights import copy_other_parameters, share
 from tiffin.engines.cpu.stack import Stack
-from tiffin.engines.generation.batcher import Floats
+from tiffin.engines.encoder import Floats
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.paged import PackedStep
 from tiffin.engines.tensors import ModelTensors

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
 Bits = NDArray[np.uint8]  # This has a bit for each token of the vocabulary, lowest first.
 
 _arrivals = itertools.count()

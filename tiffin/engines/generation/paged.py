@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tiffin.engines.generation.batcher import (
     Announce,
@@ -21,25 +20,25 @@ from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.scheduler import Chunk, StepScheduler
 from tiffin.engines.isolation import run_isolating
 from tiffin.engines.lost_device import exit_if_device_is_lost
+from tiffin.engines.packed import Int32s
 
 logger = logging.getLogger(__name__)
 
-Ints = NDArray[np.int32]
 _Awaited = Callable[[], list[Sample]]
 
 
 class PackedStep(NamedTuple):
     # These have an entry for each token.
-    ids: Ints  # An id of -n stands for the nth draw of the step in flight.
-    positions: Ints
-    slots: Ints  # A slot is the token's place in the KV cache.
+    ids: Int32s  # An id of -n stands for the nth draw of the step in flight.
+    positions: Int32s
+    slots: Int32s  # A slot is the token's place in the KV cache.
     # These have an entry for each chunk.
-    counts: Ints
-    lengths: Ints  # This is the sequence's length up to the chunk's end.
-    table_starts: Ints
+    counts: Int32s
+    lengths: Int32s  # This is the sequence's length up to the chunk's end.
+    table_starts: Int32s
 
-    tables: Ints  # The block tables of all the sequences lie end to end.
-    wanted: Ints  # These tokens need logits.
+    tables: Int32s  # The block tables of all the sequences lie end to end.
+    wanted: Int32s  # These tokens need logits.
 
 
 class PagedNetwork(Protocol):

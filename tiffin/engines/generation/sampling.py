@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from tiffin.engines.generation.batcher import Floats, LogitsRow, Logprobs, Sample, Sampling, Sequence
+from tiffin.engines.encoder import Floats
+from tiffin.engines.generation.batcher import LogitsRow, Logprobs, Sample, Sampling, Sequence
 from tiffin.errors import BadInput
 
 LEAST_LOGPROB = -9999  # JSON has no infinity.

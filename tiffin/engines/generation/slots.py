@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from tiffin.engines.encoder import Floats
 from tiffin.engines.generation.batcher import (
     Announce,
-    Floats,
     LogitsRow,
     Occupancy,
     Sample,
