@@ -116,8 +116,6 @@ def release(library: str) -> str:
 
 def _cache_key(source: ModelSource, recipe: Recipe) -> str:
     """Hashes all that shapes an export: the model's bytes, the libraries, and the engines' own code."""
-    settings = source.settings
-    key = hashlib.sha256(repr((recipe, settings.hf_trust_remote_code, list(map(release, LIBRARIES)))).encode())
     engines = Path(__file__).parent.parent
     paths = (path.relative_to(engines) for path in engines.rglob("*.py"))
     code = sorted(
@@ -125,7 +123,14 @@ def _cache_key(source: ModelSource, recipe: Recipe) -> str:
     )
     # transformers prefers safetensors, whichever format was downloaded last.
     models = {folder: model_files(folder) for folder in (source.folder, source.weights)}
-    for root, names in {engines: code, **models}.items():
+    options = (recipe, source.settings.hf_trust_remote_code, list(map(release, LIBRARIES)))
+    return content_key(options, {engines: code, **models})
+
+
+def content_key(options: object, files: dict[Path, list[str]]) -> str:
+    """Hashes the options, and the name and content of each file that is listed under its folder."""
+    key = hashlib.sha256(repr(options).encode())
+    for root, names in files.items():
         for name in names:
             with (root / name).open("rb") as file:
                 key.update(name.encode() + hashlib.file_digest(file, "sha256").digest())

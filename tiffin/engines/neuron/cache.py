@@ -1,12 +1,12 @@
 """Compiles a model once, which takes minutes."""
 
-import hashlib
 import logging
 from collections.abc import Callable
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
+from tiffin.engines.exports.cache import content_key
 from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError, one_line
 from tiffin.hub.files import model_files
@@ -30,11 +30,8 @@ def compiled_once(source: ModelSource, options: object, compile_into: Callable[[
     """Returns the compiled folder. `options` must hold all that shapes it but the model's files and the compiler."""
     chip = instance_type()
     versions = [metadata.version(name) for name in ("optimum-neuron", "neuronx-cc", "torch", "transformers")]
-    key = hashlib.sha256(repr((options, chip, versions)).encode())
-    for name in model_files(source.folder):
-        with (source.folder / name).open("rb") as file:
-            key.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
-    folder = source.settings.cache_dir / "neuron" / key.hexdigest()[:32]
+    key = content_key((options, chip, versions), {source.folder: model_files(source.folder)})
+    folder = source.settings.cache_dir / "neuron" / key
 
     def compile_model() -> None:
         logger.info("Compiling %s for %s; later starts will reuse it", source.settings.model_name, chip)
