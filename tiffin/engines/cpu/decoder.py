@@ -6,9 +6,9 @@ from tiffin.engines.architectures.spec import Dense, Spec
 from tiffin.engines.cpu.embedders import TokenEmbedder
 from tiffin.engines.cpu.kernels.features import LANES
 from tiffin.engines.cpu.matrices import pack
-from tiffin.engines.cpu.shared_weights import keep_the_rest, share
+from tiffin.engines.cpu.shared_weights import copy_other_parameters, share
 from tiffin.engines.cpu.stack import Stack
-from tiffin.engines.generation.batcher import Floats
+from tiffin.engines.encoder import Floats
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.paged import PackedStep
 from tiffin.engines.tensors import ModelTensors
@@ -18,7 +18,7 @@ assert BLOCK_TOKENS == LANES
 
 class NativeDecoder:
     def __init__(self, model: Any, spec: Spec, blocks: int, threads: int, quantized: bool) -> None:
-        """Afterwards the model computes in float32, from the same memory."""
+        """Packs the model's weights. Afterwards the torch model computes in float32 from those same weights."""
         tensors, (head,) = ModelTensors(model), spec.head.steps
         assert isinstance(head, Dense) and spec.embeddings.words
         self._stack = stack = Stack(spec, tensors, threads, quantized, wanted_only=True)
@@ -28,7 +28,7 @@ class NativeDecoder:
         share(table, words, threads)
         for name, matrix in stack.matrices.items():
             share(tensors.find(name), matrix, threads)
-        keep_the_rest(model)
+        copy_other_parameters(model)
         self._embedder = TokenEmbedder(spec.embeddings, tensors, words.look_up)
         self._cache = stack.new_cache(blocks)
 
