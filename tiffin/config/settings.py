@@ -25,7 +25,7 @@ from tiffin.config.variables import (
 from tiffin.errors import StartupError, quoted
 
 DEFAULT_MODEL_DIR = Path("/opt/huggingface/model")
-BAKED_MODEL_DIR = Path(__file__).parents[2] / "baked-model"  # in a bento
+BAKED_MODEL_DIR = Path(__file__).parents[2] / "baked-model"  # Only a bento has this folder.
 BAKED_SETTINGS = ".tiffin-settings.json"
 RUN_DIR_VARIABLE = "TIFFIN_RUN_DIR"
 START_DIR_VARIABLE = "TIFFIN_STARTED_IN"
