@@ -2,12 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 EDITABLE ?= -e
-NEURON_TESTS = tests/test_neuron.py tests/test_tasks.py -k "not onnx"
+NEURON_TESTS = tests/models/test_neuron.py tests/models/test_tasks.py -k "not onnx"
 NEURON_VENV = $(VENV)-neuron
 DEFAULT_MODEL = distilbert/distilbert-base-uncased-finetuned-sst-2-english
 NAMED_MODEL = $$HF_MODEL_ID$$HF_MODEL_DIR$$TIFFIN_MODELS$$AIP_STORAGE_URI$$AZUREML_MODEL_DIR
 
-.PHONY: serve test test-all test-neuron lint docs bench gpu-check bento
+.PHONY: serve test test-unit test-models test-server test-all test-neuron lint docs bench gpu-check bento
 
 serve: $(VENV)/runnable
 	@[ -n "$(NAMED_MODEL)" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); \
@@ -16,7 +16,12 @@ serve: $(VENV)/runnable
 test: $(VENV)/installed
 	$(BIN)/python -m pytest $(ARGS)
 
-test-all: NEURON_TESTS = $(patsubst %,tests/test_%.py,neuron tasks openai architectures fetch search recorded language_models native_encoders)
+test-unit test-models test-server: test-%: $(VENV)/installed
+	$(BIN)/python -m pytest tests/$* $(ARGS)
+
+test-all: NEURON_TESTS = tests/server/test_openai.py tests/server/test_downloads.py $(patsubst %,tests/models/test_%.py,\
+	neuron tasks architectures search recorded native_encoders language_models chat_templates \
+	generation_paths generation_options generation_requests)
 test-all: $(VENV)/installed test-neuron
 	$(BIN)/python -m pytest -m "" $(ARGS)
 

@@ -1,16 +1,14 @@
+"""Every tier uses these fixtures. Each imports torch only when it runs, so that the unit tier starts quickly."""
+
 import functools
 import os
-import shutil
-import subprocess
 
 import pytest
 from hypothesis import settings
 
-from benchmarks.servers import BENTOML, ROOT
-from tests import tiny_media_models, tiny_models
-from tests.containers import only_bento
-from tests.language import Reference
-from tests.support import KEY, MINILM, RESNET, SMOL, SST2, WHISPER, Exports, Loaded, serving
+from tests.helpers.jobs import echo_model
+from tests.support import SMOL, Loaded
+from tiffin import cli
 from tiffin.config.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -24,50 +22,10 @@ os.environ["HF_DEVICE"] = "cpu"
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 
-def pytest_configure(config):
-    Exports.every = config.option.markexpr != "not slow"
-
-
-@pytest.fixture(scope="session")
-def classifier():
-    with serving(SST2) as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def embedder():
-    with serving(MINILM) as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def image_classifier():
-    with serving(RESNET) as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def transcriber():
-    with serving(WHISPER) as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def chat_server():
-    with serving(SMOL, TIFFIN_PROMPTS="examples/prompts/prompts.yaml") as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def several():
-    """An embedder, a reranker and a chat model, behind a key."""
-    with serving("", TIFFIN_MODELS="examples/retrieval/models.yaml", TIFFIN_API_KEY=KEY) as server:
-        server.headers = {"X-API-Key": KEY}
-        yield server
-
-
 @pytest.fixture(scope="session")
 def smol_reference():
+    from tests.helpers.language import Reference
+
     return Reference(SMOL)
 
 
@@ -78,22 +36,27 @@ def loaded():
 
 @pytest.fixture(scope="session")
 def tiny_classifier(tmp_path_factory):
+    from tests.helpers import tiny_models
+
     return tiny_models.save(tmp_path_factory.mktemp("tiny-classifier"), "BertForSequenceClassification")
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """The folder of a model of tiny_media_models, by its name."""
+    """Returns the folder of a model of tiny_media_models, given its name."""
+    from tests.helpers import tiny_media_models
+
     return functools.cache(lambda name: tiny_media_models.build(name, tmp_path_factory.mktemp(name)))
 
 
-@pytest.fixture(scope="session")
-def bento(tmp_path_factory):
-    """Built from a checkout that holds a secret, and is then deleted."""
-    folder = tmp_path_factory.mktemp("bento")
-    checkout = shutil.copytree(ROOT, folder / "checkout", ignore=shutil.ignore_patterns(".*"))
-    (checkout / ".env").write_text("HF_TOKEN=secret")
-    env = {**os.environ, "BENTOML_HOME": str(folder), "BENTOML_DO_NOT_TRACK": "true", "WORKERS": "bad"}
-    subprocess.run([*BENTOML, "build"], cwd=checkout, env=env, check=True)
-    shutil.rmtree(checkout)
-    return only_bento(folder, "tiffin-server")
+@pytest.fixture
+def batch(tmp_path, capsys):
+    """Runs the command in this process, and returns its exit code and what it said."""
+
+    def run(source, output, *options, model=None):
+        files = ["-i", tmp_path / source, "-o", tmp_path / output]
+        code = cli.main(["batch", *map(str, ["--model", model or tmp_path / "model", *files, *options])])
+        return code, capsys.readouterr().err
+
+    echo_model(tmp_path / "model")
+    return run

@@ -1,18 +1,12 @@
-import http.client
-import json
+"""These load a model in this process and check its answers. Nothing here imports torch."""
+
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from copy import deepcopy
-from typing import NamedTuple
-from urllib.parse import urlsplit
 
 import orjson
-import psutil
 import pytest
 
-from benchmarks.servers import Server
 from tiffin.config.settings import Settings
 from tiffin.errors import BadInput
 from tiffin.formats.packing import pack, unpack
@@ -32,8 +26,6 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 RESNET = "microsoft/resnet-50"
 DETR = "facebook/detr-resnet-50"
-
-KEY = "open-sesame-123"
 TEXTS = [
     "ok",
     "The soup was cold and the waiter was rude.",
@@ -42,64 +34,6 @@ TEXTS = [
     "  A warm, funny and generous film.\n",
     "It rained all week, so we stayed in and read. " * 6,
 ]
-
-
-class Exports:
-    """Each takes half a minute. So the quick run serves these with torch, and `make test-all` with ONNX."""
-
-    every = True
-
-    @classmethod
-    def engine(cls, model, task=None):
-        spared = model == RESNET or task == "zero-shot-classification"
-        return "torch" if spared and not cls.every else "auto"
-
-
-class Answer(NamedTuple):
-    status: int
-    headers: http.client.HTTPMessage
-    body: bytes
-
-    @property
-    def json(self):
-        return json.loads(self.body)
-
-
-def send(server, body=None, path="/", headers=None):
-    """Sends a request and returns its open connection. A body that is not bytes goes as JSON."""
-    if body is not None and not isinstance(body, bytes):
-        body, headers = json.dumps(body).encode(), {"Content-Type": "application/json", **(headers or {})}
-    headers = {**getattr(server, "headers", {}), **(headers or {})}
-    connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=600)
-    connection.request("GET" if body is None else "POST", path, body, headers)
-    return connection
-
-
-def receive(connection):
-    try:
-        response = connection.getresponse()
-        return Answer(response.status, response.headers, response.read())
-    finally:
-        connection.close()
-
-
-def call(server, body=None, path="/", headers=None):
-    return receive(send(server, body, path, headers))
-
-
-def get(server, path):
-    return call(server, path=path)
-
-
-def call_all(server, bodies, clients=None):
-    with ThreadPoolExecutor(clients or len(bodies)) as pool:
-        return list(pool.map(lambda body: call(server, body), bodies))
-
-
-def metric(server, name, label=""):
-    lines = get(server, "/metrics").body.decode().splitlines()
-    samples = (line for line in lines if line.startswith((name + " ", name + "{")) and label in line)
-    return sum(float(sample.split()[-1]) for sample in samples)
 
 
 def eventually(condition, timeout=120):
@@ -112,42 +46,6 @@ def eventually(condition, timeout=120):
             pass
         time.sleep(0.02)
     raise AssertionError("the condition never held")
-
-
-def in_progress(server):
-    """How many POST / requests the front holds."""
-    return metric(server, "bentoml_service_request_in_progress", 'endpoint="/",')
-
-
-def processes(server, role):
-    return [process for name, process in server.processes() if name == role]
-
-
-def running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-@contextmanager
-def frozen(server):
-    """Holds the model still, so that requests pile up however fast the machine is."""
-    runners = processes(server, "runner")
-    for runner in runners:
-        runner.suspend()
-    try:
-        yield
-    finally:
-        for runner in runners:
-            runner.resume()
-
-
-@contextmanager
-def serving(model, **env):
-    with Server({"HF_MODEL_ID": str(model), "TIFFIN_ENGINE": Exports.engine(model), **env}) as server:
-        server.wait_until_ready()
-        yield server
 
 
 def close_to(value, tolerance=1e-3):
@@ -165,7 +63,6 @@ class Loaded:
     """A model in this process, with no server."""
 
     def __init__(self, model, task=None, **settings):
-        settings.setdefault("tiffin_engine", Exports.engine(model, task))
         self.settings = Settings(hf_model_id=str(model), hf_task=task, **settings)
         self.handler, self.info = load_handler(self.settings)
 
@@ -202,16 +99,16 @@ def as_json(reply):
     return orjson.loads(orjson.dumps(reply.result, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
-def assert_answers(model, cases, wanted, tolerance=1e-3, sharing=None, read=as_json):
-    """Each case of inputs and parameters gets its wanted answer, alone and in passes that it shares."""
+def assert_answers(model, cases, wanted, tolerance=1e-3, sharing="any", read=as_json):
+    """Each case of inputs and parameters gets its wanted answer, alone and in a batch."""
     promised = model.info["batch_sharing"]
     alone = [model.replies([Request(*deepcopy(case))])[0] for case in cases]
     assert list(map(read, alone)) == close_to(wanted, tolerance)
     together = model.replies([Request(*deepcopy(case)) for case in cases])
     assert list(map(read, together)) == close_to(wanted, tolerance)
     assert max(each.requests for each in model.passes) > 1
-    # A model that fails its own check of a shared pass answers one by one, and says so here.
-    assert model.handler.describe()["batch_sharing"] == promised == (sharing or promised)
+    # A model that fails its own check of a batch answers one by one, and says so here.
+    assert model.handler.describe()["batch_sharing"] == promised == sharing
 
 
 def refusal(model, inputs, **parameters):

@@ -1,0 +1,71 @@
+"""transformers' own answers for language models, and ways to ask ours."""
+
+import functools
+
+import tokenizers
+import torch
+import transformers
+import transformers as t
+from tokenizers import decoders
+
+from tests.helpers import tiny_models
+from tests.support import SMOL
+
+
+class Reference:
+    def __init__(self, name):
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def ids(self, prompt):
+        if isinstance(prompt, str):
+            return self.tokenizer(prompt)["input_ids"]
+        if isinstance(prompt[0], dict):
+            return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"]
+        return prompt
+
+    def tokens(self, prompt, count, **options):
+        ids = torch.tensor([self.ids(prompt)])
+        options = {"do_sample": False, "max_new_tokens": count, "attention_mask": torch.ones_like(ids), **options}
+        return self.model.generate(ids, **options)[0, ids.shape[1] :].tolist()
+
+    def text(self, prompt, count, **options):
+        return self.tokenizer.decode(self.tokens(prompt, count, **options), skip_special_tokens=True)
+
+    @torch.no_grad()
+    def logprobs(self, ids):
+        return self.model(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+
+@functools.cache
+def byte_tokenizer():
+    """Any text, in few tokens more than its bytes."""
+    words = ["the quick brown fox jumps over the lazy dog"]
+    return transformers.AutoTokenizer.from_pretrained(SMOL).train_new_from_iterator([words], 301)
+
+
+def tiny_language_model(folder, class_name, dtype=torch.float32, tokenizer=None, **changes):
+    tokenizer = tokenizer or byte_tokenizer()
+    sizes = {"hidden_size": 64, "intermediate_size": 72, "num_key_value_heads": 2, "head_dim": 16}
+    ends = {"bos_token_id": 1, "eos_token_id": tokenizer.eos_token_id}
+    config = {name: value for name, value in {**sizes, **ends, **changes}.items() if value != "unset"}
+    tiny_models.save(folder, class_name, tokenizer, **config)
+    # Norms start as ones and biases as zeros, which would hide a mistake in reading them.
+    model = getattr(transformers, class_name).from_pretrained(folder)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+@functools.cache
+def llama_tokenizer():
+    """As Llama 2's and TinyLlama's: a mark for a space, bytes for the rest, and no space at the very start."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = tokenizers.models.BPE({piece: at for at, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
+    core = tokenizers.Tokenizer(model)
+    core.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    core.decoder = decoders.Sequence(steps)
+    return t.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")

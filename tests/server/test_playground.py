@@ -1,0 +1,269 @@
+"""The pages, in a real browser."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import httpx
+import pytest
+from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.support.select import Select
+from transformers import pipeline
+
+from tests.helpers.browser import Page, chromium
+from tests.helpers.completions import user
+from tests.helpers.files import MEDIA
+from tests.helpers.in_process import front
+from tests.helpers.jobs import echo_model
+from tests.helpers.servers import KEY, call, frozen, get, serving
+from tests.support import DETR, GPT2, MINILM, NER, SQUAD, SST2, Loaded, close_to, eventually
+from tiffin import samples
+
+MARKUP = "<img src=x onerror=alert(1)> </pre><script>alert(2)</script>"
+QUOTES = 'It\'s "lovely", $(touch pwned) `touch pwned` \\ 東京\nand !!'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as driver:
+        yield driver
+
+
+@pytest.fixture(autouse=True)
+def metrics_folder(monkeypatch, tmp_path_factory):
+    """For /stats of a front in this process."""
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path_factory.mktemp("metrics")))
+
+
+def run_snippets(page, folder, **env):
+    """What the page's curl and its Python print."""
+    commands = (["bash", "-c", page.texts("#curl")[0]], [sys.executable, "-c", page.texts("#python")[0]])
+    return [subprocess.check_output(each, cwd=folder, env=os.environ | env, text=True) for each in commands]
+
+
+def test_only_a_browser_gets_a_page_at_the_root(classifier):
+    html = {"Accept": "text/html, */*"}
+    page = httpx.get(classifier.url, headers=html | {"User-Agent": "Mozilla/5.0"})
+    assert page.text == httpx.get(classifier.url + "/ui/", follow_redirects=True).text
+    assert "default-src 'self'" in page.headers["Content-Security-Policy"]
+    for probe in ({}, html | {"User-Agent": "Java/17"}, {"User-Agent": "Mozilla/5.0"}):
+        assert httpx.get(classifier.url, headers=probe).text == "Ok"
+    for name in ("__init__.py", "..%2Fapp.py", "playground.html"):
+        assert httpx.get(f"{classifier.url}/ui/{name}").status_code == 404
+
+
+def test_scores_are_bars_and_the_snippets_repeat_the_request(browser, classifier, tmp_path):
+    page = Page(browser, classifier, "/")
+    page.fill("[name=inputs]", QUOTES)
+    page.set_parameters('{"top_k": null, "truncation": true}')
+    assert page.send() == ""
+    wanted = pipeline("text-classification", SST2, device="cpu")(QUOTES, top_k=None)
+    assert page.texts(".bars span") == [each["label"] for each in wanted]
+    assert list(map(float, page.texts(".bars b"))) == close_to([each["score"] for each in wanted])
+    widths = [each.size["width"] for each in page.all(".bars i")]
+    assert widths[0] / sum(widths) == pytest.approx(wanted[0]["score"], abs=0.01)
+
+    by_curl, by_python = run_snippets(page, tmp_path)
+    assert json.loads(by_curl) == json.loads(by_python.replace("'", '"')) == close_to(wanted)
+    assert not list(tmp_path.iterdir())
+    fetched = browser.execute_script("return performance.getEntriesByType('resource').map((each) => each.name)")
+    assert fetched and all(url.startswith(classifier.url) for url in fetched) and page.complaints() == []
+
+
+def test_a_mistake_is_shown_in_the_answers_place(browser, classifier):
+    page = Page(browser, classifier)
+    assert page.send() == "" and page.all(".bars")
+    page.set_parameters('{"<b>": 1}')
+    eventually(lambda: "function_to_apply" in page.texts("#names")[0])
+    assert page.send().startswith("400: unknown parameter '<b>'") and not page.all(".bars, #error *")
+    page.fill("#more", "{")
+    assert "not valid JSON" in page.send()
+
+
+def test_the_keyboard_is_enough_on_a_phone(browser, classifier):
+    page = Page(browser, classifier, width=360)
+    page.one("#send")
+    ActionChains(browser).send_keys(Keys.TAB * 2, "Awful " + "x" * 300, Keys.TAB * 2, Keys.ENTER).perform()
+    assert page.answered() == "" and page.texts(".bars span")
+    assert "Awful xxx" in page.texts("#curl")[0] and browser.switch_to.active_element == page.one("#send")
+    assert browser.execute_script("return [innerWidth, document.documentElement.scrollWidth]") == [360, 360]
+    names = [each.accessible_name for each in page.all("main :is(button, textarea)") if each.is_displayed()]
+    assert names and all(names)
+
+
+def test_a_burst_shows_batching(browser, classifier):
+    page = Page(browser, classifier)
+    page.one("#burst")
+    eventually(lambda: browser.execute_script("return document.querySelector('#charts i').style.height"))
+    page.one("#burst").click()
+    said = eventually(lambda: "passes" in (text := page.texts("#burst-result")[0]) and text)
+    assert said.startswith("60 requests") and int(re.search(r"up to (\d+)", said)[1]) > 1
+    eventually(lambda: all(float(x) > least for x, least in zip(page.texts("#charts b"), (1, 0, 0), strict=True)))
+
+
+def test_a_request_and_a_burst_can_be_stopped(browser, classifier):
+    page = Page(browser, classifier)
+    assert page.send() == ""
+    with frozen(classifier):
+        page.one("#send").click()
+        page.one("#stop").click()
+        assert page.answered() == "" and page.texts("#answer, #served") == ["", "Stopped."]
+        page.one("#burst").click()
+        page.one("#burst").click()
+        eventually(lambda: page.texts("#burst, #burst-result") == ["Send a burst", ""])
+    assert page.send() == "" and page.texts(".bars span") == ["POSITIVE"]
+
+
+def test_entities_are_highlighted_and_markup_stays_text(browser, loaded):
+    text = f"🙂🙂 Tom saw {MARKUP} in New York."
+    with front(loaded(NER)) as server:
+        page = Page(browser, server)
+        page.fill("[name=inputs]", text)
+        assert page.send() == ""
+    marks = [(each.get_property("textContent"), each.get_attribute("data-label")) for each in page.all("mark")]
+    assert (marks[0], marks[-1]) == (("Tom", "PER"), ("New York", "LOC"))
+    assert page.texts("#answer .text") == [text] and not page.all("main img, main script")
+
+
+@pytest.mark.slow
+def test_an_answer_is_highlighted_in_its_context(browser, loaded):
+    with front(loaded(SQUAD)) as server:
+        page = Page(browser, server)
+        assert page.send() == ""
+    assert (page.texts("mark"), page.texts("#answer .text")) == (["nectar"], ["Bees collect nectar."])
+
+
+def test_boxes_are_drawn_where_the_model_says(browser, loaded):
+    (wanted,) = pipeline("object-detection", DETR, device="cpu")(str(samples.FILES["image"].path))
+    with front(loaded(DETR)) as server:
+        page = Page(browser, server)
+        assert page.send() == ""
+        box, picture = page.one(".boxes div"), page.one(".boxes img").rect
+    left, top = box.rect["x"] - picture["x"], box.rect["y"] - picture["y"]
+    drawn = [left, top, left + box.rect["width"], top + box.rect["height"]]
+    assert (box.text, drawn) == (wanted["label"], pytest.approx(list(wanted["box"].values()), abs=2))
+
+
+def test_an_upload_gets_a_transcript(browser, transcriber, tmp_path):
+    (file := tmp_path / '-it\'s, "a"; b.mp3').write_bytes((MEDIA / "station.mp3").read_bytes())
+    wanted = call(transcriber, file.read_bytes()).json["text"].strip()
+    page = Page(browser, transcriber)
+    page.one("[name=file]").send_keys(str(file))
+    assert page.send() == "" and page.texts("#answer .text") == [wanted]
+    assert all(wanted[:20] in printed for printed in run_snippets(page, tmp_path))
+    page.set_parameters('{"return_timestamps": true}')
+    assert page.send() == "" and page.texts("#answer small")[0].startswith("0")
+    assert all("timestamp" in printed for printed in run_snippets(page, tmp_path))
+    assert page.one(".preview audio").get_property("duration") > 1 and page.complaints() == []
+
+
+def test_images_and_sound_are_shown(browser, loaded, tiny):
+    with front(loaded(tiny("stable_diffusion"))) as server:
+        page = Page(browser, server)
+        page.set_parameters('{"num_inference_steps": 2, "width": 40, "height": 24}')
+        assert page.send() == ""
+        assert eventually(lambda: page.one("#answer img").get_property("naturalWidth")) == 40
+    with front(loaded(tiny("vits"))) as server:
+        page = Page(browser, server)
+        assert page.send() == "" and eventually(lambda: page.one("#answer audio").get_property("duration")) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "shown"),
+    [
+        ("segformer", ".gallery img"),
+        ("clip", ".bars"),
+        ("vilt", ".bars"),
+        ("blip_captions", ".text"),
+        ("swin2sr", "img"),
+        ("tapas", ".text"),
+        ((MINILM, "sentence-similarity"), ".bars"),
+        ((GPT2,), ".text span"),
+    ],
+    ids=str,
+)
+def test_other_tasks_are_drawn(browser, loaded, tiny, model, shown):
+    with front(loaded(tiny(model)) if isinstance(model, str) else loaded(*model)) as server:
+        page = Page(browser, server)
+        assert page.send() == "" and page.all(f"#answer {shown}")
+
+
+def test_custom_code_gets_the_body_as_typed_and_its_answer_stays_text(browser, tmp_path):
+    with front(Loaded(echo_model(tmp_path))) as server:
+        page = Page(browser, server)
+        page.fill("[name=body]", "[1]")
+        assert page.send() == "The body must be a JSON object, in braces."
+        page.fill("[name=body]", json.dumps({"inputs": 2**53 + 1}))
+        assert page.send() == "" and all(str(2**53 + 1) in text for text in page.texts("#curl, #python"))
+        page.fill("[name=body]", json.dumps({"inputs": MARKUP}))
+        assert page.send() == ""
+    assert json.loads(page.texts("#answer pre")[0]) == {"echo": MARKUP} and not page.all("main img, main script")
+
+
+def test_the_page_follows_a_restart_with_another_model(browser, loaded):
+    with front(loaded(SST2)) as server:
+        page = Page(browser, server)
+        page.one("#send")
+    eventually(lambda: page.texts("#away") == ["The server does not answer."])
+    with front(loaded(MINILM), int(server.url.rpartition(":")[2])):
+        eventually(lambda: "sentence-embeddings" in "".join(page.texts("#about")))
+
+
+def give_key(page, key):
+    page.one("[type=password]").send_keys(key, Keys.ENTER)
+
+
+@pytest.fixture
+def keyless(browser, several):
+    Page(browser, several, "/health")
+    browser.execute_script("sessionStorage.clear()")
+
+
+def test_it_asks_for_the_key_and_serves_each_of_several_models(browser, several, keyless, smol_reference, tmp_path):
+    page = Page(browser, several, "/ui/")
+    give_key(page, "wrong")
+    eventually(lambda: page.texts("#about") == ["That key was refused."])
+    give_key(page, KEY)
+    assert page.send() == "" and page.texts("#answer p")[0].startswith("384 numbers")
+    assert KEY not in browser.page_source
+    assert all("embeddings" in printed for printed in run_snippets(page, tmp_path, TIFFIN_API_KEY=KEY))
+
+    Select(page.one("#models")).select_by_value("reranker")
+    page.one("[name=query]")
+    assert page.send() == "" and page.texts(".bars span") == ["Pandas eat bamboo.", "The zoo opened in 1932."]
+
+    Select(page.one("#models")).select_by_value("chat")
+    turns = []
+    for message in (f"Repeat this: {MARKUP}", "And the capital of Italy?"):
+        for name, value in {"message": message, "temperature": "0", "max_tokens": "24"}.items():
+            page.fill(f"[name={name}]", value)
+        page.one("[name=message]").send_keys(Keys.CONTROL, Keys.ENTER)
+        assert page.answered() == ""
+        turns += user(message)
+        turns.append({"role": "assistant", "content": smol_reference.text(turns, 24)})
+    assert page.texts(".turn") == [turn["content"] for turn in turns] and not page.all("main img, main script")
+    assert len(browser.execute_script("return [...document.querySelector('.turn span').childNodes].map(() => 0)")) > 3
+    assert all("data: [DONE]" in printed for printed in run_snippets(page, tmp_path, TIFFIN_API_KEY=KEY))
+
+
+@pytest.mark.slow
+def test_the_reference_shows_the_routes_though_the_model_cannot_load(browser, tmp_path):
+    with serving("", TIFFIN_MODELS=str(tmp_path / "none")) as server:
+        page = Page(browser, server, "/docs")
+        assert page.one(".opblock-summary") and eventually(lambda: "could not be loaded" in page.texts("#about")[0])
+
+
+def test_the_reference_runs_its_example_with_the_key(browser, several, keyless):
+    assert get(several, "/info?model=embedder").status == 200  # or the page would be drawn twice
+    page = Page(browser, several, "/docs")
+    give_key(page, KEY)
+    page.one(".opblock-summary-control").click()
+    assert "sentence-embeddings" in page.one(".opblock-summary").text
+    page.one(".try-out__btn").click()
+    page.one(".execute").click()
+    assert page.one(".live-responses-table tbody .response-col_status").text == "200"
+    assert '"embeddings"' in page.one(".live-responses-table .microlight").text
+    assert [each for each in page.complaints() if "401" not in each] == []
