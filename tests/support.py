@@ -42,14 +42,14 @@ def eventually(condition, timeout=120):
         try:
             if result := condition():
                 return result
-        except ConnectionError:  # not listening yet
+        except ConnectionError:  # The server is not listening yet.
             pass
         time.sleep(0.02)
     raise AssertionError("the condition never held")
 
 
 def close_to(value, tolerance=1e-3):
-    """Equal to any JSON value of the same shape whose floats are within the tolerance."""
+    """Returns what equals any JSON value of the same shape whose floats are within the tolerance."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
@@ -60,14 +60,14 @@ def close_to(value, tolerance=1e-3):
 
 
 class Loaded:
-    """A model in this process, with no server."""
+    """Runs a model in this process, with no server."""
 
     def __init__(self, model, task=None, **settings):
         self.settings = Settings(hf_model_id=str(model), hf_task=task, **settings)
         self.handler, self.info = load_handler(self.settings)
 
     def work(self):
-        """With each request's replies, by its number."""
+        """Returns a runner's work loop, and the replies that it collects by request number."""
         replies, self.passes = defaultdict(list), []
 
         def on_reply(number, reply):

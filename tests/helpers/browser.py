@@ -1,4 +1,4 @@
-"""Headless Chromium, on the pages of a server under test."""
+"""This drives headless Chromium on the pages of a server under test."""
 
 import os
 import shutil
@@ -24,7 +24,10 @@ def chromium():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromedriver on PATH")
     options = webdriver.ChromeOptions()
     options.binary_location = program
-    for flag in (*FLAGS, *(["--no-sandbox"] if os.geteuid() == 0 else [])):  # as root, it will not start with one
+    for flag in (
+        *FLAGS,
+        *(["--no-sandbox"] if os.geteuid() == 0 else []),
+    ):  # As root, it will not start with a sandbox.
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(driver_program)) as driver:
@@ -69,5 +72,5 @@ class Page:
         return self.texts("#error")[0]
 
     def complaints(self):
-        """A script's errors, files that did not load, and whatever the page's policy blocked."""
+        """Returns script errors, files that did not load, and whatever the page's policy blocked."""
         return [each["message"] for each in self.driver.get_log("browser") if each["level"] == "SEVERE"]

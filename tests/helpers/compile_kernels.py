@@ -65,7 +65,7 @@ def others():
     for dtype in (torch.bfloat16, torch.float32):
         decoder(dtype, Heads(8, 4, 256), 2304, soft_cap=50.0)  # Gemma 2
         decoder(dtype, Heads(64, 8, 64), 2880, sinks=torch.zeros(64, dtype=dtype))  # gpt-oss
-        decoder(dtype, Heads(32, 1, 256), 1024)  # these two are the largest tiles that are accepted
+        decoder(dtype, Heads(32, 1, 256), 1024)  # These two are the largest tiles that are accepted.
         decoder(dtype, Heads(64, 1, 128), 1024)
     decoder(torch.float32, Heads(32, 8, 128), 4096)
     decoder(torch.bfloat16, Heads(32, 32, 80), 2560)

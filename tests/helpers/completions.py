@@ -10,7 +10,7 @@ def user(text):
 
 
 def completion(prompt, count, **parameters):
-    """A request whose result is its Choices."""
+    """Returns a request whose result is a list of Choices."""
     inputs = TokenIds(prompt) if isinstance(prompt, list) and isinstance(prompt[0], int) else prompt
     return Request(inputs, {"max_new_tokens": count, **parameters}, detailed=True)
 

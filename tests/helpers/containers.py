@@ -14,7 +14,7 @@ def only_bento(home, name):
 
 
 def container(bento, env, *arguments, venv=Path(sys.prefix), prefix=()):
-    """With the variables of its Dockerfile, through its entrypoint."""
+    """Starts the bento through its entrypoint, with the variables of its Dockerfile."""
     stated = dict(re.findall(r"^ARG (\w+)=(\S+)$", (bento / "env/docker/Dockerfile").read_text(), re.MULTILINE))
     image = {**stated, "BENTO_PATH": str(bento), "BENTOML_CONTAINERIZED": "true", "BENTOML_HOST": "127.0.0.1"}
     image |= {"PATH": f"{venv / 'bin'}:{os.defpath}", "PYTHONPATH": ""}

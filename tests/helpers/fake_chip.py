@@ -58,7 +58,7 @@ def _trace(model, examples, **_):
 
 
 class SlottedModel:
-    """A real causal model behind the calling rules of a compiled one. Each row keeps its tokens as its cache."""
+    """Runs a real causal model by the calling rules of a compiled one. Each row keeps its tokens as its cache."""
 
     def __init__(self, model, rows, length):
         self.model = model
@@ -75,4 +75,4 @@ class SlottedModel:
         for ids, positions, row in zip(input_ids, position_ids, seq_ids, strict=True):
             self.caches[row, positions] = ids
             logits.append(self.model(self.caches[row, None, : positions[-1] + 1]).logits[:, -1:])
-        return torch.nn.functional.pad(torch.cat(logits), (0, 3), value=1e9)  # a vocabulary is padded to split evenly
+        return torch.nn.functional.pad(torch.cat(logits), (0, 3), value=1e9)  # A vocabulary is padded to split evenly.

@@ -1,4 +1,4 @@
-"""Enough of the Hub's API, on loopback, for downloads that break, change and need a token."""
+"""This serves enough of the Hub's API on loopback for downloads that break, change and need a token."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}
-        self.refused = set()  # file names
+        self.refused = set()  # It holds file names.
         self.token = None
         self.downloads = []
 

@@ -29,7 +29,7 @@ PAGED = {
 GENERAL = {
     "bloom": ("BloomForCausalLM", NO_GROUPS),
     "xglm": ("XGLMForCausalLM", {**NO_GROUPS, "ffn_dim": 32, "init_std": 0.3}),
-    "phimoe": ("PhimoeForCausalLM", {**WINDOW, "num_local_experts": 3}),  # only its mask has the window
+    "phimoe": ("PhimoeForCausalLM", {**WINDOW, "num_local_experts": 3}),  # Only its mask has the window.
     "mamba": ("MambaForCausalLM", {**NO_GROUPS, "intermediate_size": "unset"}),
     "dynamic rope": ("LlamaForCausalLM", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
 }

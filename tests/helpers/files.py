@@ -1,4 +1,4 @@
-"""Images and recordings for the tests. The recordings are our own sentences, spoken by espeak-ng."""
+"""These make images and recordings. The recordings are our own sentences, spoken by espeak-ng."""
 
 import base64
 import io
@@ -38,7 +38,7 @@ def opened(value):
 
 
 def samples(source, rate=16000):
-    """Of a file in MEDIA, or of a file's bytes."""
+    """Decodes a file in MEDIA, or a file's bytes."""
     with av.open(str(MEDIA / source) if isinstance(source, str) else io.BytesIO(source)) as container:
         resampler = av.AudioResampler("flt", "mono", rate)
         frames = [each for frame in [*container.decode(audio=0), None] for each in resampler.resample(frame)]
@@ -46,7 +46,7 @@ def samples(source, rate=16000):
 
 
 def as_pcm(sound):
-    """The samples that `wav` keeps of a sound."""
+    """Returns the samples that `wav` keeps of a sound."""
     return (np.round(np.clip(sound, -1, 1) * 32767) / 32768).astype(np.float32)
 
 
@@ -85,7 +85,7 @@ def video(frames):
 
 
 def form(fields, files):
-    """A multipart body and its headers, from fields and pairs of a file's name and bytes."""
+    """Returns a multipart body and its headers. Each file is a pair of its name and its bytes."""
     parts = [(f'name="{name}"', value.encode()) for name, value in fields.items()]
     parts += [(f'name="file"; filename="{name}"', data) for name, data in files]
     body = b"".join(

@@ -1,4 +1,4 @@
-"""The real front over a model in this process, which starts in a moment where a whole server takes seconds."""
+"""This runs the real front over a model in this process, because a whole server takes seconds to start."""
 
 import socket
 import threading
@@ -37,7 +37,7 @@ class _ModelService:
     async def stream(self, request):
         for reply in map(pack, self._model.all_replies([unpack(request[2])])[0]):
             framed = LENGTH.pack(len(reply)) + reply
-            yield framed[:5]  # as a network may cut it
+            yield framed[:5]  # A network may cut a message anywhere.
             yield framed[5:]
 
     async def close(self):

@@ -1,4 +1,4 @@
-"""A model that costs nothing, and ways to run `tiffin batch`."""
+"""These run `tiffin batch` with a model that costs nothing, and read its files."""
 
 import csv
 import json

@@ -1,4 +1,4 @@
-"""transformers' own answers for language models, and ways to ask ours."""
+"""These build tiny language models, and give transformers' own answers for them."""
 
 import functools
 
@@ -39,7 +39,7 @@ class Reference:
 
 @functools.cache
 def byte_tokenizer():
-    """Any text, in few tokens more than its bytes."""
+    """Returns a tokenizer that can encode any text with 301 tokens."""
     words = ["the quick brown fox jumps over the lazy dog"]
     return transformers.AutoTokenizer.from_pretrained(SMOL).train_new_from_iterator([words], 301)
 
@@ -61,7 +61,7 @@ def tiny_language_model(folder, class_name, dtype=torch.float32, tokenizer=None,
 
 @functools.cache
 def llama_tokenizer():
-    """As Llama 2's and TinyLlama's: a mark for a space, bytes for the rest, and no space at the very start."""
+    """Like Llama 2's, it marks spaces, falls back to bytes, and drops a space at the very start."""
     pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     model = tokenizers.models.BPE({piece: at for at, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
     core = tokenizers.Tokenizer(model)

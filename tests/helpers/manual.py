@@ -14,7 +14,7 @@ from tests.support import close_to
 
 
 def blocks(page):
-    """Each with its language."""
+    """Returns the page's code blocks, each with its language."""
     return re.findall(r"^```(\w+)\n(.*?)^```$", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 

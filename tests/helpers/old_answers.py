@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def old_answers(task, model, cases, **settings):
-    """For cases of inputs and parameters, as the toolkit would call the pipeline."""
+    """Calls the pipeline with each case's inputs and parameters, as the toolkit would."""
     from benchmarks.old_library import old_python
 
     with tempfile.NamedTemporaryFile() as file:
@@ -25,6 +25,6 @@ if __name__ == "__main__":
     exchange = Path(sys.argv[1])
     task, model, cases, settings = pickle.loads(exchange.read_bytes())
     answer = transformers.pipeline(task, model, device="cpu", **settings)
-    answer.get_answer = lambda *_: None  # 4.57 adds up the scores of equal answers, which the toolkit's 4.51 does not
+    answer.get_answer = lambda *_: None  # 4.57 adds up the scores of equal answers, and the toolkit's 4.51 does not.
     results = [answer(**inputs, **own) if isinstance(inputs, dict) else answer(inputs, **own) for inputs, own in cases]
     exchange.write_bytes(pickle.dumps(results))

@@ -1,4 +1,4 @@
-"""A custom handler that costs nothing, and misbehaves as its requests say."""
+"""This custom handler costs nothing, and misbehaves as its requests say."""
 
 from pathlib import Path
 
@@ -51,6 +51,6 @@ def puppet(folder, batched=False, megabytes=0):
 
 
 def calls(folder):
-    """Its loads and inputs, in order."""
+    """Returns the handler's loads and inputs, in order."""
     path = Path(folder, "calls.log")
     return path.read_text().splitlines() if path.exists() else []

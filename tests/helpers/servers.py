@@ -62,7 +62,7 @@ def metric(server, name, label=""):
 
 
 def in_progress(server):
-    """How many POST / requests the front holds."""
+    """Returns how many POST / requests the front holds."""
     return metric(server, "bentoml_service_request_in_progress", 'endpoint="/",')
 
 

@@ -1,4 +1,4 @@
-"""More real architectures with random weights, for the tasks whose trained models are too large for a test."""
+"""These are real architectures with random weights, for the tasks whose trained models are too large for a test."""
 
 import json
 import string
@@ -28,7 +28,7 @@ def build(name, folder):
     torch.manual_seed(0)
     for part in BUILDERS[name](folder):
         if isinstance(part, torch.nn.Module) and name not in ("vits", "swin2sr"):
-            for weights in part.parameters():  # so that outputs depend on inputs by more than the tests' tolerance
+            for weights in part.parameters():  # Larger weights make inputs move outputs by more than the tolerance.
                 if weights.ndim > 1:
                     torch.nn.init.normal_(weights, std=(len(weights) / weights.numel()) ** 0.5)
         part.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""Real architectures with random weights, small enough to build in a moment."""
+"""These are real architectures with random weights, small enough to build in a moment."""
 
 import string
 
@@ -16,7 +16,7 @@ VOCABULARY = [*SPECIALS.values(), *CHARACTERS, *("##" + each for each in CHARACT
 def tokenizer(framed=True, types=True):
     core = tokenizers.Tokenizer(tokenizers.models.WordPiece({t: at for at, t in enumerate(VOCABULARY)}))
     core.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
-    if not framed:  # as a decoder's: no special tokens and no padding
+    if not framed:  # A decoder's tokenizer has no special tokens and no padding.
         return transformers.PreTrainedTokenizerFast(
             tokenizer_object=core, unk_token="[UNK]", model_input_names=["input_ids", "attention_mask"]
         )
@@ -38,7 +38,7 @@ def save(folder, class_name, own_tokenizer=None, seed=0, **changes):
         "num_attention_heads": 4,
         "max_position_embeddings": POSITIONS,
         "pad_token_id": own_tokenizer.pad_token_id,
-        "initializer_range": 0.3,  # so that outputs depend on inputs by more than the tests' tolerance
+        "initializer_range": 0.3,  # Larger weights make inputs move outputs by more than the tolerance.
     }
     torch.manual_seed(seed)
     model_class(model_class.config_class(**{**config, **changes})).save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""Models that are unlike BERT in a way that could make a batch, an export or a shortcut wrong."""
+"""These models differ from BERT in a way that could make a batch, an export or a shortcut wrong."""
 
 import json
 import shutil
@@ -36,7 +36,7 @@ def sentence_model(folder, pooling, **options):
         ("BertForSequenceClassification", {"num_labels": 3, "problem_type": "multi_label_classification"}, "any"),
         ("BertForSequenceClassification", {"num_labels": 1, "problem_type": "regression"}, "any"),
         ("BertForSequenceClassification", {"num_labels": 1}, "any"),
-        ("ConvBertForSequenceClassification", {"embedding_size": 32}, "equal"),  # convolves over padding
+        ("ConvBertForSequenceClassification", {"embedding_size": 32}, "equal"),  # It convolves over padding.
         ("GPT2ForSequenceClassification", {"own_tokenizer": tiny_models.tokenizer(framed=False)}, "none"),
     ],
 )

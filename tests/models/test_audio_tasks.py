@@ -1,4 +1,4 @@
-"""Each task that hears or makes sound, against the reference library."""
+"""Each task that hears or makes sound gives the reference library's answers."""
 
 import io
 import shutil
@@ -58,7 +58,7 @@ def test_german_stays_german_unless_asked(loaded):
 @pytest.mark.parametrize("timestamps", [False, pytest.param("word", marks=pytest.mark.slow)])
 def test_silence_and_hiss_have_no_words(loaded, timestamps):
     hiss = np.random.default_rng(0).normal(0, 0.003, 5 * 16000)
-    hiss[40000:40100] = 0.5  # a click
+    hiss[40000:40100] = 0.5  # This is a click.
     requests = [
         Request(
             sent(hiss * loudness), {"return_timestamps": timestamps, "max_new_tokens": 8}, detailed=bool(timestamps)
@@ -87,7 +87,7 @@ def test_a_language_without_spaces_has_times_for_its_characters(loaded):
 
 
 def stitched(model, windows, timestamps):
-    """Of made-up windows of 30 s that start 20 s apart. A number in their text is a timestamp."""
+    """Joins made-up windows of 30 s that start 20 s apart. A number in their text is a timestamp."""
     tokenizer, outputs = model.handler._tokenizer, []
     zero = tokenizer.convert_tokens_to_ids("<|notimestamps|>") + 1
     for at, window in enumerate(windows):

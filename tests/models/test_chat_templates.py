@@ -13,7 +13,7 @@ from tests.helpers.language import Reference, byte_tokenizer, llama_tokenizer, t
 from tests.support import Loaded, refusal
 from tiffin.errors import BadInput, InternalError, StartupError
 
-# In the formats of Qwen2.5 and of TinyLlama.
+# These have the formats of Qwen2.5 and of TinyLlama.
 CHATML_WITH_TOOLS = (
     "{% if tools %}<|im_start|>system\n<tools>{{ tools | tojson }}</tools><|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"

@@ -1,4 +1,4 @@
-"""The descriptions of model families, against transformers' own modules."""
+"""The descriptions of model families agree with transformers' own modules."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""text-to-image and image-to-image, against diffusers with the toolkit's scheduler."""
+"""text-to-image and image-to-image give the images of diffusers with the toolkit's scheduler."""
 
 import json
 import shutil

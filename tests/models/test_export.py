@@ -1,4 +1,4 @@
-"""The ONNX export: made once, checked, and never in the way of serving."""
+"""The ONNX export is made once and checked, and its failure never stops the serving."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ def finished_export(tiny_classifier, tmp_path_factory):
 
 @pytest.fixture
 def exports(monkeypatch, finished_export):
-    """The folders that were exported to. Each gets a copy of one real export, which saves its seconds."""
+    """Lists the folders that were exported to. Each gets a copy of one real export, to save time."""
     folders = []
 
     def copy_export(_source, _recipe, _kind, folder):

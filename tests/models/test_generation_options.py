@@ -70,7 +70,7 @@ def test_what_would_stall_or_crash_the_runner_is_refused(loaded):
     assert "nested" in refusal(model, "a", grammar={"type": "json", "value": '{"items":' * 900 + "{}" + "}" * 900})
     assert "would take" in refusal(Loaded(GPT2, tiffin_kv_cache_mb=20), "a " * 200, num_beams=8)
     assert "ignore_eos" in refusal(model, "a", num_beams=2, ignore_eos=True)
-    for schema in (chained(745, 1), chained(29, 50), chained(1490, 0)):  # the deepest that are allowed
+    for schema in (chained(745, 1), chained(29, 50), chained(1490, 0)):  # These are the deepest that are allowed.
         (reply,) = model.replies([completion("a", 1, grammar={"type": "json", "value": schema})])
         assert reply.result or isinstance(reply.error, BadInput)
 

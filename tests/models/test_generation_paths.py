@@ -37,7 +37,7 @@ def test_a_failed_paths_cache_is_freed_before_the_next_is_sized(tmp_path, monkey
 
 
 def assert_like_transformers(folder, path, **settings):
-    """Staggered arrivals, a cache that is too small for them all, and then the same prompts again."""
+    """Sends staggered requests to a cache that is too small for them all, and then sends them again."""
     model, reference = Loaded(folder, **settings), Reference(folder)
     assert model.info["generation_path"] == path, model.info["engine_reason"]
     cases = list(zip(prompts(70, 1, 33, 17, 5), (25, 30, 12, 30, 20), strict=True))

@@ -45,7 +45,7 @@ def test_a_crash_in_any_prefill_chunk_would_be_blamed_on_its_request(overlaps, t
         shown.pop()
 
     def watched(network, step):
-        if step.counts.max() > 1:  # where a crash would find the runner
+        if step.counts.max() > 1:  # This step holds a prefill chunk.
             blamed.append(0 in shown[-1])
         return forward(network, step)
 
@@ -53,7 +53,7 @@ def test_a_crash_in_any_prefill_chunk_would_be_blamed_on_its_request(overlaps, t
     monkeypatch.setattr(TorchDecoder, "forward", watched)
     model.handler.path.batcher._overlaps = overlaps
     work.submit(0, completion(prompts(300)[0], 1))
-    if not overlaps:  # which decodes only on a GPU
+    if not overlaps:  # Overlapped steps decode only on a GPU.
         work.submit(1, completion([30], 3, ignore_eos=True))
     while work.delay() is not None:
         work.step()

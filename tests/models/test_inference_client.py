@@ -1,4 +1,4 @@
-"""huggingface_hub's InferenceClient, for every task that it and we share."""
+"""huggingface_hub's InferenceClient works for every task that it and we share."""
 
 from contextlib import ExitStack
 

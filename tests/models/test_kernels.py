@@ -1,4 +1,4 @@
-"""The native engine's operations against torch's, also as compiled for other CPUs."""
+"""The native engine's operations agree with torch's, also when they are compiled for other CPUs."""
 
 import os
 import subprocess
@@ -93,7 +93,7 @@ def test_a_layer_gives_each_sequence_what_torch_gives_it_alone(lengths, head_siz
         x[:, :hidden] = torch.cat(inputs).numpy()
         return encoding.run(x, Sequences(list(map(len, inputs))))
 
-    run([torch.full((1100, hidden), torch.nan)])  # which stays behind in the cache
+    run([torch.full((1100, hidden), torch.nan)])  # These NaNs stay behind in the cache.
     inputs = [3 * torch.randn(length, hidden) for length in lengths]
     with torch.no_grad():
         np.testing.assert_allclose(got := run(inputs), torch.cat([layer(x[None])[0] for x in inputs]), atol=1e-4)

@@ -21,7 +21,7 @@ def test_a_real_model_alone_among_sixteen_after_preemption_and_on_a_prefix_hit(s
 
     together = choices(model, [completion(chat, 24, details=True) for chat in chats])
     assert {at: together[at].text for at in wanted} == wanted
-    assert together[0].cached_tokens == 32 and together[0].tokens == alone.tokens  # to the last bit
+    assert together[0].cached_tokens == 32 and together[0].tokens == alone.tokens  # They agree to the last bit.
     assert max(each.items for each in model.passes) > 8 and model.handler.engine.report().preemptions
     assert [each.text for each in choices(model, [completion(chat, 24) for chat in chats[::-1]])] == [
         each.text for each in together[::-1]

@@ -1,4 +1,4 @@
-"""Media by URL, from a server of the test's own."""
+"""Media is fetched by URL from a file server that the test starts."""
 
 import base64
 import threading
@@ -35,7 +35,7 @@ class Files(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def hosts():
-    """One that is listed, and one that is not."""
+    """Starts one host that is listed, and one that is not."""
     servers = [ThreadingHTTPServer(("127.0.0.1", 0), Files) for _ in range(2)]
     for each in servers:
         each.asked, each.host = [], f"127.0.0.1:{each.server_port}"

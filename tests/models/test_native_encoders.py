@@ -1,4 +1,4 @@
-"""Every architecture and head that the native engine runs, against its library."""
+"""Every architecture and head that the native engine runs gives its library's answers."""
 
 import pickle
 import resource
@@ -25,7 +25,7 @@ from tiffin.engines.onnx import session
 
 @pytest.fixture(autouse=True)
 def exporting_here(monkeypatch):
-    """Which saves the seconds of a new process."""
+    """Exports in this process, because a new one takes seconds to start."""
     monkeypatch.setattr(cache, "_run_exporter", main._verdict)
 
 
@@ -103,7 +103,7 @@ def test_onnx_runtime_takes_over_and_info_says_why(tmp_path, monkeypatch, caplog
     folder = saved(tmp_path / "model", "BertForSequenceClassification", **changes)
     if harm:
         harm(monkeypatch, tmp_path / "model")
-    stand_in = Loaded(folder, tiffin_engine="torch").handler.encoder  # a real export takes half a minute
+    stand_in = Loaded(folder, tiffin_engine="torch").handler.encoder  # A real export takes half a minute.
     stand_in.engine = "onnx"
     monkeypatch.setattr(choice, "open_onnx", lambda *given: (given[2] is session.open_export and stand_in, None))
     info = Loaded(folder, tiffin_cache_dir=f"{folder}-cache", tiffin_precision="int8").info

@@ -1,4 +1,4 @@
-"""Inferentia, without one. `make test-neuron` has optimum-neuron, which most of these need."""
+"""Inferentia's path runs on a fake chip. Most of these need optimum-neuron, which `make test-neuron` has."""
 
 import importlib.util
 import json
@@ -76,7 +76,7 @@ def test_the_three_ways_give_the_librarys_answers(on_chip, tiny_classifier, tmp_
     long = model.replies([Request("word " * 100, {"truncation": True})])[0]
     assert (long.tokens, long.truncated) == (64, 1)
     check(on_chip(tiny_classifier, **SHAPES), 4)
-    assert fake_chip.traced_shapes == [(4, 64)]  # the second came from the cache
+    assert fake_chip.traced_shapes == [(4, 64)]  # The second came from the cache.
 
     [compiled] = (tmp_path / "cache/neuron").glob("*/model.neuron")
     check(on_chip(compiled.parent, hf_optimum_batch_size=9), 4)

@@ -1,4 +1,4 @@
-"""The toolkit's recorded answers, over HTTP."""
+"""Our answers over HTTP equal the toolkit's recorded ones."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""Our greedy and beam search, on every architecture that uses it, against transformers' own."""
+"""Our greedy and beam search find what transformers finds, on every architecture that uses them."""
 
 import copy
 from types import SimpleNamespace
@@ -50,7 +50,7 @@ def tiny_model(kind, head_size, **changes):
     model = transformers.AutoModelForSeq2SeqLM.from_config(
         transformers.AutoConfig.for_model(kind, **ids, **sizes, **changes)
     )
-    for name, tensor in model.state_dict().items():  # ones and zeros would hide a mistake in reading them
+    for name, tensor in model.state_dict().items():  # Ones and zeros would hide a mistake in reading them.
         if tensor.ndim == 1 or name == "final_logits_bias":
             tensor += 0.2 * torch.randn_like(tensor)
     return model.eval()
@@ -106,7 +106,7 @@ def test_each_row_gets_what_the_library_finds_for_it_alone(monkeypatch, tmp_path
     ("engine", "reason"), [("auto", "failed its check: IndexError"), ("onnx", "TIFFIN_ENGINE=onnx")]
 )
 def test_a_model_that_the_native_engine_leaves_alone_still_answers(tmp_path, engine, reason):
-    reference = tiny_model("bart", 16, max_position_embeddings=12)  # fewer than the check reads
+    reference = tiny_model("bart", 16, max_position_embeddings=12)  # The check needs more positions.
     source = ModelSource(tmp_path, "cpu", 2, Settings(tiffin_engine=engine))
     batching = GenerationBatching(copy.deepcopy(reference), TOKENIZER, source=source)
     assert reason in batching.tuned.reason

@@ -1,4 +1,4 @@
-"""Schemas and patterns: the text fits them, and none holds up the other requests."""
+"""Generated text fits its schema or pattern, and no schema holds up the other requests."""
 
 import json
 import re
@@ -63,7 +63,7 @@ def test_large_numbers_stay_within_their_bounds(model):
         {"exclusiveMinimum": -1234567890123459900, "exclusiveMaximum": -1234567890123456789},
         {"minimum": -(2**63), "maximum": 2**63 - 1},
     ):
-        for digits in ("0123456789", "9876543210"):  # the lowest digits that are allowed, and the highest
+        for digits in ("0123456789", "9876543210"):  # These favour the lowest digits, and then the highest.
             bias = {token(model, digit): 100 - 10 * at for at, digit in enumerate(digits)}
             schema = {"type": "integer", **bounds}
             jsonschema.validate(json.loads(generated(model, schema, logit_bias=bias)[0]), schema)

@@ -1,4 +1,4 @@
-"""Each task and parameter on a real model, against the reference library and the toolkit's recorded answers."""
+"""Trained classifiers, embedders and rerankers give the reference library's answers for each parameter."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The text tasks beyond classifiers and embeddings, against the reference library."""
+"""The text tasks beyond classifiers and embeddings give the reference library's answers."""
 
 import pytest
 from hypothesis import given

@@ -1,4 +1,4 @@
-"""Our cutting and framing, against transformers' tokenizers."""
+"""We truncate texts and add special tokens as transformers' tokenizers do."""
 
 from types import SimpleNamespace
 

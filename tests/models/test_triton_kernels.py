@@ -1,4 +1,4 @@
-"""Triton's kernels under its interpreter, against torch and transformers."""
+"""Under Triton's interpreter, its kernels agree with torch and transformers."""
 
 from collections import Counter
 
@@ -62,7 +62,7 @@ def test_attention(chunks, heads, kind, window, soft_cap, sinks, dtype):
     pairs = [torch.randn(2, length, heads.kv, heads.size).to(dtype) for length in lengths]
     if kind == "encoder":
         cache, tables, origins = torch.cat(pairs, 1).flatten(2), None, lengths.cumsum() - lengths
-    else:  # the blocks are scattered, and every unused slot holds NaN
+    else:  # The blocks are scattered, and every unused slot holds NaN.
         cache = torch.full((2, 40 * 16, heads.kv * heads.size), torch.nan, dtype=dtype)
         tables, origins = torch.randperm(40).int(), 13 * np.arange(len(chunks))
         for origin, pair in zip(origins, pairs, strict=True):
@@ -141,7 +141,7 @@ def test_tokens_are_drawn_by_their_probabilities():
 def test_penalties_follow_a_sequence_that_loses_its_slot_to_others():
     logits, sampler = np.array([4, 3.1, 2.9, 0.3], np.float32), DeviceSampler(4, 2, CPU)
     sampling = Sampling(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={3: 2})
-    sequences = [Sequence([1, 4], sampling=sampling) for _ in range(3)]  # an image's token may have no logit
+    sequences = [Sequence([1, 4], sampling=sampling) for _ in range(3)]  # An image's token may have no logit.
     for batch in [(0, 1), (1, 0), (2, 1), (0,), (2, 1), (0, 2)] * 2:
         for sequence, _, token, _ in sampled(logits, [sequences[at] for at in batch], sampler):
             counts = np.bincount(np.array(sequence.tokens[2:], int), minlength=4)

@@ -1,4 +1,4 @@
-"""Whole models on the Triton engine, under its interpreter, against their libraries."""
+"""Under Triton's interpreter, whole models on the Triton engine give their libraries' answers."""
 
 import json
 import os
@@ -44,9 +44,9 @@ def on_triton(folder, task=None, **settings):
 
 
 def assert_like_transformers(model, folder):
-    """Staggered arrivals that share a prefix, in a cache that is too small for them all."""
+    """Sends staggered requests that share a prefix to a cache that is too small for them all."""
     reference, (shared, own, lone) = Reference(folder), prompts(29, 2, 1)
-    reference.model.set_attn_implementation("eager")  # the others leave a soft cap out
+    reference.model.set_attn_implementation("eager")  # The others leave a soft cap out.
     cases, (work, replies) = [(shared, 8), (shared + own, 5), (lone, 4)], model.work()
     for number, (ids, count) in enumerate(cases):
         work.submit(number, completion(ids, count, details=True, decoder_input_details=number == 0))
@@ -104,7 +104,7 @@ def test_the_general_path_samples_on_the_device_too(tmp_path):
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     folder = tiny_language_model(tmp_path_factory.mktemp("llama"), "LlamaForCausalLM", **ONE_LAYER)
-    return on_triton(folder, tiffin_kv_cache_mb=0.016), Reference(folder)  # which is four blocks
+    return on_triton(folder, tiffin_kv_cache_mb=0.016), Reference(folder)  # The cache has four blocks.
 
 
 def test_parameters_stops_and_preemption_with_a_step_in_flight(llama):
@@ -301,7 +301,7 @@ def test_sentence_models_answer_the_neighbours_of_inputs_that_fail(tmp_path, poo
     assert (type(huge.error), type(spoilt.error)) == (TooLarge, InternalError)
 
 
-# NVIDIA's most for a block, in KB.
+# These are NVIDIA's limits for a block, in KB.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227}
 
 

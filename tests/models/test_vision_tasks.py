@@ -1,4 +1,4 @@
-"""Each task that reads an image, against the reference library."""
+"""Each task that reads an image gives the reference library's answers."""
 
 import av
 import numpy as np
@@ -71,7 +71,7 @@ def test_detection_batches_only_equal_shapes():
     assert [reply.batch_size for reply in replies] == [2, 1, 2]
     for photo, reply in zip(photos, replies, strict=True):
         wanted = reference(photo, threshold=0.02)
-        boxes = [{**each, "box": pytest.approx(each["box"], abs=1)} for each in wanted]  # whole pixels
+        boxes = [{**each, "box": pytest.approx(each["box"], abs=1)} for each in wanted]  # Boxes are in whole pixels.
         assert wanted and as_json(reply) == close_to(boxes)
 
 
@@ -111,7 +111,7 @@ def test_captions(tiny):
 def test_visual_questions(tiny, name, parameters):
     questions = ["What is it?", "Why?", "Who is in it?", "What is it?"]
     cases = [({"image": x, "question": q}, parameters) for x, q in zip([*IMAGES, IMAGES[1]], questions, strict=True)]
-    own = {"max_new_tokens": 5} if name == "blip_answers" else {}  # its pipeline takes these only when it is made
+    own = {"max_new_tokens": 5} if name == "blip_answers" else {}  # Its pipeline takes these only when it is made.
     wanted = old_answers("visual-question-answering", tiny(name), cases, **own)
     assert_answers(Loaded(tiny(name)), sent(cases), wanted)
 

@@ -44,7 +44,7 @@ def chat_server():
 
 @pytest.fixture(scope="session")
 def several():
-    """An embedder, a reranker and a chat model, behind a key."""
+    """Serves an embedder, a reranker and a chat model behind a key."""
     with serving("", TIFFIN_MODELS="examples/retrieval/models.yaml", TIFFIN_API_KEY=KEY) as server:
         server.headers = {"X-API-Key": KEY}
         yield server
@@ -52,7 +52,7 @@ def several():
 
 @pytest.fixture(scope="session")
 def bento(tmp_path_factory):
-    """Built from a checkout that holds a secret, and is then deleted."""
+    """Builds a bento from a checkout that holds a secret, and then deletes the checkout."""
     folder = tmp_path_factory.mktemp("bento")
     checkout = shutil.copytree(ROOT, folder / "checkout", ignore=shutil.ignore_patterns(".*"))
     (checkout / ".env").write_text("HF_TOKEN=secret")

@@ -1,4 +1,4 @@
-"""/docs.json: the real routes, with the loaded task's schema and examples that work."""
+"""/docs.json lists the real routes, with the loaded task's schema and examples that work."""
 
 import jsonschema
 import pytest

@@ -41,7 +41,7 @@ def test_a_baked_models_files_count_and_a_checkpoint_that_left_them_out_resumes(
     (exports / "export").write_text("baked")
     (tmp_path / "in.txt").write_text("a")
     assert batch("in.txt", "out.jsonl")[0] == 0
-    # As every stored fingerprint begins, in this order.
+    # Every stored fingerprint begins with these, in this order.
     settings = (
         "('custom', [('hf_default_pipeline_name', 'handler.py'), ('ignore_custom_handler', False), "
         "('api_inference_compat', False), ('default_content_type', ''), ('default_accept', ''), ('default_top_k', 5), "
@@ -56,7 +56,7 @@ def test_a_baked_models_files_count_and_a_checkpoint_that_left_them_out_resumes(
 
 
 def long_job(tmp_path, count, pause):
-    """Its arguments, and the rows of an unbroken run."""
+    """Returns the job's arguments, and the rows of an unbroken run."""
     texts = ["bad" if at % 97 == 5 else f"row {at}" + "." * (at % 50) for at in range(count)]
     (tmp_path / "in.txt").write_text("\n".join(texts))
     common = ["--model", echo_model(tmp_path / "model"), "-i", tmp_path / "in.txt"]
@@ -89,7 +89,10 @@ def test_killed_at_random_it_ends_as_an_unbroken_run(tmp_path, kills):
 def test_a_full_disk_and_a_second_job(tmp_path):
     arguments, wanted = long_job(tmp_path, 1500, 0)
     del arguments[4:6]
-    for limit, kept in ((40_000, range(1500)), (len(wanted) - 1, [1500])):  # for the progress, then for the output
+    for limit, kept in (
+        (40_000, range(1500)),
+        (len(wanted) - 1, [1500]),
+    ):  # First the progress has no room, then the output.
         job = start(*arguments, preexec_fn=lambda size=limit: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
         assert ("the same command resumes" in job.communicate()[1], job.returncode) == (True, 2)
         assert saved_rows(tmp_path / "out.jsonl") in kept and not (tmp_path / "out.jsonl").exists()

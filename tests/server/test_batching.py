@@ -32,7 +32,7 @@ def test_bentomls_dispatcher_merges_calls(embedder):
 @pytest.mark.slow
 def test_two_workers_merge_calls_and_split_the_threads(embedder):
     with serving(MINILM, WORKERS="2") as server:
-        # The worst start: one worker accepts all of the front's connections.
+        # In the worst start, one worker accepts all of the front's connections.
         absent = processes(server, "model")[0]
         absent.suspend()
         try:

@@ -1,4 +1,4 @@
-"""A real server of a language model, with the real clients."""
+"""The real clients call a real server of a language model."""
 
 import json
 import math

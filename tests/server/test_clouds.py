@@ -1,4 +1,4 @@
-"""The built bento, started as each platform starts a container."""
+"""The built bento is started as each platform starts a container."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""Callers who send too much, stop sending or stop reading, against the protocol with a quick clock."""
+"""Callers who send too much, stop sending or stop reading are dropped. The protocol's clock is sped up."""
 
 import asyncio
 import socket
@@ -111,5 +111,5 @@ def test_a_caller_who_does_not_read_is_dropped_late_or_if_memory_is_short_at_onc
     with server.connect() as caller:
         caller.sendall(head("/large"))
         assert caller.recv(12) == b"HTTP/1.1 200"
-        eventually(lambda: not server.server_state.connections, timeout=4.5)  # uvicorn's own timer takes five
+        eventually(lambda: not server.server_state.connections, timeout=4.5)  # uvicorn's own timer takes five.
     assert GuardedProtocol._unread_bytes == 0

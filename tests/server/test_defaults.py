@@ -1,4 +1,4 @@
-"""What a server does on its defaults: whom it lets in, what it refuses, and how it ends."""
+"""These test whom a server lets in by default, what it refuses, and how it ends."""
 
 import os
 import pickle

@@ -20,7 +20,7 @@ from tiffin.runner.load import load_handler
 
 NEEDED = {"config.json": b"{}", "model.safetensors": b"weights", "1_Pooling/config.json": b"{ }"}
 REPO = {**NEEDED, "pytorch_model.bin": b"old", "tf_model.h5": b"tf", "onnx/model.onnx": b"x", "onnx/config.json": b"y"}
-# In a process of its own, because huggingface_hub reads its variables once.
+# This runs in a process of its own, because huggingface_hub reads its variables once.
 FETCH = """
 from tiffin.errors import StartupError
 from tiffin.hub.fetch import model_folder
@@ -186,7 +186,7 @@ def test_code_that_is_on_the_disk_already_still_needs_trust(hub, here, tmp_path)
     for model_id, place in (("acme/own", None), ("acme/own", folder), (None, folder), (str(snapshot), None)):
         with pytest.raises(StartupError, match=BOTH_SETTINGS):
             here(hf_model_id=model_id, hf_model_dir=place)
-    next((tmp_path / "hub").glob("*/.tiffin-*.json")).unlink()  # as if another tool had filled the cache
+    next((tmp_path / "hub").glob("*/.tiffin-*.json")).unlink()  # Another tool's cache has no manifest.
     with pytest.raises(StartupError, match=BOTH_SETTINGS):
         here(hf_model_id="acme/own")
 
@@ -221,7 +221,7 @@ def test_a_folder_that_was_filled_without_its_handler_is_completed_for_it(hub, h
     if lists_the_rest:
         with pytest.raises(StartupError, match="unfinished download; set HF_MODEL_ID=acme/own"):
             fetched(hf_model_id=None, hf_trust_remote_code=True)
-    else:  # as the last release left it
+    else:  # The last release did not write this file.
         (folder / ".tiffin-download.left-out.json").unlink()
     with pytest.raises(StartupError, match=BOTH_SETTINGS):
         here(hf_model_id="acme/own", hf_model_dir=folder)

@@ -12,7 +12,7 @@ from tests.support import close_to
 
 
 def example_server(name):
-    """The server and the request that the example's own docstring gives."""
+    """Returns the server and the request that the example's own docstring gives."""
     (file,) = (ROOT / "examples" / name).rglob("*.py")
     start, curl = (shlex.split(line) for line in re.findall(r"^(?:HF_|curl).*", file.read_text(), re.MULTILINE))
     headers = dict(curl[at + 1].split(": ") for at, word in enumerate(curl) if word == "-H")

@@ -22,13 +22,13 @@ SEEDS = [
     ("multipart/form-data; boundary=x", FORM),
 ]
 HEADER = st.text(st.characters(min_codepoint=33, max_codepoint=255, exclude_characters="\x7f"), max_size=12)
-# What a refusal of each status must speak of.
+# A refusal of each status must use one of these words.
 CAUSES = {
     400: re.compile(r"\b(body|JSON|CSV|line|form|field|file|inputs|parameters?|charset|boundary|Content-Type)\b"),
     406: re.compile(r"\bAccept\b"),
     415: re.compile(r"\b(Content-Type|charset)\b"),
 }
-# Python's own words, which mean that an exception was passed off as the caller's mistake.
+# These words of Python's mean that an exception was passed off as the caller's mistake.
 OUR_FAULT = re.compile(r"\b[A-Z]\w+(Error|Exception)\b|NoneType|object (has no|is not)|unexpected keyword|operand")
 
 

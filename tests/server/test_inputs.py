@@ -1,4 +1,4 @@
-"""Inputs that break other servers, sent to a real one."""
+"""A real server gets inputs that break other servers."""
 
 import codecs
 import json
@@ -86,7 +86,7 @@ def test_parameters_come_from_the_body_and_the_query(classifier, reference, quer
         ("", {"topk": 2}, ["'topk'", "top_k"]),
         ("", {"aggregation_strategy": "foo"}, ["'aggregation_strategy'", "function_to_apply"]),
         ("", {"function_to_apply": "foo"}, ["'function_to_apply'", "softmax"]),
-        ("?temperature=0.7", None, ["'temperature'", "top_k"]),  # a classifier has none, so it is not ignored
+        ("?temperature=0.7", None, ["'temperature'", "top_k"]),  # A classifier has none, so it is not ignored.
     ],
 )
 def test_a_wrong_parameter_is_named_with_what_is_allowed(classifier, query, parameters, words):

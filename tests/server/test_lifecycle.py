@@ -1,4 +1,4 @@
-"""Starting, failing to start, and stopping."""
+"""A server starts, fails to start and stops cleanly."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""vLLM's offline interface."""
+"""`tiffin.LLM` follows vLLM's offline interface."""
 
 import asyncio
 import gc

@@ -1,3 +1,5 @@
+"""Real servers get images and recordings as people send them."""
+
 import base64
 import struct
 import zlib

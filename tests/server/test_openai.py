@@ -1,3 +1,5 @@
+"""OpenAI's client gets embeddings and the list of models."""
+
 import openai
 import pytest
 from sentence_transformers import SentenceTransformer

@@ -1,4 +1,4 @@
-"""One server with the operator's controls turned on, and several models behind it."""
+"""One server has the operator's controls turned on, and several models behind it."""
 
 import json
 import threading
@@ -190,7 +190,7 @@ def test_custom_code_runs_for_a_caller_who_has_left_unless_it_is_to_discard(serv
     leaver.close()
     if not runs:
         eventually(lambda: logged(server, f"leaver-{model}"))
-    get(server, "/stats")  # by when both services have seen it go
+    get(server, "/stats")  # By its answer, both services have seen the caller leave.
     (folder / model / "left").touch()
     assert (receive(ahead).status, call(server, {"inputs": "behind"}, path).status) == (200, 200)
     assert eventually(lambda: logged(server, f"leaver-{model}"))[0]["status"] == status
@@ -262,7 +262,9 @@ def test_task_copies_are_bounded_and_the_least_recently_used_goes():
             return call(server, {"inputs": "Thank you."}, f"/pipeline/{task}")
 
         own = processes(server, "runner")
-        assert ask("translation_en_to_de").json == [{"translation_text": "Vielen Dank."}]  # as transformers 4.57
+        assert ask("translation_en_to_de").json == [
+            {"translation_text": "Vielen Dank."}
+        ]  # transformers 4.57 says the same.
         for task in ("translation_en_to_fr", "translation_en_to_ro", "translation_en_to_de", "text2text-generation"):
             assert ask(task).status == 200
         assert len(processes(server, "runner")) == 4 and own[0] in processes(server, "runner")

@@ -70,7 +70,7 @@ def test_a_baked_bento_starts_with_no_network_and_no_export(tiny_classifier, tmp
 
 
 def assert_the_command_serves(command, folder, model, **env):
-    """From a folder whose own files would break an import, with paths that are relative to it."""
+    """Runs it with relative paths, from a folder whose own files would break an import."""
     folder.mkdir()
     (folder / "yaml.py").write_text("raise SystemExit('the wrong yaml')")
     (folder / "my.env").write_text("HF_MODEL_ID=not/this\nTIFFIN_MAX_BATCH_SIZE=7\nTIFFIN_MODELS=more.yaml\nWORKERS=9")
@@ -113,4 +113,4 @@ def test_a_clean_venv_runs_the_bento_and_then_the_package_from_git(tiny_classifi
         assert get(server, "/info").json["model_id"] == MINILM and "export" not in server.log
     run(venv / "bin/python", *PIP, f"git+{ROOT.as_uri()}")
     assert_the_command_serves(venv / "bin/tiffin", tmp_path / "work", tiny_classifier, PYTHONPATH="")
-    shutil.rmtree(venv)  # gigabytes
+    shutil.rmtree(venv)  # It takes gigabytes.

@@ -1,4 +1,4 @@
-"""The pages, in a real browser."""
+"""The pages are used in a real browser."""
 
 import json
 import os
@@ -33,12 +33,12 @@ def browser():
 
 @pytest.fixture(autouse=True)
 def metrics_folder(monkeypatch, tmp_path_factory):
-    """For /stats of a front in this process."""
+    """A front in this process needs the folder for /stats."""
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path_factory.mktemp("metrics")))
 
 
 def run_snippets(page, folder, **env):
-    """What the page's curl and its Python print."""
+    """Returns what the page's curl and its Python print."""
     commands = (["bash", "-c", page.texts("#curl")[0]], [sys.executable, "-c", page.texts("#python")[0]])
     return [subprocess.check_output(each, cwd=folder, env=os.environ | env, text=True) for each in commands]
 
@@ -257,7 +257,7 @@ def test_the_reference_shows_the_routes_though_the_model_cannot_load(browser, tm
 
 
 def test_the_reference_runs_its_example_with_the_key(browser, several, keyless):
-    assert get(several, "/info?model=embedder").status == 200  # or the page would be drawn twice
+    assert get(several, "/info?model=embedder").status == 200  # Else the page is drawn twice.
     page = Page(browser, several, "/docs")
     give_key(page, KEY)
     page.one(".opblock-summary-control").click()

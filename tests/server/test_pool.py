@@ -1,4 +1,4 @@
-"""Real runners that crash, hang, idle and compete for memory, without HTTP."""
+"""Real runners crash, hang, idle and compete for memory, without HTTP."""
 
 import asyncio
 import functools
@@ -235,6 +235,6 @@ async def test_a_runner_whose_worker_has_gone_takes_its_children_along(tmp_path)
     async with pool_of(hf_model_dir=puppet(tmp_path / "model")) as pool:
         child = psutil.Process((await ask(pool, "a", child=True))["pid"])
         runner = pool._main._runner
-        runner.kill = lambda: None  # as a worker that has been killed does nothing
+        runner.kill = lambda: None  # A worker that has been killed cannot kill its runner.
         runner._process.stdin.close()
         await until(lambda: not running(child))

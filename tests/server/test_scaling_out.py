@@ -1,4 +1,4 @@
-"""The two services apart, as BentoCloud runs them."""
+"""The two services run apart, as they do on BentoCloud."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ NGINX = shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin")
 def test_bentoml_reads_all_of_the_deployment_file(bento):
     file = yaml.safe_load((ROOT / "deploy/bentocloud.yaml").read_text())
     parsed = bentoml_cattr.structure(file, CreateDeploymentSchema)
-    assert bentoml_cattr.unstructure(parsed) == file  # it drops the keys that it does not know
+    assert bentoml_cattr.unstructure(parsed) == file  # It drops the keys that it does not know.
     assert set(parsed.services) == {
         each["name"] for each in yaml.safe_load((bento / "bento.yaml").read_text())["services"]
     }
@@ -34,7 +34,7 @@ def test_bentoml_reads_all_of_the_deployment_file(bento):
 
 
 def service(bento, folder, name, env, *more):
-    """With a copy of the bento, a home and a temporary folder of its own."""
+    """Starts a service with a copy of the bento, a home and a temporary folder of its own."""
     own = shutil.copytree(bento, folder / "bento")
     start = (sys.executable, "-m", "bentoml_cli._internal.start", "start-http-server", str(own))
     disk = dict.fromkeys(("HOME", "HF_HOME", "TMPDIR", "TIFFIN_CACHE_DIR"), str(folder))

@@ -1,4 +1,4 @@
-"""The Triton engine behind a real server, under the interpreter."""
+"""A real server runs the Triton engine under its interpreter."""
 
 import os
 import sys

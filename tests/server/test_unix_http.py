@@ -1,4 +1,4 @@
-"""The front's own small HTTP client, against aiohttp's server."""
+"""The front's own small HTTP client calls aiohttp's server."""
 
 import asyncio
 import tempfile
@@ -40,7 +40,7 @@ def with_server(check, keep_alive=60):
             calls.close()
             await runner.cleanup()
 
-    with tempfile.TemporaryDirectory() as folder:  # pytest's paths are too long for a socket
+    with tempfile.TemporaryDirectory() as folder:  # pytest's paths are too long for a socket.
         asyncio.run(asyncio.wait_for(run(f"{folder}/s"), 60))
     return len(connections)
 

@@ -13,4 +13,4 @@ def instant(monkeypatch):
         loaded(Fingerprint("echo"))
         save([(at, call if isinstance(call, Answer) else Answer(200, call.body)) for at, call in rows])
 
-    monkeypatch.setattr(cli, "Here", lambda _: answer)
+    monkeypatch.setattr(cli, "LocalAnswerer", lambda _: answer)

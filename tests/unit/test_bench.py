@@ -49,7 +49,7 @@ LONE, WAITED = timed(100, 1), timed(100, 1, queue_ms=600)
         ({"batch_sharing": "none", "custom_code": True}, {1: LONE, 64: WAITED}, "tiffin_batch"),
         ({"batch_sharing": "none"}, {1: LONE, 64: WAITED}, "more WORKERS"),
         ({"batch_sharing": "equal"}, {1: LONE, 64: WAITED}, "equal size"),
-        ({}, {1: timed(50, 2), 64: timed(50, 2, queue_ms=600)}, "waited but ran alone"),  # a list is not a batch
+        ({}, {1: timed(50, 2), 64: timed(50, 2, queue_ms=600)}, "waited but ran alone"),  # A list is not a batch.
         ({}, {1: LONE, 8: timed(800, 1)}, "set TIFFIN_MAX_WAIT_MS"),
         ({"max_wait_ms": 50}, {1: timed(16, 1, queue_ms=51), 8: timed(90, 8)}, "Lower TIFFIN_MAX_WAIT_MS"),
         ({}, {1: LONE, 64: timed(105, 16)}, "gains little"),

@@ -1,3 +1,5 @@
+"""Bodies are read and results are written in each format."""
+
 import asyncio
 import csv
 import io

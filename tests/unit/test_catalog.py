@@ -1,4 +1,4 @@
-"""TIFFIN_MODELS."""
+"""TIFFIN_MODELS gives each model a name and its settings."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Who gets the 500 when requests share every step of a runner that dies, as a language model's do."""
+"""When a runner dies in a step that many requests share, only the request that caused it gets the 500."""
 
 import asyncio
 import random
@@ -19,7 +19,7 @@ DESCRIPTION = {"model_dir": "model", "custom_code": False, "batch_sharing": "any
 
 
 class SharedSteps:
-    """A runner whose requests are (steps, is_poison). It dies in the last step of a poisoned one."""
+    """Acts as a runner whose requests are (steps, is_poison). It dies in the last step of a poisoned one."""
 
     fate, was_terminated, lost_replies = "crashed", False, False
 

@@ -15,7 +15,7 @@ def test_a_lone_call_is_released_at_once_whatever_was_learned():
     async def ticks_until_answered():
         stock = CorkDispatcher(60_000, 8, fallback=None, get_batch_size=len)
         dispatcher = EagerDispatcher(stock, Settings())
-        dispatcher.optimizer.wait = 30  # as after a slow burst
+        dispatcher.optimizer.wait = 30  # A slow burst leaves such a wait.
 
         async def echo(calls):
             return calls
@@ -59,7 +59,7 @@ def test_a_merged_calls_replies_leave_room_for_other_work():
             await asyncio.sleep(0)
             answered.append(sum(each.done() for each in sent))
             if answered[-1] > 50:
-                sent[150].cancel()  # it leaves while its reply waits for a turn
+                sent[150].cancel()  # It leaves while its reply waits for a turn.
         assert max(after - before for before, after in pairwise(answered)) <= 4
         assert sent.pop(150).cancelled()
         assert [each.result() for each in sent] == [b"%d" % number for number in range(200) if number != 150]

@@ -1,4 +1,4 @@
-"""The engine's scheduling, over a network that only remembers which token lies in which slot."""
+"""The engine schedules prefill and decode over a network that only remembers which token is in which slot."""
 
 from types import SimpleNamespace
 
@@ -24,7 +24,7 @@ def digest(tokens):
 
 
 class FakeDevice:
-    """A network and its sampler. The one logit is a digest of all that the cache shows a token, and is the draw."""
+    """Acts as a network and its sampler. A token's one logit is a digest of its cached context, and is its sample."""
 
     def __init__(self, blocks, most_tokens=float("inf")):
         self.slots = np.full((blocks, BLOCK_TOKENS), -1)
@@ -53,7 +53,7 @@ class FakeDevice:
 
 
 class Echo:
-    """A sequence's state that checks each of its samples. With `stops`, its end comes unannounced."""
+    """Acts as a sequence's state, and checks each sample. With `stops`, it ends before its length limit."""
 
     def __init__(self, prompt, count, scores_prompt=False, stops=False):
         self.sequence = Sequence(list(prompt), len(prompt) + count + stops, scores_prompt=scores_prompt)
@@ -237,7 +237,7 @@ def test_only_an_idle_engine_waits_to_fill_a_batch():
     step(engine)
     engine.add(Echo([2], 2), "late")
     step(engine)
-    assert engine.delay() == 0  # though it is alone again, and young
+    assert engine.delay() == 0  # It does not wait, though it is alone again and new.
     step(engine)
     assert (device.steps, engine.delay()) == ([[1], [1, 1], [1]], None)
 

@@ -1,4 +1,4 @@
-"""The latency guard, against the toolkit's rules, and the queue's limits."""
+"""The latency guard follows the toolkit's rules, and the queue keeps its limits."""
 
 import asyncio
 import random
@@ -31,19 +31,19 @@ class Guarded:
 def test_it_freezes_probes_and_recovers():
     model = Guarded()
     assert model.after(*[1] * 10) == (True, False)
-    assert model.after(14) == (True, False)  # 4.9 against 1.65
-    assert model.after(14) == (False, True)  # 7.63 against 2.2675
+    assert model.after(14) == (True, False)  # The fast average is 4.9, and the slow one 1.65.
+    assert model.after(14) == (False, True)  # They are 7.63 and 2.2675.
     model.now = 9
     with pytest.raises(Unavailable) as refused:
         model.guard.check()
     assert refused.value.retry_after == 1
     model.now = 10
     assert model.after() == (True, True)
-    assert model.after(14) == (False, True)  # 9.541, and the slow average has paused
+    assert model.after(14) == (False, True)  # The fast one is 9.541, and the slow one has paused.
     model.now = 20
-    assert model.after(0) == (True, True)  # 6.679: between the two factors
-    assert model.after(1, 1) == (True, True)  # 3.783
-    assert model.after(1) == (True, False)  # 2.948
+    assert model.after(0) == (True, True)  # 6.679 is between the two factors.
+    assert model.after(1, 1) == (True, True)  # The fast one is 3.783.
+    assert model.after(1) == (True, False)  # The fast one is 2.948.
 
 
 def test_it_is_off_by_default_and_while_it_warms_up():

@@ -20,7 +20,7 @@ def test_an_input_that_changes_under_the_job_spoils_no_answer(batch, tmp_path, m
         changed.write_text("late")
         save([(at, Answer(200, b'"%s"' % call.body)) for at, call in rows])
 
-    monkeypatch.setattr(cli, "Here", lambda _: answer)
+    monkeypatch.setattr(cli, "LocalAnswerer", lambda _: answer)
     (tmp_path / "in").mkdir()
     for name in "01":
         (tmp_path / "in" / f"{name}.wav").write_text(name)

@@ -44,7 +44,7 @@ def answering(monkeypatch, answers):
         loaded(Fingerprint("echo"))
         save([(at, answers[at]) for at, _ in rows])
 
-    monkeypatch.setattr(cli, "Here", lambda _: answer)
+    monkeypatch.setattr(cli, "LocalAnswerer", lambda _: answer)
 
 
 def test_a_wide_csv_is_carried_whole(batch, instant, tmp_path):

@@ -16,7 +16,7 @@ def test_the_settings_reference_is_current():
     page = reference.page()
     assert reference.PAGE.read_text() == page, "run `make docs`"
     unlisted = {name for name in Settings.model_fields if f"| `{name.upper()}`" not in page}
-    assert unlisted == {"tiffin_run_dir", "tiffin_started_in", "tiffin_triton_failure"}  # our own processes set these
+    assert unlisted == {"tiffin_run_dir", "tiffin_started_in", "tiffin_triton_failure"}  # Our own processes set these.
 
 
 def test_each_task_is_in_the_manual():

@@ -1,6 +1,7 @@
 """Images, recordings and videos are decoded whole or refused."""
 
 import base64
+import functools
 import io
 import random
 import struct
@@ -41,16 +42,16 @@ def test_base64_is_read_in_each_of_its_forms(data, encode, padded):
     assert file_bytes(encode(data).decode().rstrip("" if padded else "=\n"), "it") == data
 
 
+@functools.cache
+def small_files():
+    images = [saved(drawing(16, 16), kind) for kind in ("PNG", "JPEG", "GIF", "TIFF", "WEBP", "BMP", "HEIF")]
+    return [*images, FLAC[:9000], OPUS, wav(np.ones(99))]
+
+
 @pytest.mark.parametrize("read", [read_image, lambda *given: list(audio.read_audio(*given, 16000))])
 @given(data=st.data())
 def test_a_damaged_file_is_read_or_refused_as_the_callers_mistake(read, data):
-    small = drawing(16, 16)
-    files = [saved(small, kind) for kind in ("PNG", "JPEG", "GIF", "TIFF", "WEBP", "BMP", "HEIF")] + [
-        FLAC[:9000],
-        OPUS,
-        wav(np.ones(99)),
-    ]
-    file = bytearray(data.draw(st.sampled_from(files)))
+    file = bytearray(data.draw(st.sampled_from(small_files())))
     for at, value in data.draw(st.lists(st.tuples(st.integers(0, 120), st.integers(0, 255)), max_size=3)):
         file[at % len(file)] = value
     try:
@@ -82,7 +83,7 @@ def cut_short(data):
 
 
 def remuxed(data, kind, pause=0, **options):
-    """With a pause of so many seconds after the first, during which nothing is stored."""
+    """Copies the packets to a new container, with a gap of `pause` seconds after the first second."""
     file = io.BytesIO()
     with av.open(io.BytesIO(data)) as source, av.open(file, "w", kind, options=options) as target:
         stream = target.add_stream_from_template(source.streams[0])
@@ -139,7 +140,7 @@ BARE_STREAMS = [
 
 def with_no_length(kind, codec, rate):
     data = recoded(SPEECH[:80000], kind, codec, rate, live=True)
-    if kind == "flac":  # its header's count of samples
+    if kind == "flac":  # These bytes are the header's count of samples.
         return data[:22] + bytes(4) + data[26:]
     return remuxed(data, kind, live="1", cluster_time_limit="500") if kind == "webm" else data
 

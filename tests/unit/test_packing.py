@@ -1,4 +1,4 @@
-"""The format between the two services."""
+"""Messages cross between the two services unchanged."""
 
 import os
 import pickle

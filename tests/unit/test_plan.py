@@ -1,3 +1,5 @@
+"""The plan cuts items into the cheapest batches that keep the limits."""
+
 from itertools import combinations, pairwise
 
 from hypothesis import given

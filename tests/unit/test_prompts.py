@@ -1,3 +1,5 @@
+"""Prompt templates are read from a file and filled in."""
+
 import json
 
 import pytest

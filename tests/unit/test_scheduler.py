@@ -1,3 +1,5 @@
+"""The runner's scheduler batches requests fairly, and keeps each failure to its own request."""
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st

@@ -110,7 +110,7 @@ VERTEX = {"AIP_MODE": "PREDICTION", "AIP_HEALTH_ROUTE": "/h", "AIP_PREDICT_ROUTE
         ({"SAGEMAKER_BIND_TO_PORT": "9", "PORT": "10"}, 10),
         ({"BENTOML_CONTAINERIZED": "true", "SAGEMAKER_BASE_DIR": "{folder}"}, 8080),
         ({"BENTOML_CONTAINERIZED": "true", "SAGEMAKER_BASE_DIR": "{folder}/none"}, 3000),
-        ({"SAGEMAKER_REGION": "eu-west-1", "SAGEMAKER_BASE_DIR": "{folder}"}, 3000),  # a notebook
+        ({"SAGEMAKER_REGION": "eu-west-1", "SAGEMAKER_BASE_DIR": "{folder}"}, 3000),  # This is a notebook.
     ],
 )
 def test_the_port_is_the_platforms(read, tmp_path, env, port):

@@ -29,7 +29,7 @@ LINES = jsonl([request_line("a", "/predict", inputs=1)])
 
 
 def files_of(folder, key=None, caller="127.0.0.1", name="localhost"):
-    """The routes alone, with the key's own check left out."""
+    """Serves the routes alone, with the key's own check left out."""
     app = build_app(settings := Settings(tiffin_api_key=key), ROUTES)
     app.state.gateway = SimpleNamespace(settings=settings, default=None, admission=SimpleNamespace(stopping=False))
     app.state.batches = SimpleNamespace(store=storing.Store(folder, key))
@@ -118,7 +118,7 @@ def test_a_batch_of_format_1_goes_on_only_where_its_model_is_beyond_doubt(tmp_pa
     async def status():
         return Status("a/b", 1, 64, 0)
 
-    gateway = SimpleNamespace(model=SimpleNamespace(call=ask), watch=SimpleNamespace(known_status=status))
+    gateway = SimpleNamespace(model=SimpleNamespace(call=ask), poller=SimpleNamespace(known_status=status))
     batch = {"model": "a/b", "created_at": storing.now() - 60 * (change == "fetched later")}
     batch["endpoint"] = "/predict" if change == "any task" else "/v1/embeddings"
     assert (asyncio.run(obstacle(batch, {}, gateway)) is None) == goes_on

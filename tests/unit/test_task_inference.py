@@ -1,3 +1,5 @@
+"""A model's files tell its task, or the start says why they do not."""
+
 import json
 
 import pytest
