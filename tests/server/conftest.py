@@ -54,7 +54,7 @@ def several():
 def bento(tmp_path_factory):
     """Builds a bento from a checkout that holds a secret, and then deletes the checkout."""
     folder = tmp_path_factory.mktemp("bento")
-    checkout = shutil.copytree(ROOT, folder / "checkout", ignore=shutil.ignore_patterns(".*"))
+    checkout = shutil.copytree(ROOT, folder / "checkout", ignore=shutil.ignore_patterns(".*", "__pycache__"))
     (checkout / ".env").write_text("HF_TOKEN=secret")
     env = {**os.environ, "BENTOML_HOME": str(folder), "BENTOML_DO_NOT_TRACK": "true", "WORKERS": "bad"}
     subprocess.run([*BENTOML, "build"], cwd=checkout, env=env, check=True)
