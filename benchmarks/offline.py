@@ -1,4 +1,4 @@
-"""Offline work against the libraries, at two sizes, and beside an interactive client.
+"""Times offline work against the libraries, at two sizes, and beside an interactive client.
 
 Usage: python -m benchmarks.offline [embed|generate|scale|beside]...
 """
@@ -12,6 +12,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -31,7 +32,7 @@ _PHASE_SECONDS = 10
 
 
 def _compare(name: str, rounds: Iterator[tuple[int, Callable[[], object], Callable[[], object]]]) -> None:
-    """Each round brings its amount of work, and our way and the library's to do it."""
+    """Prints our rate and the library's. Each round gives an amount of work, and a function for each to do it."""
     ours: list[float] = []
     theirs: list[float] = []
     for number, (amount, *ways) in enumerate(islice(rounds, _ROUNDS)):
@@ -61,22 +62,24 @@ def embed() -> None:
 def generate() -> None:
     llm, library, rng = LLM(_SMOL), Library(_SMOL), random.Random(0)
     tokens = (token for text in distinct_texts(0) for token in library.tokenizer.encode(" " + text))
-    in_batches(library.generate, Scenario(1, 1, new_tokens=(2, 2)).asks(tokens, rng), 1)
+    in_batches(library.generate, Scenario(1, 1, new_tokens=(2, 2)).inputs(tokens, rng), 1)
 
     def one_round() -> tuple[int, Callable[[], object], Callable[[], object]]:
-        asks = Scenario(16, 64, new_tokens=(8, 128)).asks(tokens, rng)
-        sampling = [SamplingParams(temperature=0, max_tokens=ask.new_tokens, ignore_eos=True) for ask in asks]
+        requests = Scenario(16, 64, new_tokens=(8, 128)).inputs(tokens, rng)
+        sampling = [
+            SamplingParams(temperature=0, max_tokens=request.new_tokens, ignore_eos=True) for request in requests
+        ]
         return (
-            sum(ask.new_tokens for ask in asks),
-            lambda: llm.generate([ask.prompt for ask in asks], sampling, use_tqdm=False),
-            lambda: in_batches(library.generate, asks, 16),
+            sum(request.new_tokens for request in requests),
+            lambda: llm.generate([request.prompt for request in requests], sampling, use_tqdm=False),
+            lambda: in_batches(library.generate, requests, 16),
         )
 
     _compare("New tokens/s", iter(one_round, None))
 
 
 def scale() -> None:
-    """Texts of two words, so that the command's own costs show."""
+    """Times `tiffin batch` on texts of two words, so that the command's own costs show."""
     row("Rows", "Seconds", "Peak MB, with the runner", header=True)
     for count in (20_000, 200_000):
         with tempfile.TemporaryDirectory() as folder:
@@ -105,9 +108,10 @@ def beside() -> None:
     with Server({"HF_MODEL_ID": _MINILM}) as server:
         server.wait_until_ready()
         client = OpenAI(base_url=server.url + "/v1", api_key="unused")
+        computed = partial(server.counter, "tiffin_input_tokens_total")
 
         def phase(interactive: bool) -> tuple[float, float]:
-            """The client's median milliseconds, and the job's tokens a second: its rows are sorted by length."""
+            """Returns the client's median ms and the job's rate, in tokens because its rows are sorted by length."""
             latencies, own, before, started = [], 0, computed(), time.perf_counter()
             while (sent := time.perf_counter()) < started + _PHASE_SECONDS:
                 if interactive:
@@ -117,12 +121,6 @@ def beside() -> None:
                 latencies.append(time.perf_counter() - sent)
                 time.sleep(0.1)
             return statistics.median(latencies) * 1000, (computed() - before - own) / (time.perf_counter() - started)
-
-        def computed() -> float:
-            with urllib.request.urlopen(server.url + "/metrics") as response:
-                return sum(
-                    float(line.split()[-1]) for line in response if line.startswith(b"tiffin_input_tokens_total")
-                )
 
         file = client.files.create(file=b"\n".join(map(orjson.dumps, lines)), purpose="batch")
         idle, _ = phase(interactive=True)

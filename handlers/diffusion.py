@@ -1,4 +1,4 @@
-"""text-to-image and image-to-image with diffusers."""
+"""Serves text-to-image and image-to-image with diffusers."""
 
 import inspect
 import math
@@ -24,7 +24,7 @@ from ._pictures import PICTURE_TYPES, picture
 
 MAX_PIXELS = 2048 * 2048
 _MAX_PROMPT_CHARACTERS = 20_000
-# Where pipelines say which images their checker has painted black.
+# In these fields of its output, a pipeline says which images its safety checker has painted black.
 _SAFETY_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 
 _Pixels = Annotated[int, Field(ge=1, le=8192)]
@@ -38,7 +38,7 @@ class _Size(BaseModel):
 
 
 class SharedOptions(Parameters):
-    """Passed to the pipeline as they are, and so equal within a batch."""
+    """The options that go to the pipeline unchanged, and so must be equal within a batch."""
 
     num_inference_steps: int | None = Field(None, ge=1, le=500)
     guidance_scale: _Scale | None = None
@@ -65,7 +65,7 @@ class DiffusionParameters(SharedOptions):
 
 
 class _ImageRequest(NamedTuple):
-    own: dict[str, Any]  # listed in a batch
+    own: dict[str, Any]  # These may differ within a batch, so the pipeline gets a list of each.
     shared: dict[str, Any]
     scheduler: str | None
     seed: int
@@ -114,16 +114,14 @@ class Diffusion(Handler[bool]):
     def prepare(self, request: Request) -> tuple[Iterable[Item], bool]:
         given, single = each_input(request, ["image" if self.takes_media else "prompt"], DiffusionParameters)
         require_one_file(request, single)
-        # OpenAI's n images are n equal prompts, which one seed would make equal images.
+        # OpenAI's n images arrive as n equal prompts, so each needs its own seed to give a different image.
         return (self._item(each, request, at * request.detailed) for at, each in enumerate(given)), single
 
     def _item(self, given: Given[DiffusionParameters], request: Request, seed_offset: int) -> Item:
         parameters = given.parameters
         shared, own = self._shared_options(parameters), self._prompts(given)
-        width, height = (
-            parameters.width or parameters.target_size.width,
-            parameters.height or parameters.target_size.height,
-        )
+        width = parameters.width or parameters.target_size.width
+        height = parameters.height or parameters.target_size.height
         crop = None
         if self.takes_media:
             image = read_image(given.value, given.where)
@@ -135,7 +133,7 @@ class Diffusion(Handler[bool]):
         if size[0] * size[1] > MAX_PIXELS:
             raise TooLarge(f"an image may have {MAX_PIXELS} pixels, and {size[0]}x{size[1]} has more")
 
-        # The model draws only whole cells, so it draws a little more and we cut that off.
+        # The model draws only whole latent cells, so it draws a little more and we crop that off.
         drawn = (size[0] + -size[0] % self._multiple, size[1] + -size[1] % self._multiple)
         if self.takes_media:
             own["image"] = image.resize(drawn, Image.Resampling.LANCZOS)
@@ -144,10 +142,10 @@ class Diffusion(Handler[bool]):
             shared |= {"width": drawn[0], "height": drawn[1]} if "width" in self._takes else {}
 
         seed = secrets.randbits(63) if parameters.seed is None else (parameters.seed + seed_offset) % 2**64
-        wanted = _ImageRequest(own, shared, parameters.scheduler, seed, crop, request)
+        data = _ImageRequest(own, shared, parameters.scheduler, seed, crop, request)
         key = (repr(shared), tuple(own), parameters.scheduler, drawn)
         is_cut = any(self._is_cut(text, shared) for text in own.values() if isinstance(text, str))
-        return Item(wanted, max(16, drawn[0] * drawn[1] // 128), key, is_cut)
+        return Item(data, max(16, drawn[0] * drawn[1] // 128), key, is_cut)
 
     def _shared_options(self, parameters: DiffusionParameters) -> dict[str, Any]:
         settings = self._source.settings
@@ -167,13 +165,11 @@ class Diffusion(Handler[bool]):
             )
         if parameters.scheduler and parameters.scheduler not in self._schedulers:
             raise BadInput(f"bad parameter 'scheduler'; allowed: {', '.join(sorted(self._schedulers))}")
-        options = {
-            name: value for name, value in default.items() if value is not None and name in self._takes
-        } | options
+        taken = {name: value for name, value in default.items() if value is not None and name in self._takes}
+        options = taken | options
         if "strength" in self._takes:
-            steps, strength = (
-                options.get(name, self._takes[name].default) for name in ("num_inference_steps", "strength")
-            )
+            steps = options.get("num_inference_steps", self._takes["num_inference_steps"].default)
+            strength = options.get("strength", self._takes["strength"].default)
             if steps and steps * strength < 1:
                 raise BadInput("strength times num_inference_steps must be at least 1, or no step is left to run")
         return dict(sorted(options.items()))
@@ -188,15 +184,12 @@ class Diffusion(Handler[bool]):
         return {"prompt": prompt, "negative_prompt": negative if isinstance(negative, str) else ", ".join(negative)}
 
     def _is_cut(self, prompt: str, options: dict[str, Any]) -> bool:
-        names = ("tokenizer", "tokenizer_2", "tokenizer_3")
-        tokenizers: list[Any] = [
-            each for name in names if hasattr(each := getattr(self._pipeline, name, None), "encode")
-        ]
+        parts: list[Any] = [getattr(self._pipeline, name, None) for name in ("tokenizer", "tokenizer_2", "tokenizer_3")]
         default = getattr(self._takes.get("max_sequence_length"), "default", None)
         limit = options.get("max_sequence_length", default) or math.inf
-        return bool(tokenizers) and all(
-            len(each.encode(prompt)) > min(each.model_max_length, limit) for each in tokenizers
-        )
+        tokenizers = [each for each in parts if hasattr(each, "encode")]
+        cuts = (len(each.encode(prompt)) > min(each.model_max_length, limit) for each in tokenizers)
+        return bool(tokenizers) and all(cuts)
 
     def compute(self, items: Sequence[Item]) -> list[Any]:
         import torch
@@ -204,7 +197,7 @@ class Diffusion(Handler[bool]):
         batch: list[_ImageRequest] = [item.data for item in items]
         first = batch[0]
         own = {name: [each.own[name] for each in batch] for name in first.own}
-        # On the CPU, so that a seed draws the same image on any device.
+        # The generators are on the CPU, so that a seed gives the same image on any device.
         generators = [torch.Generator().manual_seed(each.seed) for each in batch]
         try:
             kind = self._schedulers.get(first.scheduler or "")
@@ -220,12 +213,12 @@ class Diffusion(Handler[bool]):
             for at, (image, each) in enumerate(zip(output.images, batch, strict=True))
         ]
 
-    def _fitted(self, image: Image.Image, wanted: _ImageRequest) -> Image.Image:
-        if wanted.crop is None:
+    def _fitted(self, image: Image.Image, data: _ImageRequest) -> Image.Image:
+        if data.crop is None:
             return image
-        width, height = wanted.crop
-        if "image" in wanted.own:  # it was stretched to whole cells, and an upscaler has enlarged it
-            factor = image.width / wanted.own["image"].width
+        width, height = data.crop
+        if "image" in data.own:  # The input was stretched to whole cells, and an upscaler may have enlarged it.
+            factor = image.width / data.own["image"].width
             return image.resize((round(width * factor), round(height * factor)), Image.Resampling.LANCZOS)
         left, top = (image.width - width) // 2, (image.height - height) // 2
         return image.crop((left, top, left + width, top + height))

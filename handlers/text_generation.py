@@ -1,4 +1,4 @@
-"""text-generation. The engine writes most texts; beam search and its like go to the library's `generate`."""
+"""Serves text-generation. The engine generates most texts; beam search and the like go to the library's `generate`."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -19,7 +19,7 @@ from ._llm.chat import for_template, is_chat
 from ._llm.handler import GenerationRequest, LanguageHandler
 from ._llm.parameters import LanguageParameters
 
-# Each with the value that turns it off.
+# Only the library's `generate` has these options. Each maps to the value that turns it off.
 _LIBRARY_ONLY = {
     "num_beams": 1, "encoder_repetition_penalty": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0, "bad_words_ids": [], "suppress_tokens": [], "forced_bos_token_id": None,
@@ -54,20 +54,20 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
         return [{"role": "user", "content": "Tell me a joke."}] if self.chats else self.tasks[task]
 
     def assign(self, request: Request) -> Assignment | None:
-        asked = self._read(request)
-        if _library_option(asked):
+        state = self._read(request)
+        if _library_option(state):
             return None
-        assignment = self.assignment(asked)
+        assignment = self.assignment(state)
         if request.detailed:
             return assignment
         if not request.stream:
-            return replace(assignment, result=partial(tgi.records, asked))
-        parameters = asked.parameters
+            return replace(assignment, result=partial(tgi.records, state))
+        parameters = state.parameters
         if parameters.max_new_tokens == 0:
             raise BadInput("a stream needs max_new_tokens of at least 1")
-        if not asked.single or asked.draws > 1 or parameters.decoder_input_details or parameters.return_tensors:
+        if not state.single or state.draws > 1 or parameters.decoder_input_details or parameters.return_tensors:
             raise BadInput("a stream takes one input and one sequence, and no decoder_input_details or return_tensors")
-        return replace(assignment, event=tgi.Events(asked))
+        return replace(assignment, event=tgi.Events(state))
 
     def _read(self, request: Request) -> GenerationRequest:
         inputs, given = spread(request, "text_inputs")
@@ -79,7 +79,7 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
         for where, each in placed:
             if not isinstance(each, str | TokenIds) and not is_chat(each):
                 raise wrong_shape(where, each, "a string or a list of messages")
-        # TGI's default is the new text alone, and InferenceClient counts on it.
+        # TGI returns only the new text by default, and InferenceClient counts on that.
         like_tgi = request.stream or (request.compat and not self.source.settings.api_inference_compat)
         echoes = parameters.return_full_text
         echoes = not (like_tgi or request.detailed) if echoes is None else echoes
@@ -101,33 +101,34 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
             text = text[: self.max_characters]
         self.require_short(len(text), where)
         ids = self.tokenizer(text, add_special_tokens=framed)["input_ids"]
-        self.require_known(where, max(ids, default=0))  # a token may have been added to the tokenizer alone
+        # A token may have been added to the tokenizer but not to the model.
+        self.require_known(where, max(ids, default=0))
         return ids, {}
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], GenerationRequest]:
-        asked = self._read(request)
-        parameters, option = asked.parameters, _library_option(asked)
+        state = self._read(request)
+        parameters, option = state.parameters, _library_option(state)
         others = [name for name in _ENGINE_ONLY if getattr(parameters, name)] + ["stream"] * request.stream
         others += ["response_format"] * bool(parameters.enforced)
         if others := others + ["tool_choice"] * (parameters.tool_choice not in ("none", "auto")):
             whose = "" if getattr(parameters, option) else "the model's own "
             raise BadInput(f"{whose}{option} cannot be combined with {others[0]}")
-        if asked.draws > _MAX_LIBRARY_SEQUENCES:
+        if state.draws > _MAX_LIBRARY_SEQUENCES:
             raise BadInput(f"with {option}, num_return_sequences may be at most {_MAX_LIBRARY_SEQUENCES}")
-        return (self.start(partial(self._search, asked, at)) for at in range(len(asked.inputs))), asked
+        return (self.start(partial(self._search, state, at)) for at in range(len(state.inputs))), state
 
-    def _search(self, asked: GenerationRequest, at: int, notes: Notes) -> list[Choice]:
+    def _search(self, state: GenerationRequest, at: int, notes: Notes) -> list[Choice]:
         import torch
 
         from tiffin.engines.generation.sequence_state import SequenceState
 
-        where, value = asked.inputs[at]
-        (prompt, notes.truncated), options = self.prompt(asked, value, where), self.options(asked)
-        notes.seed = asked.parameters.seed
-        settings = {name: each for name, each in asked.settings.items() if name not in ("max_length", "min_length")}
+        where, value = state.inputs[at]
+        (prompt, notes.truncated), options = self.prompt(state, value, where), self.options(state)
+        notes.seed = state.parameters.seed
+        settings = {name: each for name, each in state.settings.items() if name not in ("max_length", "min_length")}
         settings |= {"max_new_tokens": min(prompt.max_tokens, MAX_NEW_TOKENS), "min_new_tokens": prompt.min_tokens}
         settings |= {"eos_token_id": list(options.end_ids) or None, "use_cache": True}
-        needed = max(settings.get("num_beams", 1), asked.draws) * (len(prompt.ids) + settings["max_new_tokens"])
+        needed = max(settings.get("num_beams", 1), state.draws) * (len(prompt.ids) + settings["max_new_tokens"])
         if needed > self.path.cache_tokens:
             raise TooLarge(
                 f"{where} would take {needed} tokens in all its beams; the cache holds {self.path.cache_tokens}"
@@ -136,12 +137,12 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
         rows = self.path.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
         choices = []
         for draw, row in enumerate(rows[:, len(prompt.ids) :].tolist()):
-            state = SequenceState(
-                replace(prompt, max_tokens=len(row)), options, self.vocabulary, at * asked.draws + draw
+            sequence = SequenceState(
+                replace(prompt, max_tokens=len(row)), options, self.vocabulary, at * state.draws + draw
             )
-            choices.append(whole := state.push(row[0]))
+            choices.append(whole := sequence.push(row[0]))
             while not whole.finish:
-                whole.extend(state.push(row[state.generated]))
+                whole.extend(sequence.push(row[sequence.generated]))
         return choices
 
     def finish(self, state: GenerationRequest, outputs: list[Any]) -> Any:
@@ -149,5 +150,5 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
         return choices if state.request.detailed else tgi.records(state, choices)
 
 
-def _library_option(asked: GenerationRequest) -> str:
-    return next((name for name, off in _LIBRARY_ONLY.items() if asked.settings.get(name, off) != off), "")
+def _library_option(state: GenerationRequest) -> str:
+    return next((name for name, off in _LIBRARY_ONLY.items() if state.settings.get(name, off) != off), "")

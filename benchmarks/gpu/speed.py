@@ -4,9 +4,7 @@ import itertools
 import json
 import shutil
 import statistics
-import time
-import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,11 +15,12 @@ from benchmarks.gpu.answers import sentence_model
 from benchmarks.gpu.models import BERT, LLAMA, QWEN, ModelFactory, Shape, texts
 from benchmarks.servers import Server
 from benchmarks.tables import row
+from benchmarks.timing import least_seconds
 from tiffin.bench.load import Outcome, run_load
 from tiffin.jobs.calls import RouteCall
 from tiffin.system.memory import release_device_memory
 
-# These are for an H100.
+# These targets are for an H100.
 _STREAM_TARGETS = {LLAMA.name: (155, 9000), QWEN.name: (500, 15000)}
 _LONG_TEXTS_TARGET, _LONE_MS_TARGET, _SENTENCES_TARGET, _READY_SECONDS_TARGET = 1_200_000, 4, 5000, 25
 
@@ -30,15 +29,15 @@ _READY_SECONDS = 240
 
 
 class SpeedTrial:
-    def __init__(self, workshop: ModelFactory, env: dict[str, str]) -> None:
-        self._workshop = workshop
+    def __init__(self, factory: ModelFactory, env: dict[str, str]) -> None:
+        self._factory = factory
         self._env = env
-        self._tokens, self._clients = (3, 3) if workshop.tiny else (128, 256)
-        self._seconds = 0.5 if workshop.tiny else 4.0
+        self._tokens, self._clients = (3, 3) if factory.tiny else (128, 256)
+        self._seconds = 0.5 if factory.tiny else 4.0
         row("Work", "Tiffin", "Target", "Met", "Library", "Times the library's speed", header=True)
 
     def decoder(self, shape: Shape) -> None:
-        model, folder = self._workshop.build(shape, torch.float32 if self._workshop.tiny else torch.bfloat16)
+        model, folder = self._factory.build(shape, torch.float32 if self._factory.tiny else torch.bfloat16)
         counts, prompts = (1, self._clients), texts(model, itertools.repeat(self._tokens))
         library = [self._generate(model, count) for count in counts]
         del model
@@ -58,12 +57,12 @@ class SpeedTrial:
         shutil.rmtree(folder)
 
     def encoder(self) -> None:
-        model, folder = self._workshop.build(BERT, torch.float32)
-        length, per_list = model.config.max_position_embeddings, 2 if self._workshop.tiny else 32
+        model, folder = self._factory.build(BERT, torch.float32)
+        length, per_list = model.config.max_position_embeddings, 2 if self._factory.tiny else 32
         long, short = (list(texts(model, [words] * self._clients)) for words in (length - 2, _SENTENCE_WORDS))
-        library = sentence_model(folder, self._workshop.device).half()
+        library = sentence_model(folder, self._factory.device).half()
         long_seconds, lone_seconds, short_seconds = (
-            min(_least_seconds(library.encode, given, batch_size=size) for size in (32, 256))
+            min(least_seconds(library.encode, given, batch_size=size) for size in (32, 256))
             for given in (long, short[:1], short)
         )
         del model, library
@@ -85,21 +84,21 @@ class SpeedTrial:
             )
 
     def _generate(self, model: Any, count: int) -> float:
-        """Prompts of equal length, all in one batch, are the library's best case."""
+        """Returns the library's tokens a second in its best case: prompts of equal length, all in one batch."""
         ids = torch.randint(4, model.config.vocab_size, (count, self._tokens), device=model.device)
 
         def generate(new: int) -> None:
             model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, min_new_tokens=new).cpu()
 
         generate(2)
-        return count * self._tokens / _least_seconds(generate, self._tokens, rounds=1)
+        return count * self._tokens / least_seconds(generate, self._tokens, rounds=1)
 
     @contextmanager
     def _serving(self, folder: Path) -> Iterator[tuple[Server, float]]:
         release_device_memory()
         with Server({**self._env, "HF_MODEL_ID": str(folder)}) as server:
             seconds = server.wait_until_ready(timeout=_READY_SECONDS)
-            info = json.loads(_get(server, "/info"))
+            info = json.loads(server.get("/info"))
             if info["engine"] != "triton":
                 raise RuntimeError(f"{info['engine']} serves {folder.name}: {info['engine_reason']}")
             yield server, seconds
@@ -111,23 +110,8 @@ class SpeedTrial:
         return outcome
 
 
-def _get(server: Server, path: str) -> str:
-    with urllib.request.urlopen(server.url + path, timeout=30) as response:
-        return response.read().decode()
-
-
 def _output_tokens(server: Server) -> int:
-    lines = _get(server, "/metrics").splitlines()
-    return sum(int(float(line.split()[-1])) for line in lines if line.startswith("tiffin_output_tokens_total"))
-
-
-def _least_seconds(work: Callable[..., Any], *given: Any, rounds: int = 3, **named: Any) -> float:
-    times = []
-    for _ in range(rounds):
-        started = time.perf_counter()
-        work(*given, **named)
-        times.append(time.perf_counter() - started)
-    return min(times)
+    return int(server.counter("tiffin_output_tokens_total"))
 
 
 def _report(work: str, ours: float, target: float, theirs: float | None, less: bool = False) -> None:

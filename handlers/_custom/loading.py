@@ -1,4 +1,4 @@
-"""Runs a repository's own serving code."""
+"""Imports a repository's own serving code, and makes a handler of it."""
 
 import importlib.util
 import logging
@@ -29,7 +29,7 @@ def open_custom(
     task_of: Callable[[ModelSource], str],
     open_own: Callable[[ModelSource], tuple[Handler[Any], str]],
 ) -> Handler[Any]:
-    """Hooks may leave the model to us: `task_of` and `open_own` say what we would serve."""
+    """Returns the code's handler. If hooks leave the model to us, `task_of` and `open_own` say what we serve."""
     try:
         module = _imported(code, source)
         if code.kind == "hooks":
@@ -67,7 +67,7 @@ def _imported(code: CustomCode, source: ModelSource) -> ModuleType:
 
 
 def _prefer_packages_of(folder: Path) -> None:
-    """A folder with no __init__.py loses to any package of its name on the path, such as our checkout's handlers/."""
+    """Registers the repository's folders that lack __init__.py, or our checkout's handlers/ would shadow its own."""
     for own in folder.glob("*/"):
         found = PathFinder.find_spec(own.name) if own.name.isidentifier() and own.name not in sys.modules else None
         home = Path(found.origin).parent.parent if found and found.origin else folder
@@ -82,7 +82,7 @@ def _is_checkout(folder: Path) -> bool:
 
 
 def _stand_in_for_toolkit() -> None:
-    """Handlers import its logger."""
+    """Provides the toolkit's logging module if the toolkit is not installed, because custom handlers import it."""
     name = "huggingface_inference_toolkit"
     if name not in sys.modules and not importlib.util.find_spec(name):
         package: Any = ModuleType(name)
@@ -93,10 +93,8 @@ def _stand_in_for_toolkit() -> None:
 
 def _advice(error: BaseException, file: Path) -> str:
     text, requirements = str(error), file.with_name("requirements.txt")
-    dropped = isinstance(error, KeyError | ImportError | AttributeError) and re.search(
-        "Unknown task|transformers", text
-    )
-    if dropped and not version("transformers").startswith("4."):
+    is_missing = isinstance(error, KeyError | ImportError | AttributeError)
+    if is_missing and re.search("Unknown task|transformers", text) and not version("transformers").startswith("4."):
         return f". If it was written for transformers 4, add the line transformers<5 to {requirements}"
     if isinstance(error, ModuleNotFoundError):
         return f". Add the package to {requirements}"

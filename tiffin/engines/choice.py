@@ -1,4 +1,4 @@
-"""Picks an encoder's engine: our own for the device, then on a CPU ONNX Runtime, where each is proven; else torch."""
+"""Picks an encoder's engine: our own for the device, then ONNX Runtime on a CPU, then torch as the last resort."""
 
 import logging
 from collections.abc import Callable
@@ -59,7 +59,7 @@ def _open_on_gpu(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | No
 
         return open_triton(source, recipe), None
     except Exception as error:
-        reason = cuda.give_way(source, error)
+        reason = cuda.fall_back_to_torch(source, error)
     release_device_memory()
     return _open_torch(source, recipe), reason
 
@@ -99,7 +99,7 @@ def _opened(
 
 
 def reason_against_native(source: ModelSource) -> str | None:
-    """This holds whatever the model's architecture is."""
+    """Returns the reason, if any, why the native engine cannot serve, whatever the model's architecture is."""
     return _reason_for_torch(source) or ("TIFFIN_ENGINE=onnx" if source.settings.tiffin_engine == "onnx" else None)
 
 

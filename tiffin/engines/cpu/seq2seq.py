@@ -21,15 +21,15 @@ from tiffin.engines.tensors import ModelTensors
 
 class NativeSeq2Seq:
     def __init__(self, model: Any, specs: tuple[Spec, Spec], threads: int, quantized: bool) -> None:
-        """Nothing fails after the check, and before it the model is as it was."""
+        """Checks the engine and then takes the model over. If this raises, the model is unchanged."""
         (encoder, decoder), tensors = specs, ModelTensors(model)
         self._encoding = BidirectionalPass(Stack(encoder, tensors, threads, quantized, wanted_only=False))
         self._stack = Stack(decoder, tensors, threads, quantized, wanted_only=False)
         self._projector = CrossAttentionProjector(self._stack, tensors, threads, quantized)
-        self._hears = bool(encoder.embeddings.convolutions)
+        self._takes_audio = bool(encoder.embeddings.convolutions)
         self._source_embedder = (
             SoundEmbedder(encoder.embeddings, tensors, threads)
-            if self._hears
+            if self._takes_audio
             else TokenEmbedder(encoder.embeddings, tensors)
         )
         self._embedder = TokenEmbedder(decoder.embeddings, tensors)
@@ -42,7 +42,7 @@ class NativeSeq2Seq:
         model.get_encoder().forward = self._encode
 
     def beams(self, states: torch.Tensor, mask: torch.Tensor | None, rows_each: int) -> Beams:
-        """The encoder's states and their mask have a row for each of the decoder's."""
+        """Starts decoding. The encoder's states and their mask have a row for each row of the decoder."""
         if not self._last or self._last[0] is not states:
             self._last = None
             own = zip(states[::rows_each].numpy(), _lengths(states, mask)[::rows_each], strict=True)
@@ -52,7 +52,7 @@ class NativeSeq2Seq:
     @contextmanager
     def searching(self) -> Iterator[None]:
         threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # its idle threads would spin against ours
+        torch.set_num_threads(1)  # Idle threads of torch would spin and take cores from ours.
         try:
             yield
         finally:
@@ -68,7 +68,7 @@ class NativeSeq2Seq:
             rows = zip(given.numpy(), _lengths(given, attention_mask), strict=True)
             embedded = [embedder.embed(ids[:length], np.arange(length), np.array([length])) for ids, length in rows]
         stack, lengths = self._encoding.stack, [len(each) for each in embedded]
-        states = np.zeros((len(given), lengths[0] if self._hears else given.shape[1], stack.width), np.float32)
+        states = np.zeros((len(given), lengths[0] if self._takes_audio else given.shape[1], stack.width), np.float32)
         for group in Sequences(lengths).groups():
             x, sequences = stack.rows(sum(lengths[group])), Sequences(lengths[group])
             np.concatenate(embedded[group], out=x[:, : stack.width])
@@ -81,7 +81,7 @@ class NativeSeq2Seq:
     def _check(self, model: Any, tolerance: float) -> None:
         config, rng = model.config, torch.Generator().manual_seed(0)
         source, target = torch.randint(3, min(config.vocab_size, self._stack.width, 1000), (2, 1, 18), generator=rng)
-        if self._hears:
+        if self._takes_audio:
             source = torch.rand(1, config.num_mel_bins, 2 * config.max_source_positions, generator=rng)
         wanted = model(source, decoder_input_ids=target).logits[0, -1].numpy()
         with self.searching():
@@ -93,5 +93,5 @@ class NativeSeq2Seq:
 
 
 def _lengths(rows: torch.Tensor, mask: torch.Tensor | None) -> list[int]:
-    """Padding is on the right."""
+    """Returns each row's length without its padding, which is on the right."""
     return [rows.shape[1]] * len(rows) if mask is None else mask.sum(1).tolist()

@@ -1,14 +1,15 @@
-"""Whether the Triton engine can run here, and can run a model. This imports neither torch nor Triton at its top."""
+"""Decides whether the Triton engine can run here, and can run a model. It imports torch and Triton only when called."""
 
 import logging
 import os
 from importlib.metadata import PackageNotFoundError, version
 
 from tiffin.engines.architectures.spec import Spec, Unsupported
+from tiffin.engines.fallback import fallback_reason
 from tiffin.engines.lost_device import abandon_device
 from tiffin.engines.machine_code import machine_code_folder
 from tiffin.engines.model import ModelSource
-from tiffin.errors import StartupError, one_line
+from tiffin.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ def wants_triton(source: ModelSource) -> bool:
 
 
 def prepare_triton(source: ModelSource) -> None:
-    """Call this before the kernels are imported. Raises Unsupported if they cannot serve."""
+    """Sets Triton up, or raises Unsupported if it cannot serve. Call it before importing the kernels."""
     settings = source.settings
     if settings.tiffin_triton_failure:
         raise Unsupported(settings.tiffin_triton_failure)
@@ -46,7 +47,7 @@ def prepare_triton(source: ModelSource) -> None:
         return
     if torch.version.hip or torch.cuda.get_device_capability(source.device) < _LEAST_CAPABILITY:
         raise Unsupported("the Triton engine needs an NVIDIA GPU of compute capability 8.0 or later")
-    torch.cuda.set_device(source.device)  # Triton launches on the current one
+    torch.cuda.set_device(source.device)  # Triton launches on the current device.
     if "TRITON_CACHE_DIR" not in os.environ:
         triton.knobs.cache.dir = str(machine_code_folder(settings.cache_dir / "triton"))
 
@@ -56,9 +57,8 @@ def require_supported(spec: Spec) -> None:
     mixers, embeddings = [layer.mixer for layer in spec.layers], spec.embeddings
     if embeddings.convolutions or any(layer.cross for layer in spec.layers):
         raise Unsupported("the Triton engine does not run encoder-decoder models")
-    if len(heads := {(each.heads, each.kv_heads, each.head_size) for each in mixers}) > 1:
-        raise Unsupported("the Triton engine needs the same heads in every layer")
-    require_heads(*heads.pop())
+    spec.require_same_heads("the Triton engine")
+    require_heads(mixers[0].heads, mixers[0].kv_heads, mixers[0].head_size)
     if any(norm and norm.kind != "rms" for each in mixers for norm in (each.query_norm, each.key_norm)):
         raise Unsupported("the Triton engine has only RMS norms of queries and keys")
     if spec.causal and (embeddings.first_position or embeddings.padding_id is not None):
@@ -66,23 +66,20 @@ def require_supported(spec: Spec) -> None:
 
 
 def require_heads(count: int, kv_count: int, size: int) -> None:
-    """The query heads of one KV head must fit in a tile."""
+    """Raises Unsupported unless the head size is supported and the query heads of one KV head fit in a tile."""
     if size > _MAX_HEAD_SIZE or count % kv_count or count // kv_count > (64 if size <= 128 else 32):
         raise Unsupported("the Triton engine lacks this model's head size or grouping")
 
 
-def give_way(source: ModelSource, error: Exception) -> str:
-    """Says once why torch serves instead, and returns that reason."""
-    if isinstance(error, StartupError):
-        raise error
-    logger.debug("The Triton engine failed", exc_info=error)
-    reason = str(error) if isinstance(error, Unsupported) else f"the Triton engine failed: {one_line(error, 300)}"
+def fall_back_to_torch(source: ModelSource, error: Exception) -> str:
+    """Logs why torch serves in place of Triton, and returns that reason."""
+    reason = fallback_reason(error, "the Triton engine failed", 300)
     if source.device.startswith("cuda") and not isinstance(error, Unsupported):
         import torch
 
         try:
             torch.cuda.synchronize()
-        except RuntimeError as second:  # the worker then starts a process that does not try Triton
+        except RuntimeError as second:  # The worker then starts a process that does not try Triton.
             abandon_device(second)
     logger.warning("Serving with torch: %s", reason)
     return reason

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tiffin.engines.generation.batcher import (
     Announce,
@@ -15,42 +14,42 @@ from tiffin.engines.generation.batcher import (
     Sampler,
     Sequence,
     StepResult,
-    unheard,
+    announce_nothing,
 )
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.scheduler import Chunk, StepScheduler
 from tiffin.engines.isolation import run_isolating
 from tiffin.engines.lost_device import exit_if_device_is_lost
+from tiffin.engines.packed import Int32s
 
 logger = logging.getLogger(__name__)
 
-Ints = NDArray[np.int32]
 _Awaited = Callable[[], list[Sample]]
 
 
 class PackedStep(NamedTuple):
     # These have an entry for each token.
-    ids: Ints  # -n stands for the nth draw of the step in flight
-    positions: Ints
-    slots: Ints  # its place in the cache
+    ids: Int32s  # An id of -n stands for the nth draw of the step in flight.
+    positions: Int32s
+    slots: Int32s  # A slot is the token's place in the KV cache.
     # These have an entry for each chunk.
-    counts: Ints
-    lengths: Ints  # of its sequence, up to the chunk's end
-    table_starts: Ints
+    counts: Int32s
+    lengths: Int32s  # This is the sequence's length up to the chunk's end.
+    table_starts: Int32s
 
-    tables: Ints  # the blocks of all the sequences, end to end
-    wanted: Ints  # the tokens that need logits
+    tables: Int32s  # The block tables of all the sequences lie end to end.
+    wanted: Int32s  # These tokens need logits.
 
 
 class PagedNetwork(Protocol):
     def forward(self, step: PackedStep) -> Any:
-        """Writes the tokens to the KV cache, and returns a row of logits for each of the wanted, on its device."""
+        """Writes the tokens to the KV cache, and returns a row of logits for each wanted token, on the device."""
 
 
 class PagedBatcher:
-    """With `overlaps`, the next forward pass starts before this step's tokens have reached the host.
+    """Batches over a paged KV cache. With `overlaps`, the next pass starts before this step's tokens reach the host.
 
-    Its sampling starts only in the next call, when stops, grammars and cancellations have seen those tokens.
+    That pass is sampled only in the next call, when stops, grammars and cancellations have seen those tokens.
     """
 
     def __init__(
@@ -60,7 +59,7 @@ class PagedBatcher:
         self._network = network
         self._scheduler = scheduler
         self._overlaps = overlaps
-        self._ahead: tuple[list[Chunk], Any] | None = None  # a started forward pass, and its logits
+        self._ahead: tuple[list[Chunk], Any] | None = None  # This holds a pass that has started, and its logits.
 
     def add(self, sequence: Sequence) -> None:
         self._scheduler.add(sequence)
@@ -73,7 +72,7 @@ class PagedBatcher:
     def occupancy(self) -> Occupancy:
         return self._scheduler.occupancy()
 
-    def step(self, announce: Announce = unheard) -> StepResult:
+    def step(self, announce: Announce = announce_nothing) -> StepResult:
         chunks = self._ahead[0] if self._ahead else self._scheduler.plan()
         announce(sequences := [chunk.sequence for chunk in chunks])
 
@@ -94,7 +93,7 @@ class PagedBatcher:
         return [lambda: samples]
 
     def _still_running(self, chunks: list[Chunk]) -> list[Chunk]:
-        """A step that started ahead may hold sequences that have left since."""
+        """Drops the chunks of sequences that have left since their step was started ahead."""
         return [chunk for chunk in chunks if self._scheduler.runs(chunk.sequence)]
 
     def _start(self, chunks: list[Chunk]) -> tuple[_Awaited, list[Sequence]]:
@@ -117,7 +116,7 @@ class PagedBatcher:
             if chunks := self._scheduler.plan():
                 announce([chunk.sequence for chunk in chunks])
                 self._ahead = chunks, self._network.forward(pack_step(chunks))
-        except Exception as error:  # the next call tries again with nothing in flight, and finds the cause
+        except Exception as error:  # The next call tries again with nothing in flight, and finds the cause.
             exit_if_device_is_lost(error)
             logger.debug("A step could not start ahead", exc_info=True)
         for sequence in draws:
@@ -125,7 +124,7 @@ class PagedBatcher:
 
 
 def _first_half(chunk: Chunk) -> list[Chunk]:
-    """A prefill that does not fit the memory goes on in a later step."""
+    """Halves a prefill chunk that does not fit the memory. The rest runs in a later step."""
     middle = (chunk.start + chunk.end) // 2
     return [chunk._replace(end=middle, first_wanted=min(chunk.first_wanted, middle))] if middle > chunk.start else []
 

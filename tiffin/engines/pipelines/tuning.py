@@ -1,7 +1,6 @@
 """Makes an encoder-decoder model fast on a CPU: with the native engine or else, for its linear layers, with oneDNN."""
 
 import functools
-import logging
 import platform
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,25 +10,23 @@ from tiffin.engines.architectures.families import describe_seq2seq
 from tiffin.engines.architectures.spec import Unsupported
 from tiffin.engines.choice import reason_against_native
 from tiffin.engines.cpu.support import prepare_kernels
+from tiffin.engines.fallback import fallback_reason
 from tiffin.engines.model import ModelSource
-from tiffin.errors import one_line
 
 if TYPE_CHECKING:
     from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
 
-logger = logging.getLogger(__name__)
-
 
 class Tuned(NamedTuple):
     native: "NativeSeq2Seq | None" = None
-    reason: str | None = None  # why there is none
+    reason: str | None = None  # This says why the native engine does not serve.
 
     def describe(self) -> dict[str, Any]:
         return {"engine": "numba" if self.native else "torch", "engine_reason": self.reason}
 
 
 def tune(model: Any, source: ModelSource | None) -> Tuned:
-    """The model must only call its linear layers, because their weights cannot be read afterwards."""
+    """Speeds the model up in place. Its linear layers can still be called, but their weights can no longer be read."""
     try:
         if not source:
             raise Unsupported("the native engine does not run this task")
@@ -41,18 +38,15 @@ def tune(model: Any, source: ModelSource | None) -> Tuned:
         from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
 
         return Tuned(NativeSeq2Seq(model, specs, source.threads, source.quantized))
-    except Unsupported as error:
-        reason = str(error)
     except Exception as error:
-        logger.debug("The native engine failed", exc_info=True)
-        reason = f"the native engine failed its check: {one_line(error, 200)}"
+        reason = fallback_reason(error, "the native engine failed its check", 200)
     if not hasattr(model, "hf_device_map"):
         _pack_linears(model)
     return Tuned(reason=reason)
 
 
 def _pack_linears(model: Any) -> None:
-    """That is twice as fast on the few rows of a decoding step."""
+    """Lays the linear layers out for oneDNN, which is twice as fast on the few rows of a decode step."""
     if not _works():
         return
     for layer in model.modules():
@@ -69,7 +63,7 @@ def _packed(layer: torch.nn.Linear) -> Any:
 
 @functools.cache
 def _works() -> bool:
-    """The operators are private to torch, and we have measured them only on x86."""
+    """Says whether oneDNN's operators can serve. They are private to torch, and we have measured them only on x86."""
     if platform.machine() not in ("x86_64", "AMD64"):
         return False
     layer, rows = torch.nn.Linear(24, 40), torch.rand(2, 3, 24)

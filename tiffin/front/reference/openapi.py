@@ -43,7 +43,7 @@ _NOTES: dict[Callable[..., Any], _Note] = {}
 def takes(
     body: type[BaseModel], media_type: str = JSON, *, tasks: tuple[str, ...] = (), example: Json | None = None
 ) -> Callable[[Endpoint], Endpoint]:
-    """Documents an endpoint's body, and the tasks whose models answer it. A form has a `file` besides."""
+    """Documents an endpoint's body, and the tasks whose models answer it. A form also gets a `file` field."""
 
     def note(endpoint: Endpoint) -> Endpoint:
         _NOTES[endpoint] = _Note(body, media_type, tasks, example)
@@ -53,7 +53,7 @@ def takes(
 
 
 async def document(http: HttpRequest) -> Response:
-    """It loads no model, so it knows the tasks of those that have been loaded."""
+    """Returns the OpenAPI document. It loads no model, so it knows only the tasks of those that have been loaded."""
     gateway: Gateway = http.app.state.gateway
     paths: dict[str, Json] = {}
     schemas: Json = {}
@@ -98,7 +98,7 @@ def _operation(route: Route, gateway: Gateway, schemas: Json) -> Json:
         schema["required"] = [*schema.get("required", ()), "file"]
     content: Json = {"schema": schema}
     if note.example:
-        names = _able(gateway, note.tasks) or list(_models(gateway))
+        names = _models_for(gateway, note.tasks) or list(_models(gateway))
         content["example"] = ({"model": names[0]} if len(_models(gateway)) > 1 else {}) | note.example
     return operation | {"requestBody": {"required": True, "content": {note.media_type: content}}}
 
@@ -120,19 +120,19 @@ def _group(route: Route, gateway: Gateway) -> str:
         return _SERVER
     if OWN_TASK in note.tasks:
         return _OTHERS if route.param_convertors else _FITTING
-    return _FITTING if _able(gateway, note.tasks) else _OTHERS
+    return _FITTING if _models_for(gateway, note.tasks) else _OTHERS
 
 
 def _models(gateway: Gateway) -> dict[str, Json | None]:
-    """By name, the default first, each with its description if it has been loaded."""
+    """Returns the models by name, the default first, each with its description if it has been loaded."""
     status = gateway.poller.status
     known = {client.target.model: client.described for client in gateway.clients if not client.target.task}
     default, *others = (status.listed or [status.model_id]) if status else [""]
     return {default: known[""], **{name: known.get(name) for name in others}}
 
 
-def _able(gateway: Gateway, tasks: tuple[str, ...]) -> list[str]:
-    """The names of the loaded models that answer any of these."""
+def _models_for(gateway: Gateway, tasks: tuple[str, ...]) -> list[str]:
+    """Returns the names of the loaded models that answer any of these tasks."""
     return [
         name
         for name, model in _models(gateway).items()

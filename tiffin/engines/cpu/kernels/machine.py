@@ -1,7 +1,7 @@
 """Runs a program on several threads, as a series of phases.
 
 Each thread has a share of a phase's tasks, and afterwards takes what is left of the others'. So a thread that the
-system has put aside for the front holds up nobody, unless it is in the middle of a task.
+system has descheduled to run the front holds up nobody, unless it is in the middle of a task.
 """
 
 from functools import partial
@@ -13,7 +13,7 @@ from tiffin.engines.cpu.kernels.attention import attend
 from tiffin.engines.cpu.kernels.codes import ATTEND, COUNTER_PADDING, PRODUCT
 from tiffin.engines.cpu.kernels.products import multiply, row_blocks, share
 from tiffin.engines.cpu.kernels.rows import on_row
-from tiffin.engines.cpu.kernels.vectors import count_up, give_way, inlined, kernel, read_count, sleep_microseconds
+from tiffin.engines.cpu.kernels.vectors import count_up, inlined, kernel, read_count, sleep_microseconds, yield_core
 
 _TASKS_PER_THREAD = 16
 _SPINS = 4000
@@ -22,7 +22,7 @@ _YIELDS = 100
 
 @partial(kernel, cache=True, no_cpython_wrapper=False)
 def run(operations: Any, operands: Any, counters: Any, threads: int, thread: int) -> None:
-    """The counters have a row of tasks taken for each thread, and one of tasks done."""
+    """Does one thread's part. `counters` has a row of tasks taken for each thread, and a last row of tasks done."""
     first, stride = 0, len(operations) + COUNTER_PADDING
     for last in range(len(operations)):
         if operations[last].joins_next:
@@ -34,7 +34,7 @@ def run(operations: Any, operands: Any, counters: Any, threads: int, thread: int
             owner = (thread + turn) % threads
             begin, end = share(tasks, owner, threads)
             counter = taken + owner * stride
-            while begin + read_count(counter) < end:  # which spares a finished share's counter the writing
+            while begin + read_count(counter) < end:  # Reading first avoids a write to a finished share's counter.
                 task = begin + count_up(counter, 1)
                 if task >= end:
                     break
@@ -51,7 +51,7 @@ def run(operations: Any, operands: Any, counters: Any, threads: int, thread: int
                         for each in range(first, last + 1):
                             on_row(operations[each], operands, row)
                 done += 1
-        _meet(taken + threads * stride, done, tasks)
+        _barrier(taken + threads * stride, done, tasks)
         first = last + 1
 
 
@@ -65,13 +65,13 @@ def _units(operation: Any, operands: Any) -> int:
 
 
 @inlined
-def _meet(counter: int, done: int, tasks: int) -> None:
+def _barrier(counter: int, done: int, tasks: int) -> None:
     if done:
         count_up(counter, done)
     waits = 0
     while read_count(counter) < tasks:
         waits += 1
-        if waits > _SPINS + _YIELDS:  # the last task's thread has lost its core, and can have this one
+        if waits > _SPINS + _YIELDS:  # The last task's thread has lost its core, and can have this one.
             sleep_microseconds(20)
         elif waits > _SPINS:
-            give_way()
+            yield_core()
