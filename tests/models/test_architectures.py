@@ -126,7 +126,7 @@ def test_a_folder_without_its_tokenizer_is_refused(tiny_classifier, tmp_path, ta
     for name in ("config.json", "model.safetensors"):
         shutil.copy(tiny_classifier / name, tmp_path)
     # transformers 4 refuses it by itself.
-    with pytest.raises(StartupError if transformers.__version__ >= "5" else Exception):
+    with pytest.raises(StartupError if transformers.__version__ >= "5" else (TypeError, ValueError)):
         Loaded(tmp_path, task, tiffin_engine="torch")
 
 

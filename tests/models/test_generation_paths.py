@@ -111,7 +111,7 @@ def test_a_failure_on_the_general_path_harms_only_its_own_request(tmp_path):
     folder = tiny_language_model(tmp_path, "LlamaForCausalLM")
     model = Loaded(folder, hf_device="auto", hf_device_map="cpu")
     assert model.info["generation_path"] == "general"
-    prompts, poison = ["Once upon a", "The tea is", "Zebra", "It was a"], model.handler.tokenizer.encode("Zebra")[-1]
+    prompts, poison = ["Once upon a", "The tea is", "Zebra", "It was a"], model.handler.tokenizer.encode("Zebra")[0]
 
     def refuse_poison(_module, ids):
         if poison in ids[0]:

@@ -103,7 +103,7 @@ def test_captions(tiny):
     short = {"max_new_tokens": 6, "generate_kwargs": {"num_beams": 1}}
     cases = [(IMAGES[0], short), (IMAGES[1:], short), (IMAGES[1], {**short, "prompt": "a photo"})]
     wanted = old_answers("image-to-text", tiny("blip_captions"), cases)
-    assert_answers(Loaded(tiny("blip_captions")), sent(cases), wanted)
+    assert_answers(Loaded(tiny("blip_captions")), sent(cases), wanted, sharing="equal")
 
 
 @pytest.mark.parametrize(("name", "parameters"), [("vilt", {"top_k": 3}), ("blip_answers", {"max_new_tokens": 5})])
@@ -113,7 +113,7 @@ def test_visual_questions(tiny, name, parameters):
     cases = [({"image": x, "question": q}, parameters) for x, q in zip([*IMAGES, IMAGES[1]], questions, strict=True)]
     own = {"max_new_tokens": 5} if name == "blip_answers" else {}  # Its pipeline takes these only when it is made.
     wanted = old_answers("visual-question-answering", tiny(name), cases, **own)
-    assert_answers(Loaded(tiny(name)), sent(cases), wanted)
+    assert_answers(Loaded(tiny(name)), sent(cases), wanted, sharing="any" if name == "vilt" else "equal")
 
 
 def test_document_questions(tiny):
