@@ -147,10 +147,12 @@ def test_sigterm_lets_a_stream_end():
 
 @pytest.mark.slow
 def test_a_worker_that_stops_responding_is_replaced(tmp_path):
-    with serving(puppet(tmp_path / "model"), TIMEOUT="2") as server:
+    with serving(model := puppet(tmp_path / "model"), TIMEOUT="2") as server:
         [worker], [runner] = processes(server, "model"), processes(server, "runner")
+        held = send(server, {"inputs": "held", "until": "never"})
+        eventually(lambda: "held" in calls(model))
         worker.suspend()
-        assert call(server, FINE).status in (200, 503)
+        assert receive(held).status == 503
         eventually(lambda: not running(worker) and not running(runner))
         assert call(server, FINE).json["echo"] == "fine"
 
