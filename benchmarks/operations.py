@@ -30,21 +30,19 @@ _GOOD_SECONDS = 10  # A later answer is of no use to its caller.
 
 
 @cache
-def _embeddings() -> trials.ServerUnderTrial:
+def _embeddings() -> trials.Workload:
     from sentence_transformers import SentenceTransformer
 
     wanted = dict(zip(_TEXTS, SentenceTransformer(_MINILM["HF_MODEL_ID"], device="cpu").encode(_TEXTS), strict=True))
-    return trials.ServerUnderTrial(
-        _TEXTS, lambda text, answer: np.allclose(answer["embeddings"], wanted[text], atol=1e-3)
-    )
+    return trials.Workload(_TEXTS, lambda text, answer: np.allclose(answer["embeddings"], wanted[text], atol=1e-3))
 
 
-def _labels() -> trials.ServerUnderTrial:
+def _labels() -> trials.Workload:
     from transformers import pipeline
 
     scored = pipeline("text-classification", _SST2["HF_MODEL_ID"], device="cpu")(_TEXTS)
     wanted = dict(zip(_TEXTS, scored, strict=True))
-    return trials.ServerUnderTrial(_TEXTS, lambda text, answer: abs(answer[0]["score"] - wanted[text]["score"]) < 1e-3)
+    return trials.Workload(_TEXTS, lambda text, answer: abs(answer[0]["score"] - wanted[text]["score"]) < 1e-3)
 
 
 def _listed(outcomes: Counter[str]) -> str:

@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 120
 
 
 @dataclass
-class ServerUnderTrial:
+class Workload:
     texts: Sequence[str]
     is_right: Callable[[str, Any], bool]
 
@@ -38,7 +38,7 @@ def session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(_PATIENCE_SECONDS))
 
 
-async def ask(client: aiohttp.ClientSession, url: str, subject: ServerUnderTrial, text: str) -> str:
+async def ask(client: aiohttp.ClientSession, url: str, subject: Workload, text: str) -> str:
     """Sends a text, and returns `right`, `wrong`, `no answer` or a refusal's status."""
     try:
         async with client.post(url, json={"inputs": text}) as response:
@@ -53,7 +53,7 @@ def resident_bytes(server: Server) -> int:
     return sum(process.memory_info().rss for _, process in server.processes())
 
 
-async def soak(server: Server, subject: ServerUnderTrial, clients: int, seconds: float) -> Tally:
+async def soak(server: Server, subject: Workload, clients: int, seconds: float) -> Tally:
     """Keeps the server busy for a long time. One request in ten is bad or abandoned."""
     tally, rng, end = Tally(), random.Random(0), time.monotonic() + seconds
 
@@ -87,7 +87,7 @@ async def soak(server: Server, subject: ServerUnderTrial, clients: int, seconds:
     return tally
 
 
-async def flood(url: str, subject: ServerUnderTrial, rate: float, seconds: float) -> list[tuple[str, float, float]]:
+async def flood(url: str, subject: Workload, rate: float, seconds: float) -> list[tuple[str, float, float]]:
     """Sends Poisson arrivals in an open loop. Returns each outcome, when it came, and how long it took."""
     rng, started, due, sent = random.Random(0), time.monotonic(), 0.0, []
 
@@ -103,7 +103,7 @@ async def flood(url: str, subject: ServerUnderTrial, rate: float, seconds: float
 
 
 @asynccontextmanager
-async def _loaded(url: str, subject: ServerUnderTrial, clients: int) -> AsyncIterator[list[tuple[float, str]]]:
+async def _loaded(url: str, subject: Workload, clients: int) -> AsyncIterator[list[tuple[float, str]]]:
     """Keeps the clients sending, and yields each request's time and outcome. A client stops at its first failure."""
     outcomes: list[tuple[float, str]] = []
     rng, going = random.Random(0), True
@@ -138,7 +138,7 @@ def _running(processes: Sequence[psutil.Process]) -> int:
     return count
 
 
-async def kill_runners(server: Server, subject: ServerUnderTrial, clients: int, kills: int) -> Counter[str]:
+async def kill_runners(server: Server, subject: Workload, clients: int, kills: int) -> Counter[str]:
     rng, killed = random.Random(0), []
     async with _loaded(server.url, subject, clients) as outcomes:
         for _ in range(kills):
@@ -150,7 +150,7 @@ async def kill_runners(server: Server, subject: ServerUnderTrial, clients: int, 
     return Counter(outcome for _, outcome in outcomes) + Counter({"left behind": _running(killed)})
 
 
-async def terminate(server: Server, subject: ServerUnderTrial, clients: int, delay: float) -> Counter[str]:
+async def terminate(server: Server, subject: Workload, clients: int, delay: float) -> Counter[str]:
     """Sends SIGTERM under load. A request sent in the last quarter of a second may cross the signal and be refused."""
     async with _loaded(server.url, subject, clients) as outcomes:
         await _more_answers(outcomes, clients)

@@ -154,9 +154,9 @@ def test_images(on_chip, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sound_classifier", "masked_ctc"])
-def test_a_model_that_would_hear_its_padding_does_not_start(tiny, name):
+def test_a_model_whose_answers_padding_would_change_does_not_start(tiny, name):
     chosen = {"hf_device": "auto", "tiffin_engine": "auto", "neuron_rt_visible_cores": "0-1"}
-    with pytest.raises(StartupError, match="would hear a recording's padding"):
+    with pytest.raises(StartupError, match="padding would change the answer"):
         Loaded(tiny(name), hf_optimum_sequence_length=16000, **chosen)
 
 

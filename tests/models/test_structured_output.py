@@ -3,7 +3,6 @@
 import json
 import re
 import threading
-import time
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -131,9 +130,10 @@ def test_ordinary_patterns_are_taken(model):
 
 
 def test_a_long_stretch_with_no_choice_is_not_computed_ahead(model):
-    started = time.process_time()
-    text, _ = generated(model, {"type": "array", "items": {"const": "a" * 9000}, "minItems": 9000}, 5)
-    assert text == '["aaa' and time.process_time() - started < 1
+    schema = {"type": "array", "items": {"const": "a" * 9000}, "minItems": 9000}
+    assert "no_forcing" in grammar.json_grammar(schema, {})
+    assert "no_forcing" not in grammar.json_grammar({**schema, "items": {"const": "a"}, "minItems": 2}, {})
+    assert generated(model, schema, 5)[0] == '["aaa'
 
 
 def test_others_go_on_while_a_schema_compiles(model, monkeypatch):

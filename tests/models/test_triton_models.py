@@ -155,7 +155,7 @@ def one_stale_graph(monkeypatch):
 
 
 def no_feedback(monkeypatch):
-    monkeypatch.setattr(decoder, "fed_back", lambda ids, _: ids.clamp(min=0))
+    monkeypatch.setattr(decoder, "fill_in_flight", lambda ids, _: ids.clamp(min=0))
 
 
 def no_compiler(monkeypatch):

@@ -159,7 +159,7 @@ def test_a_worker_that_stops_responding_is_replaced(tmp_path):
 
 @pytest.mark.slow
 def test_a_short_soak_then_kills_then_sigterm_under_load(tmp_path):
-    subject = trials.ServerUnderTrial(list(map(str, range(100))), lambda text, answer: answer["echo"] == text)
+    subject = trials.Workload(list(map(str, range(100))), lambda text, answer: answer["echo"] == text)
     with serving(puppet(tmp_path / "model", batched=True), DISCARD_LEFT="1") as server:
         assert {*asyncio.run(trials.soak(server, subject, 64, 5)).outcomes} - {"abandoned"} == {"right", "bad: 400"}
         assert {*asyncio.run(trials.kill_runners(server, subject, 64, 3))} == {"right"}

@@ -6,20 +6,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiffin.engines.generation.text import Needles
+from tiffin.engines.generation.text import StopMatcher
 from tiffin.engines.generation.tool_calls import ToolCallReader
 
 
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
 def test_a_stop_is_found_however_the_text_is_cut(pieces, stops):
-    whole, needles, clear, found = "".join(pieces), Needles(stops), "", None
+    whole, matcher, clear, found = "".join(pieces), StopMatcher(stops), "", None
     for piece in pieces:
-        text, found = needles.feed(piece)
+        text, found = matcher.feed(piece)
         clear += text
         if found:
             break
     ends = [end for end in range(len(whole) + 1) if whole[:end].endswith(tuple(stops))]
-    assert clear + (found or needles.held) == whole[: ends[0] if ends else None]
+    assert clear + (found or matcher.held) == whole[: ends[0] if ends else None]
     assert bool(found) == bool(ends)
 
 

@@ -9,7 +9,7 @@ from tiffin.engines.architectures.forward import forward
 from tiffin.engines.architectures.spec import Dense, Spec
 from tiffin.engines.cuda.graphs import Graphs
 from tiffin.engines.cuda.ops import CudaOps, DeviceBatch, heads_of
-from tiffin.engines.cuda.steps import WORDS_PER_ROW, decodes, fed_back, upload_step
+from tiffin.engines.cuda.steps import WORDS_PER_ROW, decodes, fill_in_flight, upload_step
 from tiffin.engines.cuda.weights import DeviceWeights
 from tiffin.engines.generation.blocks import BLOCK_TOKENS, blocks_for
 from tiffin.engines.generation.paged import PackedStep
@@ -55,5 +55,5 @@ class CudaDecoder:
         return self._logits[: len(batch.ids)].copy_(self._run(batch))
 
     def _run(self, batch: DeviceBatch) -> torch.Tensor:
-        ops = CudaOps(self._weights, batch._replace(ids=fed_back(batch.ids, self._drawn)), self._cache)
+        ops = CudaOps(self._weights, batch._replace(ids=fill_in_flight(batch.ids, self._drawn)), self._cache)
         return forward(self._spec, ops, wanted_only=not batch.layout.decodes).values

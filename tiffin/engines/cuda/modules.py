@@ -7,7 +7,7 @@ import torch
 from tiffin.engines.architectures.spec import Unsupported
 from tiffin.engines.cuda.kernels.attention import Heads, Scoring, attend
 from tiffin.engines.cuda.kernels.kv_write import Positioning, write_kv
-from tiffin.engines.cuda.steps import fed_back, upload_step
+from tiffin.engines.cuda.steps import fill_in_flight, upload_step
 from tiffin.engines.cuda.support import require_heads
 from tiffin.engines.generation.memory import kv_width
 from tiffin.engines.generation.paged import PackedStep
@@ -25,7 +25,7 @@ class TritonModules(ModuleNetwork):
 
     def _prepare(self, step: PackedStep) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         self._batch = batch = upload_step(step, self._heads, next(self._model.parameters()))
-        return fed_back(batch.ids, self._drawn), batch.layout.positions, batch.wanted[: len(step.wanted)]
+        return fill_in_flight(batch.ids, self._drawn), batch.layout.positions, batch.wanted[: len(step.wanted)]
 
     def _attend(self, call: AttentionCall) -> torch.Tensor:
         heads, layout, cache = self._heads, self._batch.layout, call.cache.flatten(2)

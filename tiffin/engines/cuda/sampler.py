@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tiffin.engines.cuda.kernels.sampling import DRAW, NOT_FINITE, RULED_OUT, draw
-from tiffin.engines.cuda.steps import fed_back
+from tiffin.engines.cuda.steps import fill_in_flight
 from tiffin.engines.cuda.transfers import Section, download, upload, upload_sections
 from tiffin.engines.generation.batcher import LogitsRow, Logprobs, Sample, Sampling, Sequence
 from tiffin.engines.generation.sampling import LEAST_LOGPROB, SequenceSampler, not_finite, ruled_out
@@ -42,7 +42,7 @@ class DeviceSampler:
         outputs = [self.drawn]
         if scored:
             most = min(scores.shape[1], max(row.sequence.logprobs or 0 for _, row in scored))
-            own = logprobs.gather(1, fed_back(chosen, self.drawn).long()[:, None])
+            own = logprobs.gather(1, fill_in_flight(chosen, self.drawn).long()[:, None])
             outputs += [own[:, 0], (logprobs > own).sum(1) + 1, *logprobs.topk(most)]
         wait = download(*outputs)
 

@@ -30,6 +30,6 @@ def upload_step(
     return DeviceBatch(ids, positions, BatchLayout(on_device, positions, tables, decodes(step)), wanted, slots)
 
 
-def fed_back(ids: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
+def fill_in_flight(ids: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
     """Fills in the tokens that only the device knows yet. A failed draw gives token 0, whose output is never read."""
     return torch.where(ids < 0, drawn.index_select(0, (-1 - ids).clamp(min=0)).clamp(min=0), ids)

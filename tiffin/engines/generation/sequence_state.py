@@ -7,7 +7,7 @@ from typing import Any
 
 from tiffin.engines.generation.batcher import Logprobs, Sample, Sampling, Sequence
 from tiffin.engines.generation.grammar import Guide
-from tiffin.engines.generation.text import Detokenizer, Needles
+from tiffin.engines.generation.text import Detokenizer, StopMatcher
 from tiffin.engines.generation.tool_calls import MARKERS, ToolCallReader
 from tiffin.engines.generation.vocabulary import Vocabulary
 from tiffin.messages import Choice, Token
@@ -65,7 +65,7 @@ class SequenceState:
         hidden = vocabulary.special if options.skip_special_tokens else frozenset()
         hidden -= vocabulary.ids_of(MARKERS) if options.tools else set()
         self._detokenizer = Detokenizer(vocabulary.decode, prompt.ids, hidden)
-        self._stops = Needles(options.stop)
+        self._stops = StopMatcher(options.stop)
         self._tools = ToolCallReader(options.tools) if options.tools else None
         self._scored = [vocabulary.token(prompt.ids[0], None)] if options.prompt_logprobs else []
         self._constrain()

@@ -40,23 +40,23 @@ class Detokenizer:
         return text[len(self._context_text) :] if text.startswith(self._context_text) else self._decode(self._pending)
 
 
-class Needles:
+class StopMatcher:
     """Finds the first of some strings in a text that arrives in pieces, holding back what may be the start of one."""
 
-    def __init__(self, needles: Sequence[str]) -> None:
-        self._needles = needles
-        self.held = ""  # After a match, this is the text that follows the needle.
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""  # After a match, this is the text that follows the stop.
 
     def feed(self, piece: str) -> tuple[str, str | None]:
-        """Returns the text before any needle, and the needle that follows it, if one is complete."""
+        """Returns the text before any stop, and the stop that follows it, if one is complete."""
         text = self.held + piece
         # Matches are ordered by where they end, so that the result is the same however the text was cut.
-        found = [(at + len(needle), at, needle) for needle in self._needles if (at := text.find(needle)) >= 0]
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            end, start, needle = min(found)
+            end, start, stop = min(found)
             self.held = text[end:]
-            return text[:start], needle
-        starts = (at for at in range(len(text)) if any(needle.startswith(text[at:]) for needle in self._needles))
-        start = next(starts, len(text)) if self._needles else len(text)
+            return text[:start], stop
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        start = next(starts, len(text)) if self._stops else len(text)
         self.held = text[start:]
         return text[:start], None

@@ -7,7 +7,7 @@ import string
 from collections.abc import Collection
 from typing import Any
 
-from tiffin.engines.generation.text import Needles
+from tiffin.engines.generation.text import StopMatcher
 from tiffin.messages import ToolCall
 
 _OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|python_tag|>")
@@ -27,7 +27,7 @@ class ToolCallReader:
 
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
-        self._openers = Needles(_OPENERS)
+        self._openers = StopMatcher(_OPENERS)
         self._held = ""
         self._state = "start"
 

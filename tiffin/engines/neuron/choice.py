@@ -41,8 +41,8 @@ def static_shape(source: ModelSource) -> StaticShape | None:
         raise StartupError(f"WORKERS={settings.workers} is more than the {len(cores)} NeuronCores here")
     if source.task in _SOUND_TASKS:  # optimum-neuron compiles these with no attention mask.
         raise StartupError(
-            f"{source.task} cannot run on Inferentia, where the model would hear a recording's padding and answer "
-            "otherwise; HF_DEVICE=cpu would serve the original model"
+            f"{source.task} cannot run on Inferentia, where a recording's padding would change the answer; "
+            "HF_DEVICE=cpu would serve the original model"
         )
     if source.task not in _TASKS or source.base:
         what = "an adapter that is not merged" if source.base else source.task
