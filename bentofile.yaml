@@ -25,7 +25,7 @@ python:
     - "diffusers>=0.39"
     - "filelock>=3.13"
     - "greenlet>=3.1"
-    - "httptools>=0.6"
+    - "httptools>=0.6.3"
     - "huggingface-hub>=0.36"
     - "jinja2>=3.1.6"
     - "llguidance>=1.3"

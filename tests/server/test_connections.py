@@ -80,6 +80,12 @@ def test_an_offer_of_http_2_is_declined_and_the_body_is_read(server, cut):
             assert (answer.status, answer.read()) == (200, b"5")
 
 
+@pytest.mark.parametrize(("version", "wish"), [(b"1.0", b"Upgrade"), (b"1.1", b"Upgrade, close")])
+def test_an_offer_on_a_connection_that_will_close_is_declined_too(server, version, wish):
+    request = head(length=5).replace(b"1.1", version).replace(b"Host", b"Connection: %s\r\nUpgrade: h2c\r\nHost" % wish)
+    assert status(server, request + b"hello") == 200
+
+
 def test_a_slow_reader_keeps_its_connection(server):
     with server.connect() as caller:
         caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 << 10)

@@ -128,7 +128,11 @@ class Host:
         if found := [number for number in numbers if number in self._requests]:
             if self._runner:
                 self._runner.send(Cancel(found))
+            # They all leave the line first, or refusing one suspect would submit the next.
+            had_suspects = [self._suspects.pop(number) for number in found if number in self._suspects]
             self._refuse(found, Unavailable("the caller has left"))
+            if had_suspects:
+                self._pass_on(self._requests)
 
     async def unload(self) -> None:
         """Returns when the memory is free. Requests that come meanwhile wait for the next load.
@@ -250,9 +254,10 @@ class Host:
                 self._owner.observe(self, Progress(generation=GenerationReport()))
 
     def _pass_on(self, requests: dict[int, PendingRequest]) -> None:
-        if not self._runner or self._leaving:
+        if not self._runner:
             return
-        if due := {number: pending for number, pending in self._cleared(requests).items() if not pending.submitted}:
+        cleared = self._cleared({} if self._leaving else requests)
+        if due := {number: pending for number, pending in cleared.items() if not pending.submitted}:
             for pending in due.values():
                 pending.submitted, pending.replies, pending.turn = True, 0, self._runner.heartbeat.turn
             payloads = {number: pending.payload for number, pending in due.items()}
@@ -263,10 +268,8 @@ class Host:
         if not self._suspects:
             return requests
         number, suspect = next(iter(self._suspects.items()))
-        others = (
-            {} if suspect.crashes > 1 else {each: pending for each, pending in requests.items() if not pending.crashes}
-        )
-        return {number: suspect, **others}
+        others = {each: pending for each, pending in requests.items() if not pending.crashes}
+        return {number: suspect} if suspect.crashes > 1 else {number: suspect, **others}
 
     def _answer(self, number: int, reply: bytes, more: bool = False) -> None:
         if pending := self._requests.get(number) if more else self._requests.pop(number, None):
@@ -284,7 +287,7 @@ class Host:
             self._answer(number, reply)
 
     def _is_done(self) -> bool:
-        return self._leaving and not any(pending.submitted for pending in self._requests.values())
+        return self._leaving and not self._suspects and not any(each.submitted for each in self._requests.values())
 
     def _end_if_done(self) -> None:
         if self._runner and self._is_done():

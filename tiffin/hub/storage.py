@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tiffin.errors import StartupError, one_line, quoted
-from tiffin.system.folders import build_once
+from tiffin.system.folders import BUILT, build_once
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def copied_from_storage(uri: str, cache_dir: Path) -> Path:
         if not files:
             raise StartupError(f"AIP_STORAGE_URI={uri} holds no files")
         state = [(name, blob.generation, blob.crc32c) for name, blob in sorted(files.items())]
-        folder = cache_dir / "storage" / hashlib.sha256(repr((uri, state)).encode()).hexdigest()[:32]
+        folder = cache_dir / "storage" / hashlib.sha256(repr((uri, state, BUILT)).encode()).hexdigest()[:32]
         build_once(folder, lambda: _copy(uri, files, folder))
     except StartupError:
         raise
@@ -50,4 +50,4 @@ def _copy(uri: str, files: dict[str, Any], folder: Path) -> None:
             raise StartupError(f"AIP_STORAGE_URI holds {quoted(name)}, which would lie outside the model's folder")
     logger.info("Copying %s to %s", uri, folder)
     with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-        list(pool.map(download, files))
+        list(pool.map(download, files.keys() - {BUILT}))

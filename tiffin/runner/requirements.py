@@ -20,7 +20,7 @@ from pathlib import Path
 from tiffin.config.settings import Settings
 from tiffin.errors import StartupError
 from tiffin.hub.trust import require_trust
-from tiffin.system.folders import build_once
+from tiffin.system.folders import BUILT, build_once
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def overlay(file: Path, cache: Path) -> Path:
 
 def _key(file: Path) -> str:
     ours = sorted({f"{each.name}=={each.version}" for each in distributions(path=_own_packages())})
-    key = hashlib.sha256(repr((sys.version, sys.prefix, ours)).encode())
+    key = hashlib.sha256(repr((sys.version, sys.prefix, ours, BUILT)).encode())
     # The file may name others beside it.
     for path in sorted({file, *file.parent.glob("*requirements*.txt"), *file.parent.rglob("*.whl")}):
         key.update(path.read_bytes())

@@ -7,6 +7,7 @@ import sys
 from http import HTTPStatus
 from typing import Any, ClassVar
 
+import httptools
 import orjson
 import uvicorn.config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -64,6 +65,9 @@ class GuardedProtocol(HttpToolsProtocol):
         super().data_received(data)
         while self._declined and not self.transport.is_closing():
             data, self._declined = self._declined + data[self._rest_start :], b""
+            # The old parser has seen a whole request, and takes no more if that asked to close the connection.
+            self.parser = httptools.HttpRequestParser(self)
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # uvicorn sets this too.
             super().data_received(data)
         if self._unparsed > MAX_HEAD_BYTES:
             self._refuse_head()

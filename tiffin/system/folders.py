@@ -7,11 +7,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-_BUILT = ".tiffin-built"
+# Callers put this in their keys, so that no folder is removed that another release marks in another way.
+BUILT = ".tiffin-built"
 
 
 def is_built(folder: Path) -> bool:
-    return os.path.isfile(folder / _BUILT)
+    return os.path.isfile(folder / BUILT)
 
 
 def build_once(folder: Path, build: Callable[[], None], is_sound: Callable[[Path], bool] = lambda _: True) -> None:
@@ -29,7 +30,7 @@ def build_once(folder: Path, build: Callable[[], None], is_sound: Callable[[Path
         folder.mkdir()
         try:
             build()
-            (folder / _BUILT).touch()
+            (folder / BUILT).touch()
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -27,6 +27,7 @@ class Cohort:
         self.width = max(len(member.tokens) for member in members)
         self.waste = 0  # This counts the tokens' worth of work wasted since the cohort started.
         self.started = False
+        self.merges = True  # The parts of a cohort that failed stay apart, or it might fail again.
         self._model = model
         self._holders = holders
         self._state: list[Any] = [None] * len(holders)

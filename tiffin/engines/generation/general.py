@@ -79,7 +79,11 @@ class GeneralBatcher:
             if rows is whole:
                 return self._sample(cohort)
             # A failed cohort has lost its cache, so each part of it starts anew.
-            return self._sample(self._start(members)) if (members := [*filter(None, rows)]) else []
+            if not (members := [*filter(None, rows)]):
+                return []
+            part = self._start(members)
+            part.merges = False
+            return self._sample(part)
 
         return run_isolating(whole, run, lambda rows, error: [Sample(each, 0, error) for each in rows if each])
 
@@ -127,7 +131,7 @@ class GeneralBatcher:
             # At the context's end, the cohort's longest sequence has left, and the others have further to go.
             if cohort.width + 1 >= self._context or cohort.width == self.rotary_switch:
                 self._dissolve(cohort)
-            else:
+            elif cohort.merges:
                 alike[self._kind(cohort.members[0])].append(cohort)
         for cohorts in alike.values():
             for at, cohort in enumerate(cohorts):

@@ -10,7 +10,7 @@ from tiffin.engines.exports.cache import content_key
 from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError, one_line
 from tiffin.hub.files import model_files
-from tiffin.system.folders import build_once
+from tiffin.system.folders import BUILT, build_once
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def compiled_once(source: ModelSource, options: object, compile_into: Callable[[
     """Returns the compiled folder. `options` must hold all that shapes it but the model's files and the compiler."""
     chip = instance_type()
     versions = [metadata.version(name) for name in ("optimum-neuron", "neuronx-cc", "torch", "transformers")]
-    key = content_key((options, chip, versions), {source.folder: model_files(source.folder)})
+    key = content_key((options, chip, versions, BUILT), {source.folder: model_files(source.folder)})
     folder = source.settings.cache_dir / "neuron" / key
 
     def compile_model() -> None:

@@ -19,7 +19,7 @@ class UnixHttp:
         connection = self._reusable(loop.time()) or (await loop.create_unix_connection(_Connection, self._path))[1]
         lines = "".join(f"{name}: {value}\r\n" for name, value in (self._headers | headers).items())
         try:
-            answer = await connection.context(f"POST /{api} HTTP/1.1\r\n{lines}\r\n".encode() + body)
+            answer = await connection.request(f"POST /{api} HTTP/1.1\r\n{lines}\r\n".encode() + body)
         except BaseException:
             connection.transport.abort()
             raise
@@ -49,11 +49,11 @@ class _Connection(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self.transport: asyncio.Transport = transport
 
-    def context(self, request: bytes) -> asyncio.Future[tuple[int, bytes]]:
+    def request(self, message: bytes) -> asyncio.Future[tuple[int, bytes]]:
         if self.transport.is_closing():
             raise ConnectionResetError
         self._answer = asyncio.get_running_loop().create_future()
-        self.transport.write(request)
+        self.transport.write(message)
         return self._answer
 
     def data_received(self, data: bytes) -> None:
