@@ -101,7 +101,7 @@ def test_masks(engine):
     ]
     reference, model = pipeline("fill-mask", MLM, device="cpu"), Loaded(MLM, tiffin_engine=engine)
     assert_answers(model, cases, [reference(x, **own) for x, own in cases])
-    assert "has no [MASK] in its first 512 tokens" in refusal(model, QUIET * 100 + "[MASK]")
+    assert "has no [MASK] in its first 512 tokens" in refusal(model, QUIET * 100 + "[MASK]", truncation=True)
 
 
 def test_zero_shot(tiny):
