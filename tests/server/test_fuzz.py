@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.helpers import tiny_models
 from tests.helpers.servers import call, serving
-from tests.support import GPT2, MARCO, MINILM, RESNET
+from tests.support import MARCO, MINILM, RESNET
 
 FORM = b'--x\r\nContent-Disposition: form-data; name="inputs"; filename="a.csv"\r\n\r\ninputs\r\nhi\r\n--x--\r\n'
 SEEDS = [
@@ -63,8 +64,10 @@ def test_any_short_texts_are_answered(classifier, texts, escaped):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [MINILM, MARCO, GPT2, RESNET])
+@pytest.mark.parametrize("model", [MINILM, MARCO, "a language model", RESNET])
 def test_schemathesis_finds_no_server_error(model, tmp_path):
+    if model == "a language model":  # A real one would spend a quarter of an hour on filling its context.
+        model = str(tiny_models.save(tmp_path / "model", "GPT2LMHeadModel", hidden_size=64))
     with serving(model, TIFFIN_PROMPTS="examples/prompts/prompts.yaml", ENABLE_TASK_ROUTE="1") as server:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/docs.json", "--seed", "0"]
         options = ["--checks", "not_a_server_error", "--max-examples", "25", "--request-timeout", "120"]

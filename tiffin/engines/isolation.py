@@ -16,10 +16,12 @@ def run_isolating(
     fail: Callable[[list[RowT], Exception], list[ResultT]],
     owner: Callable[[RowT], Hashable] = id,
     shrink: Callable[[RowT], list[RowT]] = lambda _: [],
+    retry: Callable[[list[RowT]], list[ResultT]] | None = None,
 ) -> list[ResultT]:
     """Runs a batch. If that raises, the batch is halved until one owner's rows stand alone, and those go to `fail`.
 
     If memory ran out, one owner's rows are halved too, and `shrink` may replace a lone row with a smaller one.
+    The parts go to `retry`, if that is given.
     """
     try:
         return run(batch)
@@ -31,7 +33,7 @@ def run_isolating(
         if not parts:
             return fail(batch, error)
     # The retries come after the except block, because the error holds on to the failed batch's tensors.
-    return [result for part in parts for result in run_isolating(part, run, fail, owner, shrink)]
+    return [result for part in parts for result in run_isolating(part, retry or run, fail, owner, shrink)]
 
 
 def _halves(batch: list[RowT], owner: Callable[[RowT], Hashable]) -> list[list[RowT]]:

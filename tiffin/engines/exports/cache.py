@@ -12,7 +12,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
@@ -53,19 +53,18 @@ def exported(source: ModelSource, recipe: Recipe, kind: ExportKind) -> Iterator[
     key = Path(kind, _cache_key(source, recipe))
     baked = source.folder / BAKED_CACHE / key
     kept = source.settings.cache_dir / key
-    folder = next(filter(_is_usable, (baked, kept)), None)
+    folder = baked if is_built(baked) and _is_sound(baked) else kept
     with ExitStack() as cleanup:
-        if not folder:
-            folder = kept
+        try:
+            if folder is kept:
+                build_once(kept, lambda: _export_if_due(source, recipe, kind, kept), _is_sound)
+        except OSError as error:
+            logger.warning("Cannot keep the export (%s); set TIFFIN_CACHE_DIR to start faster", error)
             try:
-                build_once(kept, lambda: _export_if_due(source, recipe, kind, kept), lambda _: not _damaged_file(kept))
-            except OSError as error:
-                logger.warning("Cannot keep the export (%s); set TIFFIN_CACHE_DIR to start faster", error)
-                try:
-                    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tiffin-")))
-                    _export(source, recipe, kind, folder)
-                except OSError as second:
-                    raise NoExport(f"there is nowhere to write an export: {second}") from None
+                folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tiffin-")))
+                _export(source, recipe, kind, folder)
+            except OSError as second:
+                raise NoExport(f"there is nowhere to write an export: {second}") from None
         _require_success(folder)
         yield folder
 
@@ -74,24 +73,17 @@ def damaged(folder: Path, error: Exception) -> NoExport:
     return NoExport(f"the export is damaged ({one_line(error, 200)}); delete {folder}")
 
 
-def _is_usable(folder: Path) -> bool:
-    if not is_built(folder):
-        return False
-    if name := _damaged_file(folder):
-        logger.warning("%s is damaged, so that export is not used", folder / name)
-    return not name
-
-
-def _damaged_file(folder: Path) -> str | None:
-    """Returns the first file that fails its checksum, if any. A tensor with wrong bytes would still load."""
+def _is_sound(folder: Path) -> bool:
+    """Checks each file's checksum, because a tensor with wrong bytes would still load."""
     name = VERDICT
-    try:
+    with suppress(OSError, ValueError, KeyError):
         for name, checksum in json.loads((folder / VERDICT).read_text())["checksums"].items():
             if _checksum(folder / name) != checksum:
-                return name
-    except (OSError, ValueError, KeyError):
-        return name
-    return None
+                break
+        else:
+            return True
+    logger.warning("%s is damaged, so that export is not used", folder / name)
+    return False
 
 
 def _checksum(path: Path) -> int:

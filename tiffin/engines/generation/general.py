@@ -73,19 +73,15 @@ class GeneralBatcher:
         return StepResult(samples, running, largest, tokens, padding)
 
     def _advance(self, cohort: Cohort) -> list[Sample]:
-        whole = list(cohort.rows)
-
-        def run(rows: list[Sequence | None]) -> list[Sample]:
-            if rows is whole:
-                return self._sample(cohort)
-            # A failed cohort has lost its cache, so each part of it starts anew.
-            if not (members := [*filter(None, rows)]):
-                return []
-            part = self._start(members)
+        def retry(members: list[Sequence]) -> list[Sample]:
+            part = self._start(members)  # A failed cohort has lost its cache, so each part of it starts anew.
             part.merges = False
             return self._sample(part)
 
-        return run_isolating(whole, run, lambda rows, error: [Sample(each, 0, error) for each in rows if each])
+        def fail(members: list[Sequence], error: Exception) -> list[Sample]:
+            return [Sample(each, 0, error) for each in members]
+
+        return run_isolating(cohort.members, lambda _: self._sample(cohort), fail, retry=retry)
 
     def _sample(self, cohort: Cohort) -> list[Sample]:
         scored = []

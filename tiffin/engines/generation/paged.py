@@ -76,17 +76,18 @@ class PagedBatcher:
         chunks = self._ahead[0] if self._ahead else self._scheduler.plan()
         announce(sequences := [chunk.sequence for chunk in chunks])
 
-        def start(part: list[Chunk]) -> list[_Awaited]:
-            is_retry = part is not chunks
-            if is_retry and not (part := self._still_running(part)):
-                return []
-            result, draws = self._start(part)
-            if self._overlaps and not is_retry:
+        def start(whole: list[Chunk]) -> list[_Awaited]:
+            result, draws = self._start(whole)
+            if self._overlaps:
                 self._start_next(draws, announce)
             return [result]
 
-        samples = [each for wait in run_isolating(chunks, start, self._failed, shrink=_first_half) for each in wait()]
+        started = run_isolating(chunks, start, self._failed, shrink=_first_half, retry=self._retry)
+        samples = [each for wait in started for each in wait()]
         return StepResult(samples, sequences, len(chunks), sum(chunk.end - chunk.start for chunk in chunks))
+
+    def _retry(self, chunks: list[Chunk]) -> list[_Awaited]:
+        return [self._start(running)[0]] if (running := self._still_running(chunks)) else []
 
     def _failed(self, chunks: list[Chunk], error: Exception) -> list[_Awaited]:
         samples = [Sample(chunk.sequence, chunk.end, error) for chunk in self._still_running(chunks)]
