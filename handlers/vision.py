@@ -20,7 +20,7 @@ from ._parameters import HypothesisParameters, LabelParameters, Parameters, Rank
 # This bounds memory, because the library scales the scores of every class or query up to the image's size.
 _MAX_MASK_SCORES = 1 << 27
 # This is four images of the usual size. They keep a CPU busy, and more would not fit in its cache.
-_ONNX_BUDGET = 784
+_CPU_BUDGET = 784
 
 
 class ImageFeatureParameters(Parameters):
@@ -49,9 +49,14 @@ class ImagePipeline(EachInput):
 
     def load(self, source: ModelSource) -> None:
         from tiffin.engines.torch.pretrained import load_pipeline
+        from tiffin.engines.towers import take_over_towers
 
         self.pipeline = load_pipeline(source, source.task)
+        self.towers = take_over_towers(self.pipeline.model, source)
         self.batching = self.open_batching()
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | self.towers.describe()
 
     def open_batching(self) -> Any:
         from tiffin.engines.pipelines.batching import Batching
@@ -69,18 +74,19 @@ class ImageClassification(ImagePipeline):
     def load(self, source: ModelSource) -> None:
         from tiffin.engines.onnx.session import open_graph
 
-        self._export, self._engine_reason = open_onnx(source, Recipe("transformers", IMAGE_CLASSIFIER), open_graph)
         super().load(source)
-        if self._export:
+        if self.towers.engine == "torch" and source.device == "cpu":
+            self._export, reason = open_onnx(source, Recipe("transformers", IMAGE_CLASSIFIER), open_graph)
+            if not self._export:
+                self.towers = self.towers._replace(reason=reason)
+                return
+            self.towers = self.towers._replace(engine="onnx")
+            self.batching.methods["forward"] = partial(self._forward, self.batching.methods["forward"])
+        if self.towers.engine in ("numba", "onnx"):
             import torch
 
-            torch.set_num_threads(1)  # Torch's idle threads would spin and compete with ONNX Runtime's.
-            self.costs = replace(self.costs, token_budget=_ONNX_BUDGET)
-            self.batching.methods["forward"] = partial(self._forward, self.batching.methods["forward"])
-
-    def describe(self) -> dict[str, Any]:
-        engine = "onnx" if self._export else "torch"
-        return {**super().describe(), "engine": engine, "engine_reason": self._engine_reason}
+            torch.set_num_threads(1)  # Torch's idle threads would spin and compete with the engine's.
+            self.costs = replace(self.costs, token_budget=_CPU_BUDGET)
 
     def _forward(self, own: Callable[..., Any], pixel_values: Any) -> Any:
         import torch

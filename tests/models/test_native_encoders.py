@@ -4,17 +4,19 @@ import pickle
 import resource
 import subprocess
 import sys
+from dataclasses import replace
 from unittest.mock import Mock
 
 import psutil
 import pytest
+from peft import LoraConfig, get_peft_model
 from sentence_transformers import CrossEncoder, SentenceTransformer, models
-from transformers import pipeline
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from benchmarks.servers import ROOT
 from tests.helpers.damage import zero_second_half
 from tests.helpers.encoders import INPUTS, saved
-from tests.helpers.families import FAMILIES
+from tests.helpers.families import DECODER_FAMILIES, FAMILIES
 from tests.support import SST2, TEXTS, Loaded, close_to
 from tiffin.engines import choice
 from tiffin.engines.architectures import bert
@@ -35,9 +37,19 @@ def native(folder, task=None, **settings):
     return model
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_classifiers(tmp_path, family):
-    folder = saved(tmp_path / "model", f"{family}ForSequenceClassification", num_labels=3)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *((family, {}) for family in (*FAMILIES, *DECODER_FAMILIES)),
+        *(("EuroBert", {"classifier_pooling": pooling}) for pooling in ("bos", "mean")),
+        ("ModernBert", {"classifier_pooling": "mean", "norm_bias": True, "classifier_bias": True, "mlp_bias": True}),
+        ("Gemma3Text", {"use_bidirectional_attention": True}),
+        ("Qwen3", {"is_causal": False}),
+        ("Qwen3", {"pad_token_id": 3}),  # The classifier passes over the last token.
+    ],
+)
+def test_classifiers(tmp_path, family, changes):
+    folder = saved(tmp_path / "model", f"{family}ForSequenceClassification", num_labels=3, **changes)
     model, reference = native(folder), pipeline("text-classification", folder, device="cpu")
     inputs, raw = [*INPUTS, {"text": "Good?", "text_pair": "No."}], {"top_k": None, "function_to_apply": "none"}
     together = model.ask(inputs, **raw)
@@ -46,13 +58,37 @@ def test_classifiers(tmp_path, family):
     assert together == [model.ask(x, **raw) for x in inputs]
 
 
-@pytest.mark.parametrize("family", ["Bert", "MPNet", "Roberta"])
+@pytest.mark.parametrize("family", ["Bert", "MPNet", "Roberta", "ModernBert", "Qwen3"])
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_features_with_the_padding_that_a_caller_asks_for(tmp_path, family, side):
     folder = saved(tmp_path / "model", f"{family}Model")
     asked = {"tokenize_kwargs": {"padding": "max_length", "max_length": 60, "padding_side": side}}
     wanted = pipeline("feature-extraction", folder, device="cpu")(INPUTS, **asked)
     assert native(folder, "feature-extraction").ask(INPUTS, **asked) == close_to(wanted, 1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_masked_language_models(tmp_path, family):
+    folder, texts = saved(tmp_path / "model", f"{family}ForMaskedLM"), ["a [UNK] b", "x y z " * 60 + "[UNK] or [UNK]"]
+    wanted = list(map(pipeline("fill-mask", folder, device="cpu"), texts))
+    assert native(folder).ask(texts) == close_to(wanted, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["EuroBert", "GPT2", "Gte", "JinaEmbeddingsV3", "ModernBert", "NomicBert", "Qwen3"])
+def test_taggers(tmp_path, family):
+    folder, texts = saved(tmp_path / "model", f"{family}ForTokenClassification", num_labels=3), INPUTS[1::3]
+    wanted = pipeline("token-classification", folder, device="cpu")(texts)
+    assert native(folder).ask(texts) == close_to([[{**x, "score": float(x["score"])} for x in y] for y in wanted], 1e-4)
+
+
+def test_an_adapter_is_merged_into_the_export(tmp_path):
+    base = AutoModelForSequenceClassification.from_pretrained(saved(tmp_path / "base", "BertForSequenceClassification"))
+    adapted = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    tokenizer, raw = AutoTokenizer.from_pretrained(tmp_path / "base"), {"top_k": None, "function_to_apply": "none"}
+    wanted = pipeline("text-classification", adapted, tokenizer=tokenizer, device="cpu")(INPUTS, **raw)
+    assert native(tmp_path / "adapter").ask(INPUTS, **raw) == close_to(wanted, 1e-4)
+    assert native(tmp_path / "base").ask(INPUTS, **raw) != close_to(wanted, 1e-2)
 
 
 @pytest.mark.parametrize("pooling", ["cls", "mean", "max"])
@@ -83,7 +119,7 @@ def test_cross_encoders(tmp_path, labels):
 
 
 def spoil_the_head(monkeypatch, _):
-    monkeypatch.setattr(bert, "CLASSIFIER", bert.CLASSIFIER[::2])
+    monkeypatch.setattr(bert, "POOLER", replace(bert.POOLER, steps=bert.POOLER.steps[::2]))
 
 
 def break_numba(monkeypatch, _):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, cast, get_args
 
 from tiffin.engines.architectures.families import describe_encoder
-from tiffin.engines.architectures.spec import Dense, Head, HeadFunction, Pooling, Spec, Unsupported
+from tiffin.engines.architectures.spec import Dense, Head, HeadFunction, HeadStep, Pooling, Spec, Unsupported
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.engines.tensors import ModelTensors
 from tiffin.hub.files import read_json
@@ -17,10 +17,8 @@ _CLASSES = {"SentenceTransformer": "AutoModel", "CrossEncoder": "AutoModelForSeq
 
 def describe_saved(source: ModelSource, recipe: Recipe) -> Spec | None:
     """Describes an encoder from config.json, to rule it out early. Returns None if the file leaves out too much."""
-    if source.base:
-        raise Unsupported("there is no description of an encoder with an adapter")
     with suppress(KeyError):
-        return describe_encoder(read_json(source.weights / "config.json", {}), _class_name(recipe))
+        return describe_encoder(read_json(source.folder_with("config.json") / "config.json", {}), _class_name(recipe))
     return None
 
 
@@ -45,7 +43,7 @@ def _sentence_head(model: Any) -> Head:
     mode = modes if isinstance(modes, str) else "+".join(modes)
     if mode not in _POOLINGS:
         raise Unsupported(f"there is no description of this model's pooling, {mode}")
-    steps: list[Dense | HeadFunction] = []
+    steps: list[HeadStep] = []
     for name, module in others:
         dense = type(module).__name__ == "Dense"
         steps += [Dense(f"{name}.linear"), _function(module.activation_function)] if dense else [_function(module)]

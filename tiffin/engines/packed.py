@@ -23,6 +23,12 @@ class PackedTokens(NamedTuple):
     starts: Int32s
     lengths: Int32s
     seen: list[tuple[int, int]]  # This is the range of tokens that are not the caller's padding.
+    wanted: Int32s  # This is the row that a head reads, if it reads only one.
+
+    @property
+    def ranges(self) -> Int32s:
+        """Returns the first row and the end of each sequence's tokens that are not padding."""
+        return np.array(self.seen, np.int32) + self.starts[:, None]
 
     def split(self, output: Floats, head: Head) -> list[Floats]:
         """Returns a copy of each sequence's output, so that a long request does not keep the whole batch's alive."""
@@ -31,7 +37,7 @@ class PackedTokens(NamedTuple):
         return [own.copy() for own in output[: len(self.starts)]]
 
 
-def pack_tokens(batch: Sequence[Tokens], layout: TokenLayout) -> PackedTokens:
+def pack_tokens(batch: Sequence[Tokens], layout: TokenLayout, head: Head) -> PackedTokens:
     lengths = np.array([len(each.ids) for each in batch], np.int32)
     starts = lengths.cumsum(dtype=np.int32) - lengths
     ids = np.fromiter(chain.from_iterable(each.ids for each in batch), np.int32)
@@ -40,11 +46,20 @@ def pack_tokens(batch: Sequence[Tokens], layout: TokenLayout) -> PackedTokens:
         types = np.fromiter(chain.from_iterable(each.types for each in batch), np.int32)
     layout.require_embedded(ids, types)
     positions = np.arange(len(ids), dtype=np.int32) - starts.repeat(lengths)
-    return PackedTokens(ids, types, positions, starts, lengths, list(map(_unpadded, batch)))
+    wanted = starts
+    if head.pooling in ("last", "marked"):
+        wanted = starts + np.array([_wanted_position(each, head) for each in batch], np.int32)
+    return PackedTokens(ids, types, positions, starts, lengths, list(map(_unpadded, batch)), wanted)
+
+
+def _wanted_position(tokens: Tokens, head: Head) -> int:
+    if head.pooling == "marked":  # The mark is the highest number in the mask.
+        return tokens.mask.index(max(tokens.mask))
+    return next((at for at in reversed(range(_unpadded(tokens)[1])) if tokens.ids[at] != head.skipped_id), 0)
 
 
 def _unpadded(tokens: Tokens) -> tuple[int, int]:
     """Returns the range of tokens inside the padding that a caller may have asked for, on either side."""
-    count = tokens.mask.count(1)
-    start = tokens.mask.index(1) if count else 0
+    count = len(tokens.mask) - tokens.mask.count(0)
+    start = next((at for at, seen in enumerate(tokens.mask) if seen), 0)
     return start, start + (count or len(tokens.mask))

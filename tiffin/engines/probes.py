@@ -14,6 +14,8 @@ TEXTS = (
     "Lentils, rice and pickles each travel in a tin of their own, stacked and clipped under one handle. " * 3,
 )
 PAIRS = tuple(pairwise(TEXTS))
+# This is past an encoder's usual window. At 8,192 tokens and more, the reference would need gigabytes and minutes.
+MAX_TOKENS = 600
 
 
 class Mismatch(ArithmeticError):

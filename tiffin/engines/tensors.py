@@ -5,6 +5,8 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
+from tiffin.engines.architectures.spec import Dense
+
 
 class ModelTensors(Mapping[str, Any]):
     """A model's tensors by name. A linear layer's weight always has a row for each output."""
@@ -32,3 +34,10 @@ class ModelTensors(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._roots[-1].state_dict())
+
+
+def dense_tensors(dense: Dense, tensors: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Returns the weight of a head's linear layer, and its bias or None."""
+    weight, bias = tensors[f"{dense.name}.weight"], tensors.get(dense.outside_bias or f"{dense.name}.bias")
+    rows = list(dense.rows) or slice(None)
+    return weight[rows], None if bias is None else bias.reshape(-1)[rows]

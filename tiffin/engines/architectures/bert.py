@@ -1,9 +1,22 @@
 """Describes BERT, and the models that are saved as it, such as MiniLM, BGE and E5."""
 
-from tiffin.engines.architectures.spec import MLP, Attention, Config, Dense, Embeddings, Layer, Norm, Spec, activation
+from tiffin.engines.architectures.spec import (
+    MLP,
+    Attention,
+    Config,
+    Dense,
+    Embeddings,
+    Head,
+    Layer,
+    Norm,
+    Spec,
+    TaskHeads,
+    activation,
+    head_function,
+)
 
 MODEL_TYPES = ("bert",)
-CLASSIFIER = (Dense("pooler.dense"), "tanh", Dense("classifier"))
+POOLER = Head("first", (Dense("pooler.dense"), "tanh", Dense("classifier")))
 
 
 def encoder(config: Config) -> Spec:
@@ -26,3 +39,10 @@ def encoder(config: Config) -> Spec:
         norm=norm("embeddings"),
     )
     return Spec(hidden, embeddings, tuple(layer(f"encoder.layer.{at}") for at in range(config["num_hidden_layers"])))
+
+
+def heads(config: Config) -> TaskHeads:
+    at = "cls.predictions"
+    norm = Norm(f"{at}.transform.LayerNorm", "layer", config.get("layer_norm_eps", 1e-12))
+    function = head_function(config.get("hidden_act", "gelu"))
+    return TaskHeads(POOLER, (Dense(f"{at}.transform.dense"), function, norm, Dense(f"{at}.decoder")))

@@ -1,9 +1,21 @@
 """DistilBERT has BERT's layers under other names, and no token types."""
 
-from tiffin.engines.architectures.spec import MLP, Attention, Config, Dense, Embeddings, Layer, Norm, Spec, activation
+from tiffin.engines.architectures.spec import (
+    MLP,
+    Attention,
+    Config,
+    Dense,
+    Embeddings,
+    Head,
+    Layer,
+    Norm,
+    Spec,
+    TaskHeads,
+    activation,
+    head_function,
+)
 
 MODEL_TYPES = ("distilbert",)
-CLASSIFIER = (Dense("pre_classifier"), "relu", Dense("classifier"))
 
 
 def encoder(config: Config) -> Spec:
@@ -22,3 +34,9 @@ def encoder(config: Config) -> Spec:
     tables = ("embeddings.word_embeddings", "embeddings.position_embeddings.weight")
     layers = tuple(layer(f"transformer.layer.{at}") for at in range(config["n_layers"]))
     return Spec(hidden, Embeddings(*tables, norm=norm("embeddings.LayerNorm")), layers)
+
+
+def heads(config: Config) -> TaskHeads:
+    classifier = Head("first", (Dense("pre_classifier"), "relu", Dense("classifier")))
+    function, norm = head_function(config.get("activation", "gelu")), Norm("vocab_layer_norm", "layer", 1e-12)
+    return TaskHeads(classifier, (Dense("vocab_transform"), function, norm, Dense("vocab_projector")))

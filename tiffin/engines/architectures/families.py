@@ -1,7 +1,7 @@
 """Finds the description of a model.
 
-A family is a module of this package. It lists its `MODEL_TYPES`, and has one of the functions `decoder`, `encoder`
-and `seq2seq`. A family of encoders also has a `CLASSIFIER`, the steps from the first token's state to the labels.
+A family is a module of this package. It lists its `MODEL_TYPES`, and has one of the functions `decoder`, `encoder`,
+`seq2seq` and `tower`. A family of encoders also has `heads`. Every decoder can serve as an encoder too.
 """
 
 import functools
@@ -12,15 +12,9 @@ from types import ModuleType
 from typing import Literal
 
 from tiffin.engines import architectures
-from tiffin.engines.architectures.spec import Config, Dense, Head, Spec, Unsupported
+from tiffin.engines.architectures.spec import Config, Dense, Head, Spec, TaskHeads, Unsupported
 
-Role = Literal["decoder", "encoder", "seq2seq"]
-
-_PER_TOKEN_HEADS = {
-    "AutoModel": (),
-    "AutoModelForTokenClassification": (Dense("classifier"),),
-    "AutoModelForQuestionAnswering": (Dense("qa_outputs"),),
-}
+Role = Literal["decoder", "encoder", "seq2seq", "tower"]
 
 
 @functools.cache
@@ -32,7 +26,9 @@ def families(role: Role) -> dict[str, ModuleType]:
 
 
 def describe_decoder(config: Config) -> Spec:
-    return _family(config, "decoder").decoder(config)
+    if not (spec := _family(config, "decoder").decoder(config)).causal:
+        raise Unsupported("the model attends both ways, so it cannot generate")
+    return spec
 
 
 def describe_seq2seq(config: Config) -> tuple[Spec, Spec]:
@@ -42,14 +38,30 @@ def describe_seq2seq(config: Config) -> tuple[Spec, Spec]:
 
 def describe_encoder(config: Config, class_name: str) -> Spec:
     """Describes an encoder with the head that transformers' class of that name has."""
-    family = _family(config, "encoder")
-    if config.get("is_decoder"):
-        raise Unsupported(f"there is no description of {config['model_type']} models that are decoders")
-    if class_name == "AutoModelForSequenceClassification":
-        return replace(family.encoder(config), head=Head("first", family.CLASSIFIER))
-    if class_name not in _PER_TOKEN_HEADS:
+    if config.get("model_type") in families("decoder"):
+        family = _family(config, "decoder")
+        spec = family.decoder(config)
+    else:
+        family = _family(config, "encoder")
+        spec = family.encoder(config)
+        if config.get("is_decoder"):
+            raise Unsupported(f"there is no description of {config['model_type']} models that are decoders")
+    own = getattr(family, "heads", decoder_heads)(config)
+    heads = {
+        "AutoModel": Head("none"),
+        "AutoModelForSequenceClassification": own.classifier,
+        "AutoModelForTokenClassification": Head("none", own.tagger),
+        "AutoModelForQuestionAnswering": Head("none", own.answerer),
+        "AutoModelForMaskedLM": own.masked_lm and Head("marked", token_steps=own.masked_lm),
+    }
+    if not (head := heads.get(class_name)):
         raise Unsupported(f"there is no description of the head of {class_name}")
-    return replace(family.encoder(config), head=Head("none", _PER_TOKEN_HEADS[class_name]))
+    return replace(spec, head=head)
+
+
+def decoder_heads(config: Config) -> TaskHeads:
+    """Returns the heads that transformers gives most decoders."""
+    return TaskHeads(Head("last", (Dense("score"),), skipped_id=config.get("pad_token_id")), tagger=(Dense("score"),))
 
 
 def _family(config: Config, role: Role) -> ModuleType:

@@ -6,12 +6,11 @@ from typing import Protocol, TypeVar
 from tiffin.engines.architectures.spec import (
     Activation,
     Attention,
-    Dense,
     Embeddings,
-    HeadFunction,
+    Head,
+    HeadStep,
     Layer,
     Norm,
-    Pooling,
     Rotary,
     Spec,
 )
@@ -30,8 +29,8 @@ class Ops(Protocol[T]):
     def split(self, x: T, attention: Attention) -> Sequence[T]:
         """Takes the queries, keys and values out of their product."""
 
-    def norm(self, x: T, norm: Norm, in_place: bool = False) -> T:
-        """Normalizes each row. A weight that is narrower than `x` applies to each head."""
+    def norm(self, x: T, norm: Norm, in_place: bool = False, residual: T | None = None) -> T:
+        """Normalizes each row, and adds it to the residual if given. A narrower weight applies to each head."""
 
     def rope(self, x: T, rotary: Rotary, head_size: int) -> T: ...
 
@@ -46,9 +45,10 @@ class Ops(Protocol[T]):
     def gather(self, x: T) -> T:
         """Keeps the rows whose output is wanted."""
 
-    def pool(self, x: T, pooling: Pooling) -> T: ...
+    def pool(self, x: T, head: Head) -> T:
+        """Runs the head's steps for each token, a few rows at a time, and pools the results."""
 
-    def head(self, x: T, step: Dense | HeadFunction) -> T: ...
+    def head(self, x: T, step: HeadStep) -> T: ...
 
 
 def forward(spec: Spec, ops: Ops[T], wanted_only: bool) -> T:
@@ -61,19 +61,22 @@ def forward(spec: Spec, ops: Ops[T], wanted_only: bool) -> T:
     if spec.final_norm:
         x = ops.norm(x, spec.final_norm, in_place=True)
     if spec.head.pooling:
-        x = ops.pool(x, spec.head.pooling)
+        x = ops.pool(x, spec.head)
     for step in spec.head.steps:
         x = ops.head(x, step)
     return x
 
 
 def _layer(ops: Ops[T], x: T, layer: Layer, index: int, wanted_only: bool) -> T:
-    def before(norm: Norm) -> T:
-        return ops.norm(x, norm) if layer.pre_norm else x
+    def before(norm: Norm | None) -> T:
+        return ops.norm(x, norm) if norm and layer.pre_norm else x
 
-    def after(inner: T, projection: str, norm: Norm) -> T:
-        total = ops.linear(inner, [projection], residual=x)
-        return total if layer.pre_norm else ops.norm(total, norm, in_place=True)
+    def after(inner: T, projection: str, norm: Norm | None, out_norm: Norm | None = None) -> T:
+        if out_norm:
+            total = ops.norm(ops.linear(inner, [projection]), out_norm, residual=x)
+        else:
+            total = ops.linear(inner, [projection], residual=x)
+        return ops.norm(total, norm, in_place=True) if norm and not layer.pre_norm else total
 
     mixer, mlp = layer.mixer, layer.mlp
     queries, keys, values = ops.split(ops.linear(before(layer.mixer_norm), mixer.qkv), mixer)
@@ -81,14 +84,14 @@ def _layer(ops: Ops[T], x: T, layer: Layer, index: int, wanted_only: bool) -> T:
     attended = ops.attention(queries, keys, values, mixer, index, wanted_only)
     if wanted_only:
         x, attended = ops.gather(x), ops.gather(attended)
-    x = after(attended, mixer.out, layer.mixer_norm)
+    x = after(attended, mixer.out, layer.mixer_norm, layer.mixer_out_norm)
 
     if layer.cross and layer.cross_norm:
         queries = ops.linear(before(layer.cross_norm), layer.cross.qkv[:1])
         x = after(ops.cross_attention(queries, layer.cross, index), layer.cross.out, layer.cross_norm)
 
-    inner = ops.linear(before(layer.mlp_norm), [mlp.gate, mlp.up] if mlp.gate else [mlp.up])
-    return after(ops.activate(inner, mlp.activation, bool(mlp.gate)), mlp.down, layer.mlp_norm)
+    inner = ops.linear(before(layer.mlp_norm), mlp.inputs)
+    return after(ops.activate(inner, mlp.activation, bool(mlp.gate)), mlp.down, layer.mlp_norm, layer.mlp_out_norm)
 
 
 def _positioned(ops: Ops[T], x: T, norm: Norm | None, attention: Attention) -> T:

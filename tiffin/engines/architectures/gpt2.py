@@ -1,5 +1,8 @@
 """GPT-2 has learned positions, layer norms, and one projection for queries, keys and values."""
 
+from dataclasses import replace
+
+from tiffin.engines.architectures.families import decoder_heads
 from tiffin.engines.architectures.spec import (
     MLP,
     Attention,
@@ -10,6 +13,7 @@ from tiffin.engines.architectures.spec import (
     Layer,
     Norm,
     Spec,
+    TaskHeads,
     activation,
 )
 
@@ -32,3 +36,7 @@ def decoder(config: Config) -> Spec:
 
     layers = tuple(map(layer, range(config["n_layer"])))
     return Spec(hidden, Embeddings("wte", "wpe.weight"), layers, norm("ln_f"), Head(steps=(Dense("lm_head"),)))
+
+
+def heads(config: Config) -> TaskHeads:
+    return replace(decoder_heads(config), tagger=(Dense("classifier"),))

@@ -24,6 +24,7 @@ def decoder(config: Config, windows: Sequence[int | None] = (), head_norms: bool
     hidden, heads, count = config["hidden_size"], config["num_attention_heads"], config["num_hidden_layers"]
     head_size = config.get("head_dim") or hidden // heads
     positions = rotary(config, head_size)
+    causal = config.get("is_causal", True)  # Some embedding models are decoders that were trained to see both ways.
 
     def norm(name: str) -> Norm:
         return Norm(name, "rms", config.get("rms_norm_eps", 1e-6))
@@ -36,8 +37,8 @@ def decoder(config: Config, windows: Sequence[int | None] = (), head_norms: bool
             kv_heads=config.get("num_key_value_heads") or heads,
             head_size=head_size,
             scale=head_size**-0.5,
-            back=window - 1 if window else None,
-            ahead=0,
+            back=window - causal if window else None,
+            ahead=0 if causal else window or None,
             rotary=positions,
             query_norm=norm(f"{at}.self_attn.q_norm") if head_norms else None,
             key_norm=norm(f"{at}.self_attn.k_norm") if head_norms else None,

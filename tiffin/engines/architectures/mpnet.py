@@ -6,7 +6,7 @@ from tiffin.engines.architectures import bert, roberta
 from tiffin.engines.architectures.spec import Config, DistanceBias, Layer, Spec
 
 MODEL_TYPES = ("mpnet",)
-CLASSIFIER = roberta.CLASSIFIER
+heads = roberta.heads
 
 # The library fixes these, whatever the configuration says.
 _BIAS = DistanceBias("encoder.relative_attention_bias", buckets=32, farthest=128, both_ways=True)
@@ -17,7 +17,7 @@ def encoder(config: Config) -> Spec:
     def renamed(at: str, layer: Layer) -> Layer:
         qkv = tuple(f"{at}.attn.{name}" for name in "qkv")
         attention = replace(layer.mixer, qkv=qkv, out=f"{at}.attn.o", distance_bias=_BIAS)
-        return replace(layer, mixer=attention, mixer_norm=replace(layer.mixer_norm, name=f"{at}.LayerNorm"))
+        return replace(layer, mixer=attention, mixer_norm=replace(layer.mlp_norm, name=f"{at}.LayerNorm"))
 
     spec = bert.encoder(config)
     layers = tuple(renamed(f"encoder.layer.{at}.attention", layer) for at, layer in enumerate(spec.layers))

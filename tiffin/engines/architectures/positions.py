@@ -34,6 +34,14 @@ def rotary(config: Config, features: int) -> Rotary:
     return Rotary(tuple(frequencies.astype(np.float32).tolist()), amplitude)
 
 
+def rotary_by_layer(config: Config, features: int, older: dict[str, Config]) -> dict[str, Rotary]:
+    """Reads the settings of each type of layer. `older` has them as a config.json of transformers 4 states them."""
+    stated = config.get("rope_parameters") or {}
+    return {
+        kind: rotary({**config, **own, "rope_parameters": stated.get(kind)}, features) for kind, own in older.items()
+    }
+
+
 def _stretched(frequencies: Any, factor: float, shares: Any) -> Any:
     """Moves each frequency its share of the way to being `factor` times slower."""
     shares = np.clip(shares, 0, 1)

@@ -1,4 +1,4 @@
-"""Runs whole sequences through a stack that attends both ways."""
+"""Runs whole sequences through a stack, with no KV cache between one run and the next."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -36,8 +36,8 @@ class BidirectionalPass:
         self.stack = stack
         self._cache, self._blocks = stack.new_cache(1), 1
 
-    def run(self, x: Array, sequences: Sequences) -> Array:
-        """Returns a row for each token or, if the stack is first-token-only, for the first of each sequence."""
+    def run(self, x: Array, sequences: Sequences, wanted: Array = None) -> Array:
+        """Returns a row for each token or, if the stack is `wanted_only`, for the wanted row of each sequence."""
         stack, starts, keys = self.stack, sequences.starts.tolist(), sequences.keys
         if len(sequences.tables) > self._blocks:
             self._blocks = 2 * len(sequences.tables)
@@ -45,7 +45,7 @@ class BidirectionalPass:
         whole = zip(starts, sequences.lengths.tolist(), keys, strict=True)
         given = {"spans": stack.spans((start, length, *own) for start, length, own in whole)}
         if stack.wanted_only:
-            given["wanted"] = sequences.starts[:, None]
-            given["wanted_spans"] = stack.spans((start, 1, *own) for start, own in zip(starts, keys, strict=True))
+            given["wanted"] = wanted[:, None]
+            given["wanted_spans"] = stack.spans((row, 1, *own) for row, own in zip(wanted.tolist(), keys, strict=True))
         places = {"positions": sequences.positions, "slots": sequences.slots, "tables": sequences.tables}
         return stack.run(x=x, cache=self._cache, **places, **given)

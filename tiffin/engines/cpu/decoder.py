@@ -21,7 +21,7 @@ class NativeDecoder:
         """Packs the model's weights. Afterwards the torch model computes in float32 from those same weights."""
         tensors, (head,) = ModelTensors(model), spec.head.steps
         assert isinstance(head, Dense) and spec.embeddings.words
-        self._stack = stack = Stack(spec, tensors, threads, quantized, wanted_only=True)
+        self._stack = stack = Stack(spec, tensors, threads, quantized, True, [range(len(spec.layers))])
         table = tensors.find(spec.embeddings.words)
         tied = table.weight is tensors.find(head.name).weight
         words = stack.matrices[head.name] if tied else pack([(table.weight, None)], quantized)

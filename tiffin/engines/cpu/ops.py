@@ -1,7 +1,6 @@
 """The CPU's operations, which record the forward pass as a program."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,38 +12,39 @@ from tiffin.engines.architectures.spec import (
     Dense,
     DistanceBias,
     Embeddings,
-    HeadFunction,
+    Head,
+    HeadStep,
     Norm,
-    Pooling,
     Rotary,
     Spec,
+    Unsupported,
 )
 from tiffin.engines.cpu.kernels import codes
 from tiffin.engines.cpu.kernels.features import LANES
 from tiffin.engines.cpu.matrices import Array, Matrix, Merged, aligned_copy, floats, merge, pack
-from tiffin.engines.cpu.program import Columns, Linear, Program
-from tiffin.engines.encoder import sigmoid
+from tiffin.engines.cpu.program import Columns, Program
+from tiffin.engines.tensors import dense_tensors
 
-ACTIVATIONS = {"gelu": codes.GELU, "tanh_gelu": codes.TANH_GELU, "relu": codes.RELU, "silu": codes.SILU}
-HEAD_FUNCTIONS: dict[HeadFunction, Callable[[Array], Array]] = {
-    "identity": lambda x: x,
-    "tanh": np.tanh,
-    "relu": lambda x: np.maximum(x, 0),
-    "sigmoid": sigmoid,
-    "gelu": lambda x: x * (1 + np.vectorize(math.erf, [np.float32])(x * 0.5**0.5)) / 2,
-    "normalize": lambda x: x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12),
+ACTIVATIONS = {
+    "gelu": codes.GELU,
+    "tanh_gelu": codes.TANH_GELU,
+    "quick_gelu": codes.QUICK_GELU,
+    "relu": codes.RELU,
+    "silu": codes.SILU,
 }
+_NORMS = {"layer": codes.LAYER_NORM, "rms": codes.RMS_NORM, "scale": codes.SCALE_ONLY}
 
 
 class CpuOps:
-    """Records a program that starts from the embedded tokens and ends before the pooling. numpy does the rest."""
+    """Records a program that starts from the embedded tokens and ends before an encoder's head."""
 
-    def __init__(self, spec: Spec, tensors: Mapping[str, Any], threads: int, quantized: bool) -> None:
+    def __init__(
+        self, spec: Spec, tensors: Mapping[str, Any], threads: int, quantized: bool, kv_groups: Sequence[Sequence[int]]
+    ) -> None:
         self.program = Program(threads)
         self.matrices: dict[str, Matrix] = {}
         self.rotaries: dict[Rotary, str] = {}  # Each maps to the name of its array of angles.
-        self.pooling: Pooling | None = None
-        self.head_steps: list[Callable[[Array], Array]] = []
+        self._kv_places = {layer: (group, at) for group, own in enumerate(kv_groups) for at, layer in enumerate(own)}
         self._spec = spec
         self._tensors = tensors
         self._quantized = quantized
@@ -58,7 +58,8 @@ class CpuOps:
         self._last_product = merged = merge(self._tensors, names, self._quantized)
         self.matrices |= merged.parts
         width, rows = merged.whole.columns, x.rows_of or x.name
-        out = residual or Columns(f"{width} columns for {rows}", width, rows_of=rows)
+        name = f"{width} columns for {rows}"
+        out = residual or Columns(f"more {name}" if name == x.name else name, width, rows_of=rows)
         self.program.multiply(out, x, merged.whole, adds=residual is not None)
         return out
 
@@ -66,13 +67,13 @@ class CpuOps:
         widths, starts = attention.widths, self._last_product.starts
         return list(map(x.columns, starts if len(starts) > 1 else [0, widths[0], widths[0] + widths[1]], widths))
 
-    def norm(self, x: Columns, norm: Norm, in_place: bool = False) -> Columns:
-        weights = aligned_copy(floats(self._tensors[f"{norm.name}.weight"]) * np.float32(norm.scale))
+    def norm(self, x: Columns, norm: Norm, in_place: bool = False, residual: Columns | None = None) -> Columns:
+        weights = aligned_copy((floats(self._tensors[norm.weight_name]) + norm.offset) * np.float32(norm.scale))
         bias = self._tensors.get(f"{norm.name}.bias")
         if x.width % len(weights) or (bias is not None and len(bias) != len(weights)):
             raise ValueError(f"{norm.name} does not fit its input")
-        out = x if in_place else Columns(f"normed {x.name}", x.width, rows_of=x.name)
-        options = {"number": norm.epsilon, "centred": norm.kind == "layer"}
+        out = residual or (x if in_place else Columns(f"normed {x.name}", x.width, rows_of=x.name))
+        options = {"number": norm.epsilon, "variant": _NORMS[norm.kind], "adds": residual is not None}
         bias = None if bias is None else aligned_copy(bias)
         self.program.add(codes.NORMALIZE, out=out, x=x, weights=weights, bias=bias, **options)
         return out
@@ -86,11 +87,11 @@ class CpuOps:
         self, queries: Columns, keys: Columns, values: Columns, attention: Attention, layer: int, wanted_only: bool
     ) -> Columns:
         # An encoder needs no layer's keys after that layer, so all its layers use the same memory.
-        cache = {"cache": Columns("cache"), "layer": layer if self._spec.causal else 0}
-        self.program.add(codes.WRITE_KV, x=keys, weights=values, places=Columns("slots"), **cache, **_heads(attention))
-        seen = {"causal": attention.ahead == 0, "window": 0 if attention.back is None else attention.back + 1}
+        group, place = self._kv_places.get(layer, (0, 0))
+        cache, slots = {"cache": Columns("cache"), "layer": place}, Columns(f"slots {group}")
+        self.program.add(codes.WRITE_KV, x=keys, weights=values, places=slots, **cache, **_heads(attention))
         spans, bias = "wanted_spans" if wanted_only else "spans", self._distance_bias(attention)
-        return self._attend(queries, attention, spans, "tables", bias=bias, **cache, **seen)
+        return self._attend(queries, attention, spans, f"tables {group}", bias=bias, **cache)
 
     def cross_attention(self, queries: Columns, attention: Attention, layer: int) -> Columns:
         return self._attend(
@@ -98,8 +99,12 @@ class CpuOps:
         )
 
     def activate(self, x: Columns, function: Activation, gated: bool) -> Columns:
+        parts = list(self._last_product.parts.values())
+        width = parts[0].columns // (2 if gated and len(parts) == 1 else 1)
+        if width < x.width and len(parts) == 1 and width % LANES:
+            raise Unsupported(f"the native engine needs an MLP whose width is a multiple of {LANES}")
         self.program.add(codes.ACTIVATE, x=x, variant=ACTIVATIONS[function], gated=gated)
-        return x.columns(0, next(iter(self._last_product.parts.values())).columns)
+        return x.columns(0, width)
 
     def gather(self, x: Columns) -> Columns:
         # The residual is returned to the caller, so the program cannot keep it as scratch.
@@ -107,20 +112,14 @@ class CpuOps:
         self.program.add(codes.GATHER, out=out, x=x, places=Columns("wanted"))
         return out
 
-    def pool(self, x: Columns, pooling: Pooling) -> Columns:
-        self.pooling = pooling
+    def pool(self, x: Columns, head: Head) -> Columns:
         return x
 
-    def head(self, x: Columns, step: Dense | HeadFunction) -> Columns:
-        if not isinstance(step, Dense):
-            self.head_steps.append(HEAD_FUNCTIONS[step])
+    def head(self, x: Columns, step: HeadStep) -> Columns:
+        if self._spec.head.pooling:
             return x
-        weight, bias = self._tensors[f"{step.name}.weight"], self._tensors.get(step.outside_bias or f"{step.name}.bias")
-        part = [(weight, None if bias is None else bias.reshape(-1))]
-        if self.pooling:  # A head after pooling is small, so it runs on one thread and never as int8.
-            self.head_steps.append(Linear(pack(part), 1))
-            return x
-        self.matrices[step.name] = matrix = pack(part, self._quantized)
+        assert isinstance(step, Dense)
+        self.matrices[step.name] = matrix = pack([dense_tensors(step, self._tensors)], self._quantized)
         self.program.multiply(logits := Columns("logits", matrix.columns), x, matrix)
         return logits
 
@@ -128,7 +127,8 @@ class CpuOps:
         out = queries._replace(name="attended", start=0)
         options |= {"spans": Columns(spans), "tables": Columns(tables), "places": Columns("positions")}
         options |= {"scratch": Columns("scores"), "number": attention.scale, **_heads(attention)}
-        self.program.add(codes.ATTEND, out=out, x=queries, **options)
+        back, ahead = (codes.UNLIMITED if each is None else each for each in (attention.back, attention.ahead))
+        self.program.add(codes.ATTEND, back=back, ahead=ahead, out=out, x=queries, **options)
         return out
 
     def _distance_bias(self, attention: Attention) -> Array | None:

@@ -24,7 +24,7 @@ class NativeSeq2Seq:
         """Checks the engine and then takes the model over. If this raises, the model is unchanged."""
         (encoder, decoder), tensors = specs, ModelTensors(model)
         self._encoding = BidirectionalPass(Stack(encoder, tensors, threads, quantized, wanted_only=False))
-        self._stack = Stack(decoder, tensors, threads, quantized, wanted_only=False)
+        self._stack = Stack(decoder, tensors, threads, quantized, False, [range(len(decoder.layers))])
         self._projector = CrossAttentionProjector(self._stack, tensors, threads, quantized)
         self._takes_audio = bool(encoder.embeddings.convolutions)
         self._source_embedder = (

@@ -1,6 +1,6 @@
 """Runs a described model's layers as one program. The tokens of all sequences lie end to end, with no padding."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,25 +19,34 @@ class Stack:
     """A model's layers, recorded as a program. A run is given these arrays:
 
     - `x`, the embedded tokens, and for each of them `positions` and `slots` in the `cache`;
-    - `spans` and `tables`, which say who attends to which blocks;
+    - `spans` and `tables`, which say who attends to which blocks. With several groups of layers, `slots` and `tables`
+      have a row for each group;
     - with `wanted_only`, the `wanted` tokens and their `wanted_spans`;
     - for cross-attention, `cross_cache`, `cross_spans` and `cross_tables`.
     """
 
     def __init__(
-        self, spec: Spec, tensors: Mapping[str, Any], threads: int, quantized: bool, wanted_only: bool
+        self,
+        spec: Spec,
+        tensors: Mapping[str, Any],
+        threads: int,
+        quantized: bool,
+        wanted_only: bool,
+        kv_groups: Sequence[Sequence[int]] = (),
     ) -> None:
+        """A decoder lists its layers in `kv_groups`. Each block of the cache then holds the layers of one group."""
         require_supported(spec)
-        ops = CpuOps(spec, tensors, threads, quantized)
+        ops = CpuOps(spec, tensors, threads, quantized, kv_groups)
+        self._cached_layers = max(map(len, kv_groups), default=1)
         self._result = forward(spec, ops, wanted_only)
         self.spec, self.wanted_only, self.width = spec, wanted_only, self._result.width
-        self.matrices, self.head_steps = ops.matrices, ops.head_steps
+        self.matrices = ops.matrices
         self.attention = spec.layers[0].mixer  # Every layer has the same heads.
         self._program, self._rotaries = ops.program, ops.rotaries
         self._scores = aligned((threads, 0))
 
     def new_cache(self, blocks: int) -> Array:
-        rows = 2 * self.attention.kv_heads * (len(self.spec.layers) if self.spec.causal else 1)
+        rows = 2 * self.attention.kv_heads * self._cached_layers
         return aligned((rows, (blocks * self.attention.head_size | 1) * LANES))
 
     def rows(self, count: int) -> Array:
@@ -59,6 +68,8 @@ class Stack:
         words = codes.SPAN_QUERIES * (self.attention.head_size + keys + 4 * LANES)
         if self._scores.shape[1] < words:
             self._scores = aligned((len(self._scores), 2 * words))
+        for name in ("slots", "tables"):
+            given |= {f"{name} {group}": own for group, own in enumerate(np.atleast_2d(given[name]))}
         for rotary, name in self._rotaries.items():
             given[name] = angles(rotary, given["positions"])
         count = len(given["wanted" if self.wanted_only else "x"])

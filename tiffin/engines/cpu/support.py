@@ -25,8 +25,6 @@ def require_supported(spec: Spec) -> None:
     if any(each.head_size % _VECTOR_FEATURES or each.heads % each.kv_heads for each in mixers):
         raise Unsupported("the native engine lacks this model's head size")
     spec.require_same_heads("the native engine")
-    if not spec.causal and any((each.back, each.ahead) != (None, None) for each in mixers):
-        raise Unsupported("the native engine has no windows in encoders")
 
 
 def prepare_kernels(source: ModelSource) -> None:

@@ -1,6 +1,6 @@
 """Runs a text encoder that export.py has written. This imports neither torch nor transformers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 from tiffin.engines.architectures.spec import Spec
 from tiffin.engines.cpu.bidirectional import BidirectionalPass, Sequences
 from tiffin.engines.cpu.embedders import TokenEmbedder
+from tiffin.engines.cpu.head import CpuHead
 from tiffin.engines.cpu.matrices import Array
-from tiffin.engines.cpu.ops import HEAD_FUNCTIONS
 from tiffin.engines.cpu.stack import Stack
 from tiffin.engines.encoder import Floats, TokenEncoder
 from tiffin.engines.exports.texts import read_text_side
@@ -21,11 +21,6 @@ from tiffin.engines.tokenization.tokens import TokenLayout, Tokens
 
 SPEC_FILE = "spec.json"
 STORED_SPEC = TypeAdapter(Spec)
-
-_POOLINGS: dict[str | None, Callable[[Array], Array]] = {
-    "mean": lambda states: states.sum(axis=0) / len(states),
-    "max": lambda states: states.max(axis=0),
-}
 
 
 @dataclass
@@ -58,21 +53,17 @@ class _MappedTensors(Mapping[str, Array]):
 class _ExportedNetwork:
     def __init__(self, folder: Path, threads: int, quantized: bool, layout: TokenLayout) -> None:
         spec, tensors = STORED_SPEC.validate_json((folder / SPEC_FILE).read_bytes()), _MappedTensors(folder)
-        self._head, self._layout = spec.head, layout
+        self._head, self._layout = CpuHead(spec.head, tensors, threads), layout
         self._embedder = TokenEmbedder(spec.embeddings, tensors)
-        self._pass = BidirectionalPass(Stack(spec, tensors, threads, quantized, spec.head.pooling == "first"))
+        self._pass = BidirectionalPass(Stack(spec, tensors, threads, quantized, spec.head.reads_one_token))
 
     def run(self, batch: Sequence[Tokens]) -> list[Floats]:
-        head, stack, packed = self._head, self._pass.stack, pack_tokens(batch, self._layout)
+        stack = self._pass.stack
+        packed = pack_tokens(batch, self._layout, stack.spec.head)
         x = stack.rows(len(packed.ids))
         x[:, : stack.spec.hidden] = self._embedder.embed(packed.ids, packed.positions, packed.lengths, packed.types)
-        x = self._pass.run(x, Sequences(packed.lengths.tolist(), packed.seen))
-        if pool := _POOLINGS.get(head.pooling):
-            ranges = zip(packed.starts.tolist(), packed.seen, strict=True)
-            x = np.stack([pool(x[at + start : at + stop]) for at, (start, stop) in ranges])
-        for step in stack.head_steps:
-            x = step(x)
-        return packed.split(np.stack([HEAD_FUNCTIONS[head.scores](x), x], axis=1) if head.scores else x, head)
+        x = self._pass.run(x, Sequences(packed.lengths.tolist(), packed.seen), packed.wanted)
+        return packed.split(self._head.run(x, packed.ranges), stack.spec.head)
 
 
 def open_native(folder: Path, source: ModelSource) -> NativeEncoder:

@@ -34,7 +34,7 @@ class CudaDecoder:
         self._cache = [torch.empty(shape, device=device, dtype=weights.dtype) for _ in spec.layers]
         self._sizes = sizes = decode_sizes(len(drawn), device)
         self._inputs = drawn.new_zeros(sizes[-1] * (WORDS_PER_ROW + blocks_for(context)))
-        self._logits = torch.empty(sizes[-1], len(weights[f"{head.name}.weight"]), device=device)
+        self._logits = torch.empty(sizes[-1], len(weights.of_part(head)[0]), device=device)
         self._graphs = Graphs(device)
         nothing = PackedStep(*[np.zeros(0, np.int32)] * len(PackedStep._fields))
         for rows in reversed(sizes):

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 # An answer's error may be this share of the size of a typical answer.
 _TOLERANCES = {"float32": 5e-4, "float16": 1e-2, "bfloat16": 8e-2}
+_MAX_CHECKED_TOKENS = 8192
 _MAX_INTERPRETED_TOKENS = 70  # This is more than one tile of attention.
 
 
@@ -41,7 +42,7 @@ def open_triton(source: ModelSource, recipe: Recipe) -> TritonEncoder:
         raise Unsupported(LIBRARY_ONLY)
     model, facts = reference.network.model, reference.facts
     require_supported(spec := describe_loaded(model, recipe))
-    longest = facts.max_tokens if source.device != "cpu" else min(facts.max_tokens, _MAX_INTERPRETED_TOKENS)
+    longest = min(facts.max_tokens, _MAX_INTERPRETED_TOKENS if source.device == "cpu" else _MAX_CHECKED_TOKENS)
     pairs = probes.PAIRS[:1] if reference.tokenizer.layout.takes_pairs else ()
     texts: list[Text] = [*probes.TEXTS[:2], probes.TEXTS[3], *pairs, probes.longest_text(longest)]
     options = TokenOptions(max_length=longest)

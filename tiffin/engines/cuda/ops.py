@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,9 @@ from tiffin.engines.architectures.spec import (
     Attention,
     Dense,
     Embeddings,
+    Head,
     HeadFunction,
+    HeadStep,
     Norm,
     Pooling,
     Rotary,
@@ -22,12 +25,16 @@ from tiffin.engines.cuda.kernels.attention import BatchLayout, Heads, Scoring, a
 from tiffin.engines.cuda.kernels.kv_write import Positioning, write_kv
 from tiffin.engines.cuda.weights import DeviceWeights
 
+_HEAD_ROWS = 2048  # A step of a head may score the whole vocabulary for each token.
 HEAD_FUNCTIONS: dict[HeadFunction, Callable[[torch.Tensor], torch.Tensor]] = {
     "identity": lambda x: x,
     "tanh": torch.tanh,
     "relu": torch.relu,
     "sigmoid": torch.sigmoid,
     "gelu": functional.gelu,
+    "silu": functional.silu,
+    "log1p": torch.log1p,
+    "difference": lambda x: x[:, :1] - x[:, 1:],
     "normalize": lambda x: functional.normalize(x, dim=-1),
 }
 
@@ -40,6 +47,7 @@ class DeviceBatch(NamedTuple):
     slots: torch.Tensor | None = None  # Only a decoder has KV cache slots.
     types: torch.Tensor | None = None  # Only an encoder has token types.
     ranges: torch.Tensor | None = None  # An encoder pools each sequence over its range of rows.
+    embedded: torch.Tensor | None = None  # If given, these rows take the place of the ids' scaled embeddings.
 
 
 @dataclass(slots=True)
@@ -59,17 +67,28 @@ class Activations:
 
 
 class CudaOps:
-    def __init__(self, weights: DeviceWeights, batch: DeviceBatch, cache: Sequence[torch.Tensor] = ()) -> None:
-        """A decoder has a KV cache for each layer, whose axes are keys or values, slot, and feature."""
+    def __init__(
+        self,
+        weights: DeviceWeights,
+        batch: DeviceBatch,
+        cache: Sequence[torch.Tensor] = (),
+        by_layer: Sequence[DeviceBatch] = (),
+    ) -> None:
+        """A decoder has a KV cache for each layer, whose axes are keys or values, slot, and feature.
+
+        If its layers do not all have the same slots and block tables, `by_layer` has each one's.
+        """
+        self._by_layer = by_layer
         self._weights = weights
         self._batch = batch
         self._cache = cache
 
     def embed(self, embeddings: Embeddings) -> Activations:
         weights, batch = self._weights, self._batch
-        x = functional.embedding(batch.ids, weights[f"{embeddings.words}.weight"])
-        if embeddings.scale != 1:
-            x *= embeddings.scale
+        if (x := batch.embedded) is None:
+            x = functional.embedding(batch.ids, weights[f"{embeddings.words}.weight"])
+            if embeddings.scale != 1:
+                x *= embeddings.scale
         if embeddings.types and batch.types is not None:
             x += functional.embedding(batch.types, weights[f"{embeddings.types}.weight"])
         if not embeddings.positions:
@@ -83,12 +102,14 @@ class CudaOps:
     def split(self, x: Activations, attention: Attention) -> list[Activations]:
         return [Activations(part, by_head=True) for part in x.values.split(list(attention.widths), 1)]
 
-    def norm(self, x: Activations, norm: Norm, in_place: bool = False) -> Activations:
+    def norm(
+        self, x: Activations, norm: Norm, in_place: bool = False, residual: Activations | None = None
+    ) -> Activations:
         if x.by_head:
             return replace(x, norm=norm)
-        normed = rows.normalize(x.values, x.addend, *self._weights.of([norm.name]), norm, keeps_sum=not in_place)
+        normed = rows.normalize(x.values, x.addend, *self._weights.of_part(norm), norm, keeps_sum=not in_place)
         x.addend = None
-        return Activations(normed)
+        return Activations(residual.summed(), normed) if residual else Activations(normed)
 
     def rope(self, x: Activations, rotary: Rotary, head_size: int) -> Activations:
         return replace(x, rotary=rotary)
@@ -102,11 +123,12 @@ class CudaOps:
         layer: int,
         wanted_only: bool,
     ) -> Activations:
-        weights, batch, heads = self._weights, self._batch, heads_of(attention)
+        weights, heads = self._weights, heads_of(attention)
+        batch = self._by_layer[layer] if self._by_layer else self._batch
         q, k, v = queries.values, keys.values, values.values
         if self._cache or keys.rotary or keys.norm:
             cache = self._cache[layer] if self._cache else k.new_empty(2, *k.shape)
-            norms = (weights[f"{each.name}.weight"] if each else None for each in (queries.norm, keys.norm))
+            norms = (weights.of_part(each)[0] if each else None for each in (queries.norm, keys.norm))
             query_norm, key_norm = norms
             angles = weights.angles[keys.rotary] if keys.rotary else None
             positioning = Positioning(angles, query_norm, key_norm, keys.norm.epsilon if keys.norm else 0)
@@ -125,14 +147,28 @@ class CudaOps:
     def gather(self, x: Activations) -> Activations:
         return Activations(x.summed().index_select(0, self._batch.wanted))
 
-    def pool(self, x: Activations, pooling: Pooling) -> Activations:
-        if pooling in ("none", "first"):  # For "first", `gather` has kept only the first tokens already.
-            return Activations(x.summed().float())
-        assert self._batch.ranges is not None
-        return Activations(rows.pool(x.summed(), self._batch.ranges, pooling))
+    def pool(self, x: Activations, head: Head) -> Activations:
+        def stepped(values: torch.Tensor) -> torch.Tensor:
+            return reduce(self.head, head.token_steps, Activations(values)).values
 
-    def head(self, x: Activations, step: Dense | HeadFunction) -> Activations:
-        return self.linear(x, [step.name]) if isinstance(step, Dense) else Activations(HEAD_FUNCTIONS[step](x.values))
+        if head.reads_one_token or head.pooling == "none":  # `gather` has kept that one token already.
+            return Activations(stepped(x.summed()).float())
+        ranges = self._batch.ranges
+        assert ranges is not None and head.pooling
+        if not head.token_steps:
+            return Activations(rows.pool(x.summed(), ranges, head.pooling))
+        kind: Pooling = "max" if head.pooling == "max" else "sum"
+        parts = (
+            rows.pool(stepped(part), (ranges - at * _HEAD_ROWS).clamp(0, len(part)), kind)
+            for at, part in enumerate(x.summed().split(_HEAD_ROWS))
+        )
+        pooled = reduce(torch.maximum if kind == "max" else torch.add, parts)
+        return Activations(pooled / ranges.view(-1, 2).diff() if head.pooling == "mean" else pooled)
+
+    def head(self, x: Activations, step: HeadStep) -> Activations:
+        if isinstance(step, Dense):
+            return Activations(functional.linear(x.summed(), *self._weights.of_part(step)))
+        return self.norm(x, step) if isinstance(step, Norm) else Activations(HEAD_FUNCTIONS[step](x.values))
 
 
 def heads_of(attention: Attention) -> Heads:

@@ -34,7 +34,7 @@ class TritonEncoder(TokenEncoder):
             yield Encoded(tokens, len(tokens.ids), None, tokens.truncated)
 
     def launch(self, batch: Sequence[Tokens]) -> Callable[[], list[Floats]]:
-        return self.network.launch(pack_tokens(batch, self.tokenizer.layout))
+        return self.network.launch(pack_tokens(batch, self.tokenizer.layout, self.network.spec.head))
 
     def run(self, batch: Sequence[Tokens]) -> list[Floats]:
         return self.launch(batch)()
@@ -44,12 +44,12 @@ class CudaTextNetwork:
     def __init__(self, spec: Spec, weights: DeviceWeights) -> None:
         self.precision = str(weights.dtype).removeprefix("torch.")
         self.graph_tokens = _GRAPH_TOKENS if weights.device.type == "cuda" else _INTERPRETED_GRAPH_TOKENS
-        self._spec, self._weights, self._heads = spec, weights, heads_of(spec.layers[0].mixer)
+        self.spec, self._weights, self._heads = spec, weights, heads_of(spec.layers[0].mixer)
         self._tile = self._heads.tile_queries(weights.dtype, decodes=False)
         most = self.graph_tokens[-1]
         self._inputs = torch.zeros(6 * most + SPAN_WORDS * self._spans(most), dtype=torch.int32, device=weights.device)
         self._graphs, zero = Graphs(weights.device), np.zeros(1, np.int32)
-        lone = PackedTokens(zero, zero, zero, zero, zero + 1, [(0, 1)])
+        lone = PackedTokens(zero, zero, zero, zero, zero + 1, [(0, 1)], zero)
         for tokens in reversed(self.graph_tokens):
             self._graphs.capture(tokens, partial(self._run, self._upload(lone, tokens)))
 
@@ -58,13 +58,13 @@ class CudaTextNetwork:
         tokens = next((size for size in self.graph_tokens if size >= needed), 0)
         batch = self._upload(packed, tokens)
         output = self._graphs.replay(tokens) if tokens else self._run(batch)
-        wait = download(output[: len(packed.ids if self._spec.head.pooling == "none" else packed.lengths)])
+        wait = download(output[: len(packed.ids if self.spec.head.pooling == "none" else packed.lengths)])
 
         def result() -> list[Floats]:
             (rows,) = wait()
             if not np.isfinite(rows).all():
                 raise ArithmeticError(f"the model overflowed in {self.precision}; TIFFIN_PRECISION=float32 may help")
-            return packed.split(rows, self._spec.head)
+            return packed.split(rows, self.spec.head)
 
         return result
 
@@ -80,16 +80,16 @@ class CudaTextNetwork:
             counts, [np.append(each, 0) for each in (packed.starts, *seen.T)], self._heads.group, self._tile
         )
         ranges = np.tile(np.array([0, 1], np.int32), (max(sequences, len(seen)), 1))
-        ranges[: len(seen)] = seen + packed.starts[:, None]
-        rows = table_rows(self._spec.embeddings, packed.ids, packed.positions, packed.lengths)
+        ranges[: len(seen)] = packed.ranges
+        rows = table_rows(self.spec.embeddings, packed.ids, packed.positions, packed.lengths)
         sections = [Section(each, tokens) for each in (packed.ids, packed.types, packed.positions, rows)]
-        sections += [Section(packed.starts, sequences), Section(ranges.ravel())]
+        sections += [Section(packed.wanted, sequences), Section(ranges.ravel())]
         sections += [Section(spans, SPAN_WORDS * self._spans(tokens) if tokens else 0)]
         uploaded = upload_sections(sections, self._weights.device, self._inputs if tokens else None)
-        ids, types, positions, learned, firsts, pooled, tiles = uploaded
-        return DeviceBatch(ids, learned, BatchLayout(tiles, positions, None, False), firsts, types=types, ranges=pooled)
+        ids, types, positions, learned, wanted, pooled, tiles = uploaded
+        return DeviceBatch(ids, learned, BatchLayout(tiles, positions, None, False), wanted, types=types, ranges=pooled)
 
     def _run(self, batch: DeviceBatch) -> torch.Tensor:
-        head = self._spec.head
-        x = forward(self._spec, CudaOps(self._weights, batch), wanted_only=head.pooling == "first").values
+        head = self.spec.head
+        x = forward(self.spec, CudaOps(self._weights, batch), wanted_only=head.reads_one_token).values
         return torch.stack([HEAD_FUNCTIONS[head.scores](x), x], dim=1) if head.scores else x

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from tiffin.engines.architectures.positions import angles, distance_buckets
-from tiffin.engines.architectures.spec import Dense, DistanceBias, Rotary, Spec
+from tiffin.engines.architectures.spec import Dense, DistanceBias, Norm, Rotary, Spec
+from tiffin.engines.tensors import dense_tensors
 
 
 class DeviceWeights:
@@ -20,15 +21,19 @@ class DeviceWeights:
         self._found: dict[str, torch.Tensor] = {}
         self._joined: dict[tuple[str, ...], tuple[torch.Tensor, torch.Tensor | None]] = {}
         mixers = [layer.mixer for layer in spec.layers]
-        gated = [(layer.mlp.gate, layer.mlp.up) for layer in spec.layers if layer.mlp.gate]
-        for names in [*(each.qkv for each in mixers if len(each.qkv) > 1), *gated]:
-            self._joined[names] = self._join(tensors, names)
-        # A head after pooling is small, and decides labels, so it stays in float32.
-        exact = {step.name for step in spec.head.steps if isinstance(step, Dense) and spec.head.pooling}
+        for names in [*(each.qkv for each in mixers), *(layer.mlp.inputs for layer in spec.layers)]:
+            if len(names) > 1:
+                self._joined[names] = self._join(tensors, names)
         joined = {name for names in self._joined for name in names}
+        self._parts: dict[Norm | Dense, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        for part in spec.modules():
+            if isinstance(part, Norm | Dense):
+                # A head after pooling is small, and decides labels, so it stays in float32.
+                self._parts[part] = self._place(tensors, part, bool(spec.head.pooling) and part in spec.head.steps)
+                joined.add(part.name)
         for name in filter(tensors.__contains__, spec.tensor_names()):
-            if (module := name.rpartition(".")[0]) not in joined:
-                self._found[name] = tensors[name].detach().to(device, torch.float32 if module in exact else dtype)
+            if name.rpartition(".")[0] not in joined:
+                self._found[name] = tensors[name].detach().to(device, dtype)
         self.angles: dict[Rotary, torch.Tensor] = {
             each: torch.from_numpy(angles(each, np.arange(positions))).to(device)
             for each in {mixer.rotary for mixer in mixers if mixer.rotary}
@@ -46,6 +51,19 @@ class DeviceWeights:
         if len(names) > 1:
             return self._joined[tuple(names)]
         return self[f"{names[0]}.weight"], self._found.get(f"{names[0]}.bias")
+
+    def of_part(self, part: Norm | Dense) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Returns the weight and the bias of a norm, or of a head's linear layer."""
+        return self._parts[part]
+
+    def _place(self, tensors: Mapping[str, Any], part: Norm | Dense, exact: bool) -> tuple[Any, Any]:
+        if isinstance(part, Dense):
+            pair = dense_tensors(part, tensors)
+        else:
+            pair = tensors[part.weight_name].float() + part.offset, tensors.get(f"{part.name}.bias")
+        dtype = torch.float32 if exact or isinstance(part, Norm) else self.dtype
+        weight, bias = (None if each is None else each.detach().to(self.device, dtype) for each in pair)
+        return weight, bias
 
     @torch.no_grad()
     def _join(self, tensors: Mapping[str, Any], names: Sequence[str]) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -84,8 +84,9 @@ def _write_encoder(encoder: Encoder, recipe: Recipe, kind: ExportKind, source: M
 
 
 def _checker(reference: TorchEncoder, kind: ExportKind) -> Callable[[Encoder], None]:
+    longest = _MAX_ONNX_TOKENS if kind == "onnx" else probes.MAX_TOKENS
     texts: list[Text] = [*probes.TEXTS, *(probes.PAIRS if reference.tokenizer.layout.takes_pairs else ())]
-    texts += [texts[0], probes.longest_text(reference.facts.max_tokens)]
+    texts += [texts[0], probes.longest_text(min(reference.facts.max_tokens, longest))]
     wanted = run_apart(reference, texts)
 
     def check(export: Encoder) -> None:

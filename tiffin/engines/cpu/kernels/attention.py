@@ -68,7 +68,7 @@ def attend(operation: Any, operands: Any, unit: int, thread: int) -> None:
             by_distance = bias.at + (key_head * group + head) * bias.stride
             _add_bias(own, first_block, blocks, by_distance, bias.width, position)
         whole = _exponentiate(own, first_block, blocks, *_seen(operation, span, position))
-        store_float(shares + row, np.float32(1) / whole)
+        store_float(shares + row, np.float32(1) / whole if whole else whole)  # A padding token may see no key.
     _gather(features, rows, size, scores, stride, values, table, start, stop)
     for row in range(rows):
         token, head = divmod(first + row, group)
@@ -104,10 +104,7 @@ def _gather(
 @inlined
 def _seen(operation: Any, span: int, position: int) -> tuple[int, int]:
     """Returns the range of keys that a token at this position attends to."""
-    start, stop = load_int(span + 3), load_int(span + 4)
-    if operation.causal:
-        stop = min(stop, position + 1)
-    return (max(start, stop - operation.window) if operation.window else start), stop
+    return max(load_int(span + 3), position - operation.back), min(load_int(span + 4), position + operation.ahead + 1)
 
 
 @kernel

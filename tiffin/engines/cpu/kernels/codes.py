@@ -5,18 +5,20 @@ import numpy as np
 PRODUCT, ATTEND, NORMALIZE, ACTIVATE, QUANTIZE, GATHER, ROTATE, WRITE_KV = range(8)
 ROW_BY_ROW = (NORMALIZE, ACTIVATE, QUANTIZE, GATHER, ROTATE, WRITE_KV)
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
-GELU, TANH_GELU, RELU, SILU = range(4)
+GELU, TANH_GELU, QUICK_GELU, RELU, SILU = range(5)
+LAYER_NORM, RMS_NORM, SCALE_ONLY = range(3)
 
 # Quantized inputs come in groups, each with a scale of its own, so that one outlier spoils few others.
 GROUP = 64
 GROUP_WORDS = GROUP // 4 + 2  # A group holds its bytes, their scale, and a term that cancels the weights' offset.
 SPAN_QUERIES = 48  # One task of attention has at most this many queries.
 COUNTER_PADDING = 16
+UNLIMITED = 1 << 30  # This is the reach of attention with no window.
 
 # An operand is a table in memory. Its address, width and stride count four-byte words.
 OPERAND = np.dtype([(name, np.int64) for name in ("at", "rows", "width", "stride")])
 # These fields of an operation hold the number of an operand. The first operand is empty, and lies at 0.
 OPERAND_FIELDS = ("out", "x", "weights", "bias", "scales", "upcoming", "places", "spans", "tables", "cache", "scratch")
-_NUMBERS = ("kind", "variant", "depth", "heads", "key_heads", "head_size", "window", "layer")
-_FLAGS = ("joins_next", "adds", "gated", "centred", "causal")
+_NUMBERS = ("kind", "variant", "depth", "heads", "key_heads", "head_size", "back", "ahead", "layer")
+_FLAGS = ("joins_next", "adds", "gated")
 OPERATION = np.dtype([*((name, np.int64) for name in (*OPERAND_FIELDS, *_NUMBERS, *_FLAGS)), ("number", np.float64)])

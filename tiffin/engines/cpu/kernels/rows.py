@@ -63,26 +63,29 @@ def _activate(x: int, width: int, function: int, gated: int) -> None:
         elif function == codes.RELU:
             value = maximum(0, value)
         else:
-            gate = value if function == codes.SILU else fma(value * value, 0.044715, 1) * value * 1.5957691216
+            gate = value * 1.702 if function == codes.QUICK_GELU else value
+            if function == codes.TANH_GELU:
+                gate = fma(value * value, 0.044715, 1) * value * 1.5957691216
             value = value / (exp(gate * -1) + 1)
         store(at, value * load(at + width) if gated else value)
 
 
 @inlined
-def _normalize(out: int, x: int, size: int, scale: int, bias: int, epsilon: float, centred: int) -> None:
-    """Computes a layer norm if `centred`, and otherwise an RMS norm."""
+def _normalize(out: int, x: int, size: int, scale: int, bias: int, epsilon: float, kind: int, adds: int) -> None:
     sums, squares = splat(0), splat(0)
-    if centred:
+    if kind == codes.LAYER_NORM:
         for at in range(0, size, LANES):
             sums = sums + between(load(x + at), 0, size - at, 0)
     mean = total(sums) / f32(size)
     for at in range(0, size, LANES):
         apart = between(load(x + at) - mean, 0, size - at, 0)
         squares = fma(apart, apart, squares)
-    factor = f32(1) / np.sqrt(total(squares) / f32(size) + f32(epsilon))
+    factor = f32(1) if kind == codes.SCALE_ONLY else f32(1) / np.sqrt(total(squares) / f32(size) + f32(epsilon))
     for at in range(0, size, LANES):
         value = (load(x + at) - mean) * factor * load(scale + at)
-        store(out + at, value + load(bias + at) if bias else value)
+        if bias:
+            value = value + load(bias + at)
+        store(out + at, value + load(out + at) if adds else value)
 
 
 @inlined
@@ -144,7 +147,7 @@ def on_row(operation: Any, operands: Any, row: int) -> None:
     if kind == codes.NORMALIZE:
         size, bias = weights.width, operands[operation.bias].at
         for at in range(0, width, size):
-            _normalize(out + at, x + at, size, weights.at, bias, operation.number, operation.centred)
+            _normalize(out + at, x + at, size, weights.at, bias, operation.number, operation.variant, operation.adds)
     elif kind == codes.ACTIVATE:
         _activate(x, width, operation.variant, operation.gated)
     elif kind == codes.QUANTIZE:

@@ -24,7 +24,7 @@ def normalize(
     rows = max(1, _TILE // padded)
     _normalize[(triton.cdiv(count, rows),)](
         out, x, addend, weight, bias, count, float(norm.epsilon),
-        SCALE=float(norm.scale), CENTRED=norm.kind == "layer", KEEPS_SUM=keeps_sum and addend is not None,
+        SCALE=float(norm.scale), KIND=norm.kind, KEEPS_SUM=keeps_sum and addend is not None,
         WIDTH=width, PADDED=padded, ROWS=rows, num_warps=8,
     )  # fmt: skip
     return out
@@ -34,7 +34,7 @@ def normalize(
 def _normalize(
     out: tl.tensor, x: tl.tensor, addend: tl.tensor, weight: tl.tensor, bias: tl.tensor, count: tl.tensor,
     epsilon: tl.tensor,
-    SCALE: tl.constexpr, CENTRED: tl.constexpr, KEEPS_SUM: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    SCALE: tl.constexpr, KIND: tl.constexpr, KEEPS_SUM: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, features = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, PADDED)[None, :]
@@ -44,10 +44,11 @@ def _normalize(
         value += tl.load(addend + places, used, 0.0).to(tl.float32)
     if KEEPS_SUM:
         tl.store(x + places, value, used)
-    if CENTRED:
+    if KIND == "layer":
         value = tl.where(used, value - tl.sum(value, 1)[:, None] / WIDTH, 0.0)
-    value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / WIDTH + epsilon) * SCALE
-    value *= tl.load(weight + features, features < WIDTH, 0.0).to(tl.float32)
+    if KIND != "scale":
+        value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / WIDTH + epsilon)
+    value *= SCALE * tl.load(weight + features, features < WIDTH, 0.0).to(tl.float32)
     if bias is not None:
         value += tl.load(bias + features, features < WIDTH, 0.0).to(tl.float32)
     tl.store(out + places, value, used)
@@ -76,6 +77,8 @@ def _activate(
         value *= 0.5 + 0.5 * tl.erf(value * 0.7071067812)
     elif FUNCTION == "tanh_gelu":
         value *= tl.sigmoid(1.5957691216 * value * (1 + 0.044715 * value * value))
+    elif FUNCTION == "quick_gelu":
+        value *= tl.sigmoid(1.702 * value)
     elif FUNCTION == "silu":
         value *= tl.sigmoid(value)
     else:
@@ -89,7 +92,7 @@ def pool(x: torch.Tensor, ranges: torch.Tensor, pooling: Pooling) -> torch.Tenso
     """Pools each sequence into a float32 row. `ranges` holds the first row and the end of each sequence."""
     out = x.new_empty(len(ranges) // 2, x.shape[1], dtype=torch.float32)
     _pool[len(out), triton.cdiv(x.shape[1], _POOLED_FEATURES)](
-        out, x, ranges, MEAN=pooling == "mean", WIDTH=x.shape[1],
+        out, x, ranges, POOLING=pooling, WIDTH=x.shape[1],
         FEATURES=_POOLED_FEATURES, ROWS=_TILE // _POOLED_FEATURES,
     )  # fmt: skip
     return out
@@ -98,7 +101,7 @@ def pool(x: torch.Tensor, ranges: torch.Tensor, pooling: Pooling) -> torch.Tenso
 @triton.jit
 def _pool(
     out: tl.tensor, x: tl.tensor, ranges: tl.tensor,
-    MEAN: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr, ROWS: tl.constexpr,
+    POOLING: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence, features = tl.program_id(0), tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
     start, stop = tl.load(ranges + 2 * sequence), tl.load(ranges + 2 * sequence + 1)
@@ -110,7 +113,9 @@ def _pool(
         value = tl.load(x + rows * WIDTH + features[None, :], used, 0.0).to(tl.float32)
         sums += value
         tops = tl.where(used, tl.maximum(tops, value), tops)
-    pooled = tl.sum(sums, 0) / (stop - start)
-    if not MEAN:
+    pooled = tl.sum(sums, 0)
+    if POOLING == "mean":
+        pooled /= stop - start
+    elif POOLING == "max":
         pooled = tl.max(tops, 0) + 0 * pooled  # A maximum alone would hide a NaN.
     tl.store(out + sequence * WIDTH + features, pooled, features < WIDTH)

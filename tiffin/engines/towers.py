@@ -1,0 +1,157 @@
+"""Runs the layers of a model's vision or text towers on our engine. The library still runs all that is around them."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from tiffin.engines.architectures.families import families
+from tiffin.engines.architectures.spec import Spec, Unsupported
+from tiffin.engines.choice import reason_against_native
+from tiffin.engines.cpu import support as cpu
+from tiffin.engines.cuda import support as cuda
+from tiffin.engines.fallback import fallback_reason
+from tiffin.engines.model import ModelSource
+from tiffin.engines.probes import Mismatch
+from tiffin.engines.tensors import ModelTensors
+
+logger = logging.getLogger(__name__)
+
+_INNER_OUTPUTS = ("output_hidden_states", "output_attentions")
+_FIRST_TOKEN_READERS = ("ViTForImageClassification",)
+# An answer's error may be this share of the size of a typical answer.
+_TOLERANCES = {"float32": 5e-4, "float16": 1e-2, "bfloat16": 8e-2, "int8": 0.25}
+
+
+class TowerNetwork(Protocol):
+    precision: str
+
+    def run(self, states: torch.Tensor, lengths: list[int]) -> torch.Tensor:
+        """The axes are input, token and feature. Each input's tokens past its length are padding."""
+
+    def take_weights(self) -> None:
+        """Makes the library's layers compute from our weights, if that saves memory."""
+
+
+class Towers(NamedTuple):
+    engine: str = "torch"
+    reason: str | None = None  # This says why our engine does not serve.
+    precision: str | None = None
+
+    def describe(self) -> dict[str, Any]:
+        precision = {"precision": self.precision} if self.engine == "triton" else {}
+        return {"engine": self.engine, "engine_reason": self.reason, **precision}
+
+
+def take_over_towers(model: Any, source: ModelSource) -> Towers:
+    """Speeds up every described tower of the model in place, or else changes nothing."""
+    on_triton = cuda.wants_triton(source)
+    try:
+        with ExitStack() as undo:
+            networks = [_checked(model, *found, source, undo) for found in _described_towers(model, source, on_triton)]
+            undo.pop_all()
+    except Exception as error:
+        if on_triton:
+            return Towers(reason=cuda.fall_back_to_torch(source, error))
+        return Towers(reason=fallback_reason(error, "the native engine failed its check", 200))
+    for network in networks:
+        network.take_weights()
+    return Towers("triton" if on_triton else "numba", precision=networks[0].precision)
+
+
+def _described_towers(model: Any, source: ModelSource, on_triton: bool) -> list[tuple[Any, Any, Spec]]:
+    if source.static_shape or (not on_triton and reason_against_native(source)):
+        raise Unsupported(reason_against_native(source) or "the model is compiled for Inferentia")
+    # A model with a head has the same layers as the tower inside it, and the inner one comes later.
+    towers = list({layers: (tower, layers, spec) for tower, layers, spec in _candidates(model)}.values())
+    if not towers:
+        config = ModelTensors(model).transformer.config
+        kind = getattr(config, "vision_config", config).model_type
+        raise Unsupported(f"there is no description of {kind} models for this task")
+    for _, _, spec in towers:
+        (cuda if on_triton else cpu).require_supported(spec)
+    (cuda.prepare_triton if on_triton else cpu.prepare_kernels)(source)
+    return towers
+
+
+def _candidates(model: Any) -> Iterator[tuple[Any, Any, Spec]]:
+    for module in model.modules():
+        config = getattr(module, "config", None)
+        if hasattr(module, "base_model_prefix") and (family := families("tower").get(config.model_type)):  # type: ignore[union-attr]
+            spec = family.tower(config.to_dict())  # type: ignore[union-attr]
+            with suppress(AttributeError):
+                yield module, attrgetter(spec.layers[0].mlp_norm.name.partition(".0.")[0])(module), spec
+
+
+@torch.no_grad()
+def _checked(model: Any, tower: Any, layers: Any, spec: Spec, source: ModelSource, undo: ExitStack) -> TowerNetwork:
+    """Puts the network in the layers' place, in the lowest precision that gives the library's answer."""
+    first_only, probe = type(model).__name__ in _FIRST_TOKEN_READERS, _probe(tower)
+    wanted = tower(**probe)[0][:, : 1 if first_only else None].float()
+    for build in _builders(spec, ModelTensors(tower), source, first_only):
+        with ExitStack() as attempt:
+            _substitute(tower, layers, network := build(), attempt)
+            error = ((tower(**probe)[0].float() - wanted).norm() / wanted.norm()).item()
+            if error <= (tolerance := _TOLERANCES[network.precision]):
+                undo.push(attempt.pop_all())
+                return network
+    raise Mismatch(f"its answers differ from the library's by {error:.2g}, and {tolerance:.2g} is allowed")
+
+
+def _builders(
+    spec: Spec, tensors: ModelTensors, source: ModelSource, first_only: bool
+) -> list[Callable[[], TowerNetwork]]:
+    if not cuda.wants_triton(source):
+        from tiffin.engines.cpu.tower import NativeTower
+
+        return [partial(NativeTower, spec, tensors, source.threads, source.quantized, first_only)]
+
+    from tiffin.engines.cuda.tower import CudaTower
+
+    own = tensors.transformer.dtype
+    dtypes = [torch.float16, own] if source.may_halve and own == torch.float32 else [own]
+    return [partial(CudaTower, spec, tensors, torch.device(source.device), dtype, first_only) for dtype in dtypes]
+
+
+def _probe(tower: Any) -> dict[str, torch.Tensor]:
+    config, rng = tower.config, np.random.default_rng(0)
+    if not hasattr(config, "image_size"):
+        ids = rng.integers(0, config.vocab_size, (2, min(20, config.max_position_embeddings)))
+        return {"input_ids": torch.tensor(ids, device=tower.device)}
+    pixels = rng.uniform(-1, 1, (1, config.num_channels, *np.broadcast_to(config.image_size, 2)))
+    return {"pixel_values": torch.tensor(pixels, device=tower.device, dtype=tower.dtype)}
+
+
+def _substitute(tower: Any, layers: Any, network: TowerNetwork, undo: ExitStack) -> None:
+    """Makes the first layer do the work of all. A call that we cannot answer still runs the library's layers."""
+    wants_inner_outputs = False
+
+    def note(_: Any, __: Any, options: dict[str, Any]) -> None:
+        nonlocal wants_inner_outputs
+        wants_inner_outputs = any(options.get(name) or getattr(tower.config, name) for name in _INNER_OUTPUTS)
+
+    def run(is_first: bool, own: Callable[..., Any], states: Any, attention_mask: Any = None, **options: Any) -> Any:
+        if is_first and not wants_inner_outputs and (lengths := _lengths(states, attention_mask)):
+            states = network.run(states, lengths)
+            states.has_passed_all_layers = True
+        return states if hasattr(states, "has_passed_all_layers") else own(states, attention_mask, **options)
+
+    undo.enter_context(tower.register_forward_pre_hook(note, with_kwargs=True))
+    for layer in layers:
+        layer.forward = partial(run, layer is layers[0], layer.forward)
+        undo.callback(delattr, layer, "forward")
+
+
+def _lengths(states: torch.Tensor, mask: torch.Tensor | None) -> list[int] | None:
+    """Returns each input's tokens without its padding, or None unless all the padding is at the end."""
+    if mask is None:
+        return [states.shape[1]] * len(states)
+    seen = mask[:, 0, -1] if mask.dtype == torch.bool else mask[:, 0, -1] == 0
+    lengths = seen.sum(1)
+    is_plain = (seen == (torch.arange(seen.shape[1], device=seen.device) < lengths[:, None])).all()
+    return lengths.expand(len(states)).tolist() if is_plain and lengths.all() else None
