@@ -48,7 +48,9 @@ class Contender:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "--model", default="sentence-transformers/all-MiniLM-L6-v2", help="or `nothing`, to time the serving alone"
+        "--model",
+        default="sentence-transformers/all-MiniLM-L6-v2",
+        help="or `nothing`, to time the serving alone, or `qwen3-embedding-shape`",
     )
     parser.add_argument("--task", default="", help="as HF_TASK")
     parser.add_argument("--parameters", type=orjson.loads, default={}, metavar="JSON", help="sent with each text")
@@ -73,8 +75,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def start_contenders(arguments: argparse.Namespace, servers: ExitStack) -> list[Contender]:
     model, peers, parameters = arguments.model, arguments.peer, arguments.parameters
-    if model == "nothing":
-        model = workloads.save_idle_model(servers.enter_context(tempfile.TemporaryDirectory(prefix="tiffin-")))
+    if save := workloads.MADE_MODELS.get(model):
+        model = save(servers.enter_context(tempfile.TemporaryDirectory(prefix="tiffin-")))
     with Server({"HF_MODEL_ID": model, "HF_TASK": arguments.task}) as first:  # This start downloads and exports.
         first.wait_until_ready()
         task = orjson.loads(first.get("/info"))["task"]

@@ -8,10 +8,12 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 import orjson
+import psutil
 
 from benchmarks import workloads
 from benchmarks.servers import Server
@@ -30,20 +32,23 @@ def text(share: float) -> tuple[str, bytes]:
 
 
 def measure(server: Server, body: bytes) -> tuple[float, int]:
-    """Returns the seconds that the answer took, and the peak memory of all the server's processes meanwhile."""
-    processes = [process for _, process in server.processes()]
-    peak, answered = 0, threading.Event()
+    return peak_memory(server, lambda: urllib.request.urlopen(server.url, body, timeout=3600).read())
+
+
+def peak_memory(server: Server, work: Callable[[], object]) -> tuple[float, int]:
+    """Returns the seconds that the work took, and the peak memory of all the server's processes meanwhile."""
+    peak, done = 0, threading.Event()
 
     def watch() -> None:
         nonlocal peak
-        while not answered.wait(0.02):
-            peak = max(peak, sum(process.memory_info().rss for process in processes))
+        while not done.wait(0.05):
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(process.memory_info().rss for _, process in server.processes()))
 
     threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()
-    with urllib.request.urlopen(server.url, body, timeout=3600) as response:
-        response.read()
-    answered.set()
+    work()
+    done.set()
     return time.perf_counter() - started, peak
 
 

@@ -1,5 +1,6 @@
 """The bodies that the clients send for each task. No server sees a body twice, so a cache would not help it."""
 
+import base64
 import io
 import random
 import wave
@@ -22,6 +23,7 @@ RATE = 16000
 _CLIP_SECONDS = 10
 _CONTEXT_WORDS = 110  # This makes about 150 tokens.
 _LONG_WORDS = (200, 350)  # These mostly make 300 to 540 tokens.
+_NEW_TOKENS = 64
 _PHOTO_SIZE = (640, 480)
 
 
@@ -30,6 +32,8 @@ def bodies(task: str, seed: int, parameters: dict[str, Any], shape: str = "sente
         return _clips(seed)
     if task == "image-classification":
         return _photos(seed)
+    if task == "image-text-to-text":
+        return _questions_about_photos(seed, parameters)
     return (orjson.dumps({"inputs": inputs, "parameters": parameters}) for inputs in _text_inputs(task, seed, shape))
 
 
@@ -75,6 +79,25 @@ def save_idle_model(folder: str) -> str:
     return folder
 
 
+def save_qwen3_embedding_shape(folder: str) -> str:
+    """Saves a model with the shape and the stored precision of Qwen3-Embedding-0.6B, and random weights."""
+    import torch
+    import transformers
+    from sentence_transformers import SentenceTransformer
+
+    from benchmarks.gpu.models import QWEN
+
+    model = transformers.Qwen3ForCausalLM._from_config(transformers.Qwen3Config(**QWEN.config), dtype=torch.bfloat16)
+    for part in (transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), model):
+        part.save_pretrained(folder)
+    Path(folder, "chat_template.jinja").unlink()
+    SentenceTransformer(folder, device="cpu").save(folder, create_model_card=False)  # This adds last-token pooling.
+    return folder
+
+
+MADE_MODELS = {"nothing": save_idle_model, "qwen3-embedding-shape": save_qwen3_embedding_shape}
+
+
 def wav(samples: Any) -> bytes:
     file = io.BytesIO()
     with wave.open(file, "wb") as writer:
@@ -94,13 +117,25 @@ def _clips(seed: int) -> Iterator[bytes]:
         yield wav(sound[start : start + _CLIP_SECONDS * RATE])
 
 
+def _photo(rng: np.random.Generator) -> bytes:
+    """Returns blurred noise, which compresses about as a photo does."""
+    noise = Image.fromarray(rng.integers(0, 256, (*_PHOTO_SIZE[::-1], 3), np.uint8))
+    noise.filter(ImageFilter.GaussianBlur(1)).save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()
+
+
 def _photos(seed: int) -> Iterator[bytes]:
-    """Yields blurred noise, which compresses about as a photo does. Encoding each anew would take the servers' CPU."""
+    """Repeats a few photos, because encoding each anew would take the servers' CPU."""
     rng = np.random.default_rng(seed)
-    files = []
-    for _ in range(16):
-        noise = Image.fromarray(rng.integers(0, 256, (*_PHOTO_SIZE[::-1], 3), np.uint8))
-        noise.filter(ImageFilter.GaussianBlur(1)).save(file := io.BytesIO(), "JPEG", quality=90)
-        files.append(file.getvalue())
+    files = [_photo(rng) for _ in range(16)]
     while True:
         yield from (file + rng.bytes(8) for file in files)  # A decoder ignores what follows the image.
+
+
+def _questions_about_photos(seed: int, parameters: dict[str, Any]) -> Iterator[bytes]:
+    """Makes a new photo for each question, because a prefix cache would know the same pixels again."""
+    rng, length = np.random.default_rng(seed), {"max_new_tokens": _NEW_TOKENS, "min_new_tokens": _NEW_TOKENS}
+    while True:
+        image = {"type": "image", "image": base64.b64encode(_photo(rng)).decode()}
+        chat = [{"role": "user", "content": [image, {"type": "text", "text": "Describe this picture."}]}]
+        yield orjson.dumps({"inputs": {"text": chat}, "parameters": {"generate_kwargs": length, **parameters}})

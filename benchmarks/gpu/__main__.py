@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from benchmarks.gpu.speed import SpeedTrial
 
-_PARTS = ("answers", "qwen", "bert", "llama")
+_PARTS = ("answers", "families", "qwen", "bert", "llama")
 
 
 def main() -> int:
@@ -33,6 +33,7 @@ def main() -> int:
     import transformers
 
     from benchmarks.gpu.answers import check_answers
+    from benchmarks.gpu.families import check_families
     from benchmarks.gpu.models import LLAMA, QWEN, ModelFactory
 
     if device == "cuda" and not torch.cuda.is_available():
@@ -57,6 +58,7 @@ def main() -> int:
         settings = {"hf_device": device, "hf_device_map": None, "tiffin_engine": engine}
         parts: dict[str, Callable[[], bool | None]] = {
             "answers": lambda: check_answers(factory, settings),
+            "families": lambda: check_families(factory, settings),
             "qwen": lambda: trial().decoder(QWEN),
             "bert": lambda: trial().encoder(),
             "llama": lambda: trial().decoder(LLAMA),

@@ -16,24 +16,25 @@ _SHALLOW = QWEN.but("Qwen3, 4 layers", num_hidden_layers=4)
 _WINDOWED = _SHALLOW.but("Mistral, with a window", "MistralForCausalLM", sliding_window=200)
 _UNDESCRIBED = _SHALLOW.but("Granite, with its own modules", "GraniteForCausalLM", attention_multiplier=0.1)
 _TOP_K = 5
+COLUMNS = ("Model", "Precision", "Engine", "Our error", "transformers' error", "Agrees", "Reason")
 
 
 def check_answers(factory: ModelFactory, settings: dict[str, Any]) -> bool:
-    row("Model", "Precision", "Engine", "Our error", "transformers' error", "Agrees", "Reason", header=True)
+    row(*COLUMNS, header=True)
     verdicts = []
     for precision in ("float16", "bfloat16"):
         if precision == "bfloat16" and factory.device == "cpu":
             row("All", precision, "", "", "", "not run", "Triton's interpreter cannot compute in it")
             continue
         own = settings | {"tiffin_precision": precision, "tiffin_kv_cache_mb": 1 if factory.tiny else 512}
-        verdicts += [_decoder(factory, shape, own) for shape in (_SHALLOW, _WINDOWED, _UNDESCRIBED)]
-        verdicts.append(_encoder(factory, own))
+        verdicts += [check_decoder(factory, shape, own) for shape in (_SHALLOW, _WINDOWED, _UNDESCRIBED)]
+        verdicts.append(check_encoder(factory, BERT, own))
     mapped = {"hf_device": "auto", "hf_device_map": "cpu" if factory.device == "cpu" else "auto"}
-    verdicts.append(_decoder(factory, _SHALLOW.but("Qwen3, with HF_DEVICE_MAP"), own | mapped))
+    verdicts.append(check_decoder(factory, _SHALLOW.but("Qwen3, with HF_DEVICE_MAP"), own | mapped))
     return all(verdicts)
 
 
-def _decoder(factory: ModelFactory, shape: Shape, settings: dict[str, Any]) -> bool:
+def check_decoder(factory: ModelFactory, shape: Shape, settings: dict[str, Any]) -> bool:
     """Compares the logprobs of our own tokens, because rounding may flip a near tie and so change all later tokens."""
     dtype = getattr(torch, settings["tiffin_precision"])
     release_device_memory()
@@ -53,12 +54,12 @@ def _decoder(factory: ModelFactory, shape: Shape, settings: dict[str, Any]) -> b
 
     ours, halved = np.array([[token.logprob for token in each.tokens] for each in choices]), logprobs()
     model.float()
-    return _report(shape, settings, engine, ours, halved, logprobs(), chosen_well)
+    return report(shape, settings, engine.info, ours, halved, logprobs(), chosen_well)
 
 
-def _encoder(factory: ModelFactory, settings: dict[str, Any]) -> bool:
+def check_encoder(factory: ModelFactory, shape: Shape, settings: dict[str, Any]) -> bool:
     release_device_memory()
-    model, folder = factory.build(BERT, torch.float32)
+    model, folder = factory.build(shape, torch.float32)
     library = sentence_model(folder, factory.device)
     inputs = list(texts(model, (3, 40) if factory.tiny else range(1, 510, 7)))
     engine = InProcessModel(str(folder), settings)
@@ -68,20 +69,20 @@ def _encoder(factory: ModelFactory, settings: dict[str, Any]) -> bool:
     ]
     exact = library.encode(inputs)
     halved = library.to(getattr(torch, settings["tiffin_precision"])).encode(inputs, convert_to_tensor=True)
-    return _report(BERT, settings, engine, np.concatenate(results), halved.float().cpu().numpy(), exact)
+    return report(shape, settings, engine.info, np.concatenate(results), halved.float().cpu().numpy(), exact)
 
 
 def sentence_model(folder: Any, device: str) -> Any:
-    """Adds mean pooling to the saved model."""
+    """Adds the pooling that suits the saved model."""
     library = SentenceTransformer(str(folder), device=device)
     library.save(str(folder), create_model_card=False)
     return library
 
 
-def _report(
+def report(
     shape: Shape,
     settings: dict[str, Any],
-    engine: InProcessModel,
+    info: dict[str, Any],
     ours: Any,
     halved: Any,
     exact: Any,
@@ -90,7 +91,7 @@ def _report(
     """Our answers agree if they are at most twice as far from float32 as the library's in the same precision."""
     own, theirs = (float(np.sqrt(np.mean(np.square(each - exact)))) for each in (ours, halved))
     wanted = "torch" if settings["hf_device_map"] or settings["hf_device"] == "mps" else "triton"
-    agrees = chosen_well and own <= 2 * theirs + 1e-3 and engine.info["engine"] == wanted
-    cells = (engine.info["engine"], f"{own:.1e}", f"{theirs:.1e}", "yes" if agrees else "NO")
-    row(shape.name, settings["tiffin_precision"], *cells, engine.info["engine_reason"] or "")
+    agrees = chosen_well and own <= 2 * theirs + 1e-3 and info["engine"] == wanted
+    cells = (info["engine"], f"{own:.1e}", f"{theirs:.1e}", "yes" if agrees else "NO")
+    row(shape.name, settings["tiffin_precision"], *cells, info["engine_reason"] or "")
     return agrees

@@ -28,19 +28,19 @@ class Shape:
         return Shape(name, class_name or self.class_name, self.config | changes)
 
 
-def _sizes(hidden: int, inner: int, layers: int, heads: int, vocabulary: int, positions: int) -> dict[str, Any]:
-    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
-    return sizes | {"num_attention_heads": heads, "vocab_size": vocabulary, "max_position_embeddings": positions}
+def sizes(hidden: int, inner: int, layers: int, heads: int, vocabulary: int, positions: int) -> dict[str, Any]:
+    own = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
+    return own | {"num_attention_heads": heads, "vocab_size": vocabulary, "max_position_embeddings": positions}
 
 
 _GROUPED = {"num_key_value_heads": 8, "head_dim": 128}
-LLAMA = Shape("Llama-3.1-8B", "LlamaForCausalLM", _sizes(4096, 14336, 32, 32, 128256, 131072) | _GROUPED)
+LLAMA = Shape("Llama-3.1-8B", "LlamaForCausalLM", sizes(4096, 14336, 32, 32, 128256, 131072) | _GROUPED)
 QWEN = Shape(
     "Qwen3-0.6B",
     "Qwen3ForCausalLM",
-    _sizes(1024, 3072, 28, 16, 151936, 40960) | _GROUPED | {"tie_word_embeddings": True},
+    sizes(1024, 3072, 28, 16, 151936, 40960) | _GROUPED | {"tie_word_embeddings": True},
 )
-BERT = Shape("BERT-base", "BertModel", _sizes(768, 3072, 12, 12, 30522, 512))
+BERT = Shape("BERT-base", "BertModel", sizes(768, 3072, 12, 12, 30522, 512))
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ class ModelFactory:
         config = dict(shape.config)
         if self.tiny:
             config |= {name: size for name, size in _TINY.items() if name in config} | {"initializer_range": 0.2}
-            config |= {"sliding_window": 12} if "sliding_window" in config else {}
+            config |= {name: 12 for name in ("sliding_window", "local_attention") if name in config}
         config |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
         model_class, folder = getattr(transformers, shape.class_name), self.folder / shape.name
         torch.manual_seed(0)
         with torch.device(self.device):
             model = model_class._from_config(model_class.config_class(**config), dtype=dtype).eval()
         model.save_pretrained(folder)
-        _tokenizer(config["vocab_size"], framed=shape.class_name == "BertModel").save_pretrained(folder)
+        _tokenizer(config["vocab_size"], framed=shape.class_name.endswith("Model")).save_pretrained(folder)
         return model, folder
 
 

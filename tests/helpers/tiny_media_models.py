@@ -85,7 +85,8 @@ def resnet(folder):
 
 @builder
 def clip(folder):
-    config = t.CLIPConfig(text_config=TEXT, vision_config=VISION, projection_dim=16)
+    heads = {"num_attention_heads": 2}  # The native engine needs heads of 16.
+    config = t.CLIPConfig(text_config=TEXT | heads, vision_config=VISION | heads, projection_dim=16)
     return (
         t.CLIPModel(config),
         untyped_pieces(folder),

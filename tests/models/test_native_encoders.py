@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import islice
 from unittest.mock import Mock
 
 import psutil
@@ -23,6 +24,7 @@ from tiffin.engines.architectures import bert
 from tiffin.engines.cpu import support
 from tiffin.engines.exports import cache, main
 from tiffin.engines.onnx import session
+from tiffin.samples.texts import distinct_texts
 
 
 @pytest.fixture(autouse=True)
@@ -175,3 +177,20 @@ engine = load_handler(Settings(hf_model_id={SST2!r}))[1]["engine"]
 print(engine, *{{"torch", "transformers", "onnxruntime"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split() == ["numba"]
+
+
+@pytest.mark.slow
+def test_a_real_modernbert_fills_masks():
+    name, texts = "answerdotai/ModernBERT-base", ["Paris is the [MASK] of France.", TEXTS[5] * 9 + "It [MASK] again."]
+    model = Loaded(name)
+    assert model.info["engine"] == "numba"
+    assert model.ask(texts) == close_to(list(map(pipeline("fill-mask", name, device="cpu", dtype="float32"), texts)))
+
+
+@pytest.mark.slow
+def test_a_real_modernbert_embeds_a_text_that_fills_its_context():
+    name, texts = "ibm-granite/granite-embedding-small-english-r2", [*TEXTS, " ".join(islice(distinct_texts(0), 500))]
+    model, reference = Loaded(name), SentenceTransformer(name, device="cpu", model_kwargs={"dtype": "float32"})
+    assert model.info["engine"] == "numba"
+    assert model.ask(texts) == close_to({"embeddings": reference.encode(texts, batch_size=1)})
+    assert max(each.tokens for each in model.passes) == 8192

@@ -39,18 +39,27 @@ def compare(name, task, cases, sharing, **options):
         pytest.param(RESNET, "onnx", marks=pytest.mark.slow),
         pytest.param("timm/resnet18.a1_in1k", "onnx", marks=pytest.mark.slow),
         ("timm/resnet18.a1_in1k", "torch"),
+        pytest.param("google/vit-base-patch16-224", "numba", marks=pytest.mark.slow),
     ],
 )
 def test_classification(tiny, name, engine):
-    """Users get ONNX Runtime by default, and torch on a GPU or when the export fails."""
+    """Users get our engine or ONNX Runtime by default, and torch when neither can serve."""
     cases = [(IMAGES[0], {}), (IMAGES[1:], {"top_k": 2}), (IMAGES[1], {"function_to_apply": "none"})]
-    folder, asked = name if "/" in name else tiny(name), engine.replace("onnx", "auto")
+    folder, asked = name if "/" in name else tiny(name), "torch" if engine == "torch" else "auto"
     assert compare(folder, "image-classification", cases, "equal", tiffin_engine=asked).info["engine"] == engine
 
 
 @pytest.mark.slow
 def test_features():
-    compare("facebook/dinov2-small", "image-feature-extraction", [(IMAGES[0], {}), (IMAGES, {"pool": True})], "equal")
+    cases = [(IMAGES[0], {}), (IMAGES, {"pool": True})]
+    assert compare("facebook/dinov2-small", "image-feature-extraction", cases, "equal").info["engine"] == "numba"
+
+
+@pytest.mark.slow
+def test_siglip():
+    cases = [(IMAGES[0], {"candidate_labels": ["cat", "a drawing"]}), (IMAGES[1:], {"candidate_labels": ["squares"]})]
+    model = compare("google/siglip-base-patch16-224", "zero-shot-image-classification", cases, "any")
+    assert model.info["engine"] == "numba"
 
 
 def test_zero_shot_classification(tiny):
@@ -59,6 +68,7 @@ def test_zero_shot_classification(tiny):
         (IMAGES[1:], {"candidate_labels": ["x", "y", "z"], "hypothesis_template": "{}!"}),
     ]
     model = compare(tiny("clip"), "zero-shot-image-classification", cases, "any")
+    assert model.info["engine"] == "numba"
     assert {x["label"] for x in model.ask(sent(IMAGES[0]), candidate_labels='["a, b", "c"]')} == {"a, b", "c"}
     assert "the model's limit is 77" in refusal(model, sent(IMAGES[0]), candidate_labels=["long " * 30])
 
