@@ -16,15 +16,9 @@ from ._inputs import spread, wrong_shape
 from ._intercepted import Notes, callers_fault
 from ._llm import tgi
 from ._llm.chat import for_template, is_chat
-from ._llm.handler import GenerationRequest, LanguageHandler
+from ._llm.handler import GenerationRequest, LanguageHandler, library_option
 from ._llm.parameters import LanguageParameters
 
-# Only the library's `generate` has these options. Each maps to the value that turns it off.
-_LIBRARY_ONLY = {
-    "num_beams": 1, "encoder_repetition_penalty": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "no_repeat_ngram_size": 0,
-    "encoder_no_repeat_ngram_size": 0, "bad_words_ids": [], "suppress_tokens": [], "forced_bos_token_id": None,
-    "forced_eos_token_id": None, "max_time": None,
-}  # fmt: skip
 _ENGINE_ONLY = (
     "ignore_eos", "presence_penalty", "frequency_penalty", "logit_bias", "grammar", "details", "decoder_input_details",
 )  # fmt: skip
@@ -55,7 +49,7 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
 
     def assign(self, request: Request) -> Assignment | None:
         state = self._read(request)
-        if _library_option(state):
+        if library_option(state.settings):
             return None
         assignment = self.assignment(state)
         if request.detailed:
@@ -107,7 +101,7 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], GenerationRequest]:
         state = self._read(request)
-        parameters, option = state.parameters, _library_option(state)
+        parameters, option = state.parameters, library_option(state.settings)
         others = [name for name in _ENGINE_ONLY if getattr(parameters, name)] + ["stream"] * request.stream
         others += ["response_format"] * bool(parameters.enforced)
         if others := others + ["tool_choice"] * (parameters.tool_choice not in ("none", "auto")):
@@ -148,7 +142,3 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
     def finish(self, state: GenerationRequest, outputs: list[Any]) -> Any:
         choices = [choice for some in outputs for choice in some]
         return choices if state.request.detailed else tgi.records(state, choices)
-
-
-def _library_option(state: GenerationRequest) -> str:
-    return next((name for name, off in _LIBRARY_ONLY.items() if state.settings.get(name, off) != off), "")

@@ -1,6 +1,7 @@
 """Serves image-text-to-text, whose input is a prompt or a conversation with images."""
 
-from typing import Any, ClassVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
@@ -11,11 +12,16 @@ from tiffin.messages import Request
 from tiffin.runner.generation import Assignment
 
 from ._generation import GenerateParameters
-from ._inputs import Given, string, wrong_shape
+from ._inputs import Given, string, unlisted, wrong_shape
 from ._intercepted import EachInput, Notes, callers_fault
+from ._llm import tgi
 from ._llm.chat import for_template, is_chat
-from ._llm.handler import GenerationRequest, LanguageHandler
+from ._llm.handler import GenerationRequest, LanguageHandler, library_option
 from ._llm.parameters import LanguageParameters
+from ._llm.pipeline_answers import PausedInput, PipelineAnswers
+
+if TYPE_CHECKING:
+    from tiffin.engines.pipelines.generation import GenerationBatching
 
 _MAX_IMAGES = 32
 _MAX_CHARACTERS = 1 << 20
@@ -38,31 +44,40 @@ class VisionChat(LanguageHandler[Any], EachInput):
     keys = ("images", "image")
     parameters = VisionChatParameters
     takes_media = True
+    batching: "GenerationBatching"
 
     def load(self, source: ModelSource) -> None:
-        from tiffin.engines.generation.paths import general_path
-        from tiffin.engines.pipelines.generation import GenerationBatching
-        from tiffin.engines.torch.pretrained import load_pipeline
+        from transformers import ImageTextToTextPipeline
 
-        self._pipeline = load_pipeline(source, source.task)
-        model, tokenizer = self._pipeline.model, self._pipeline.processor.tokenizer
-        if not model.config.is_encoder_decoder:
-            self.start_engine(general_path(source, model, "the model reads images"), tokenizer)
-            self.chats = bool(getattr(self._pipeline.processor, "chat_template", None))
-        self.batching = GenerationBatching(model, tokenizer)
+        from tiffin.engines.generation.load import load_vision_language_model
+        from tiffin.engines.pipelines.generation import GenerationBatching
+        from tiffin.engines.tokenization.parts import load_part
+        from tiffin.engines.torch.pretrained import load_config, load_pipeline
+
+        if load_config(source).is_encoder_decoder:
+            self._pipeline = load_pipeline(source, source.task)
+        else:
+            processor = load_part(source, "processor")
+            path = load_vision_language_model(source, processor)
+            device = {} if getattr(path.model, "hf_device_map", None) else {"device": path.model.device}
+            self._pipeline = ImageTextToTextPipeline(path.model, processor=processor, task=source.task, **device)
+            self.start_engine(path, processor.tokenizer)
+            self.chats = bool(getattr(processor, "chat_template", None))
+        self.batching = GenerationBatching(self._pipeline.model, self._pipeline.processor.tokenizer)
 
     def describe(self) -> dict[str, Any]:
-        return (super().describe() if self.engine else {}) | EachInput.describe(self)
+        if not self.engine:
+            return {**EachInput.describe(self), "engine_reason": "the model is an encoder-decoder that reads images"}
+        if self.path.name == "general":  # The toolkit's route then goes to the library's `generate`.
+            return super().describe() | EachInput.describe(self)
+        return {**super().describe(), "tower_engine": self.path.tower_engine}
 
     def answers(self, task: str) -> bool:
         return task in self.tasks or (task == "text-generation" and self.engine is not None)
 
     def assign(self, request: Request) -> Assignment | None:
-        """Sends requests from OpenAI's routes to the engine, and leaves the toolkit's to the library's pipeline."""
         if not request.detailed:
-            if request.stream:
-                raise BadInput("this model streams only on /v1/chat/completions")
-            return None
+            return self._toolkit_assignment(request) if self.engine else None
         if not is_chat(request.inputs):
             raise BadInput("this model takes messages, on /v1/chat/completions")
         parameters = LanguageParameters.parse(request.parameters)
@@ -70,7 +85,56 @@ class VisionChat(LanguageHandler[Any], EachInput):
             GenerationRequest(request, parameters, self.settings(request, parameters), [("messages", request.inputs)])
         )
 
+    def _toolkit_assignment(self, request: Request) -> Assignment | None:
+        """Leaves to the library the options that only it has, and what the general path would do no faster."""
+        if self.path.name == "general" and not request.stream:
+            return None
+        given, single = self.read(request)
+        asked = (each.parameters.given(*GenerateParameters.model_fields) for each in given)
+        option = next(filter(None, (library_option(self.defaults | each) for each in asked)), "")
+        if option and not request.stream:
+            return None
+        if option:
+            raise BadInput(f"{option} cannot be combined with stream")
+        answers = PipelineAnswers(self._resumed)
+        states = answers.states((self._paused(request, each) for each in given), self.vocabulary)
+        if not request.stream:
+            return Assignment(
+                states,
+                lambda _: unlisted(answers.in_order(), single),
+                background=request.background,
+                on_choice=answers.take,
+            )
+        if (
+            not single
+            or (self.defaults | given[0].parameters.given("num_return_sequences")).get("num_return_sequences", 1) > 1
+        ):
+            raise BadInput("a stream takes one input and one sequence")
+        own = given[0].parameters
+        echoes = LanguageParameters.parse(own.given("return_full_text"))
+        return Assignment(states, event=tgi.Events(GenerationRequest(request, echoes, {}, [("inputs", own.text)])))
+
+    def _paused(self, request: Request, given: Given[VisionChatParameters]) -> PausedInput:
+        """Runs the pipeline up to its call of `generate`, and reads that call as a prompt for the engine."""
+        item = self.start(partial(self._plain_answer, given))
+        settings = self.defaults | self.batching.settings(item.data.call, GenerateParameters.model_fields)
+        parameters = LanguageParameters.parse(given.parameters.given("seed", "skip_special_tokens"))
+        state = GenerationRequest(request, parameters, settings, [])
+        prompt, _ = self.prompt(state, item.data.call, given.where)
+        options = self.options(state)
+        filler = settings.get("pad_token_id", next(iter(options.end_ids), 0))
+        return PausedInput(item, prompt, options, state.draws, filler)
+
     def encode(self, value: Any, where: str, parameters: LanguageParameters) -> tuple[list[int], dict[str, Any]]:
+        """Takes a conversation, or the pipeline's call of `generate`."""
+        import torch
+
+        given = self._processed(value, where, parameters) if is_chat(value) else value.arguments
+        tensors = {name: each.cpu() for name, each in given.items() if isinstance(each, torch.Tensor)}
+        tensors.pop("attention_mask", None)
+        return tensors.pop("input_ids")[0].tolist(), tensors
+
+    def _processed(self, value: Any, where: str, parameters: LanguageParameters) -> dict[str, Any]:
         from tiffin.engines.pipelines.intercept import ModelCall
 
         processor = self._pipeline.processor
@@ -94,8 +158,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
                 raise
             raise BadInput(f"an image in {where} is too narrow for this model: {error}") from error
         self.batching.fit(ModelCall("forward", {name: each for name, each in tensors.items() if name != "input_ids"}))
-        tensors.pop("attention_mask", None)
-        return tensors.pop("input_ids")[0].tolist(), tensors
+        return tensors
 
     def read(self, request: Request) -> tuple[list[Given[Any]], bool]:
         single = not isinstance(request.inputs, list) or _is_chat(request.inputs)

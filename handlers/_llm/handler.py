@@ -1,6 +1,7 @@
 """The base of handlers with a generation engine, which turns a request's parameters into sequences."""
 
 import json
+import logging
 import math
 import time
 from abc import abstractmethod
@@ -25,6 +26,14 @@ if TYPE_CHECKING:
     from tiffin.engines.generation.paths import GenerationPath
     from tiffin.engines.generation.sequence_state import Options, Prompt, SequenceState
 
+logger = logging.getLogger(__name__)
+
+# Only the library's `generate` has these options. Each maps to the value that turns it off.
+_LIBRARY_ONLY = {
+    "num_beams": 1, "encoder_repetition_penalty": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0, "bad_words_ids": [], "suppress_tokens": [], "forced_bos_token_id": None,
+    "forced_eos_token_id": None, "max_time": None,
+}  # fmt: skip
 _SAMPLING_FILTERS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _LIBRARY_TOP_K = 50
 _LIBRARY_MAX_LENGTH = 20  # A configuration has this max_length when nobody has set one.
@@ -53,19 +62,24 @@ class LanguageHandler(InterceptedHandler[State]):
     def start_engine(self, path: "GenerationPath", tokenizer: Any) -> None:
         from torch.nn import ModuleList
 
+        from tiffin.engines.cuda.support import wants_triton
         from tiffin.engines.generation.engine import Engine
         from tiffin.engines.generation.vocabulary import Vocabulary
 
         model, settings = path.model, self.source.settings
         self.path, self.tokenizer = path, tokenizer
+        # Where torch's paged path takes over from Triton, a warning has given the reason already.
+        if path.reason and not (wants_triton(self.source) and (path.engine, path.name) == ("torch", "paged")):
+            logger.info("Serving with %s on the %s path: %s", path.engine, path.name, path.reason)
         self.engine = Engine(path.batcher, self.source.max_batch_size, settings.tiffin_max_wait_ms / 1000)
         self.vocabulary = Vocabulary(tokenizer, path.vocabulary_size)
         self.max_characters = _MAX_CHARACTERS_PER_TOKEN * path.context
         default = (getattr(model.config, "task_specific_params", None) or {}).get("text-generation", {})
         own = {name: getattr(model.generation_config, name, None) for name in GenerateParameters.model_fields}
-        self._defaults = {name: value for name, value in {**own, **default}.items() if value is not None}
-        if self._defaults.get("max_length") == _LIBRARY_MAX_LENGTH:
-            del self._defaults["max_length"]
+        stated = {name: value for name, value in {**own, **default}.items() if value is not None}
+        self.defaults = {"top_k": _LIBRARY_TOP_K, **stated}
+        if self.defaults.get("max_length") == _LIBRARY_MAX_LENGTH:
+            del self.defaults["max_length"]
         model.register_forward_pre_hook(self._before_forward)
         stacks = (each for each in model.modules() if isinstance(each, ModuleList))
         for layer in (layer for stack in stacks for layer in stack):
@@ -125,7 +139,7 @@ class LanguageHandler(InterceptedHandler[State]):
         for name, value in named.items():
             if name.endswith(("_id", "_ids", "_bias", "suppress_tokens")):
                 self.require_known(name, value)
-        defaults = {"top_k": _LIBRARY_TOP_K, **self._defaults} if request.model_defaults else {}
+        defaults = dict(self.defaults) if request.model_defaults else {}
         if "max_length" in given:
             defaults.pop("max_new_tokens", None)
         # A filter turns sampling on, as in TGI. Otherwise transformers would ignore it.
@@ -203,7 +217,8 @@ class LanguageHandler(InterceptedHandler[State]):
         if not most and not state.echoes and not parameters.decoder_input_details:
             raise BadInput("the limit on new tokens must be at least 1, unless the prompt is echoed")
         echo = "" if not state.echoes else value if isinstance(value, str) else self.vocabulary.decode(ids)
-        return Prompt(ids, min(most, context - len(ids)), least, echo, media), len(ids) < whole
+        placed = self.path.place_images(ids, media)
+        return Prompt(ids, min(most, context - len(ids)), least, echo, media, placed), len(ids) < whole
 
     def options(self, state: GenerationRequest) -> "Options":
         from tiffin.engines.generation.batcher import Sampling
@@ -213,7 +228,7 @@ class LanguageHandler(InterceptedHandler[State]):
         values = {**settings, **parameters.given("presence_penalty", "frequency_penalty", "logit_bias")}
         values["logit_bias"] = {**values.get("logit_bias", {}), **self._placeholder_bias}
         values["temperature"] = settings.get("temperature", 1.0) if settings.get("do_sample") else 0.0
-        ends = _ids(settings.get("eos_token_id", self._defaults.get("eos_token_id")))
+        ends = _ids(settings.get("eos_token_id", self.defaults.get("eos_token_id")))
         # Chat models often name their end-of-turn token only in the tokenizer.
         if not ends or not request.model_defaults:
             ends += _ids(self.tokenizer.eos_token_id)
@@ -251,6 +266,11 @@ class LanguageHandler(InterceptedHandler[State]):
         if grammar.type == "regex" or not isinstance(grammar.json_schema, dict):
             raise BadInput("a schema must be a JSON object, and a regex a string")
         return Guide.compile(json_grammar(grammar.json_schema, tools), self.vocabulary)
+
+
+def library_option(settings: dict[str, Any]) -> str:
+    """Names the first option that the engine lacks, if there is one."""
+    return next((name for name, off in _LIBRARY_ONLY.items() if settings.get(name, off) != off), "")
 
 
 def _ids(value: int | Iterable[int] | None) -> list[int]:

@@ -18,17 +18,26 @@ NATIVE = {
     "gpt2": ("GPT2LMHeadModel", NO_GROUPS),
     "gemma3_text": ("Gemma3ForCausalLM", {**GEMMA_3, "hidden_size": 40, "num_key_value_heads": 1}),
 }
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 6}
+HYBRID_EXPERTS = {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 16}
 PAGED = {
     **NATIVE,
     "gemma": ("GemmaForCausalLM", {}),
+    "gemma2": ("Gemma2ForCausalLM", {**HALF_WINDOWED, "attn_logit_softcapping": 0.05}),
     "gpt_neox": ("GPTNeoXForCausalLM", NO_GROUPS),
+    "gpt_oss": ("GptOssForCausalLM", {**HALF_WINDOWED, "num_local_experts": 3, "num_experts_per_tok": 2}),
     "granite": ("GraniteForCausalLM", {"attention_multiplier": 0.1}),
     "mixtral": ("MixtralForCausalLM", {**WINDOW, "num_local_experts": 3}),
     "olmo2": ("Olmo2ForCausalLM", {}),
     "opt": ("OPTForCausalLM", {**NO_GROUPS, "ffn_dim": 32, "init_std": 0.3}),
     "phi": ("PhiForCausalLM", {}),
     "phi3": ("Phi3ForCausalLM", WINDOW),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", EXPERTS),
+    "qwen3_5": ("Qwen3_5ForCausalLM", HYBRID),
+    "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", {**HYBRID_EXPERTS, "intermediate_size": "unset"}),
+    "qwen3_next": ("Qwen3NextForCausalLM", HYBRID_EXPERTS),
     "smollm3": ("SmolLM3ForCausalLM", {"no_rope_layer_interval": 2}),
 }
 GENERAL = {

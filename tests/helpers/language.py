@@ -16,6 +16,8 @@ class Reference:
     def __init__(self, name):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        if getattr(self.model.config, "attn_logit_softcapping", None):
+            self.model.set_attn_implementation("eager")  # The others leave a soft cap out.
 
     def ids(self, prompt):
         if isinstance(prompt, str):
@@ -50,13 +52,16 @@ def tiny_language_model(folder, class_name, dtype=torch.float32, tokenizer=None,
     ends = {"bos_token_id": 1, "eos_token_id": tokenizer.eos_token_id}
     config = {name: value for name, value in {**sizes, **ends, **changes}.items() if value != "unset"}
     tiny_models.save(folder, class_name, tokenizer, **config)
-    # Norms start as ones and biases as zeros, which would hide a mistake in reading them.
-    model = getattr(transformers, class_name).from_pretrained(folder)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder)
+    add_noise(getattr(transformers, class_name).from_pretrained(folder)).to(dtype).save_pretrained(folder)
     return folder
+
+
+def add_noise(model):
+    """Norms start as ones, biases as zeros and recurrent states fade at once, which would hide mistakes in each."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter) - 6 * name.endswith("A_log")
+    return model
 
 
 @functools.cache

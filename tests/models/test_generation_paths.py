@@ -1,11 +1,14 @@
 """Each generation path gives transformers' tokens on tiny models, or gives way to the next path."""
 
+import itertools
+import json
 import sys
 import weakref
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.helpers.completions import choices, completion, prompts
 from tests.helpers.families import GENERAL, NATIVE, NO_GROUPS, PAGED
@@ -17,7 +20,7 @@ from tiffin.engines.torch.paged import TorchDecoder
 
 
 def test_a_failed_paths_cache_is_freed_before_the_next_is_sized(tmp_path, monkeypatch):
-    forward, cache_blocks = TorchDecoder.forward, paths.cache_blocks
+    forward, plan_cache = TorchDecoder.forward, paths.plan_cache
     caches, held = [], []
 
     def wrong_forward(network, packed):
@@ -25,12 +28,12 @@ def test_a_failed_paths_cache_is_freed_before_the_next_is_sized(tmp_path, monkey
         caches.extend(map(weakref.ref, network._caches.values()))
         return -logits
 
-    def watched_cache_blocks(*given):
+    def watched_plan_cache(*given):
         held.append(sum(cache() is not None for cache in caches))
-        return cache_blocks(*given)
+        return plan_cache(*given)
 
     monkeypatch.setattr(TorchDecoder, "forward", wrong_forward)
-    monkeypatch.setattr(paths, "cache_blocks", watched_cache_blocks)
+    monkeypatch.setattr(paths, "plan_cache", watched_plan_cache)
     info = Loaded(tiny_language_model(tmp_path, "LlamaForCausalLM"), tiffin_engine="torch").info
     assert info["generation_path"] == "general"
     assert caches and held == [0, 0]
@@ -73,8 +76,71 @@ def test_the_native_step_with_other_weights_and_a_tight_cache(dtype, tmp_path):
     assert model.handler.engine.report().preemptions
 
 
+def test_gemmas_scale_is_exact_in_a_beam_search_too(tmp_path):
+    class_name, changes = NATIVE["gemma3_text"]
+    model, (ids,) = Loaded(tiny_language_model(tmp_path, class_name, torch.bfloat16, **changes)), prompts(30)
+    assert model.info["generation_path"] == "native"
+    assert choices(model, [completion(ids, 8, num_beams=2)])[0].ids == Reference(tmp_path).tokens(ids, 8, num_beams=2)
+
+
+@pytest.mark.parametrize("engine", ["auto", "torch", pytest.param("triton", marks=pytest.mark.slow)])
+def test_windows_let_a_sequence_outgrow_what_the_cache_would_hold(engine, tmp_path):
+    class_name, changes = NATIVE["gemma3_text"]
+    layers = {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+    tiny_language_model(tmp_path, class_name, **{**changes, **layers}, max_position_embeddings=512)
+    # The cache has 30 blocks of one layer, which would be 160 tokens if each layer kept them all.
+    model = Loaded(tmp_path, tiffin_engine=engine, tiffin_kv_cache_mb=30 / 512, tiffin_max_batch_size=2)
+    assert model.info["generation_path"] != "general" and model.info["max_total_tokens"] == 256
+    cases, reference = prompts(236, 100), Reference(tmp_path)
+    got = choices(model, [completion(ids, 20) for ids in cases])
+    assert [each.ids for each in got] == [reference.tokens(ids, 20) for ids in cases]
+
+
+def test_a_hybrid_model_repeats_a_step_that_failed_halfway_and_reuses_a_chats_turn(tmp_path):
+    if transformers.__version__.startswith("4."):
+        pytest.skip("this version has no Qwen3.5")
+    class_name, changes = PAGED["qwen3_5"]
+    model, reference = Loaded(tiny_language_model(tmp_path, class_name, **changes)), Reference(tmp_path)
+    passes = itertools.count()
+
+    def run_out_of_memory(_module, given):
+        if given[0].shape[1] > 1 and next(passes) % 3 == 0:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model.handler.path.model.model.norm.register_forward_pre_hook(run_out_of_memory)
+    cases = prompts(45, 3, 20)
+    wanted = [reference.tokens(ids, 12) for ids in cases]
+    assert [each.ids for each in choices(model, [completion(ids, 12) for ids in cases])] == wanted
+    turns = [cases[0] + wanted[0] + cases[1], cases[0][:-4] + cases[2]]  # The second rewrites the prompt's end.
+    got = choices(model, [completion(ids, 6) for ids in turns])
+    assert [each.ids for each in got] == [reference.tokens(ids, 6) for ids in turns]
+    assert [each.cached_tokens for each in got] == [48, 32]
+    assert choices(model, [completion(turns[0], 4, num_beams=2)])[0].ids == reference.tokens(turns[0], 4, num_beams=2)
+
+
+def test_gpt_oss_as_published_with_mxfp4_experts(tmp_path):
+    class_name, changes = PAGED["gpt_oss"]
+    tiny_language_model(tmp_path, class_name, torch.bfloat16, **changes, intermediate_size=32)
+    weights, config = load_file(tmp_path / "model.safetensors"), json.loads((tmp_path / "config.json").read_text())
+    for name in [name for name in weights if name.endswith("_proj") and ".experts." in name]:
+        experts, inputs, outputs = weights.pop(name).shape
+        weights[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.randint(121, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    (tmp_path / "config.json").write_text(json.dumps({**config, "quantization_config": {"quant_method": "mxfp4"}}))
+    model, (ids,) = Loaded(tmp_path), prompts(40)
+    assert model.info["generation_path"] == "paged", model.info["engine_reason"]
+    assert "a mixture of experts and attention sinks" in model.info["engine_reason"]
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True), "dtype": torch.float32}
+    library = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options).float()
+    wanted = library.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, 40:].tolist()
+    assert choices(model, [completion(ids, 12)])[0].ids == wanted
+
+
 @pytest.mark.parametrize("name", PAGED)
 def test_paged_attention_in_torch(name, tmp_path):
+    if not hasattr(transformers, PAGED[name][0]):
+        pytest.skip("this version has no such model")
     if name == "opt" and transformers.__version__.startswith("4."):
         pytest.skip("this version's OPT cannot leave logits out, so it takes the general path")
     class_name, changes = PAGED[name]

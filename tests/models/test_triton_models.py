@@ -15,7 +15,7 @@ from transformers import pipeline
 from benchmarks.servers import ROOT
 from tests.helpers.completions import choices, completion, prompts
 from tests.helpers.encoders import INPUTS, saved
-from tests.helpers.families import FAMILIES, GENERAL, HALF_WINDOWED, NATIVE, PAGED
+from tests.helpers.families import FAMILIES, GENERAL, NATIVE, PAGED
 from tests.helpers.language import Reference, tiny_language_model
 from tests.support import Loaded, close_to
 from tiffin.engines.model import ModelSource
@@ -28,9 +28,7 @@ from tiffin.engines.cuda import decoder, ops, text_model  # noqa: E402
 from tiffin.engines.cuda.graphs import Graphs  # noqa: E402
 
 ONE_LAYER = {"num_hidden_layers": 1}
-SOFT_CAP = ("Gemma2ForCausalLM", {**HALF_WINDOWED, "attn_logit_softcapping": 0.05})
-SINKS = ("GptOssForCausalLM", {**HALF_WINDOWED, "num_local_experts": 2, "num_experts_per_tok": 2})
-UNDESCRIBED = {**{name: PAGED[name] for name in PAGED.keys() - NATIVE.keys()}, "soft cap": SOFT_CAP, "sinks": SINKS}
+UNDESCRIBED = {name: PAGED[name] for name in PAGED.keys() - NATIVE.keys()}
 
 
 def quick(names, *chosen):
@@ -46,7 +44,6 @@ def on_triton(folder, task=None, **settings):
 def assert_like_transformers(model, folder):
     """Sends staggered requests that share a prefix to a cache that is too small for them all."""
     reference, (shared, own, lone) = Reference(folder), prompts(29, 2, 1)
-    reference.model.set_attn_implementation("eager")  # The others leave a soft cap out.
     cases, (work, replies) = [(shared, 8), (shared + own, 5), (lone, 4)], model.work()
     for number, (ids, count) in enumerate(cases):
         work.submit(number, completion(ids, count, details=True, decoder_input_details=number == 0))
@@ -71,23 +68,12 @@ def test_described_decoders(name, tmp_path):
     assert_like_transformers(model, tmp_path)
 
 
-@pytest.mark.parametrize("name", quick(UNDESCRIBED, "soft cap"))
+@pytest.mark.parametrize("name", quick(UNDESCRIBED, "gemma2", "qwen3_5"))
 def test_other_decoders_keep_their_modules(name, tmp_path):
     class_name, changes = UNDESCRIBED[name]
     model = on_triton(tiny_language_model(tmp_path, class_name, **changes), tiffin_max_batch_size=2)
     assert model.info["generation_path"] == "paged"
     assert_like_transformers(model, tmp_path)
-
-
-@pytest.mark.parametrize("name", ["soft cap", "sinks"])
-def test_plain_torch_leaves_soft_caps_and_sinks_to_the_library(name, tmp_path):
-    class_name, changes = UNDESCRIBED[name]
-    model = Loaded(tiny_language_model(tmp_path, class_name, **changes))
-    assert model.info["generation_path"] == "general" and f"has no {name}" in model.info["engine_reason"]
-    reference, (ids,) = Reference(tmp_path), prompts(30)
-    reference.model.set_attn_implementation("eager")
-    (choice,) = choices(model, [completion(ids, 1, details=True)])
-    assert choice.tokens[0].logprob == close_to(reference.logprobs(ids)[-1].max(), 1e-4)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The engine schedules prefill and decode over a network that only remembers which token is in which slot."""
 
+from functools import reduce
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,44 +8,83 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiffin.engines.generation.batcher import Sample, Sequence
-from tiffin.engines.generation.blocks import BLOCK_TOKENS, blocks_for
+from tiffin.engines.generation.batcher import PlacedImages, PromptImage, Sample, Sequence
+from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.engine import Engine
+from tiffin.engines.generation.layout import CacheLayout, LayerGroup, group_layers
 from tiffin.engines.generation.paged import PagedBatcher
 from tiffin.engines.generation.scheduler import StepScheduler
 from tiffin.errors import TooLarge
 from tiffin.messages import Choice
 from tiffin.runner.faults import presentable
 
-POISON = 999
+POISON, IMAGE = 999, 998
+FULL = (LayerGroup((0,)),)
+
+
+def chained(previous, token):
+    return hash((previous, token))
 
 
 def digest(tokens):
-    return hash(tuple(tokens)) % 3
+    return reduce(chained, tokens, 0) % 3
 
 
 class FakeDevice:
-    """Acts as a network and its sampler. A token's one logit is a digest of its cached context, and is its sample."""
+    """Acts as a network, its sampler and its tower.
 
-    def __init__(self, blocks, most_tokens=float("inf")):
-        self.slots = np.full((blocks, BLOCK_TOKENS), -1)
-        self.most_tokens, self.steps, self.drawn = most_tokens, [], []
+    A slot holds its group, and the hashes of the text before and with its token. A state holds the second hash.
+    So a step that reads what another has overwritten finds a broken chain.
+    """
+
+    def __init__(self, layout, most_tokens=float("inf")):
+        self.layout, self.slots, self.states = layout, {}, {-1: 0}
+        self.most_tokens, self.steps, self.drawn, self.faults, self.encoded = most_tokens, [], [], [], []
 
     def forward(self, step):
-        ids = [self.drawn[-1 - each] if each < 0 else each for each in step.ids]
+        ids = np.array([self.drawn[-1 - each] if each < 0 else each for each in step.ids])
+        if step.images:
+            ids[step.images.places] = np.concatenate(step.images.rows)
+            self.faults += ["a cut image"] * (step.images.horizons >= step.lengths.repeat(step.counts)).any().item()
+        # A step that fails has written something already.
+        self.slots |= dict.fromkeys(step.slots.ravel().tolist(), (None, None, None))
+        self.states |= dict.fromkeys(step.states[:, 1].tolist() if self.layout.states else ())
         if POISON in ids:
             raise RuntimeError
         if len(ids) > self.most_tokens:
             raise RuntimeError("CUDA out of memory")
-        assert len(set(step.slots)) == len(step.slots)
-        self.slots.flat[step.slots] = ids
+        self.faults += ["a shared slot"] * (len(set(step.slots.flat)) < step.slots.size)
         self.steps.append(step.counts.tolist())
-        starts = step.table_starts.repeat(step.counts)
-        tables = (step.tables[starts[at] :][: blocks_for(step.positions[at] + 1)] for at in step.wanted)
-        seen = (
-            self.slots[table].ravel()[: step.positions[at] + 1] for table, at in zip(tables, step.wanted, strict=True)
-        )
-        return [digest(each.tolist()) for each in seen]
+        hashes = []
+        for chunk, rows in enumerate(np.split(np.arange(len(ids)), step.counts.cumsum()[:-1])):
+            found = {self._read(step, chunk, group) for group in range(len(self.layout.groups))}
+            found |= {self.states[step.states[chunk, 0]]} if self.layout.states else set()
+            self.faults += ["contexts that differ"] * (len(found) > 1)
+            last = found.pop()
+            for row in rows:
+                before, last = last, chained(last, int(ids[row]))
+                self.slots |= {slot: (group, before, last) for group, slot in enumerate(step.slots[:, row].tolist())}
+                hashes.append(last)
+            if self.layout.states:
+                self.states[step.states[chunk, 1]] = last
+        return [hashes[at] % 3 for at in step.wanted]
+
+    def _read(self, step, chunk, group):
+        """Returns the hash of the text before a chunk, from the slots in the group's window."""
+        start, back = step.lengths[chunk] - step.counts[chunk], self.layout.groups[group].back
+        index, offset = np.divmod(np.arange(0 if back is None else max(0, start - back), start), BLOCK_TOKENS)
+        slots = step.tables[group, step.table_starts[chunk] + index] * BLOCK_TOKENS + offset
+        last = None
+        for own, before, after in map(self.slots.get, slots.tolist()):
+            self.faults += ["a broken chain"] * (own != group or last not in (None, before))
+            last = after
+        return last or 0
+
+    def run(self, awaited, announce):
+        for sequence, image in awaited[:1]:
+            sequence.encoded[image] = np.full(len(image.places), image.digest[0])
+            self.encoded.append(image)
+        return []
 
     def sample(self, logits, rows):
         live = [(row, logit) for row, logit in zip(rows, logits, strict=True) if row]
@@ -55,15 +95,21 @@ class FakeDevice:
 class Echo:
     """Acts as a sequence's state, and checks each sample. With `stops`, it ends before its length limit."""
 
-    def __init__(self, prompt, count, scores_prompt=False, stops=False):
-        self.sequence = Sequence(list(prompt), len(prompt) + count + stops, scores_prompt=scores_prompt)
+    def __init__(self, prompt, count, scores_prompt=False, stops=False, picture=0, two_way=False, salt=""):
+        self.sequence = Sequence(
+            list(prompt), len(prompt) + count + stops, scores_prompt=scores_prompt, cache_salt=salt
+        )
+        if places := [at for at, token in enumerate(prompt) if token == IMAGE]:
+            self.sequence.placed = PlacedImages((PromptImage(places, bytes([picture, len(places)]), {}, two_way),))
+        self.picture = picture
         self.count, self.generated, self.positions = count, 0, set()
 
     def take(self, sample):
         tokens = self.sequence.tokens
         if isinstance(sample.token, Exception):
             raise sample.token
-        assert sample.position <= len(tokens) and sample.token == digest(tokens[: sample.position])
+        seen = [self.picture if token == IMAGE else token for token in tokens[: sample.position]]
+        assert sample.position <= len(tokens) and sample.token == digest(seen)
         self.positions.add(sample.position - 1)
         if sample.position < len(tokens):
             return None
@@ -72,9 +118,12 @@ class Echo:
         return Choice(0, 0, ids=tokens[-1:], finish="length" if self.generated == self.count else None)
 
 
-def engine_of(blocks=2000, running=64, budget=64, overlaps=False, most_tokens=float("inf"), **options):
-    device = FakeDevice(blocks, most_tokens)
-    batcher = PagedBatcher(device, device, StepScheduler(blocks, running, budget), overlaps)
+def engine_of(
+    blocks=2000, running=64, budget=64, overlaps=False, most_tokens=float("inf"), groups=FULL, states=0, **options
+):
+    device = FakeDevice(layout := CacheLayout(blocks, groups, max(budget, 20), states), most_tokens)
+    device.scheduler = StepScheduler(layout, running, budget)
+    batcher = PagedBatcher(device, device, device.scheduler, overlaps, device)
     return Engine(batcher, running, **options), device
 
 
@@ -96,6 +145,8 @@ ARRIVAL = st.builds(
     SimpleNamespace,
     shared=st.integers(0, 50),
     own=st.lists(st.integers(0, 2), min_size=1, max_size=20),
+    image=st.sampled_from([0, 0, 1, 20]),
+    picture=st.integers(3, 4),
     count=st.integers(1, 40),
     owner=st.integers(0, 3),
     scored=st.booleans(),
@@ -112,13 +163,22 @@ ARRIVAL = st.builds(
     st.integers(1, 6),
     st.integers(1, 70),
     st.sampled_from([2, 9, 1000]),
+    st.sampled_from([(None,), (None, 3, 3), (17,), (33, None)]),
+    st.sampled_from([0, 0, 3, 7, 30]),
+    st.booleans(),
 )
-def test_everyone_sees_their_own_context_and_ends(overlaps, arrivals, spare, running, budget, most_tokens):
-    blocks = spare + max(blocks_for(each.shared + len(each.own) + each.count + each.stops) for each in arrivals)
-    engine, device = engine_of(blocks, running, budget, overlaps, most_tokens)
+def test_everyone_sees_their_own_context_and_ends(
+    overlaps, arrivals, spare, running, budget, most_tokens, backs, states, two_way
+):
+    groups = tuple(LayerGroup((layer,), back) for layer, back in enumerate(backs))
+    longest = max(each.shared + each.image + len(each.own) + each.count + each.stops for each in arrivals)
+    blocks = spare + CacheLayout(0, groups, max(budget, 20)).blocks_needed(longest)
+    engine, device = engine_of(blocks, running, budget, overlaps, most_tokens, groups, states)
     staying = []
     for each in arrivals:
-        state = Echo([7] * each.shared + each.own, each.count, each.scored, each.stops)
+        image = [IMAGE] * (min(each.image, most_tokens) if two_way else each.image)
+        prompt = [7] * each.shared + image + each.own[bool(image) :]
+        state = Echo(prompt, each.count, each.scored, each.stops, each.picture, two_way)
         engine.add(state, each.owner)
         staying.append((state, each))
         for _ in range(each.steps_after):
@@ -131,9 +191,47 @@ def test_everyone_sees_their_own_context_and_ends(overlaps, arrivals, spare, run
     for state, each in staying:
         assert state.generated == each.count
         assert not each.scored or state.positions == set(range(len(state.sequence.tokens) - 1))
-    assert all(len(counts) <= running and sum(n for n in counts if n > 1) <= budget for counts in device.steps)
+    most = budget + 20 * two_way
+    assert all(len(counts) <= running and sum(n for n in counts if n > 1) <= most for counts in device.steps)
+    assert device.faults == [] and device.scheduler._cache.states.available == states
     report = engine.report()
     assert (report.running, report.waiting, report.cache_used) == (0, 0, 0)
+
+
+def answered(engine, prompt, count=1, **options):
+    engine.add(state := Echo(prompt, count, **options), "caller")
+    finish(engine)
+    return state.sequence
+
+
+def test_windowed_layers_let_a_cache_hold_a_longer_sequence():
+    groups = group_layers({layer: 31 if (layer + 1) % 6 else None for layer in range(18)})
+    assert [group.back for group in groups] == [31] * 5 + [None] and {len(group.layers) for group in groups} == {3}
+    engine, device = engine_of(blocks=100, groups=groups)
+    # Each window holds 7 blocks at most. Without freeing, the six groups would have 16 blocks each.
+    assert device.layout.longest(10_000) == 65 * BLOCK_TOKENS
+    assert len(answered(engine, [5] * 1000, 40).tokens) == 65 * BLOCK_TOKENS
+    assert device.faults == [] and not engine.report().preemptions
+
+
+@pytest.mark.parametrize(("back", "states"), [(None, 12), (20, 0)])
+def test_the_next_turn_of_a_chat_reuses_its_prefix(back, states):
+    engine, device = engine_of(groups=(*FULL, LayerGroup((1,), back)), states=states)
+    history, thinking = list(range(10, 108)), [4] * 4
+    first = answered(engine, history + thinking, 300)
+    assert answered(engine, first.tokens + [5] * 9).reused == 400
+    assert answered(engine, history + [6] * 30).reused >= 80  # This template drops the reasoning.
+    assert answered(engine, history + [6] * 30, salt="other").reused == 0
+    answered(engine, history[:40] + [1] * 50)  # The first prompt to branch here leaves a snapshot for the next.
+    assert answered(engine, history[:40] + [2] * 50).reused == 32
+    assert device.faults == []
+
+
+def test_a_prefix_is_reused_only_for_the_same_image():
+    engine, device = engine_of()
+    prompt = [5] * 20 + [IMAGE] * 20 + [6] * 20
+    assert [answered(engine, prompt, picture=each).reused for each in (1, 2, 1)] == [0, 16, 48]
+    assert [image.digest[0] for image in device.encoded] == [1, 2]
 
 
 def test_a_short_request_among_fifteen_long_ones_starts_within_five_steps():
@@ -182,14 +280,16 @@ def test_a_list_is_preempted_for_a_newcomer():
     assert newcomer.generated
 
 
-def test_a_shared_prefix_is_computed_once_even_in_a_burst():
-    engine, device = engine_of()
+# With state, the snapshot that is kept lies a few tokens before the end of the prompt.
+@pytest.mark.parametrize(("slots", "shared"), [(0, 160), (24, 144)])
+def test_a_shared_prefix_is_computed_once_even_in_a_burst(slots, shared):
+    engine, device = engine_of(states=slots)
     states = [Echo([5] * 160 + [at], 1) for at in range(8)]
     for at, state in enumerate(states):
         engine.add(state, at)
     finish(engine)
-    assert sum(map(sum, device.steps)) == 160 + 8
-    assert sum(state.sequence.reused for state in states) == 7 * 160
+    assert sum(map(sum, device.steps)) == shared + 8 * (161 - shared)
+    assert sum(state.sequence.reused for state in states) == 7 * shared
 
 
 def test_a_failure_harms_only_its_own_sequence():

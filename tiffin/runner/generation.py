@@ -31,6 +31,7 @@ class Assignment:
     reply: Reply = field(default_factory=Reply)
     background: bool = False
     compiling: Future[Any] | None = None  # No state is drawn until the grammar has compiled.
+    on_choice: Callable[[Choice], None] = lambda _: None  # This gets each text of a `result` as soon as it is whole.
 
 
 @dataclass
@@ -58,7 +59,7 @@ class GenerationRequests:
         self._entries: dict[int, _Generation] = {}
         self._unopened: OrderedDict[int, Assignment] = OrderedDict()
         self._compiling: dict[int, Future[Any]] = {}
-        self._media_bytes: dict[int, int] = {}
+        self._media_bytes: dict[int, int] = {}  # Only the requests that have images are listed.
 
     def submit(self, request_id: int, assignment: Assignment) -> None:
         if assignment.compiling:
@@ -69,7 +70,7 @@ class GenerationRequests:
     def open_waiting(self) -> None:
         """Opens waiting requests while there is room, because an image's tensors are far larger than its file."""
         self._compiling = {number: each for number, each in self._compiling.items() if not each.done()}
-        while self._unopened and sum(self._media_bytes.values()) < _MAX_MEDIA_BYTES:
+        while self._unopened and self._has_room():
             request_id = next((each for each in self._unopened if each not in self._compiling), None)
             if request_id is None:
                 return
@@ -119,7 +120,8 @@ class GenerationRequests:
 
         with ExitStack() as focus:
             outputs, forward, owners = self.engine.step(show)
-        self._on_pass(forward)
+        if forward.items:  # A step may have run only an image's tower.
+            self._on_pass(forward)
         for request_id in self._entries.keys() & owners:
             self._entries[request_id].assignment.reply.count(forward)
         for owner, piece in outputs:
@@ -133,13 +135,24 @@ class GenerationRequests:
                 else:
                     self._finish_if_whole(owner, entry)
 
+    def _has_room(self) -> bool:
+        return sum(self._media_bytes.values()) < _MAX_MEDIA_BYTES
+
     def _draw(self, request_id: int, entry: _Generation) -> None:
+        if request_id in self._media_bytes:
+            self._count_media(request_id, entry)
         # It draws one more than can run, so that the engine is never idle between two of them.
-        while len(entry.states) <= self.engine.max_running and (state := next(entry.assignment.states, None)):
+        while len(entry.states) <= self.engine.max_running and (self._has_room() or not entry.states):
+            if not (state := next(entry.assignment.states, None)):
+                return
             entry.states[state.index] = state
             self.engine.add(state, request_id, entry.assignment.background)
-            if media := state.sequence.media:
-                self._media_bytes[request_id] = sum(each.nbytes for each in media.values())
+            if state.sequence.media:
+                self._count_media(request_id, entry)
+
+    def _count_media(self, request_id: int, entry: _Generation) -> None:
+        tensors = {id(each): each for state in entry.states.values() for each in state.sequence.media.values()}
+        self._media_bytes[request_id] = sum(each.nbytes for each in tensors.values())
 
     def _take(self, request_id: int, entry: _Generation, piece: Choice | Exception) -> None:
         if isinstance(piece, Exception):
@@ -155,6 +168,8 @@ class GenerationRequests:
         if piece.finish:
             reply.unfinished += piece.finish == "length"
             del entry.states[piece.index]
+            if not assignment.event:
+                assignment.on_choice(entry.choices[piece.index])
             self._draw(request_id, entry)
 
     def _finish_if_whole(self, request_id: int, entry: _Generation) -> None:

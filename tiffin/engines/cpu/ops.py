@@ -126,7 +126,12 @@ class CpuOps:
     def _attend(self, queries: Columns, attention: Attention, spans: str, tables: str, **options: Any) -> Columns:
         out = queries._replace(name="attended", start=0)
         options |= {"spans": Columns(spans), "tables": Columns(tables), "places": Columns("positions")}
-        options |= {"scratch": Columns("scores"), "number": attention.scale, **_heads(attention)}
+        options |= {
+            "weights": Columns("horizons"),
+            "scratch": Columns("scores"),
+            "number": attention.scale,
+            **_heads(attention),
+        }
         back, ahead = (codes.UNLIMITED if each is None else each for each in (attention.back, attention.ahead))
         self.program.add(codes.ATTEND, back=back, ahead=ahead, out=out, x=queries, **options)
         return out

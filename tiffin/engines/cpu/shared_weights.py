@@ -8,11 +8,14 @@ from tiffin.engines.cpu.matrices import Matrix
 from tiffin.engines.cpu.program import Linear
 
 
-def share(module: Any, matrix: Matrix, threads: int) -> None:
-    """Makes a linear layer or an embedding drop its own weight and compute from the packed matrix."""
+def share(module: Any, matrix: Matrix, threads: int, scale: float = 1) -> None:
+    """Makes a linear layer or an embedding drop its own weight and compute from the packed matrix.
+
+    An embedding's rows are multiplied by `scale`, as its own `forward` would have done.
+    """
     module.weight = torch.nn.Parameter(torch.empty(0))
     if isinstance(module, torch.nn.Embedding):
-        module.forward = lambda ids: torch.from_numpy(matrix.look_up(ids.numpy()))  # type: ignore[method-assign,assignment]
+        module.forward = lambda ids: torch.from_numpy(matrix.look_up(ids.numpy())) * scale  # type: ignore[method-assign,assignment]
     else:
         linear = Linear(matrix, threads)
         module.forward = lambda x: torch.from_numpy(linear(x.detach().numpy()))

@@ -21,6 +21,7 @@ class Stack:
     - `x`, the embedded tokens, and for each of them `positions` and `slots` in the `cache`;
     - `spans` and `tables`, which say who attends to which blocks. With several groups of layers, `slots` and `tables`
       have a row for each group;
+    - if some tokens look ahead from another position than their own, `horizons` for all of them;
     - with `wanted_only`, the `wanted` tokens and their `wanted_spans`;
     - for cross-attention, `cross_cache`, `cross_spans` and `cross_tables`.
     """
@@ -68,6 +69,7 @@ class Stack:
         words = codes.SPAN_QUERIES * (self.attention.head_size + keys + 4 * LANES)
         if self._scores.shape[1] < words:
             self._scores = aligned((len(self._scores), 2 * words))
+        given.setdefault("horizons", given["positions"])
         for name in ("slots", "tables"):
             given |= {f"{name} {group}": own for group, own in enumerate(np.atleast_2d(given[name]))}
         for rotary, name in self._rotaries.items():

@@ -10,9 +10,11 @@ from tiffin.engines.architectures.spec import Dense, Spec
 from tiffin.engines.cuda.graphs import Graphs
 from tiffin.engines.cuda.ops import CudaOps, DeviceBatch, heads_of
 from tiffin.engines.cuda.steps import WORDS_PER_ROW, decodes, fill_in_flight, upload_step
+from tiffin.engines.cuda.transfers import Section, upload_sections
 from tiffin.engines.cuda.weights import DeviceWeights
 from tiffin.engines.generation.blocks import BLOCK_TOKENS, blocks_for
-from tiffin.engines.generation.paged import PackedStep
+from tiffin.engines.generation.layout import CacheLayout
+from tiffin.engines.generation.paged import PackedImages, PackedStep
 
 _MAX_GRAPH_ROWS = 512
 _MAX_INTERPRETED_GRAPH_ROWS = 4  # The start checks each size, and the interpreter is slow.
@@ -24,19 +26,24 @@ def decode_sizes(max_running: int, device: torch.device) -> list[int]:
 
 
 class CudaDecoder:
-    def __init__(self, spec: Spec, weights: DeviceWeights, drawn: torch.Tensor, blocks: int, context: int) -> None:
+    def __init__(
+        self, spec: Spec, weights: DeviceWeights, drawn: torch.Tensor, layout: CacheLayout, context: int
+    ) -> None:
         """`drawn` is where the sampler leaves its tokens, with a place for each sequence that may run."""
         (head,), device = spec.head.steps, weights.device
         assert isinstance(head, Dense)
         self._spec, self._weights, self._drawn = spec, weights, drawn
         self._heads = heads = heads_of(spec.layers[0].mixer)
-        shape = (2, blocks * BLOCK_TOKENS, heads.kv * heads.size)
-        self._cache = [torch.empty(shape, device=device, dtype=weights.dtype) for _ in spec.layers]
+        shape = (2, layout.blocks * BLOCK_TOKENS, heads.kv * heads.size)
+        by_place = [torch.empty(shape, device=device, dtype=weights.dtype) for _ in range(layout.depth)]
+        places = [place for _, place in sorted(layout.places.items())]
+        self._groups, self._cache = [group for group, _ in places], [by_place[place] for _, place in places]
         self._sizes = sizes = decode_sizes(len(drawn), device)
-        self._inputs = drawn.new_zeros(sizes[-1] * (WORDS_PER_ROW + blocks_for(context)))
+        self._inputs = drawn.new_zeros(sizes[-1] * len(layout.groups) * (WORDS_PER_ROW + blocks_for(context)))
         self._logits = torch.empty(sizes[-1], len(weights.of_part(head)[0]), device=device)
         self._graphs = Graphs(device)
-        nothing = PackedStep(*[np.zeros(0, np.int32)] * len(PackedStep._fields))
+        none, by_group = np.zeros(0, np.int32), np.zeros((len(layout.groups), 0), np.int32)
+        nothing = PackedStep(none, none, by_group, none, none, none, by_group, none, none)
         for rows in reversed(sizes):
             self._graphs.capture(rows, partial(self._decode, self._upload(nothing, rows)))
 
@@ -45,15 +52,21 @@ class CudaDecoder:
         if decodes(step) and (rows := next((size for size in self._sizes if size >= count), 0)):
             self._upload(step, rows)
             return self._graphs.replay(rows)[:count]
-        return self._run(upload_step(step, self._heads, self._cache[0]))[:count]
+        return self._run(upload_step(step, self._heads, self._cache[0]), step.images)[:count]
 
-    def _upload(self, step: PackedStep, rows: int) -> DeviceBatch:
+    def _upload(self, step: PackedStep, rows: int) -> list[DeviceBatch]:
         return upload_step(step, self._heads, self._cache[0], rows, self._inputs)
 
-    def _decode(self, batch: DeviceBatch) -> torch.Tensor:
+    def _decode(self, batches: list[DeviceBatch]) -> torch.Tensor:
         """Runs a decode step. All graphs share one buffer of logits, which would otherwise be most of their memory."""
-        return self._logits[: len(batch.ids)].copy_(self._run(batch))
+        return self._logits[: len(batches[0].ids)].copy_(self._run(batches))
 
-    def _run(self, batch: DeviceBatch) -> torch.Tensor:
-        ops = CudaOps(self._weights, batch._replace(ids=fill_in_flight(batch.ids, self._drawn)), self._cache)
+    def _run(self, batches: list[DeviceBatch], images: PackedImages | None = None) -> torch.Tensor:
+        batch = batches[0]._replace(ids=fill_in_flight(batches[0].ids, self._drawn))
+        if images:
+            embedded = CudaOps(self._weights, batch).embed(self._spec.embeddings).values
+            (places,) = upload_sections([Section(images.places)], embedded.device, None)
+            rows = torch.cat(images.rows).to(embedded.dtype)
+            batch = batch._replace(embedded=embedded.index_copy_(0, places.long(), rows))
+        ops = CudaOps(self._weights, batch, self._cache, [batches[group] for group in self._groups])
         return forward(self._spec, ops, wanted_only=not batch.layout.decodes).values

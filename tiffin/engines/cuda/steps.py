@@ -8,26 +8,36 @@ from tiffin.engines.cuda.ops import DeviceBatch
 from tiffin.engines.cuda.transfers import Section, upload_sections
 from tiffin.engines.generation.paged import PackedStep
 
-WORDS_PER_ROW = 32  # A fixed buffer needs this much for a row, with its alignment and without its block table.
+WORDS_PER_ROW = 32  # A fixed buffer needs this much for a row in each group of layers, besides its block table.
 
 
 def decodes(step: PackedStep) -> bool:
-    return len(step.ids) == len(step.counts) == len(step.wanted)
+    return len(step.ids) == len(step.counts) == len(step.wanted) and not step.images
 
 
 def upload_step(
     step: PackedStep, heads: Heads, like: torch.Tensor, rows: int = 0, fixed: torch.Tensor | None = None
-) -> DeviceBatch:
-    """Uploads a step for `like`'s device and precision. A decode step is padded to `rows` with rows that do nothing."""
+) -> list[DeviceBatch]:
+    """Uploads a step for `like`'s device and precision, and returns a batch for each group of layers.
+
+    A decode step is padded to `rows` with rows that do nothing.
+    """
     padding = np.zeros(max(0, rows - len(step.counts)), np.int32)
     starts, lengths = (np.concatenate([each, padding]) for each in (step.table_starts, step.lengths))
-    tile = heads.tile_queries(like.dtype, decodes(step))
-    spans = make_spans(np.concatenate([step.counts, padding + 1]), (starts, 0 * lengths, lengths), heads.group, tile)
-    sections = [Section(step.ids, rows), Section(step.positions, rows), Section(step.slots, rows, -1), Section(spans)]
+    counts, tile = np.concatenate([step.counts, padding + 1]), heads.tile_queries(like.dtype, decodes(step))
     # A chunk in the middle of a prompt wants no logits, but no kernel takes an empty batch.
-    sections += [Section(step.wanted, max(1, rows)), Section(step.tables, 1)]
-    ids, positions, slots, on_device, wanted, tables = upload_sections(sections, like.device, fixed)
-    return DeviceBatch(ids, positions, BatchLayout(on_device, positions, tables, decodes(step)), wanted, slots)
+    sections = [Section(step.ids, rows), Section(step.positions, rows), Section(step.wanted, max(1, rows))]
+    sections.append(Section(step.images.horizons if step.images else ()))
+    for group, slots in enumerate(step.slots):
+        keys = (starts + group * step.tables.shape[1], 0 * lengths, lengths)
+        sections += [Section(slots, rows, -1), Section(make_spans(counts, keys, heads.group, tile))]
+    sections.append(Section(step.tables.ravel(), 1))  # Only the last section may change its size under a graph.
+    ids, positions, wanted, horizons, *by_group, tables = upload_sections(sections, like.device, fixed)
+    layout = BatchLayout(by_group[1], positions, tables, decodes(step), horizons if step.images else None)
+    return [
+        DeviceBatch(ids, positions, layout._replace(spans=spans), wanted, slots)
+        for slots, spans in zip(by_group[::2], by_group[1::2], strict=True)
+    ]
 
 
 def fill_in_flight(ids: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:

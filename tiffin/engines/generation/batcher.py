@@ -30,6 +30,29 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
+@dataclass(frozen=True, eq=False)
+class PromptImage:
+    """An image, or a tile of one, whose rows from the tower take the place of some of a prompt's tokens."""
+
+    places: list[int]
+    digest: bytes
+    inputs: dict[str, Any]
+    two_way: bool = False  # If set, its tokens all attend to each other, so no chunk may end among them.
+
+    @property
+    def start(self) -> int:
+        return self.places[0]
+
+    @property
+    def end(self) -> int:
+        return self.places[-1] + 1
+
+
+class PlacedImages(NamedTuple):
+    images: tuple[PromptImage, ...] = ()
+    rotary: NDArray[np.int32] | None = None  # With M-RoPE, each of the prompt's tokens has a position on three axes.
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """A prompt, the tokens decoded after it, and the rules for the next one."""
@@ -43,6 +66,7 @@ class Sequence:
     banned: tuple[int, ...] = ()
     allowed: Bits | None = None
     media: dict[str, Any] = field(default_factory=dict)  # These are the processor's other tensors.
+    placed: PlacedImages = field(default_factory=PlacedImages)  # The paged paths read this in place of `media`.
     cache_salt: str = ""  # Only sequences with the same salt share KV cache blocks.
 
     owner: Hashable = None  # Owners share the places of a batch evenly.
@@ -50,6 +74,7 @@ class Sequence:
     number: int = field(default_factory=_arrivals.__next__)
     reused: int = 0  # This counts the prompt's tokens that were found in the prefix cache.
     in_flight: int = 0  # While the next token is only on the device, this numbers it among the step's draws, from 1.
+    encoded: dict[PromptImage, Any] = field(default_factory=dict)  # These rows from the tower await their prefill.
     prompt_length: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -58,6 +83,10 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.tokens) + bool(self.in_flight)
+
+    def images_in(self, start: int, end: int) -> list[PromptImage]:
+        images = self.placed.images if start < self.prompt_length else ()
+        return [image for image in images if image.start < end and start < image.end]
 
     def send_to_background(self) -> None:
         """Puts the sequence behind all others, even later ones. All background sequences count as one owner."""

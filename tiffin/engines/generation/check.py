@@ -4,15 +4,19 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Listed
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
-from tiffin.engines.generation.batcher import Batcher, LogitsRow, Sample, Sampler, Sequence
+from tiffin.engines.generation.batcher import Batcher, LogitsRow, PlacedImages, Sample, Sampler, Sequence
+from tiffin.engines.generation.cohort import PER_TOKEN
+from tiffin.engines.generation.images import place_images
 from tiffin.engines.probes import Mismatch
+from tiffin.engines.torch.text_part import text_part
 
 # In half precision, a path's error is held against transformers' own. Over all rows, the two are about equal.
 _OVERALL_MARGIN = 1.6  # The median row may have this many times transformers' error in the same row.
@@ -35,6 +39,9 @@ class Probe:
     answer: list[int]
     logits: torch.Tensor
     own_errors: tuple[float, ...] = ()  # Half precision gives transformers itself these errors, row by row.
+    media: dict[str, Any] = field(default_factory=dict)
+    placed: PlacedImages = field(default_factory=PlacedImages)
+    exact: bool = True  # This says that the logits were computed in float32.
 
 
 @dataclass(frozen=True)
@@ -56,15 +63,17 @@ class Reference:
 
     def in_precision_of(self, model: Any) -> "Reference":
         def measured(probe: Probe) -> Probe:
-            found = _last_logits(model, probe.prompt + probe.answer[:-1], len(probe.answer))
+            found = _last_logits(model, probe.prompt + probe.answer[:-1], len(probe.answer), probe.media)
             return replace(probe, own_errors=tuple(_errors(found, probe.logits).tolist()))
 
-        return self if model.dtype == torch.float32 else Reference(list(map(measured, self.probes)))
+        if model.dtype == torch.float32:
+            return self
+        return Reference([measured(probe) if probe.exact else probe for probe in self.probes])
 
 
-def make_reference(model: Any, positions: int, thorough: bool) -> Reference:
+def make_reference(model: Any, positions: int, thorough: bool, processor: Any = None) -> Reference:
     """Makes probes whose prompts cross a block and the window. A CPU skips a wide window, which takes minutes."""
-    window = getattr(model.config, "sliding_window", None) or 0
+    window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None) or 0
     lengths = [5, _GPU_PROMPT if thorough else _CPU_PROMPT]
     if 0 < window < positions and (thorough or window <= _MAX_CPU_WINDOW):
         lengths.append(window + min(window, _MAX_PAST_WINDOW))
@@ -73,22 +82,41 @@ def make_reference(model: Any, positions: int, thorough: bool) -> Reference:
     probes = [
         make_probe(model, length, min(answer, positions - length), at) for at, (length, answer) in enumerate(sizes)
     ]
-    return Reference(probes)
+    return Reference([*probes, _image_probe(model, processor)] if processor else probes)
 
 
 def make_probe(model: Any, prompt_length: int, answer_length: int, seed: int, in_float32: bool = True) -> Probe:
+    ids = _random_ids(model, prompt_length + answer_length, seed)
+    with _computing_in_float32(model) if in_float32 else nullcontext():
+        return Probe(ids[:prompt_length], ids[prompt_length:], _last_logits(model, ids[:-1], answer_length, {}))
+
+
+def _image_probe(model: Any, processor: Any) -> Probe:
+    """Makes a probe with a small image. Its tower keeps the precision that will serve."""
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8))
+    options = {"do_image_splitting": False} if hasattr(processor.image_processor, "do_image_splitting") else {}
+    media = dict(processor(text=[f"a {processor.image_token} b"], images=[image], return_tensors="pt", **options))
+    media.pop("attention_mask", None)
+    prompt, answer = media.pop("input_ids")[0].tolist(), _random_ids(model, DECODED, 0)
+    exact = model.dtype == torch.float32
+    with _computing_in_float32(text_part(model)) if exact else nullcontext():
+        logits = _last_logits(model, prompt + answer[:-1], DECODED, media)
+    return Probe(prompt, answer, logits, media=media, placed=place_images(model, prompt, media), exact=exact)
+
+
+def _random_ids(model: Any, count: int, seed: int) -> list[int]:
     common = min(1000, model.config.get_text_config(decoder=True).vocab_size * 3 // 4)
-    ids = np.random.default_rng(seed).integers(common // 2, common, prompt_length + answer_length).tolist()
-    with ExitStack() as stack:
-        if in_float32:
-            stack.enter_context(_computing_in_float32(model))
-        return Probe(ids[:prompt_length], ids[prompt_length:], _last_logits(model, ids[:-1], answer_length))
+    return np.random.default_rng(seed).integers(common // 2, common, count).tolist()
 
 
 def check_path(batcher: Batcher, cases: Listed[tuple[Probe, int]], tolerance: float, context: int) -> None:
     """Decodes the first tokens of each probe's answer, all together and as in serving. Raises if the logits differ."""
     lengths = [(probe, min(len(probe.prompt) + min(count, len(probe.answer)), context)) for probe, count in cases]
-    probes = {Sequence(list(probe.prompt), length): probe for probe, length in lengths if length > len(probe.prompt)}
+    probes = {
+        Sequence(list(probe.prompt), length, placed=probe.placed): probe
+        for probe, length in lengths
+        if length > len(probe.prompt)
+    }
     if not math.isfinite(tolerance):
         raise Mismatch("the model's own logits are not finite in this precision")
     sampler = batcher.sampler
@@ -153,8 +181,13 @@ def _errors(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _last_logits(model: Any, ids: list[int], count: int) -> torch.Tensor:
-    options = {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+def _last_logits(model: Any, ids: list[int], count: int, media: dict[str, Any]) -> torch.Tensor:
+    options: dict[str, Any] = (
+        {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    )
+    for name, each in media.items():
+        whole = torch.nn.functional.pad(each, (0, len(ids) - each.shape[1])) if name in PER_TOKEN else each
+        options[name] = whole.to(model.device, model.dtype if each.is_floating_point() else None)
     logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False, **options).logits
     return logits[0, -count:].float()
 
@@ -167,7 +200,7 @@ def _computing_in_float32(model: Any) -> Iterator[None]:
     def widen(module: Any, *_: Any) -> None:
         stored[module] = [each.data for each in module.parameters(recurse=False)]
         for each in module.parameters(recurse=False):
-            each.data = each.data.float()
+            each.data = each.data.float() if each.is_floating_point() else each.data
 
     def restore(module: Any, *_: Any) -> None:
         for each, data in zip(module.parameters(recurse=False), stored.pop(module), strict=True):

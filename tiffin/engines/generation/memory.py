@@ -1,10 +1,15 @@
 """Decides how many tokens the KV cache may hold, and how many a step may prefill."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from tiffin.engines.generation.blocks import BLOCK_TOKENS, blocks_for
+from tiffin.engines.generation.blocks import BLOCK_TOKENS
+from tiffin.engines.generation.holdings import SLOTS_PER_SEQUENCE
+from tiffin.engines.generation.images import two_way_tokens
+from tiffin.engines.generation.layout import CacheLayout, group_layers
 from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError
 from tiffin.system.memory import usable_bytes
@@ -33,15 +38,25 @@ def kv_width(config: Any) -> int:
     return kv_heads * (size or hidden // heads) if isinstance(kv_heads, int) else hidden
 
 
-def cache_blocks(source: ModelSource, model: Any, positions: int) -> int:
+def plan_cache(
+    source: ModelSource, model: Any, positions: int, backs: Mapping[int, int | None], state_bytes: int = 0
+) -> CacheLayout:
+    """Divides the budget. `backs` has the window of each attention layer, and `state_bytes` is one slot's size."""
     settings, config = source.settings, model.config.get_text_config(decoder=True)
+    groups = group_layers({at: None if back is None or back + 1 >= positions else back for at, back in backs.items()})
+    layout = CacheLayout(0, groups, max(prefill_budget(source), two_way_tokens(model.config)))
     item = 4 if source.device == "cpu" else model.dtype.itemsize
-    block_bytes = 2 * getattr(config, "num_hidden_layers", 1) * kv_width(config) * item * BLOCK_TOKENS
+    block_bytes = 2 * layout.depth * kv_width(config) * item * BLOCK_TOKENS
     budget = settings.tiffin_kv_cache_mb * 2**20 if settings.tiffin_kv_cache_mb else _default_bytes(source, config)
-    if budget < 2 * block_bytes:
-        raise StartupError(f"{settings.model_name} needs TIFFIN_KV_CACHE_MB of at least {2 * block_bytes / 2**20:.2g}")
+    if budget < (least := 2 * len(groups) * block_bytes + (SLOTS_PER_SEQUENCE + 1) * state_bytes):
+        raise StartupError(f"{settings.model_name} needs TIFFIN_KV_CACHE_MB of at least {least / 2**20:.3g}")
     # Twice what the running sequences can fill leaves as much again for prefixes.
-    return min(int(budget // block_bytes), 2 * max(16, source.max_batch_size) * blocks_for(positions))
+    sequences, states = 2 * max(16, source.max_batch_size), 0
+    if state_bytes:  # States take up to half of the budget, and one more slot holds the state of no tokens.
+        states = min(SLOTS_PER_SEQUENCE + int((budget - least) / 2 // state_bytes), 2 * sequences)
+        budget -= (states + 1) * state_bytes
+    blocks = min(int(budget // block_bytes), sequences * layout.blocks_needed(positions))
+    return replace(layout, blocks=blocks, states=states)
 
 
 def _default_bytes(source: ModelSource, config: Any) -> float:

@@ -1,6 +1,7 @@
 """The paged paths: a step's tokens lie end to end, and attend to a cache of blocks."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -10,13 +11,14 @@ from tiffin.engines.generation.batcher import (
     Announce,
     LogitsRow,
     Occupancy,
+    PromptImage,
     Sample,
     Sampler,
     Sequence,
     StepResult,
     announce_nothing,
 )
-from tiffin.engines.generation.blocks import BLOCK_TOKENS
+from tiffin.engines.generation.blocks import BLOCK_TOKENS, blocks_for
 from tiffin.engines.generation.scheduler import Chunk, StepScheduler
 from tiffin.engines.isolation import run_isolating
 from tiffin.engines.lost_device import exit_if_device_is_lost
@@ -27,23 +29,37 @@ logger = logging.getLogger(__name__)
 _Awaited = Callable[[], list[Sample]]
 
 
+class PackedImages(NamedTuple):
+    places: Int32s  # These tokens of the step belong to images.
+    rows: list[Any]  # End to end, these tensors have the tower's row for each of them.
+    horizons: Int32s  # Each token of the step sees up to this position, which in a two-way image is past its own.
+
+
 class PackedStep(NamedTuple):
     # These have an entry for each token.
     ids: Int32s  # An id of -n stands for the nth draw of the step in flight.
     positions: Int32s
-    slots: Int32s  # A slot is the token's place in the KV cache.
+    slots: Int32s  # A slot is the token's place in the KV cache. Each group of layers has a row of them.
     # These have an entry for each chunk.
     counts: Int32s
     lengths: Int32s  # This is the sequence's length up to the chunk's end.
     table_starts: Int32s
 
-    tables: Int32s  # The block tables of all the sequences lie end to end.
+    tables: Int32s  # The block tables of all the sequences lie end to end, in a row for each group of layers.
     wanted: Int32s  # These tokens need logits.
+    states: Int32s  # Each chunk has a row, with the slots that its recurrent state is read from and written to.
+    images: PackedImages | None = None
+    rotary: Int32s | None = None  # With M-RoPE, these three rows take the place of `positions` in the rotation.
 
 
 class PagedNetwork(Protocol):
     def forward(self, step: PackedStep) -> Any:
         """Writes the tokens to the KV cache, and returns a row of logits for each wanted token, on the device."""
+
+
+class PagedTower(Protocol):
+    def run(self, awaited: list[tuple[Sequence, PromptImage]], announce: Announce) -> list[Sample]:
+        """Works on the images for a short while, and fills in `encoded`. Returns the errors of those that failed."""
 
 
 class PagedBatcher:
@@ -53,12 +69,18 @@ class PagedBatcher:
     """
 
     def __init__(
-        self, network: PagedNetwork, sampler: Sampler, scheduler: StepScheduler, overlaps: bool = False
+        self,
+        network: PagedNetwork,
+        sampler: Sampler,
+        scheduler: StepScheduler,
+        overlaps: bool = False,
+        tower: PagedTower | None = None,
     ) -> None:
         self.sampler = sampler
         self._network = network
         self._scheduler = scheduler
         self._overlaps = overlaps
+        self._tower = tower
         self._ahead: tuple[list[Chunk], Any] | None = None  # This holds a pass that has started, and its logits.
 
     def add(self, sequence: Sequence) -> None:
@@ -73,7 +95,13 @@ class PagedBatcher:
         return self._scheduler.occupancy()
 
     def step(self, announce: Announce = announce_nothing) -> StepResult:
-        chunks = self._ahead[0] if self._ahead else self._scheduler.plan()
+        failed = []
+        if self._tower:
+            if not self._ahead:
+                self._scheduler.admit()
+            failed = self._tower.run(self._scheduler.awaited_images(), announce)
+        if not (chunks := self._ahead[0] if self._ahead else self._scheduler.plan()):
+            return StepResult(failed, [], 0, 0)
         announce(sequences := [chunk.sequence for chunk in chunks])
 
         def start(whole: list[Chunk]) -> list[_Awaited]:
@@ -83,7 +111,7 @@ class PagedBatcher:
             return [result]
 
         started = run_isolating(chunks, start, self._failed, shrink=_first_half, retry=self._retry)
-        samples = [each for wait in started for each in wait()]
+        samples = failed + [each for wait in started for each in wait()]
         return StepResult(samples, sequences, len(chunks), sum(chunk.end - chunk.start for chunk in chunks))
 
     def _retry(self, chunks: list[Chunk]) -> list[_Awaited]:
@@ -127,21 +155,49 @@ class PagedBatcher:
 def _first_half(chunk: Chunk) -> list[Chunk]:
     """Halves a prefill chunk that does not fit the memory. The rest runs in a later step."""
     middle = (chunk.start + chunk.end) // 2
+    for image in chunk.sequence.images_in(middle, middle):
+        if image.two_way:
+            middle = image.end if image.end < chunk.end else image.start
     return [chunk._replace(end=middle, first_wanted=min(chunk.first_wanted, middle))] if middle > chunk.start else []
 
 
 def pack_step(chunks: list[Chunk]) -> PackedStep:
     ids: list[int] = []
-    for sequence, start, end, _, _ in chunks:
+    for sequence, start, end, *_ in chunks:
         ids += sequence.tokens[start:end]
         if end > len(sequence.tokens):
             ids.append(-sequence.in_flight)
-    columns = [(chunk.start, chunk.end, chunk.first_wanted, len(chunk.blocks)) for chunk in chunks]
-    starts, ends, first_wanted, blocks = np.array(columns, np.int32).T
-    tables = np.frombuffer(bytearray().join(chunk.blocks for chunk in chunks), np.int32)
+    columns = [(chunk.start, chunk.end, chunk.first_wanted, blocks_for(chunk.end), *chunk.states) for chunk in chunks]
+    starts, ends, first_wanted, blocks, *states = np.array(columns, np.int32).T
+    groups, sizes = len(chunks[0].tables), blocks.tolist()
+    used = (chunk.tables[group][:size] for group in range(groups) for chunk, size in zip(chunks, sizes, strict=True))
+    tables = np.frombuffer(bytearray().join(used), np.int32).reshape(groups, -1)
     counts, table_starts = ends - starts, blocks.cumsum(dtype=np.int32) - blocks
     positions = np.arange(len(ids), dtype=np.int32) + (ends - counts.cumsum(dtype=np.int32)).repeat(counts)
     index, offset = np.divmod(positions, BLOCK_TOKENS)
-    slots = tables[table_starts.repeat(counts) + index] * BLOCK_TOKENS + offset
+    slots = tables.take(table_starts.repeat(counts) + index, axis=1) * BLOCK_TOKENS + offset
     wanted = np.flatnonzero(positions >= first_wanted.repeat(counts)).astype(np.int32)
-    return PackedStep(np.array(ids, np.int32), positions, slots, counts, ends, table_starts, tables, wanted)
+    step = PackedStep(
+        np.array(ids, np.int32), positions, slots, counts, ends, table_starts, tables, wanted, np.stack(states, 1)
+    )
+    return _with_images(step, chunks) if any(chunk.sequence.placed.images for chunk in chunks) else step
+
+
+def _with_images(step: PackedStep, chunks: list[Chunk]) -> PackedStep:
+    places: list[int] = []
+    rows, horizons, rotary = [], step.positions.copy(), None
+    for (sequence, start, end, *_), first in zip(chunks, (step.counts.cumsum() - step.counts).tolist(), strict=True):
+        for image in sequence.images_in(start, end):
+            inside = slice(bisect_left(image.places, start), bisect_left(image.places, end))
+            places += (own := [first + place - start for place in image.places[inside]])
+            rows.append(sequence.encoded[image][inside])
+            if image.two_way:
+                horizons[own] = image.end - 1
+        if (axes := sequence.placed.rotary) is not None:
+            rotary = np.tile(step.positions, (3, 1)) if rotary is None else rotary
+            columns, known = rotary[:, first : first + end - start], axes[:, start:end]
+            columns += axes.max() + 1 - sequence.prompt_length  # Later tokens count on from the prompt's highest.
+            columns[:, : known.shape[1]] = known
+    step.ids[places] = 0  # An image's token may have no embedding.
+    images = PackedImages(np.array(places, np.int32), rows, horizons) if places else None
+    return step._replace(images=images, rotary=rotary)

@@ -1,26 +1,33 @@
 """Builds each path, or way to run a language model. A path that fails its check raises."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from tiffin.engines.architectures.families import describe_decoder
 from tiffin.engines.architectures.spec import Spec, Unsupported
 from tiffin.engines.cuda import support as cuda
-from tiffin.engines.generation.batcher import Batcher, Sampler
+from tiffin.engines.generation.batcher import Batcher, PlacedImages, Sampler
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.check import DECODED, Reference, check_path, make_probe
 from tiffin.engines.generation.general import GeneralBatcher
-from tiffin.engines.generation.memory import cache_blocks, prefill_budget
+from tiffin.engines.generation.images import place_images
+from tiffin.engines.generation.layout import CacheLayout
+from tiffin.engines.generation.memory import plan_cache, prefill_budget
 from tiffin.engines.generation.paged import PagedBatcher, PagedNetwork
+from tiffin.engines.generation.reasons import describe_text_model
 from tiffin.engines.generation.sampling import HostSampler
 from tiffin.engines.generation.scheduler import StepScheduler
 from tiffin.engines.generation.slots import SlotBatcher
+from tiffin.engines.generation.tower import ImageTower
 from tiffin.engines.model import ModelSource
 from tiffin.engines.tensors import ModelTensors
+from tiffin.engines.torch.delta_net import state_bytes
+from tiffin.engines.torch.modules import attention_windows
 from tiffin.engines.torch.paged import TorchDecoder
+from tiffin.engines.torch.text_part import text_part
 
 logger = logging.getLogger(__name__)
 
@@ -39,26 +46,33 @@ class GenerationPath:
     engine: str = "torch"
     reason: str | None = None  # This says why no faster path serves.
     batching: str = "any"
+    tower_engine: str | None = None  # This is set if a tower's output goes to the paged decoder.
 
     @property
     def vocabulary_size(self) -> int:
         return self.model.config.get_text_config(decoder=True).vocab_size
 
+    def place_images(self, ids: list[int], media: dict[str, Any]) -> PlacedImages:
+        return place_images(self.model, ids, media) if self.tower_engine else PlacedImages()
+
 
 def native_path(source: ModelSource, model: Any, spec: Spec, reference: Reference) -> GenerationPath:
     from tiffin.engines.cpu.decoder import NativeDecoder
 
-    blocks, context = _sizes(source, model)
-    network = NativeDecoder(model, spec, blocks, source.threads, source.quantized)
+    layout = _layout(source, model, _described_windows(spec))
+    network = NativeDecoder(text_part(model), spec, layout, source.threads, source.quantized)
     tolerance = _INT8_TOLERANCE if source.quantized else reference.tolerance
-    batcher = _checked(source, network, HostSampler(), blocks, reference, tolerance)
-    return GenerationPath(model, batcher, context, blocks * BLOCK_TOKENS, "native", "numba")
+    return replace(
+        _checked(source, model, network, HostSampler(), layout, reference, tolerance), name="native", engine="numba"
+    )
 
 
 def torch_path(source: ModelSource, model: Any, reference: Reference, reason: str | None) -> GenerationPath:
-    blocks, context = _sizes(source, model)
-    batcher = _checked(source, TorchDecoder(model, blocks), HostSampler(), blocks, reference, reference.tolerance)
-    return GenerationPath(model, batcher, context, blocks * BLOCK_TOKENS, "paged", "torch", reason)
+    layout = _layout(source, model, attention_windows(text := text_part(model)), state_bytes(text))
+    network = TorchDecoder(text, layout)
+    return replace(
+        _checked(source, model, network, HostSampler(), layout, reference, reference.tolerance), reason=reason
+    )
 
 
 def triton_path(source: ModelSource, model: Any, reference: Reference) -> GenerationPath:
@@ -66,25 +80,25 @@ def triton_path(source: ModelSource, model: Any, reference: Reference) -> Genera
     from tiffin.engines.cuda.modules import TritonModules
     from tiffin.engines.cuda.weights import DeviceWeights
 
-    sampler = _device_sampler(source, model)
+    sampler, text, positions = _device_sampler(source, model), text_part(model), stated_positions(model)
     network: PagedNetwork
     reason: str | None
     try:
-        cuda.require_supported(spec := describe_decoder(model.config.to_dict()))
+        cuda.require_supported(spec := describe_text_model(model.config))
     except Unsupported as error:
-        (blocks, context), name, reason = _sizes(source, model), "paged", str(error)
-        network = TritonModules(model, sampler.drawn, blocks)
+        layout, name, reason = _layout(source, model, attention_windows(text), state_bytes(text)), "paged", str(error)
+        network = TritonModules(text, sampler.drawn, layout)
     else:
-        weights = DeviceWeights(spec, ModelTensors(model), model.device, model.dtype, stated_positions(model))
-        (blocks, context), name, reason = _sizes(source, model), "native", None
-        network = CudaDecoder(spec, weights, sampler.drawn, blocks, context)
-    batcher = _checked(source, network, sampler, blocks, reference, reference.tolerance, overlaps=True)
+        weights = DeviceWeights(spec, ModelTensors(text), model.device, model.dtype, positions)
+        layout, name, reason = _layout(source, model, _described_windows(spec)), "native", None
+        network = CudaDecoder(spec, weights, sampler.drawn, layout, layout.longest(positions))
+    path = _checked(source, model, network, sampler, layout, reference, reference.tolerance, overlaps=True)
     # Copies of one text end in turn, so that a step runs at each size that has a graph.
     sizes, most = decode_sizes(source.max_batch_size, model.device), source.max_batch_size
     ends = [1 + sum(size > copy for size in sizes) for copy in range(sizes[-1])]
-    every_size = PagedBatcher(network, sampler, StepScheduler(blocks, most, most * len(reference.short.prompt)), True)
-    check_path(every_size, [(reference.short, end) for end in ends], reference.tolerance, context)
-    return GenerationPath(model, batcher, context, blocks * BLOCK_TOKENS, name, "triton", reason)
+    every_size = PagedBatcher(network, sampler, StepScheduler(layout, most, most * len(reference.short.prompt)), True)
+    check_path(every_size, [(reference.short, end) for end in ends], reference.tolerance, path.context)
+    return replace(path, name=name, engine="triton", reason=reason)
 
 
 def general_path(source: ModelSource, model: Any, reason: str, tries_triton: bool = True) -> GenerationPath:
@@ -95,7 +109,9 @@ def general_path(source: ModelSource, model: Any, reason: str, tries_triton: boo
             sampler = _device_sampler(source, model)
         except Exception as error:
             reason = f"{reason}, and {cuda.fall_back_to_torch(source, error)}"
-    blocks, context = _sizes(source, model)
+    layers = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 1)
+    layout = _layout(source, model, dict.fromkeys(range(layers)))
+    blocks, context = layout.blocks, layout.longest(stated_positions(model))
     filler = max(0, getattr(model.generation_config, "pad_token_id", None) or 0)
     batcher = GeneralBatcher(model, sampler, filler, blocks * BLOCK_TOKENS, context, source.max_batch_size)
     for batching, lengths in (("any", (12, 5)), ("equal", (5, 5)), ("none", ())):
@@ -125,13 +141,16 @@ def stated_positions(model: Any) -> int:
     return next((each for each in stated if isinstance(each, int) and each > 0), _DEFAULT_POSITIONS)
 
 
-def _sizes(source: ModelSource, model: Any) -> tuple[int, int]:
-    """Returns the blocks of the cache, and the tokens that one sequence may have."""
+def _described_windows(spec: Spec) -> dict[int, int | None]:
+    return {at: layer.mixer.back for at, layer in enumerate(spec.layers)}
+
+
+def _layout(source: ModelSource, model: Any, backs: Mapping[int, int | None], slot_bytes: int = 0) -> CacheLayout:
     positions = stated_positions(model)
-    blocks = cache_blocks(source, model, positions)
-    if (capacity := blocks * BLOCK_TOKENS) < positions:
-        logger.warning("The cache holds %d of the model's %d positions; raise TIFFIN_KV_CACHE_MB", capacity, positions)
-    return blocks, min(capacity, positions)
+    layout = plan_cache(source, model, positions, backs, slot_bytes)
+    if (context := layout.longest(positions)) < positions:
+        logger.warning("The cache holds %d of the model's %d positions; raise TIFFIN_KV_CACHE_MB", context, positions)
+    return layout
 
 
 def _device_sampler(source: ModelSource, model: Any) -> Any:
@@ -145,15 +164,22 @@ def _device_sampler(source: ModelSource, model: Any) -> Any:
 
 def _checked(
     source: ModelSource,
+    model: Any,
     network: PagedNetwork,
     sampler: Sampler,
-    blocks: int,
+    layout: CacheLayout,
     reference: Reference,
     tolerance: float,
     overlaps: bool = False,
-) -> PagedBatcher:
-    """Returns a batcher after a check that prefills long prompts in chunks that end inside a block, beside a decode."""
-    most, chunk = source.max_batch_size, len(reference.probes[-1].prompt) // 2 | 1
-    trial = PagedBatcher(network, sampler, StepScheduler(blocks, most, min(chunk, prefill_budget(source))), overlaps)
-    check_path(trial, [(probe, DECODED) for probe in reference.probes], tolerance, blocks * BLOCK_TOKENS)
-    return PagedBatcher(network, sampler, StepScheduler(blocks, most, prefill_budget(source)), overlaps)
+) -> GenerationPath:
+    """Returns a paged path after a check that prefills long prompts in chunks that end in a block, beside a decode."""
+    tower = ImageTower(model) if any(probe.media for probe in reference.probes) else None
+
+    def batcher(budget: int) -> PagedBatcher:
+        return PagedBatcher(network, sampler, StepScheduler(layout, source.max_batch_size, budget), overlaps, tower)
+
+    context, budget = layout.longest(stated_positions(model)), prefill_budget(source)
+    trial = batcher(min(max(len(probe.prompt) for probe in reference.probes) // 2 | 1, budget))
+    check_path(trial, [(probe, DECODED) for probe in reference.probes], tolerance, context)
+    tokens = max(context, layout.blocks // len(layout.groups) * BLOCK_TOKENS)
+    return GenerationPath(model, batcher(budget), context, tokens, "paged", tower_engine="torch" if tower else None)

@@ -3,13 +3,14 @@
 import heapq
 from array import array
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from tiffin.engines.generation.batcher import Occupancy, Sequence
-from tiffin.engines.generation.blocks import BLOCK_TOKENS, BlockPool, blocks_for, first_key, prefix_key
+from tiffin.engines.generation.batcher import Occupancy, PromptImage, Sequence
+from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.fairness import FairShare
+from tiffin.engines.generation.holdings import SLOTS_PER_SEQUENCE, Holding, Holdings
+from tiffin.engines.generation.layout import CacheLayout
 
 # Smaller sequences may go before one that the cache has no room for, but only so often.
 _LOOKAHEAD = 32
@@ -23,15 +24,12 @@ class Chunk(NamedTuple):
     start: int
     end: int
     first_wanted: int  # The positions from here to `end` need logits.
-    blocks: "array[int]"
+    tables: "list[array[int]]"
+    states: tuple[int, int]  # The recurrent state is read from the first slot, and written to the second.
 
 
 @dataclass(eq=False, slots=True)
-class _Entry:
-    sequence: Sequence
-    computed: int = 0
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    keys: list[bytes] = field(default_factory=list)
+class _Entry(Holding):
     passed_over: int = 0
     preempted: bool = False
 
@@ -44,58 +42,63 @@ class _Entry:
     def chunk(self, count: int) -> Chunk:
         sequence, end = self.sequence, self.computed + count
         first_wanted = self.computed if sequence.scores_prompt else min(end, sequence.length - 1)
-        return Chunk(sequence, self.computed, end, first_wanted, self.blocks)
-
-    def key(self, index: int) -> bytes:
-        while (at := len(self.keys)) <= index:
-            tokens = self.sequence.tokens[at * BLOCK_TOKENS : (at + 1) * BLOCK_TOKENS]
-            self.keys.append(prefix_key(self.keys[-1] if at else first_key(self.sequence.cache_salt), tokens))
-        return self.keys[index]
-
-    def reusable_keys(self) -> Iterator[bytes]:
-        """Yields the keys of the blocks still to compute. The last token is always computed, for its logits."""
-        end = 0 if self.sequence.scores_prompt else (self.sequence.length - 1) // BLOCK_TOKENS
-        return map(self.key, range(self.computed // BLOCK_TOKENS, end))
+        return Chunk(sequence, self.computed, end, first_wanted, self.tables, (self.state, self.next_state))
 
 
 class StepScheduler:
     """Plans steps. No sequence may outgrow the whole cache, and the oldest is never preempted, so each one finishes."""
 
-    def __init__(self, blocks: int, max_running: int, prefill_budget: int) -> None:
-        self._pool = BlockPool(blocks)
-        self._max_running = max_running
+    def __init__(self, layout: CacheLayout, max_running: int, prefill_budget: int) -> None:
+        self._layout = layout
+        self._cache = Holdings(layout)
+        self._max_running = min(max_running, layout.states // SLOTS_PER_SEQUENCE) if layout.states else max_running
         self._prefill_budget = prefill_budget
         self._running: dict[Sequence, _Entry] = {}
         self._waiting: dict[Sequence, _Entry] = {}
         self._preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = _Entry(sequence)
+        self._waiting[sequence] = _Entry(sequence, [array("i") for _ in self._layout.groups])
 
     def remove(self, sequence: Sequence) -> None:
-        self._release((self._running if sequence in self._running else self._waiting).pop(sequence))
+        self._cache.release((self._running if sequence in self._running else self._waiting).pop(sequence))
 
     def runs(self, sequence: Sequence) -> bool:
         return sequence in self._running
 
     def occupancy(self) -> Occupancy:
-        used = 1 - self._pool.available / self._pool.size
+        used = 1 - self._cache.blocks.available / self._layout.blocks
         return Occupancy(len(self._running), len(self._waiting), used, self._preemptions)
+
+    def admit(self) -> None:
+        """Gives the running sequences their room and any cached prefix, and then lets waiting ones in."""
+        for entry in self._oldest_first():
+            if entry.pending > 1 and self.runs(entry.sequence):
+                self._reuse(entry)
+            while self.runs(entry.sequence) and not self._cache.grow(entry, entry.computed + entry.pending):
+                self._preempt(self._oldest_first()[-1])
+        while self._waiting and self._admit_one():
+            pass
+
+    def awaited_images(self) -> list[tuple[Sequence, PromptImage]]:
+        """Returns the images that the next chunks need from the tower. The oldest sequence's are first."""
+        entries = self._oldest_first()
+        return [
+            (entry.sequence, image)
+            for entry in [each for each in entries if not each.sequence.background] or entries
+            for image in entry.sequence.images_in(entry.computed, entry.computed + self._layout.chunk_tokens)
+            if image not in entry.sequence.encoded
+        ]
 
     def plan(self) -> list[Chunk]:
         """Takes one token of each sequence that decodes, and a budget's worth of prefill."""
-        self._grow()
-        while self._waiting and self._admit_one():
-            pass
-        for entry in self._running.values():
-            if entry.pending > 1:
-                self._reuse(entry)
+        self.admit()
         entries, budget = self._oldest_first(), self._prefill_budget
         if urgent := [entry for entry in entries if not entry.sequence.background]:
             # The other background sequences keep their blocks, and wait.
             entries = entries[: len(urgent) + _BACKGROUND_BESIDE_OTHERS]
             budget = budget if any(entry.pending > 1 for entry in urgent) else max(1, budget // 8)
-        counts = {entry: 1 for entry in entries if entry.pending == 1}
+        counts = {entry: 1 for entry in entries if entry.pending == 1 and _clear_of_images(entry, 1)}
         prefilling = [entry for entry in entries if entry.pending > 1]
         counts |= self._share_prefill_budget([x for x in prefilling if not x.sequence.background] or prefilling, budget)
         return [entry.chunk(count) for entry, count in counts.items()]
@@ -104,31 +107,19 @@ class StepScheduler:
         """Records that the chunks are computed, or that the device will have computed them before any later step."""
         for chunk in chunks:
             if entry := self._running.get(chunk.sequence):
-                entry.computed = chunk.end
-                for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
-                    self._pool.publish(entry.blocks[index], entry.key(index))
+                self._cache.advance(entry, chunk.end)
+                if encoded := entry.sequence.encoded:
+                    entry.sequence.encoded = {image: rows for image, rows in encoded.items() if image.end > chunk.end}
 
     def _oldest_first(self) -> list[_Entry]:
         return sorted(self._running.values(), key=lambda entry: entry.sequence.number)
 
-    def _grow(self) -> None:
-        for entry in self._oldest_first():
-            while len(entry.blocks) * BLOCK_TOKENS < entry.computed + entry.pending and self.runs(entry.sequence):
-                if self._pool.available:
-                    entry.blocks.append(self._pool.take())
-                else:
-                    self._preempt(self._oldest_first()[-1])
-
     def _preempt(self, entry: _Entry) -> None:
         """Frees a sequence's blocks and queues it again. Later it prefills whatever the prefix cache has lost."""
-        self._release(entry)
-        entry.computed, entry.preempted = 0, True
+        self._cache.release(entry)
+        entry.sequence.encoded, entry.preempted = {}, True
         self._waiting[entry.sequence] = self._running.pop(entry.sequence)
         self._preemptions += 1
-
-    def _release(self, entry: _Entry) -> None:
-        while entry.blocks:  # The last block goes first, so that a prefix is the last to be evicted.
-            self._pool.release(entry.blocks.pop())
 
     def _admit_one(self) -> bool:
         share = FairShare(self._running)
@@ -146,31 +137,20 @@ class StepScheduler:
             return False
         first.passed_over += entry is not first
         self._running[entry.sequence] = self._waiting.pop(entry.sequence)
+        self._cache.mark(entry)
         self._reuse(entry)
-        entry.blocks.extend(self._pool.take() for _ in range(len(entry.blocks), blocks_for(entry.sequence.length)))
-        return True
+        return self._cache.grow(entry, entry.sequence.length)
 
     def _fits(self, entry: _Entry) -> bool:
-        needed = blocks_for(entry.sequence.length)
-        for key in entry.reusable_keys():
-            if (block := self._pool.find(key)) is None:
-                break
-            needed -= self._pool.is_held(block)
         # With no room to grow, the newcomer would be preempted at once.
-        return needed + len(self._running) <= self._pool.available
+        room = len(self._running) * len(self._layout.groups)
+        return self._cache.missing(entry) + room <= self._cache.blocks.available
 
     def _reuse(self, entry: _Entry) -> None:
-        for key in entry.reusable_keys():
-            if (block := self._pool.find(key)) is None:
-                return
-            index = entry.computed // BLOCK_TOKENS
-            self._pool.share(block)
-            for own in entry.blocks[index : index + 1]:
-                self._pool.release(own)
-            entry.blocks[index : index + 1] = array("i", [block])
-            if not entry.preempted:
-                entry.sequence.reused += (index + 1) * BLOCK_TOKENS - entry.computed
-            entry.computed = (index + 1) * BLOCK_TOKENS
+        before = entry.computed
+        self._cache.reuse(entry)
+        if not entry.preempted:
+            entry.sequence.reused += entry.computed - before
 
     def _share_prefill_budget(self, oldest_first: list[_Entry], budget: int) -> dict[_Entry, int]:
         """Splits the prefill budget. The shortest prompts go first, but the oldest is sure of a quarter."""
@@ -179,11 +159,26 @@ class StepScheduler:
         turns = [(entry, max(1, budget // 4)) for entry in oldest_first[:1]]
         turns += [(entry, budget) for entry in sorted(oldest_first, key=lambda entry: entry.pending)]
         for entry, most in turns:
-            key = next(entry.reusable_keys(), None)
-            if key and claims.setdefault(key, entry) is not entry:
+            if budget <= 0:
+                break
+            index = entry.computed // BLOCK_TOKENS
+            if index < entry.reusable and claims.setdefault(entry.key(index), entry) is not entry:
                 continue  # Another sequence is computing this same block.
             limit = min(entry.pending, _MAX_SCORED_TOKENS) if entry.sequence.scores_prompt else entry.pending
-            if count := min(most, budget, limit - counts[entry]):
-                counts[entry] += count
-                budget -= count
+            count = min(counts[entry] + min(most, budget), limit, self._layout.chunk_tokens)
+            count = self._cache.chunk_end(entry, entry.computed + count) - entry.computed
+            if count := _clear_of_images(entry, count):
+                budget -= count - counts[entry]
+                counts[entry] = count
         return counts
+
+
+def _clear_of_images(entry: _Entry, count: int) -> int:
+    """Stops a chunk before an image that it cannot take. A two-way image at its start goes whole, past the budget."""
+    start = entry.computed
+    for image in entry.sequence.images_in(start, start + count):
+        if image not in entry.sequence.encoded:
+            return max(0, image.start - start)
+        if image.two_way and start + count < image.end:
+            return (image.start if image.start > start else image.end) - start
+    return count

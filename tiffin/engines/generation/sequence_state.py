@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from tiffin.engines.generation.batcher import Logprobs, Sample, Sampling, Sequence
+from tiffin.engines.generation.batcher import Logprobs, PlacedImages, Sample, Sampling, Sequence
 from tiffin.engines.generation.grammar import Guide
 from tiffin.engines.generation.text import Detokenizer, StopMatcher
 from tiffin.engines.generation.tool_calls import MARKERS, ToolCallReader
@@ -20,6 +20,7 @@ class Prompt:
     min_tokens: int = 0
     echo: str = ""
     media: dict[str, Any] = field(default_factory=dict)
+    placed: PlacedImages = field(default_factory=PlacedImages)
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class SequenceState:
             logprobs=options.logprobs,
             scores_prompt=options.prompt_logprobs,
             media=prompt.media,
+            placed=prompt.placed,
             cache_salt=options.cache_salt,
         )
         self._guide = options.guide.result().copy() if options.guide else None

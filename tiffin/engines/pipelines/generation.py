@@ -1,6 +1,6 @@
 """Batches calls to a model's `generate`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -65,6 +65,12 @@ class GenerationBatching(Batching):
             return True
         # One place may be left, because BLIP drops a prompt's last token.
         return room <= 1 and not torch.isin(output[:, -1].cpu(), self._ends(call)).all()
+
+    def settings(self, call: ModelCall, names: Iterable[str]) -> dict[str, Any]:
+        """Returns the options that are set for a call, with its limit on the length as `max_new_tokens`."""
+        found = {name: value for name in names if (value := self._setting(call, name)) is not None}
+        found.pop("max_length", None)
+        return {**found, "max_new_tokens": self._limit(call)}
 
     def _setting(self, call: ModelCall, name: str) -> Any:
         value = call.arguments.get(name)

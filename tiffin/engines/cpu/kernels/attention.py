@@ -40,8 +40,9 @@ def attend(operation: Any, operands: Any, unit: int, thread: int) -> None:
     span, size, group = spans.at + number * spans.stride, operation.head_size, operation.heads // operation.key_heads
     first, rows, table = load_int(span), load_int(span + 1), operands[operation.tables].at + load_int(span + 2)
     positions, bias, scratch = operands[operation.places].at, operands[operation.bias], operands[operation.scratch]
-    start = _seen(operation, span, load_int(positions + first // group))[0]
-    stop = _seen(operation, span, load_int(positions + (first + rows - 1) // group))[1]
+    horizons = operands[operation.weights].at
+    start = _seen(operation, span, positions, horizons, first // group)[0]
+    stop = _seen(operation, span, positions, horizons, (first + rows - 1) // group)[1]
     first_block, blocks = start // LANES, -(-stop // LANES)
     keys, values = cache_of(operation, operands[operation.cache], key_head)
 
@@ -67,7 +68,7 @@ def attend(operation: Any, operands: Any, unit: int, thread: int) -> None:
         if bias.at:
             by_distance = bias.at + (key_head * group + head) * bias.stride
             _add_bias(own, first_block, blocks, by_distance, bias.width, position)
-        whole = _exponentiate(own, first_block, blocks, *_seen(operation, span, position))
+        whole = _exponentiate(own, first_block, blocks, *_seen(operation, span, positions, horizons, token))
         store_float(shares + row, np.float32(1) / whole if whole else whole)  # A padding token may see no key.
     _gather(features, rows, size, scores, stride, values, table, start, stop)
     for row in range(rows):
@@ -102,9 +103,10 @@ def _gather(
 
 
 @inlined
-def _seen(operation: Any, span: int, position: int) -> tuple[int, int]:
-    """Returns the range of keys that a token at this position attends to."""
-    return max(load_int(span + 3), position - operation.back), min(load_int(span + 4), position + operation.ahead + 1)
+def _seen(operation: Any, span: int, positions: int, horizons: int, token: int) -> tuple[int, int]:
+    """Returns the range of keys that a token sees. It looks back from its position, and ahead from its horizon."""
+    start, stop = load_int(positions + token) - operation.back, load_int(horizons + token) + operation.ahead + 1
+    return max(load_int(span + 3), start), min(load_int(span + 4), stop)
 
 
 @kernel

@@ -62,6 +62,7 @@ class BatchLayout(NamedTuple):
     positions: torch.Tensor
     tables: torch.Tensor | None  # Without block tables, a sequence's keys are neighbouring rows.
     decodes: bool  # In a decode step, each sequence has one token.
+    horizons: torch.Tensor | None = None  # If given, a token looks ahead from this position in place of its own.
 
 
 def make_spans(counts: Any, keys: Sequence[Any], group: int, tile: int) -> Any:
@@ -87,8 +88,8 @@ def attend(
         parts = totals.new_empty(len(totals), heads.size)
     back, ahead = (_UNLIMITED if each is None else each for each in (scoring.back, scoring.ahead))
     _attend[spans, heads.kv, splits](
-        parts, totals, queries, keys, values, layout.spans, layout.tables, layout.positions, bias, scoring.sinks,
-        float(scoring.scale), back, ahead,
+        parts, totals, queries, keys, values, layout.spans, layout.tables, layout.positions, layout.horizons, bias,
+        scoring.sinks, float(scoring.scale), back, ahead,
         SOFT_CAP=float(scoring.soft_cap or 0), FARTHEST=0 if bias is None else bias.shape[1] // 2,
         QUERY_STRIDE=queries.stride(0), KV_STRIDE=keys.stride(0), HEADS=heads.queries, GROUP=heads.group,
         SIZE=heads.size, PADDED=heads.padded, BLOCK=BLOCK_TOKENS,
@@ -112,8 +113,8 @@ def _processors(device: torch.device) -> int:
 @triton.jit(do_not_specialize=["back", "ahead"])
 def _attend(
     out: tl.tensor, totals: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, spans: tl.tensor,
-    tables: tl.tensor, positions: tl.tensor, distance_bias: tl.tensor, sinks: tl.tensor, scale: tl.tensor,
-    back: tl.tensor, ahead: tl.tensor,
+    tables: tl.tensor, positions: tl.tensor, horizons: tl.tensor, distance_bias: tl.tensor, sinks: tl.tensor,
+    scale: tl.tensor, back: tl.tensor, ahead: tl.tensor,
     SOFT_CAP: tl.constexpr, FARTHEST: tl.constexpr, QUERY_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -124,8 +125,11 @@ def _attend(
     tokens, heads = (numbers // GROUP).to(tl.int64), kv_head * GROUP + numbers % GROUP
     features = tl.arange(0, PADDED)[None, :]
     own = tl.load(positions + tokens, live, 0)
+    horizon = own
+    if horizons is not None:
+        horizon = tl.load(horizons + tokens, live, 0)
     start = tl.maximum(tl.load(span + 3), tl.min(tl.where(live, own, 1 << 30)) - back)
-    stop = tl.minimum(tl.load(span + 4), tl.max(own) + ahead + 1)
+    stop = tl.minimum(tl.load(span + 4), tl.max(horizon) + ahead + 1)
     if totals is not None:
         share = tl.cdiv(tl.maximum(stop - start, 0), tl.num_programs(2) * KEYS) * KEYS
         start += split * share
@@ -155,7 +159,8 @@ def _attend(
         if distance_bias is not None:
             nearest = tl.minimum(tl.maximum(distances, -FARTHEST), FARTHEST) + FARTHEST
             scores += tl.load(distance_bias + heads[:, None] * (2 * FARTHEST + 1) + nearest)
-        scores = tl.where(inside[None, :] & (distances <= ahead) & (distances >= -back), scores, -float("inf"))
+        seen = inside[None, :] & (at[None, :] <= horizon[:, None] + ahead) & (distances >= -back)
+        scores = tl.where(seen, scores, -float("inf"))
         higher = tl.maximum(best, tl.max(scores, 1))
         fade, weights = tl.exp(best - higher), tl.exp(scores - higher[:, None])
         value = tl.load(values + places, present, 0.0)
