@@ -9,11 +9,13 @@ import pytest
 import torch
 import transformers
 
-from tests.helpers.completions import choices, completion
+from tests.helpers.completions import choices, completion, prompts
 from tests.helpers.files import drawing
+from tests.helpers.language import Reference
 from tests.helpers.vision_language import VISION_LANGUAGE, tiny_vision_language_model
 from tests.support import Loaded, as_json, close_to, refusal
 from tiffin.engines.generation import tower
+from tiffin.engines.model import ModelSource
 from tiffin.messages import Request
 from tiffin.runner import generation
 
@@ -123,6 +125,26 @@ def test_on_the_triton_engine(name, folder_of):
     found = model.info["engine"], model.info["generation_path"]
     assert found == ("triton", VISION_LANGUAGE[name][1]), model.info["engine_reason"]
     assert_like_generate(model, folder_of(name), CASES[1:], 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float16", "auto"])
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_5"])
+def test_half_precision_passes_the_check_of_the_triton_engine(name, precision, folder_of, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(ModelSource, "may_halve", precision == "auto")
+    model = Loaded(folder_of(name), tiffin_engine="triton", tiffin_precision=precision, tiffin_max_batch_size=1)
+    assert model.info["engine"] == "triton", model.info["engine_reason"]
+    (choice,), (_, logprobs) = choices(model, [asking(CASES[0], 1)]), Library(folder_of(name)).generate(CASES[0], 1)
+    assert choice.tokens[0].logprob == close_to(logprobs[0], 0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_the_text_model_alone(name, folder_of):
+    model, (ids,) = Loaded(folder_of(name), "text-generation"), prompts(40)
+    assert model.info["generation_path"] == VISION_LANGUAGE[name][1], model.info["engine_reason"]
+    assert choices(model, [completion(ids, 8)])[0].ids == Reference(folder_of(name)).tokens(ids, 8)
 
 
 def test_the_tower_runs_once_for_an_image_and_a_salt(idefics3, encoded_images):

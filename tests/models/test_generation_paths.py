@@ -107,7 +107,7 @@ def test_a_hybrid_model_repeats_a_step_that_failed_halfway_and_reuses_a_chats_tu
         if given[0].shape[1] > 1 and next(passes) % 3 == 0:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    model.handler.path.model.model.norm.register_forward_pre_hook(run_out_of_memory)
+    hook = model.handler.path.model.model.norm.register_forward_pre_hook(run_out_of_memory)
     cases = prompts(45, 3, 20)
     wanted = [reference.tokens(ids, 12) for ids in cases]
     assert [each.ids for each in choices(model, [completion(ids, 12) for ids in cases])] == wanted
@@ -115,6 +115,7 @@ def test_a_hybrid_model_repeats_a_step_that_failed_halfway_and_reuses_a_chats_tu
     got = choices(model, [completion(ids, 6) for ids in turns])
     assert [each.ids for each in got] == [reference.tokens(ids, 6) for ids in turns]
     assert [each.cached_tokens for each in got] == [48, 32]
+    hook.remove()
     assert choices(model, [completion(turns[0], 4, num_beams=2)])[0].ids == reference.tokens(turns[0], 4, num_beams=2)
 
 

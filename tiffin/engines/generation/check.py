@@ -16,6 +16,7 @@ from tiffin.engines.generation.batcher import Batcher, LogitsRow, PlacedImages, 
 from tiffin.engines.generation.cohort import PER_TOKEN
 from tiffin.engines.generation.images import place_images
 from tiffin.engines.probes import Mismatch
+from tiffin.engines.torch.delta_net import delta_nets
 from tiffin.engines.torch.text_part import text_part
 
 # In half precision, a path's error is held against transformers' own. Over all rows, the two are about equal.
@@ -196,14 +197,15 @@ def _last_logits(model: Any, ids: list[int], count: int, media: dict[str, Any]) 
 def _computing_in_float32(model: Any) -> Iterator[None]:
     """Gives each module float32 weights only while it runs, so that the model is never held twice."""
     stored: dict[Any, list[torch.Tensor]] = {}
+    whole = set(delta_nets(model))  # These read their convolution's weight without calling it.
 
     def widen(module: Any, *_: Any) -> None:
-        stored[module] = [each.data for each in module.parameters(recurse=False)]
-        for each in module.parameters(recurse=False):
+        stored[module] = [each.data for each in module.parameters(module in whole)]
+        for each in module.parameters(module in whole):
             each.data = each.data.float() if each.is_floating_point() else each.data
 
     def restore(module: Any, *_: Any) -> None:
-        for each, data in zip(module.parameters(recurse=False), stored.pop(module), strict=True):
+        for each, data in zip(module.parameters(module in whole), stored.pop(module), strict=True):
             each.data = data
 
     with ExitStack() as hooks:

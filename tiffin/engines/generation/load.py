@@ -37,11 +37,13 @@ def load_causal_model(source: ModelSource) -> GenerationPath:
 
 
 def load_vision_language_model(source: ModelSource, processor: Any) -> GenerationPath:
-    path = _fastest_path(source, config := load_config(source), processor)
+    path = _fastest_path(source, load_config(source), processor)
     if not path.tower_engine:
         return path
-    towers = Towers(reason=f"there is no description of {config.vision_config.model_type} towers")
-    if config.vision_config.model_type in families("tower"):
+    vision = path.model.config.vision_config
+    vision.model_type = type(vision).model_type  # SmolVLM's config.json gives its tower the whole model's type.
+    towers = Towers(reason=f"there is no description of {vision.model_type} towers")
+    if vision.model_type in families("tower"):
         towers = take_over_towers(path.model, source)
     reasons = [path.reason, None if towers.reason in (None, path.reason) else f"torch runs the tower: {towers.reason}"]
     return replace(path, tower_engine=towers.engine, reason="; ".join(filter(None, reasons)) or None)
