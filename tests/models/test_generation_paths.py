@@ -119,7 +119,8 @@ def test_a_hybrid_model_repeats_a_step_that_failed_halfway_and_reuses_a_chats_tu
     assert choices(model, [completion(turns[0], 4, num_beams=2)])[0].ids == reference.tokens(turns[0], 4, num_beams=2)
 
 
-def test_gpt_oss_as_published_with_mxfp4_experts(tmp_path):
+def test_gpt_oss_as_published_with_mxfp4_experts(tmp_path, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # The library then unpacks the experts, and fetches no kernel.
     class_name, changes = PAGED["gpt_oss"]
     tiny_language_model(tmp_path, class_name, torch.bfloat16, **changes, intermediate_size=32)
     weights, config = load_file(tmp_path / "model.safetensors"), json.loads((tmp_path / "config.json").read_text())
@@ -138,7 +139,9 @@ def test_gpt_oss_as_published_with_mxfp4_experts(tmp_path):
     assert choices(model, [completion(ids, 12)])[0].ids == wanted
 
 
-@pytest.mark.parametrize("name", PAGED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in ("qwen3_5_moe", "qwen3_next"))) for x in PAGED]
+)
 def test_paged_attention_in_torch(name, tmp_path):
     if not hasattr(transformers, PAGED[name][0]):
         pytest.skip("this version has no such model")

@@ -202,14 +202,18 @@ def _computing_in_float32(model: Any) -> Iterator[None]:
     def widen(module: Any, *_: Any) -> None:
         stored[module] = [each.data for each in module.parameters(module in whole)]
         for each in module.parameters(module in whole):
-            each.data = each.data.float() if each.is_floating_point() else each.data
+            each.data = each.data.float()
 
     def restore(module: Any, *_: Any) -> None:
         for each, data in zip(module.parameters(module in whole), stored.pop(module), strict=True):
             each.data = data
 
     with ExitStack() as hooks:
-        for module in model.modules():
+        # The library's kernel for MXFP4 experts takes only half precision.
+        packed = [module for module in model.modules() if type(module).__name__ == "Mxfp4GptOssMLP"]
+        for module in packed:
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, given: given[0].bfloat16()))
+        for module in set(model.modules()).difference(*(each.modules() for each in packed)):
             hooks.enter_context(module.register_forward_pre_hook(widen))
             hooks.enter_context(module.register_forward_hook(restore, always_call=True))
         yield
