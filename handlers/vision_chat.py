@@ -105,13 +105,11 @@ class VisionChat(LanguageHandler[Any], EachInput):
                 background=request.background,
                 on_choice=answers.take,
             )
-        if (
-            not single
-            or (self.defaults | given[0].parameters.given("num_return_sequences")).get("num_return_sequences", 1) > 1
-        ):
+        own = given[0].parameters if single else None
+        if not own or (own.num_return_sequences or self.defaults.get("num_return_sequences", 1)) > 1:
             raise BadInput("a stream takes one input and one sequence")
-        own = given[0].parameters
-        echoes = LanguageParameters.parse(own.given("return_full_text"))
+        # As for a text model, a stream leaves the prompt out unless the caller asks for it.
+        echoes = LanguageParameters.parse(own.model_dump(include={"return_full_text"}, exclude_unset=True))
         return Assignment(states, event=tgi.Events(GenerationRequest(request, echoes, {}, [("inputs", own.text)])))
 
     def _paused(self, request: Request, given: Given[VisionChatParameters]) -> PausedInput:

@@ -210,6 +210,9 @@ def test_the_toolkits_route_gives_the_pipelines_answers_from_the_engine(idefics3
     events = [as_json(reply) for reply in replies[1:-1]]
     whole = "".join(event["token"]["text"] for event in events)
     assert whole == events[-1]["generated_text"] == listed[0][0]["generated_text"] and len(events) == 5
+    for options, start in (({}, ""), ({"return_full_text": True}, "Hi")):
+        (replies,) = idefics3.all_replies([Request({"text": "Hi"}, {"max_new_tokens": 1, **options}, stream=True)])
+        assert as_json(replies[1])["generated_text"] == start + as_json(replies[1])["token"]["text"]
     assert "one input" in str(idefics3.replies([Request([{"text": "a"}] * 2, {}, stream=True)])[0].error)
     assert "num_return_sequences" in refusal(idefics3, sent("Hi"), num_return_sequences=2)
 

@@ -18,6 +18,8 @@ from tiffin.engines.cpu import support
 from tiffin.engines.generation import paths
 from tiffin.engines.torch.paged import TorchDecoder
 
+OLD_LIBRARY = transformers.__version__.startswith("4.")
+
 
 def test_a_failed_paths_cache_is_freed_before_the_next_is_sized(tmp_path, monkeypatch):
     forward, plan_cache = TorchDecoder.forward, paths.plan_cache
@@ -65,6 +67,8 @@ def assert_like_transformers(folder, path, **settings):
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_the_native_step(name, tmp_path):
+    if name == "gemma3_text" and OLD_LIBRARY:
+        pytest.skip("this version misnames Gemma 3's base model, so it takes the paged path")
     class_name, changes = NATIVE[name]
     assert_like_transformers(tiny_language_model(tmp_path, class_name, torch.bfloat16, **changes), "native")
 
@@ -76,6 +80,7 @@ def test_the_native_step_with_other_weights_and_a_tight_cache(dtype, tmp_path):
     assert model.handler.engine.report().preemptions
 
 
+@pytest.mark.skipif(OLD_LIBRARY, reason="Gemma 3 takes the paged path there")
 def test_gemmas_scale_is_exact_in_a_beam_search_too(tmp_path):
     class_name, changes = NATIVE["gemma3_text"]
     model, (ids,) = Loaded(tiny_language_model(tmp_path, class_name, torch.bfloat16, **changes)), prompts(30)
@@ -96,9 +101,8 @@ def test_windows_let_a_sequence_outgrow_what_the_cache_would_hold(engine, tmp_pa
     assert [each.ids for each in got] == [reference.tokens(ids, 20) for ids in cases]
 
 
+@pytest.mark.skipif(OLD_LIBRARY, reason="this version has no Qwen3.5")
 def test_a_hybrid_model_repeats_a_step_that_failed_halfway_and_reuses_a_chats_turn(tmp_path):
-    if transformers.__version__.startswith("4."):
-        pytest.skip("this version has no Qwen3.5")
     class_name, changes = PAGED["qwen3_5"]
     model, reference = Loaded(tiny_language_model(tmp_path, class_name, **changes)), Reference(tmp_path)
     passes = itertools.count()
@@ -119,6 +123,7 @@ def test_a_hybrid_model_repeats_a_step_that_failed_halfway_and_reuses_a_chats_tu
     assert choices(model, [completion(turns[0], 4, num_beams=2)])[0].ids == reference.tokens(turns[0], 4, num_beams=2)
 
 
+@pytest.mark.skipif(OLD_LIBRARY, reason="this version unpacks the experts only to bfloat16")
 def test_gpt_oss_as_published_with_mxfp4_experts(tmp_path, monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "0")  # The library then unpacks the experts, and fetches no kernel.
     class_name, changes = PAGED["gpt_oss"]
@@ -145,7 +150,7 @@ def test_gpt_oss_as_published_with_mxfp4_experts(tmp_path, monkeypatch):
 def test_paged_attention_in_torch(name, tmp_path):
     if not hasattr(transformers, PAGED[name][0]):
         pytest.skip("this version has no such model")
-    if name == "opt" and transformers.__version__.startswith("4."):
+    if name == "opt" and OLD_LIBRARY:
         pytest.skip("this version's OPT cannot leave logits out, so it takes the general path")
     class_name, changes = PAGED[name]
     folder = tiny_language_model(tmp_path, class_name, **changes)
@@ -154,7 +159,7 @@ def test_paged_attention_in_torch(name, tmp_path):
 
 @pytest.mark.parametrize("name", GENERAL)
 def test_the_general_path(name, tmp_path):
-    if name in ("mamba", "phimoe") and transformers.__version__.startswith("4."):
+    if name in ("mamba", "phimoe") and OLD_LIBRARY:
         pytest.skip("for some of the prompts, this version's generate disagrees with its own forward pass")
     class_name, changes = GENERAL[name]
     assert_like_transformers(tiny_language_model(tmp_path, class_name, **changes), "general")
