@@ -143,7 +143,7 @@ def finish(engine):
 
 ARRIVAL = st.builds(
     SimpleNamespace,
-    shared=st.integers(0, 50),
+    shared=st.just(20) | st.integers(0, 50),
     own=st.lists(st.integers(0, 2), min_size=1, max_size=20),
     image=st.sampled_from([0, 0, 1, 20]),
     picture=st.integers(3, 4),
