@@ -9,7 +9,7 @@ from sentence_transformers import SentenceTransformer
 from benchmarks.gpu.models import BERT, QWEN, ModelFactory, Shape, texts
 from benchmarks.in_process import InProcessModel
 from benchmarks.tables import row
-from tiffin.messages import Request
+from tiffin.messages import Request, TokenIds
 from tiffin.system.memory import release_device_memory
 
 _SHALLOW = QWEN.but("Qwen3, 4 layers", num_hidden_layers=4)
@@ -42,7 +42,8 @@ def check_decoder(factory: ModelFactory, shape: Shape, settings: dict[str, Any])
     engine, count = InProcessModel(str(folder), settings), 3 if factory.tiny else 24
     greedy = {"max_new_tokens": count, "ignore_eos": True, "details": True}
     sampled = greedy | {"temperature": 0.8, "top_k": _TOP_K, "top_p": 0.95, "seed": 1}
-    prompts = texts(model, (3, 20) if factory.tiny else range(3, 700, 17))
+    rng, lengths = np.random.default_rng(0), (3, 20) if factory.tiny else range(3, 700, 17)
+    prompts = [TokenIds(rng.integers(4, model.config.vocab_size, length).tolist()) for length in lengths]
     requests = [Request(text, dict(sampled if at % 2 else greedy), detailed=True) for at, text in enumerate(prompts)]
     choices = [choice for (choice,) in engine.answer(requests)]
     chosen_well = all(token.rank <= (_TOP_K if at % 2 else 1) for at, x in enumerate(choices) for token in x.tokens)

@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.gpu.answers import COLUMNS, check_decoder, check_encoder, report
 from benchmarks.gpu.models import BERT, QWEN, ModelFactory, Shape, sizes
+from benchmarks.gpu.vision_language import check_vision_language
 from benchmarks.tables import row
 from tiffin.config.settings import offline_settings
 from tiffin.engines.model import ModelSource
@@ -30,7 +31,19 @@ _ENCODERS = (
     QWEN.but("Qwen3-Embedding", num_hidden_layers=3),
     _GEMMA.but("EmbeddingGemma", "Gemma3TextModel", use_bidirectional_attention=True),
 )
-_DECODERS = (_GEMMA,)
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+_HYBRID = QWEN.but("Qwen3.5", "Qwen3_5ForCausalLM", num_hidden_layers=2, full_attention_interval=2, head_dim=256)
+_DECODERS = (
+    _GEMMA,
+    _HYBRID,
+    _HYBRID.but("Qwen3.5, with experts", "Qwen3_5MoeForCausalLM", **_EXPERTS),
+    QWEN.but("gpt-oss", "GptOssForCausalLM", num_hidden_layers=2, head_dim=64, sliding_window=128, num_local_experts=8),
+)
+_WITH_IMAGES = (
+    _GEMMA.but("Gemma 3, with images"),
+    _HYBRID.but("Qwen3.5, with images"),
+    QWEN.but("SmolVLM", num_hidden_layers=2),
+)
 _SEEING = _BASE.but("", image_size=224, patch_size=16)
 _TOWERS = (
     _SEEING.but("ViT", "ViTModel"),
@@ -48,10 +61,11 @@ def check_families(factory: ModelFactory, settings: dict[str, Any]) -> bool:
         (check_encoder, _ENCODERS, "float16"),
         (_check_tower, _TOWERS, "float16"),
         (check_decoder, _DECODERS, decoding),
+        (check_vision_language, _WITH_IMAGES, decoding),
     ]
     agree = True
     for check, shapes, precision in kinds:
-        own = settings | {"tiffin_precision": precision, "tiffin_kv_cache_mb": 1 if factory.tiny else 512}
+        own = settings | {"tiffin_precision": precision, "tiffin_kv_cache_mb": 64 if factory.tiny else 512}
         for shape in shapes:
             try:
                 agree &= check(factory, shape, own)

@@ -49,19 +49,23 @@ class ModelFactory:
     device: str
     tiny: bool
 
-    def build(self, shape: Shape, dtype: torch.dtype) -> tuple[Any, Path]:
-        """Returns the model on the device, and the folder in which it is saved."""
+    def config(self, shape: Shape) -> dict[str, Any]:
         config = dict(shape.config)
         if self.tiny:
             config |= {name: size for name, size in _TINY.items() if name in config} | {"initializer_range": 0.2}
             config |= {name: 12 for name in ("sliding_window", "local_attention") if name in config}
-        config |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+            config |= {"num_hidden_layers": 2} if "full_attention_interval" in config else {}
+        return config | {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+
+    def build(self, shape: Shape, dtype: torch.dtype) -> tuple[Any, Path]:
+        """Returns the model on the device, and the folder in which it is saved."""
+        config = self.config(shape)
         model_class, folder = getattr(transformers, shape.class_name), self.folder / shape.name
         torch.manual_seed(0)
         with torch.device(self.device):
             model = model_class._from_config(model_class.config_class(**config), dtype=dtype).eval()
         model.save_pretrained(folder)
-        _tokenizer(config["vocab_size"], framed=shape.class_name.endswith("Model")).save_pretrained(folder)
+        word_tokenizer(config["vocab_size"], framed=shape.class_name.endswith("Model")).save_pretrained(folder)
         return model, folder
 
 
@@ -77,7 +81,7 @@ def _words(count: int) -> list[str]:
     return [*_SPECIAL, *itertools.islice(spelt, count - len(_SPECIAL))]
 
 
-def _tokenizer(size: int, framed: bool) -> Any:
+def word_tokenizer(size: int, framed: bool, **special: str) -> Any:
     """Builds a tokenizer with BERT's steps, so that tokenizing costs what it really does."""
     core = tokenizers.Tokenizer(tokenizers.models.WordPiece({word: at for at, word in enumerate(_words(size))}))
     core.normalizer = tokenizers.normalizers.BertNormalizer()
@@ -85,4 +89,6 @@ def _tokenizer(size: int, framed: bool) -> Any:
     if framed:
         core.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     names = ["input_ids", "attention_mask"]
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]", model_input_names=names)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="[PAD]", model_input_names=names, extra_special_tokens=special
+    )

@@ -68,6 +68,13 @@ def others():
         decoder(dtype, Heads(32, 1, 256), 1024)  # These two are the largest tiles that are accepted.
         decoder(dtype, Heads(64, 1, 128), 1024)
     decoder(torch.float32, Heads(32, 8, 128), 4096)
+    encoder(torch.float16, Heads(12, 12, 64), "quick_gelu", "sum")  # CLIP, and a sparse model's pooling
+    x = torch.zeros(64, 768, dtype=torch.float16)
+    rows.normalize(x, None, x[0].float(), None, Norm("", "scale", 0), keeps_sum=True)  # DINOv2
+    numbers = torch.zeros(20, dtype=torch.int32)
+    attend(
+        x, x, x, Heads(3, 3, 256), BatchLayout(numbers, numbers, numbers, False, numbers), Scoring(0.1, 511, 0)
+    )  # Gemma 3's images
     decoder(torch.bfloat16, Heads(32, 32, 80), 2560)
     encoder(torch.float32, Heads(12, 12, 64), "tanh_gelu", "max", torch.zeros(12, 257))  # MPNet
     encoder(torch.float16, Heads(12, 12, 32), "relu", "max", torch.zeros(12, 257))

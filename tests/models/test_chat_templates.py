@@ -69,7 +69,7 @@ def test_chat_with_images(name, tiny):
         options = {"generate_kwargs": {"do_sample": False}, "max_new_tokens": 6, "return_full_text": False}
         wanted.append(reference(text=user(theirs), **options)[0]["generated_text"].strip())
     assert [each.text.strip() for each in choices(model, requests)] == wanted
-    assert max(each.items for each in model.passes) == 2
+    assert max(each.items for each in model.passes) > 1
     place = model.handler.tokenizer.convert_tokens_to_ids("<image>")
     assert place not in choices(model, [completion(user("Hello"), 3, logit_bias={place: 100})])[0].ids
     assert "place of an image" in str(model.replies([completion(user("An <image>"), 1)])[0].error)

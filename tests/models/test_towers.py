@@ -67,7 +67,7 @@ def test_towers_alone_and_in_a_batch(tmp_path, name, engine):
 
 
 @torch.no_grad()
-def test_calls_that_only_the_library_can_answer_still_get_its_answer(tmp_path):
+def test_padding_inside_an_image_and_the_output_of_each_layer(tmp_path):
     towers, reference = taken_over(model := tiny("smolvlm"), tmp_path)
     pixels, narrow = torch.randn(2, 3, 40, 40), torch.ones(2, 5, 5, dtype=torch.bool)
     narrow[1, :, 3:] = False

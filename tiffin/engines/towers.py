@@ -22,7 +22,6 @@ from tiffin.engines.tensors import ModelTensors
 
 logger = logging.getLogger(__name__)
 
-_INNER_OUTPUTS = ("output_hidden_states", "output_attentions")
 _FIRST_TOKEN_READERS = ("ViTForImageClassification",)
 # An answer's error may be this share of the size of a typical answer.
 _TOLERANCES = {"float32": 5e-4, "float16": 1e-2, "bfloat16": 8e-2, "int8": 0.25}
@@ -31,8 +30,8 @@ _TOLERANCES = {"float32": 5e-4, "float16": 1e-2, "bfloat16": 8e-2, "int8": 0.25}
 class TowerNetwork(Protocol):
     precision: str
 
-    def run(self, states: torch.Tensor, lengths: list[int]) -> torch.Tensor:
-        """The axes are input, token and feature. Each input's tokens past its length are padding."""
+    def run(self, layer: int, states: torch.Tensor, lengths: list[int]) -> torch.Tensor:
+        """Runs one layer. The axes are input, token and feature. Tokens past an input's length are padding."""
 
     def take_weights(self) -> None:
         """Makes the library's layers compute from our weights, if that saves memory."""
@@ -71,7 +70,7 @@ def _described_towers(model: Any, source: ModelSource, on_triton: bool) -> list[
     towers = list({layers: (tower, layers, spec) for tower, layers, spec in _candidates(model)}.values())
     if not towers:
         config = ModelTensors(model).transformer.config
-        kind = getattr(config, "vision_config", config).model_type
+        kind = type(getattr(config, "vision_config", config)).model_type
         raise Unsupported(f"there is no description of {kind} models for this task")
     for _, _, spec in towers:
         (cuda if on_triton else cpu).require_supported(spec)
@@ -80,10 +79,10 @@ def _described_towers(model: Any, source: ModelSource, on_triton: bool) -> list[
 
 
 def _candidates(model: Any) -> Iterator[tuple[Any, Any, Spec]]:
-    for module in model.modules():
-        config = getattr(module, "config", None)
-        if hasattr(module, "base_model_prefix") and (family := families("tower").get(config.model_type)):  # type: ignore[union-attr]
-            spec = family.tower(config.to_dict())  # type: ignore[union-attr]
+    for module in (each for each in model.modules() if hasattr(each, "base_model_prefix")):
+        kind = type(module.config).model_type  # SmolVLM's config.json gives its tower the whole model's type.
+        if family := families("tower").get(kind):
+            spec = family.tower({**module.config.to_dict(), "model_type": kind})
             with suppress(AttributeError):
                 yield module, attrgetter(spec.layers[0].mlp_norm.name.partition(".0.")[0])(module), spec
 
@@ -95,7 +94,7 @@ def _checked(model: Any, tower: Any, layers: Any, spec: Spec, source: ModelSourc
     wanted = tower(**probe)[0][:, : 1 if first_only else None].float()
     for build in _builders(spec, ModelTensors(tower), source, first_only):
         with ExitStack() as attempt:
-            _substitute(tower, layers, network := build(), attempt)
+            _substitute(layers, network := build(), attempt)
             error = ((tower(**probe)[0].float() - wanted).norm() / wanted.norm()).item()
             if error <= (tolerance := _TOLERANCES[network.precision]):
                 undo.push(attempt.pop_all())
@@ -127,23 +126,15 @@ def _probe(tower: Any) -> dict[str, torch.Tensor]:
     return {"pixel_values": torch.tensor(pixels, device=tower.device, dtype=tower.dtype)}
 
 
-def _substitute(tower: Any, layers: Any, network: TowerNetwork, undo: ExitStack) -> None:
-    """Makes the first layer do the work of all. A call that we cannot answer still runs the library's layers."""
-    wants_inner_outputs = False
+def _substitute(layers: Any, network: TowerNetwork, undo: ExitStack) -> None:
+    """Replaces each layer by itself, so that the library can still read its output, and a pass can pause before it."""
 
-    def note(_: Any, __: Any, options: dict[str, Any]) -> None:
-        nonlocal wants_inner_outputs
-        wants_inner_outputs = any(options.get(name) or getattr(tower.config, name) for name in _INNER_OUTPUTS)
+    def run(index: int, own: Callable[..., Any], states: Any, attention_mask: Any = None, **options: Any) -> Any:
+        lengths = _lengths(states, attention_mask)
+        return network.run(index, states, lengths) if lengths else own(states, attention_mask, **options)
 
-    def run(is_first: bool, own: Callable[..., Any], states: Any, attention_mask: Any = None, **options: Any) -> Any:
-        if is_first and not wants_inner_outputs and (lengths := _lengths(states, attention_mask)):
-            states = network.run(states, lengths)
-            states.has_passed_all_layers = True
-        return states if hasattr(states, "has_passed_all_layers") else own(states, attention_mask, **options)
-
-    undo.enter_context(tower.register_forward_pre_hook(note, with_kwargs=True))
-    for layer in layers:
-        layer.forward = partial(run, layer is layers[0], layer.forward)
+    for index, layer in enumerate(layers):
+        layer.forward = partial(run, index, layer.forward)
         undo.callback(delattr, layer, "forward")
 
 

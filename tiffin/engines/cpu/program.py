@@ -34,7 +34,7 @@ class Program:
         self._constants: list[Array] = []
         self._tables: dict[Columns, int] = {}
         self._needed: dict[str, int] = {}  # This counts the words of each array's row that operations touch.
-        self._scratch: dict[str, Array] = {}
+        self.scratch: dict[str, Array] = {}  # Programs that never run at the same time may share this.
         self._operations: Array = None
         self._weights = 0
 
@@ -76,9 +76,6 @@ class Program:
             _helpers(threads - 1).submit(machine.run, *shared, thread)
         machine.run(*shared, 0)
 
-    def drop_scratch(self) -> None:
-        self._scratch.clear()
-
     def _number(self, operand: Columns | Array | None) -> int:
         if operand is None:
             return 0
@@ -110,9 +107,9 @@ class Program:
             return place
         # A row takes an odd number of cache lines. Otherwise a tile's rows would compete for one set of the cache.
         rows, stride = len(given[rows_of]), (-(-self._needed[name] // LANES) | 1) * LANES
-        if len(self._scratch.get(name, ())) <= rows * stride:
-            self._scratch[name] = aligned((2 ** math.ceil(math.log2(rows + 1)) * stride,))
-        return self._scratch[name].ctypes.data // 4, rows, stride, stride
+        if len(self.scratch.get(name, ())) <= rows * stride:
+            self.scratch[name] = aligned((2 ** math.ceil(math.log2(rows + 1)) * stride,))
+        return self.scratch[name].ctypes.data // 4, rows, stride, stride
 
 
 def _share_a_phase(first: int, second: int) -> bool:
@@ -147,5 +144,5 @@ class Linear:
         rows.reshape(x.shape)[...] = x
         out = np.empty((len(rows), padded(self._columns)), np.float32)
         self._program.run(out=out, x=rows)
-        self._program.drop_scratch()  # A model has hundreds of these layers, so none keeps its scratch.
+        self._program.scratch.clear()  # A model has hundreds of these layers, so none keeps its scratch.
         return out[:, : self._columns].reshape(*x.shape[:-1], self._columns)

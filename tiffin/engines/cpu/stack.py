@@ -43,7 +43,7 @@ class Stack:
         self.spec, self.wanted_only, self.width = spec, wanted_only, self._result.width
         self.matrices = ops.matrices
         self.attention = spec.layers[0].mixer  # Every layer has the same heads.
-        self._program, self._rotaries = ops.program, ops.rotaries
+        self.program, self._rotaries = ops.program, ops.rotaries
         self._scores = aligned((threads, 0))
 
     def new_cache(self, blocks: int) -> Array:
@@ -79,5 +79,5 @@ class Stack:
             given["wanted x"] = self.rows(count)
         if self._result.name == "logits":
             given["logits"] = np.empty((count, padded(self.width)), np.float32)
-        self._program.run(**given, scores=self._scores)
+        self.program.run(**given, scores=self._scores)
         return given[self._result.name][:, : self.width]

@@ -1,5 +1,8 @@
 """Runs a tower's layers with the native engine."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 
 from tiffin.engines.architectures.spec import Spec
@@ -12,19 +15,27 @@ from tiffin.engines.tensors import ModelTensors
 class NativeTower:
     def __init__(self, spec: Spec, tensors: ModelTensors, threads: int, quantized: bool, first_only: bool) -> None:
         self.precision = "int8" if quantized else "float32"
-        self._pass = BidirectionalPass(Stack(spec, tensors, threads, quantized, first_only))
         self._tensors, self._threads = tensors, threads
+        self._stacks = [
+            Stack(replace(spec, layers=(layer,)), tensors, threads, quantized, first_only and layer is spec.layers[-1])
+            for layer in spec.layers
+        ]
+        for stack in self._stacks:
+            stack.program.scratch = self._stacks[0].program.scratch
+        self._pass = BidirectionalPass(self._stacks[0])
 
-    def run(self, states: torch.Tensor, lengths: list[int]) -> torch.Tensor:
-        stack, (count, tokens, width) = self._pass.stack, states.shape
-        out = torch.empty(count, 1 if stack.wanted_only else tokens, width)
+    def run(self, layer: int, states: torch.Tensor, lengths: list[int]) -> torch.Tensor:
+        self._pass.stack = stack = self._stacks[layer]
+        count, tokens, width = states.shape
+        x, firsts = stack.rows(count * tokens), []
+        x.reshape(count, tokens, -1)[..., :width] = states.detach().float().numpy()
         for group in Sequences([tokens] * count).groups():
-            own = lengths[group]
-            x, sequences = stack.rows(len(own) * tokens), Sequences([tokens] * len(own), [(0, each) for each in own])
-            x[:, :width] = states[group].detach().flatten(0, 1).float().numpy()
-            out[group] = torch.from_numpy(self._pass.run(x, sequences, sequences.starts)).unflatten(0, (len(own), -1))
-        return out.to(states.dtype)
+            sequences = Sequences([tokens] * len(own := lengths[group]), [(0, each) for each in own])
+            firsts.append(self._pass.run(x[group.start * tokens : group.stop * tokens], sequences, sequences.starts))
+        out = np.concatenate(firsts) if stack.wanted_only else x[:, :width]
+        return torch.from_numpy(out).unflatten(0, (count, -1)).to(states.dtype)
 
     def take_weights(self) -> None:
-        for name, matrix in self._pass.stack.matrices.items():
-            share(self._tensors.find(name), matrix, self._threads)
+        for stack in self._stacks:
+            for name, matrix in stack.matrices.items():
+                share(self._tensors.find(name), matrix, self._threads)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from tiffin.engines.architectures.families import families
 from tiffin.engines.architectures.spec import Spec, Unsupported
 from tiffin.engines.cpu import support as cpu
 from tiffin.engines.cuda.support import fall_back_to_torch, prepare_triton, wants_triton
@@ -20,7 +19,7 @@ from tiffin.engines.model import ModelSource
 from tiffin.engines.torch.modules import require_pageable
 from tiffin.engines.torch.pretrained import load_config, load_model
 from tiffin.engines.torch.text_part import text_part
-from tiffin.engines.towers import Towers, take_over_towers
+from tiffin.engines.towers import take_over_towers
 from tiffin.errors import StartupError
 from tiffin.system.memory import release_device_memory
 
@@ -40,11 +39,7 @@ def load_vision_language_model(source: ModelSource, processor: Any) -> Generatio
     path = _fastest_path(source, load_config(source), processor)
     if not path.tower_engine:
         return path
-    vision = path.model.config.vision_config
-    vision.model_type = type(vision).model_type  # SmolVLM's config.json gives its tower the whole model's type.
-    towers = Towers(reason=f"there is no description of {vision.model_type} towers")
-    if vision.model_type in families("tower"):
-        towers = take_over_towers(path.model, source)
+    towers = take_over_towers(path.model, source)
     reasons = [path.reason, None if towers.reason in (None, path.reason) else f"torch runs the tower: {towers.reason}"]
     return replace(path, tower_engine=towers.engine, reason="; ".join(filter(None, reasons)) or None)
 
