@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from tiffin.engines.model import Facts
-from tiffin.engines.tokenization.tokens import Side, TokenOptions
+from tiffin.engines.model import PROMPT_ROLES, Facts
+from tiffin.engines.tokenization.tokens import Role, Side, TokenOptions
 from tiffin.errors import BadInput, invalid_field, quoted
 
 Truncation = bool | Literal["longest_first", "only_first", "only_second", "do_not_truncate"]
@@ -115,6 +115,27 @@ class PromptParameters(TextParameters):
             known = ", ".join(facts.prompts) or "none"
             raise BadInput(f"unknown prompt_name {quoted(self.prompt_name)}; this model has: {known}")
         return self.token_options(prompt=facts.prompts[self.prompt_name])
+
+
+class RoleParameters(PromptParameters):
+    """The parameters that say whether a text is a query or a document, in the words of several vendors."""
+
+    synonyms: ClassVar = {**PromptParameters.synonyms, "task": "input_type"}
+
+    input_type: (
+        Literal[
+            "query", "search_query", "retrieval.query", "document", "passage", "search_document", "retrieval.passage"
+        ]
+        | None
+    ) = None
+
+    def role_options(self, facts: Facts, default: Role | None = None) -> TokenOptions:
+        role = PROMPT_ROLES.get(self.prompt_name or "", default)
+        if self.input_type:
+            role = "query" if self.input_type.endswith("query") else "document"
+        if self.prompt is None and self.prompt_name is None:
+            return self.token_options(prompt=facts.prompt_of(role), role=role)
+        return replace(self.prompted_options(facts), role=role)
 
 
 class LabelParameters(Parameters):

@@ -7,21 +7,22 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 import numpy as np
 
 from tiffin.engines.choice import open_encoder
-from tiffin.engines.encoder import Floats, TokenEncoder
+from tiffin.engines.encoder import Encoder, Floats, TokenEncoder
 from tiffin.engines.model import ModelSource, Recipe
+from tiffin.engines.routes import RoutedEncoder
 from tiffin.engines.tokenization.parts import load_part
 from tiffin.engines.tokenization.tokens import Text, TokenOptions
 from tiffin.errors import BadInput
 from tiffin.runner.handler import Handler, Item, State
 from tiffin.runner.plan import CPU_COSTS, GPU_COSTS, PACKED_COSTS, PACKED_GPU_COSTS
 
-from ._parameters import PromptParameters
+from ._parameters import RoleParameters
 
 if TYPE_CHECKING:
     from tiffin.engines.cuda.text_model import TritonEncoder
 
 
-class _TokenizeParameters(PromptParameters):
+class _TokenizeParameters(RoleParameters):
     add_special_tokens: bool = True
 
 
@@ -36,17 +37,22 @@ class EncoderHandler(Handler[State]):
     recipe: ClassVar[Recipe]
 
     def __init__(self, source: ModelSource) -> None:
-        self.encoder, self._engine_reason = open_encoder(source, self.recipe)
+        self.encoder, self._engine_reason = self.open(source)
         self.facts = self.encoder.facts
         self.source = source
         self.costs = CPU_COSTS if source.device == "cpu" else GPU_COSTS
         if self.encoder.engine == "numba":
             self.costs = PACKED_COSTS
-        self._on_device = cast("TritonEncoder", self.encoder) if self.encoder.engine == "triton" else None
-        if self._on_device:
+        if self.encoder.engine == "triton":
             self.costs = PACKED_GPU_COSTS
-            if type(self).compute is EncoderHandler.compute:  # Launching would bypass a subclass's own `compute`.
-                self.launch = self._launch
+        self._on_device = cast("TritonEncoder", self.encoder) if hasattr(self.encoder, "launch") else None
+        # Launching would bypass a subclass's own `compute`.
+        if self._on_device and type(self).compute is EncoderHandler.compute:
+            self.launch = self._launch
+
+    def open(self, source: ModelSource) -> tuple[Encoder, str | None]:
+        """Returns the encoder, and the reason if a faster engine does not serve."""
+        return open_encoder(source, self.recipe)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -72,9 +78,11 @@ class EncoderHandler(Handler[State]):
 
     def tokenize(self, text: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
         parsed = _TokenizeParameters.parse(parameters)
-        text = parsed.prompted_options(self.facts).prompt + text
+        options = parsed.role_options(self.facts)
+        text = options.prompt + text
+        encoder = self.encoder.of(options.role) if isinstance(self.encoder, RoutedEncoder) else self.encoder
         # The Rust tokenizer comes first, because it needs no torch.
-        if isinstance(self.encoder, TokenEncoder) and (rust := self.encoder.tokenizer.rust):
+        if isinstance(encoder, TokenEncoder) and (rust := encoder.tokenizer.rust):
             encoded = rust.encoding(text, parsed.add_special_tokens)
         elif self.library_tokenizer.is_fast:
             batch = self.library_tokenizer(text, add_special_tokens=parsed.add_special_tokens, verbose=False)
@@ -89,7 +97,9 @@ class EncoderHandler(Handler[State]):
             tokens.append({"id": token_id, "text": shown, "special": bool(special), "start": first, "stop": last})
         return tokens
 
-    def items(self, texts: Iterable[Text], options: TokenOptions, first: int = 0) -> Iterator[Item]:
+    def items(
+        self, texts: Iterable[Text], options: TokenOptions, first: int = 0, name: str = "input"
+    ) -> Iterator[Item]:
         one_by_one = (self.encoder.encode(text, options) for text in texts)
         index = first
         try:
@@ -97,7 +107,11 @@ class EncoderHandler(Handler[State]):
                 yield Item(*encoded)
                 index += 1
         except BadInput as error:
-            raise BadInput(f"input {index}: {error}") from None
+            raise BadInput(f"{name} {index}: {error}") from None
+
+
+def reducing(items: Iterable[Item], reduce: Callable[[Floats], Any]) -> Iterator[Item]:
+    return (Item(Reduced(each.data, reduce), each.size, each.key, each.truncated) for each in items)
 
 
 def _unwrapped(items: Sequence[Item]) -> list[Any]:

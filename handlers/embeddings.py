@@ -1,36 +1,22 @@
 """Serves sentence-embeddings and sentence-similarity from one loaded model."""
 
-import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
 
 from tiffin.engines.encoder import Floats
 from tiffin.engines.model import Recipe
 from tiffin.engines.tokenization.tokens import Text
 from tiffin.errors import BadInput
-from tiffin.messages import Request, TokenIds
+from tiffin.hub.sentence_types import is_image_text_model
+from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
-from ._inputs import client_extras, is_pair, spread, string, strings, unlisted, wrong_shape
-from ._parameters import PromptParameters
-from ._text import EncoderHandler
-
-_FILE_URI = re.compile(r"data:[\w.+-]+/[\w.+-]+(;[\w.=-]+)*;base64,[A-Za-z0-9+/=\s]+")
-
-
-class VectorParameters(PromptParameters):
-    synonyms: ClassVar = {
-        **PromptParameters.synonyms,
-        "dimensions": "truncate_dim",
-        "normalize_embeddings": "normalize",
-    }
-
-    truncate_dim: int | None = Field(None, ge=1)
-    normalize: bool = False
+from ._inputs import string, strings, unlisted, wrong_shape
+from ._vectors import VectorHandler, VectorParameters, read_inputs, unit_length
 
 
 class EmbeddingParameters(VectorParameters):
@@ -46,7 +32,7 @@ class EmbeddingState(NamedTuple):
     bare: bool = False  # If this is set, the answer is the numbers alone, with no object around them.
 
 
-class SentenceEmbeddings(EncoderHandler[EmbeddingState]):
+class SentenceEmbeddings(VectorHandler[EmbeddingState]):
     tasks: ClassVar = {
         "sentence-embeddings": "A cat sleeps on the windowsill",
         "sentence-similarity": {
@@ -57,9 +43,9 @@ class SentenceEmbeddings(EncoderHandler[EmbeddingState]):
     parameters = EmbeddingParameters
     recipe = Recipe("sentence_transformers", "SentenceTransformer")
 
-    def describe(self) -> dict[str, Any]:
-        dimensions = self.facts.truncate_dim or self.facts.dimensions
-        return {**super().describe(), "dimensions": dimensions, "prompts": self.facts.prompts}
+    @classmethod
+    def suits(cls, folder: Path) -> bool:
+        return not is_image_text_model(folder)
 
     def prepare(self, request: Request) -> tuple[Iterable[Item], EmbeddingState]:
         compares = request.task == "sentence-similarity"
@@ -67,15 +53,8 @@ class SentenceEmbeddings(EncoderHandler[EmbeddingState]):
             first = request.inputs[0] if isinstance(request.inputs, list) and request.inputs else request.inputs
             compares = isinstance(first, dict) and "source_sentence" in first
         texts, state = _read_comparisons(request) if compares else _read_texts(request)
-        if any(isinstance(text, str) and _FILE_URI.fullmatch(text) for text in texts):
-            raise BadInput("an input is a file in a data: URI, and only text can be embedded")
-        wanted, full = state.parameters.truncate_dim, self.facts.dimensions
-        if wanted and full and wanted > full:
-            raise BadInput(f"{wanted} dimensions were asked for, but this model has {full}")
-        parameters = state.parameters.cutting_only_if(
-            request.cuts_long_input or self.source.settings.tiffin_auto_truncate
-        )
-        return self.items(texts, parameters.prompted_options(self.facts)), state._replace(bare=request.compat)
+        self.require_dimensions(state.parameters.truncate_dim)
+        return self.input_items(texts, state.parameters, request), state._replace(bare=request.compat)
 
     def finish(self, state: EmbeddingState, outputs: list[Floats]) -> Any:
         parameters = state.parameters
@@ -83,7 +62,7 @@ class SentenceEmbeddings(EncoderHandler[EmbeddingState]):
             return {"embeddings": []} if state.comparisons is None and not state.bare else []
         vectors = np.stack(outputs)[:, : parameters.truncate_dim or self.facts.truncate_dim]
         if parameters.normalize or state.comparisons:
-            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+            vectors = unit_length(vectors)
         if isinstance(parameters, EmbeddingParameters):
             embeddings = np.ascontiguousarray(_quantized(vectors, parameters.precision))
             embeddings = embeddings[0] if state.single else embeddings
@@ -94,17 +73,8 @@ class SentenceEmbeddings(EncoderHandler[EmbeddingState]):
 
 
 def _read_texts(request: Request) -> tuple[list[Text], EmbeddingState]:
-    inputs, given = spread(request, "sentences")
-    single = isinstance(inputs, str)
-    if not single and not isinstance(inputs, list):
-        raise wrong_shape("inputs", inputs, "a string, a list of strings or an object with sentences")
-    texts: list[Text] = []
-    for index, value in enumerate([inputs] if single else inputs):
-        if is_pair(value) and not request.rows:  # The library embeds a pair as one text.
-            texts.append((value[0], value[1]))
-        else:
-            texts.append(value if isinstance(value, TokenIds) else string(value, f"inputs[{index}]"))
-    parameters = EmbeddingParameters.parse({**client_extras(request), **given})
+    texts, single, given = read_inputs(request)
+    parameters = EmbeddingParameters.parse(given)
     if parameters.precision.endswith("int8") and len(texts) == 1:
         raise BadInput(f"precision={parameters.precision} is calibrated on the request's vectors, so it needs several")
     return texts, EmbeddingState(parameters, single)

@@ -17,6 +17,7 @@ from tiffin.runner.work import Work
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SPARSE = "opensearch-project/opensearch-neural-sparse-encoding-doc-v2-distill"
 NER = "dslim/bert-base-NER"
 SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 T5 = "google-t5/t5-small"

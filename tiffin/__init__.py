@@ -10,12 +10,27 @@ if TYPE_CHECKING:
         CompletionOutput,
         EmbeddingOutput,
         EmbeddingRequestOutput,
+        PoolingOutput,
         RequestOutput,
         SamplingParams,
+        ScoringOutput,
+        ScoringRequestOutput,
+        SparseEmbeddingOutput,
     )
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "EmbeddingOutput", "EmbeddingRequestOutput", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "PoolingOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
+    "SparseEmbeddingOutput",
+]
 
 # A wheel holds handlers/ inside this package. In a checkout or a bento it lies beside it.
 if not (Path(__file__).parent / "handlers").is_dir():

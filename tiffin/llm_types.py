@@ -3,6 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 @dataclass(kw_only=True)
@@ -71,9 +75,35 @@ class EmbeddingOutput:
 
 
 @dataclass
-class EmbeddingRequestOutput:
+class SparseEmbeddingOutput:
+    indices: list[int]
+    values: list[float]
+
+
+@dataclass
+class PoolingOutput:
+    data: NDArray[np.float32]  # It has a row for each token.
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class ScoringRequestOutput:
     request_id: str
-    outputs: EmbeddingOutput
+    outputs: ScoringOutput
+    finished: bool = True
+
+
+Output = TypeVar("Output")
+
+
+@dataclass
+class EmbeddingRequestOutput(Generic[Output]):
+    request_id: str
+    outputs: Output
     _tokenize: Callable[[], list[int]] = field(repr=False, compare=False)
     finished: bool = True
 

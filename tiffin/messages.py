@@ -48,6 +48,7 @@ class Request:
     parameters: dict[str, Any] = field(default_factory=dict)
     task: str | None = None  # None means the task that the model was loaded for.
     rows: bool = False  # The inputs are a file's rows, so two of them are never a pair.
+    holds_files: bool = False  # A job knows that its inputs are files, which as base64 could pass for text.
     heavy: bool = False  # A heavy request takes turns with others, and keeps out of the light ones' way.
     background: bool = False  # A batch job's request gives way to all others.
     extras: dict[str, Any] = field(default_factory=dict)  # These are the body's other keys.

@@ -1,7 +1,7 @@
-"""Answers a question from a file of notes: it embeds, reranks and chats through one server.
+"""Answers a question from a file of notes: hybrid search in Qdrant, a reranker and a chat, from one server.
 
 TIFFIN_MODELS=examples/retrieval/models.yaml make serve
-python examples/retrieval/ask.py "Where can I leave my bike?"    # needs `pip install openai`
+python examples/retrieval/ask.py "Where can I leave my bike?"    # needs `pip install openai qdrant-client`
 """
 
 import argparse
@@ -10,17 +10,40 @@ import re
 from pathlib import Path
 
 from openai import OpenAI
+from qdrant_client import QdrantClient, models
 
 NEAREST = 5
 KEPT = 1  # A model this small mixes up several passages.
 
 
-def nearest(client: OpenAI, question: str, passages: list[str]) -> list[str]:
-    """Picks passages quickly and roughly, by their embeddings. A real app would store the passages' vectors."""
-    embedded = client.embeddings.create(model="embedder", input=[question, *passages], extra_body={"normalize": True})
-    query, *vectors = (each.embedding for each in embedded.data)
-    cosines = [sum(one * other for one, other in zip(query, vector, strict=True)) for vector in vectors]
-    return [passage for _, passage in sorted(zip(cosines, passages, strict=True), reverse=True)[:NEAREST]]
+def vectors(client: OpenAI, texts: list[str], input_type: str) -> list[dict]:
+    """Returns each text's dense vector, which finds its meaning, and its sparse one, which finds its very words."""
+    dense = client.embeddings.create(model="embedder", input=texts, extra_body={"input_type": input_type}).data
+    body = {"inputs": texts, "parameters": {"input_type": input_type}}
+    sparse = client.post(str(client.base_url.join("../models/sparse")), body=body, cast_to=object)["embeddings"]
+    return [
+        {"dense": one.embedding, "sparse": models.SparseVector(**other)}
+        for one, other in zip(dense, sparse, strict=True)
+    ]
+
+
+def indexed(client: OpenAI, passages: list[str]) -> QdrantClient:
+    """Stores the passages in this process's memory. QdrantClient takes a folder or a server's URL just as well."""
+    stored, database = vectors(client, passages, "document"), QdrantClient(":memory:")
+    dense = models.VectorParams(size=len(stored[0]["dense"]), distance=models.Distance.COSINE)
+    database.create_collection("notes", {"dense": dense}, sparse_vectors_config={"sparse": models.SparseVectorParams()})
+    points = [models.PointStruct(id=at, vector=stored[at], payload={"text": text}) for at, text in enumerate(passages)]
+    database.upsert("notes", points)
+    return database
+
+
+def nearest(client: OpenAI, database: QdrantClient, question: str) -> list[str]:
+    """Picks passages quickly and roughly. It searches by each vector, and fuses the two lists by their ranks."""
+    (query,) = vectors(client, [question], "query")
+    searches = [models.Prefetch(query=vector, using=name, limit=NEAREST) for name, vector in query.items()]
+    fusion = models.FusionQuery(fusion=models.Fusion.RRF)
+    found = database.query_points("notes", prefetch=searches, query=fusion, limit=NEAREST)
+    return [point.payload["text"] for point in found.points]
 
 
 def reranked(client: OpenAI, question: str, passages: list[str]) -> list[str]:
@@ -50,7 +73,8 @@ def main() -> None:
     passages = [" ".join(paragraph.split()) for paragraph in paragraphs if paragraph.strip()]
     if not passages:
         parser.error(f"{arguments.notes} has no text")
-    sources = reranked(client, arguments.question, nearest(client, arguments.question, passages))
+    found = nearest(client, indexed(client, passages), arguments.question)
+    sources = reranked(client, arguments.question, found)
     print_answer(client, arguments.question, sources)
     for source in sources:
         print("Source:", source)

@@ -14,6 +14,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer, models
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from benchmarks.servers import ROOT
+from tests.helpers import tiny_models
 from tests.helpers.damage import zero_second_half
 from tests.helpers.encoders import INPUTS, saved
 from tests.helpers.families import DECODER_FAMILIES, FAMILIES
@@ -100,13 +101,12 @@ def test_sentence_models(tmp_path, pooling):
 
 
 def test_a_model_that_only_its_library_can_run_is_exported_once(tmp_path, monkeypatch):
-    words = models.Transformer(saved(tmp_path / "base", "BertModel"))
-    modules = [words, models.Pooling(48, "mean", include_prompt=False)]
+    modules = [models.StaticEmbedding(tiny_models.tokenizer(), embedding_dim=8)]
     SentenceTransformer(modules=modules, device="cpu").save(str(tmp_path / "model"))
     monkeypatch.setattr(cache, "_run_exporter", exporter := Mock(wraps=main._verdict))
     for _ in range(2):
         info = Loaded(tmp_path / "model", tiffin_cache_dir=tmp_path / "cache").info
-        assert info["engine"] == "torch" and "only sentence-transformers itself" in info["engine_reason"]
+        assert info["engine"] == "torch" and "StaticEmbedding module" in info["engine_reason"]
         assert exporter.call_count == 1
 
 
@@ -142,9 +142,11 @@ def test_onnx_runtime_takes_over_and_info_says_why(tmp_path, monkeypatch, caplog
     stand_in = Loaded(folder, tiffin_engine="torch").handler.encoder  # A real export takes half a minute.
     stand_in.engine = "onnx"
     monkeypatch.setattr(choice, "open_onnx", lambda *given: (given[2] is session.open_export and stand_in, None))
+    caplog.set_level("INFO", "tiffin")
     info = Loaded(folder, tiffin_cache_dir=f"{folder}-cache", tiffin_precision="int8").info
     assert (info["engine"], info["precision"]) == ("onnx", "auto")
     assert reason in info["engine_reason"] and "TIFFIN_PRECISION is not used" in caplog.text
+    assert f"Serving with ONNX Runtime: {info['engine_reason']}" in caplog.messages
 
 
 def test_a_cached_tensor_that_is_half_zeros_is_exported_again(tmp_path, caplog):

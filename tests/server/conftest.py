@@ -44,7 +44,7 @@ def chat_server():
 
 @pytest.fixture(scope="session")
 def several():
-    """Serves an embedder, a reranker and a chat model behind a key."""
+    """Serves two embedders, a reranker and a chat model behind a key."""
     with serving("", TIFFIN_MODELS="examples/retrieval/models.yaml", TIFFIN_API_KEY=KEY) as server:
         server.headers = {"X-API-Key": KEY}
         yield server

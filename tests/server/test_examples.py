@@ -1,13 +1,16 @@
 """Each example runs as its docstring says."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 from urllib.parse import urlsplit
 
 import pytest
 
 from benchmarks.servers import ROOT, Server
-from tests.helpers.servers import call
+from tests.helpers.servers import KEY, call
 from tests.support import close_to
 
 
@@ -57,3 +60,14 @@ def test_the_array_hooks_example_embeds_as_the_library_does():
     with server:
         server.wait_until_ready()
         assert call(server, *request).json == close_to({"embeddings": wanted})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("question", "source"),
+    [("Where can I leave my bike?", "Bicycles can be left"), ("What is Harbour?", "The guest network")],
+)
+def test_the_retrieval_example_finds_a_note_by_its_meaning_and_by_a_name(several, question, source):
+    command = [sys.executable, ROOT / "examples/retrieval/ask.py", question, "--url", several.url]
+    printed = subprocess.check_output(command, env=os.environ | {"TIFFIN_API_KEY": KEY}, text=True)
+    assert printed.splitlines()[-1].startswith(f"Source: {source}")

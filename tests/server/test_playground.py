@@ -12,6 +12,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 from transformers import pipeline
 
+from tests.helpers import sentence_models
 from tests.helpers.browser import Page, chromium
 from tests.helpers.completions import user
 from tests.helpers.files import MEDIA
@@ -210,6 +211,25 @@ def test_the_page_follows_a_restart_with_another_model(browser, loaded):
     eventually(lambda: page.texts("#away") == ["The server does not answer."])
     with front(loaded(MINILM), int(server.url.rpartition(":")[2])):
         eventually(lambda: "sentence-embeddings" in "".join(page.texts("#about")))
+
+
+@pytest.mark.parametrize("name", ["splade", "pylate", "saved_clip"])
+def test_each_kind_of_vector_is_drawn(browser, tmp_path, name):
+    model = Loaded(sentence_models.build(name, tmp_path), tiffin_engine="torch")
+    wanted = model.ask("Tea, please")["embeddings"]
+    with front(model) as server:
+        page = Page(browser, server)
+        page.fill("[name=inputs]", "Tea, please")
+        assert page.send() == ""
+        if name == "splade":
+            largest = max(zip(wanted["values"], wanted["indices"], strict=True))[1]
+            assert page.texts(".bars span")[0] == f"Dimension {largest}"
+        elif name == "pylate":
+            assert (len(page.all(".tokens div")), len(page.all(".tokens i"))) == (len(wanted), 16 * len(wanted))
+        else:
+            page.one("[name=file]").send_keys(str(samples.FILES["image"].path))
+            assert page.send() == "" and len(page.all(".vector i")) == 8 and "clock.png" in page.texts("#curl")[0]
+    assert page.complaints() == []
 
 
 def give_key(page, key):

@@ -49,21 +49,28 @@ def test_files_that_do_not_tell_ask_for_hf_task(tmp_path):
         infer_task(tmp_path, "a/b")
 
 
-@pytest.mark.parametrize("task", [None, "sentence-embeddings", "feature-extraction", "sentence-ranking"])
 @pytest.mark.parametrize(
-    ("name", "content", "kind"),
+    ("name", "content", "task"),
     [
-        *[
-            ("config_sentence_transformers.json", {"model_type": kind}, kind)
-            for kind in ("SparseEncoder", "MultiVectorEncoder", "ColBERT", "NextYearsEncoder")
-        ],
-        ("config.json", {"architectures": ["HF_ColBERT"]}, "ColBERT"),
-        ("modules.json", [{"type": "sentence_transformers.sparse_encoder.models.SpladePooling"}], "SparseEncoder"),
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "sparse-embeddings"),
+        ("config_sentence_transformers.json", {"model_type": "MultiVectorEncoder"}, "multi-vector-embeddings"),
+        ("config_sentence_transformers.json", {"model_type": "ColBERT"}, "multi-vector-embeddings"),
+        ("config.json", {"architectures": ["HF_ColBERT"]}, "multi-vector-embeddings"),
+        ("modules.json", [{"type": "sentence_transformers.sparse_encoder.models.SpladePooling"}], "sparse-embeddings"),
     ],
 )
-def test_a_sentence_model_of_another_type_stops_the_start(tmp_path, name, content, kind, task):
+def test_sparse_and_multi_vector_models_never_give_dense_vectors(tmp_path, name, content, task):
     (tmp_path / name).write_text(json.dumps(content))
-    with pytest.raises(StartupError, match=f"of the type '{kind}'"):
+    assert infer_task(tmp_path, "a/b") == task
+    for wrong in ("sentence-embeddings", "feature-extraction"):
+        with pytest.raises(StartupError, match=f"set HF_TASK={task}"):
+            load_handler(Settings(hf_model_dir=tmp_path, hf_task=wrong))
+
+
+@pytest.mark.parametrize("task", [None, "sentence-embeddings", "feature-extraction", "sentence-ranking"])
+def test_a_sentence_model_of_an_unknown_type_stops_the_start(tmp_path, task):
+    (tmp_path / "config_sentence_transformers.json").write_text('{"model_type": "NextYearsEncoder"}')
+    with pytest.raises(StartupError, match="of the type 'NextYearsEncoder'"):
         load_handler(Settings(hf_model_dir=tmp_path, hf_task=task))
 
 

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from tiffin.engines.architectures.spec import Unsupported
 from tiffin.engines.cpu.support import prepare_kernels, require_supported
@@ -12,6 +13,8 @@ from tiffin.engines.encoder import Encoder
 from tiffin.engines.exports.cache import ExportKind, NoExport, NoExportOfAnyKind, damaged, exported
 from tiffin.engines.heads import describe_saved
 from tiffin.engines.model import ModelSource, Recipe
+from tiffin.engines.routes import RoutedEncoder
+from tiffin.engines.token_weights import read_token_weights
 from tiffin.errors import StartupError
 from tiffin.hub.files import has_remote_code
 from tiffin.system.memory import release_device_memory
@@ -23,6 +26,17 @@ Opened = TypeVar("Opened")
 
 def open_encoder(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | None]:
     """Returns the encoder and, unless our own engine runs it, the reason. Only the engine that serves is imported."""
+    opened = _open_route(source, recipe)
+    if not (routes := opened[0].facts.routes):
+        return opened
+    first, *others = dict.fromkeys(routes.values())
+    by_route = {first: opened, **{role: _open_route(source, replace(recipe, role=role)) for role in others}}
+    # The slowest route speaks for the model. A table of token weights is never that, if there is a network.
+    slowest, reason = max(by_route.values(), key=lambda each: (each[0].engine != "numpy", each[1] is not None))
+    return RoutedEncoder({role: by_route[route][0] for role, route in routes.items()}, slowest.engine), reason
+
+
+def _open_route(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | None]:
     if cuda.wants_triton(source):
         return _open_on_gpu(source, recipe)
     not_native = reason_against_native(source)
@@ -43,8 +57,11 @@ def open_encoder(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | No
 
     from tiffin.engines.onnx.session import open_export
 
-    encoder, reason = open_onnx(source, recipe, open_export)
-    return (encoder, not_native) if encoder else (_open_torch(source, recipe), reason)
+    encoder, reason = open_onnx(source, recipe, open_export, not_native)
+    if not encoder:
+        return _open_torch(source, recipe), reason
+    logger.info("Serving with ONNX Runtime: %s", not_native)
+    return encoder, not_native
 
 
 def _open_on_gpu(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | None]:
@@ -71,9 +88,9 @@ def _open_torch(source: ModelSource, recipe: Recipe) -> Encoder:
 
 
 def open_onnx(
-    source: ModelSource, recipe: Recipe, opener: Callable[[Path, ModelSource], Opened]
+    source: ModelSource, recipe: Recipe, opener: Callable[[Path, ModelSource], Opened], not_native: str | None = None
 ) -> tuple[Opened | None, str | None]:
-    """Returns the opened export, or the reason why torch must serve."""
+    """Returns the opened export, or the reason why torch must serve, which starts with the native engine's."""
     if source.static_shape:
         return None, None
     reason = _reason_for_torch(source)
@@ -84,6 +101,8 @@ def open_onnx(
             reason = str(error)
     if source.settings.tiffin_engine == "onnx":
         raise StartupError(f"TIFFIN_ENGINE=onnx cannot be met: {reason}")
+    if not_native and not_native != reason:
+        reason = f"{not_native}; and for ONNX Runtime, {reason}"
     logger.info("Serving with torch: %s", reason)
     return None, reason
 
@@ -93,7 +112,7 @@ def _opened(
 ) -> Opened:
     with exported(source, recipe, kind) as folder:
         try:
-            return opener(folder, source)
+            return cast(Opened, read_token_weights(folder, source)) or opener(folder, source)
         except Exception as error:
             raise damaged(folder, error) from None
 

@@ -42,7 +42,7 @@ class TokenEncoder(ABC):
 
     def encode(self, text: Text, options: TokenOptions) -> Encoded:
         tokens = self.tokenizer.encode(text, options)
-        size = len(tokens.ids)
+        size = max(1, len(tokens.ids))
         return Encoded(tokens, size, self.facts.batching_key(size), tokens.truncated)
 
     @abstractmethod
@@ -56,8 +56,7 @@ class PaddedEncoder(TokenEncoder):
     def run(self, batch: Sequence[Tokens]) -> list[Floats]:
         output = self.forward(self.pad(batch))
         ends = (len(tokens.ids) if self.facts.per_token else None for tokens in batch)
-        # The rows are copied, so that a long request does not keep the whole batch's output alive.
-        return [row[:end].copy() for row, end in zip(output, ends, strict=True)]
+        return [own_rows(row[:end], tokens.kept) for row, end, tokens in zip(output, ends, batch, strict=True)]
 
     def pad(self, batch: Sequence[Tokens]) -> Batch:
         # Padding always goes on the right, where it moves no token's position.
@@ -70,6 +69,11 @@ class PaddedEncoder(TokenEncoder):
         layout.require_embedded(ids, types)
         inputs = {"input_ids": ids, "attention_mask": mask}
         return {**inputs, "token_type_ids": types} if layout.uses_types else inputs
+
+
+def own_rows(output: Floats, kept: list[int] | None) -> Floats:
+    """Copies one input's output, so that a long request does not keep the whole batch's alive."""
+    return output.copy() if kept is None else output[kept]
 
 
 def sigmoid(logits: Floats) -> Floats:

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tiffin.config.settings import Settings
+from tiffin.engines.tokenization.tokens import Role
 
 IMAGE_CLASSIFIER = "AutoModelForImageClassification"
+PROMPT_ROLES: dict[str, Role] = {"query": "query", "document": "document", "passage": "document", "corpus": "document"}
 
 
 class StaticShape(NamedTuple):
@@ -54,6 +56,7 @@ class Recipe:
 
     library: Literal["transformers", "sentence_transformers"]
     class_name: str
+    role: str | None = None  # A Router model keeps only the modules of this role.
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,15 @@ class Facts:
     default_prompt: str = ""
     dimensions: int | None = None
     truncate_dim: int | None = None
+    max_active_dims: int | None = None
+    similarity: str | None = None
+    # A Router model maps each role that it has a route for to the first role with that route. "" is no role.
+    routes: dict[str, str] = field(default_factory=dict)
+
+    def prompt_of(self, role: str | None) -> str:
+        """Returns the prompt that `encode_query`, `encode_document` or, for no role, `encode` would use."""
+        names = (name for name, own in PROMPT_ROLES.items() if own == role and name in self.prompts)
+        return next(map(self.prompts.__getitem__, names), self.default_prompt)
 
     def batching_key(self, size: int) -> Hashable:
         return {"any": None, "equal": size, "none": object()}[self.batching]

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiffin.engines.architectures.spec import Head
-from tiffin.engines.encoder import Floats
-from tiffin.engines.tokenization.tokens import TokenLayout, Tokens
+from tiffin.engines.encoder import Floats, own_rows
+from tiffin.engines.tokenization.tokens import UNPOOLED, TokenLayout, Tokens
 
 Int32s = NDArray[np.int32]
 
@@ -24,16 +24,21 @@ class PackedTokens(NamedTuple):
     lengths: Int32s
     seen: list[tuple[int, int]]  # This is the range of tokens that are not the caller's padding.
     wanted: Int32s  # This is the row that a head reads, if it reads only one.
+    unpooled: Int32s | None = None  # The pooling leaves out this many tokens at the start.
+    kept: Sequence[list[int] | None] = ()  # An output for each token has only these rows.
 
     @property
     def ranges(self) -> Int32s:
-        """Returns the first row and the end of each sequence's tokens that are not padding."""
-        return np.array(self.seen, np.int32) + self.starts[:, None]
+        """Returns the first row and the end of each sequence's tokens that are pooled."""
+        ranges = np.array(self.seen, np.int32) + self.starts[:, None]
+        if self.unpooled is not None:
+            ranges[:, 0] += self.unpooled
+        return ranges
 
     def split(self, output: Floats, head: Head) -> list[Floats]:
         """Returns a copy of each sequence's output, so that a long request does not keep the whole batch's alive."""
         if head.pooling == "none":
-            return [own.copy() for own in np.split(output[: len(self.ids)], self.starts[1:])]
+            return list(map(own_rows, np.split(output[: len(self.ids)], self.starts[1:]), self.kept))
         return [own.copy() for own in output[: len(self.starts)]]
 
 
@@ -46,10 +51,12 @@ def pack_tokens(batch: Sequence[Tokens], layout: TokenLayout, head: Head) -> Pac
         types = np.fromiter(chain.from_iterable(each.types for each in batch), np.int32)
     layout.require_embedded(ids, types)
     positions = np.arange(len(ids), dtype=np.int32) - starts.repeat(lengths)
-    wanted = starts
+    unpooled = None if layout.pools_prompt else np.array([each.mask.count(UNPOOLED) for each in batch], np.int32)
+    wanted = starts if unpooled is None else starts + unpooled
     if head.pooling in ("last", "marked"):
         wanted = starts + np.array([_wanted_position(each, head) for each in batch], np.int32)
-    return PackedTokens(ids, types, positions, starts, lengths, list(map(_unpadded, batch)), wanted)
+    seen, kept = list(map(_unpadded, batch)), [each.kept for each in batch]
+    return PackedTokens(ids, types, positions, starts, lengths, seen, wanted, unpooled, kept)
 
 
 def _wanted_position(tokens: Tokens, head: Head) -> int:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tiffin.engines.tokenization.tokens import TokenOptions
+
 TEXTS = (
     "Fine.",
     "The last train leaves at a quarter past nine.",
@@ -14,6 +16,7 @@ TEXTS = (
     "Lentils, rice and pickles each travel in a tin of their own, stacked and clipped under one handle. " * 3,
 )
 PAIRS = tuple(pairwise(TEXTS))
+QUERY = TokenOptions(prompt="Topic: ", role="query")
 # This is past an encoder's usual window. At 8,192 tokens and more, the reference would need gigabytes and minutes.
 MAX_TOKENS = 600
 

@@ -25,6 +25,7 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
         "/score": toolkit.predict,
         "/invocations": sagemaker.invocations,
         "/embed": tei.embed,
+        "/embed_sparse": tei.embed_sparse,
         "/rerank": tei.rerank,
         "/tokenize": tei.tokenize,
         "/v1/rerank": tei.cohere_rerank,

@@ -46,6 +46,7 @@ _STATUSES = {
 @dataclass
 class JobRow:
     background: bool
+    holds_files: bool = False
     error: Exception | None = None
     is_blob: bool = False
 
@@ -98,9 +99,14 @@ class RequestContext:
         self.http.scope[KEEPS_WORKING] = not described["discard_left"]
         return described
 
+    async def takes_media(self) -> bool:
+        """Says whether the body may hold media. With several models, only the body says which one is meant."""
+        return bool((await self.gateway.poller.known_status()).listed or (await self.description())["takes_media"])
+
     async def ask(self, request: Request) -> Any:
         """Returns the model's result, or raises its error."""
         asked, request.background = time.perf_counter(), bool(self._row and self._row.background)
+        request.holds_files = bool(self._row and self._row.holds_files)
         await self._join_queue(request)
         self.reply = await self.client.ask(request)
         if self.reply.error:

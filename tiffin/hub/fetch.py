@@ -181,7 +181,7 @@ def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
     # Another program filled the cache. Loading refuses a model without its tokenizer or some of its weights,
     # but sentence-transformers would quietly replace modules that were never fetched with mean pooling.
     modules_known = any((folder / "modules.json").exists() for folder in (snapshot, repo / ".no_exist" / commit))
-    if settings.hf_task in ("sentence-embeddings", "sentence-similarity") and not modules_known:
+    if (settings.hf_task or "").endswith(("-embeddings", "sentence-similarity")) and not modules_known:
         return None
     whole = has_weights(model_files(snapshot, settings.hf_framework))
     return snapshot if whole or (snapshot.is_dir() and find_custom_code(snapshot, settings)) else None

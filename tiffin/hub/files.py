@@ -95,7 +95,9 @@ def read_json(path: Path, default: Any) -> Any:
 def has_remote_modules(folder: Path) -> bool:
     """Returns whether sentence-transformers would import code that is not its own."""
     modules = read_json(folder / "modules.json", [])
-    return any(not module["type"].startswith("sentence_transformers.") for module in modules)
+    # The library reads PyLate's dense layer as its own.
+    kinds = {module["type"] for module in modules} - {"pylate.models.Dense.Dense"}
+    return any(not kind.startswith("sentence_transformers.") for kind in kinds)
 
 
 def has_remote_code(folder: Path) -> bool:

@@ -7,6 +7,7 @@ import yaml
 
 from tiffin.errors import StartupError
 from tiffin.hub.files import read_json
+from tiffin.hub.sentence_types import TASK_BY_TYPE, sentence_type
 
 # The first pattern that matches decides.
 _TASK_BY_CLASS = {
@@ -50,6 +51,8 @@ def infer_task(folder: Path, name: str, base: Path | None = None) -> str:
     """Returns the model's task. If the folder holds an adapter, `base` is the folder of its base model."""
     if (folder / "model_index.json").is_file():
         return "image-to-image" if _card_task(folder) == "image-to-image" else "text-to-image"
+    if task := TASK_BY_TYPE.get(sentence_type(folder)):
+        return task
     if base and not (folder / "modules.json").is_file():
         kind = read_json(folder / "adapter_config.json", {}).get("task_type")
         return _card_task(folder) or _TASK_BY_ADAPTER.get(kind) or infer_task(base, name)
@@ -69,6 +72,8 @@ def infer_task(folder: Path, name: str, base: Path | None = None) -> str:
     reranker = _CROSS_ENCODER_KEYS & config.keys() or (one_score and "rerank" in name.lower())
     if sentence_model == "CrossEncoder" or (reranker and one_score):
         return "sentence-ranking"
+    if by_class == "text-generation" and "rerank" in name.lower() and _has_template_of_pairs(folder):
+        return "sentence-ranking"
     compiled_as = config["neuron"].get("model_type") if isinstance(config.get("neuron"), dict) else None
     if by_card == "sentence-similarity" or str(compiled_as).endswith("transformer"):
         return "sentence-embeddings"
@@ -77,6 +82,13 @@ def infer_task(folder: Path, name: str, base: Path | None = None) -> str:
     if task := by_card or by_class:
         return task
     raise StartupError(f"cannot tell the task of {name} from the files in {folder}; set HF_TASK")
+
+
+def _has_template_of_pairs(folder: Path) -> bool:
+    file = folder / "chat_template.jinja"
+    stored = read_json(folder / "tokenizer_config.json", {}).get("chat_template")
+    template = file.read_text(errors="replace") if file.is_file() else str(stored)
+    return all(re.search(f"[\"']{role}[\"']", template) for role in ("query", "document"))
 
 
 def _card_task(folder: Path) -> str | None:

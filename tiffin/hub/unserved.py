@@ -1,29 +1,32 @@
-"""Names the kinds of model that we cannot serve, which would otherwise fail obscurely or answer wrongly."""
+"""Names the models that we cannot serve for a task, which would otherwise fail obscurely or answer wrongly."""
 
 from collections.abc import Collection
 from pathlib import Path
 
 from tiffin.errors import StartupError, quoted
 from tiffin.hub.files import has_weights, list_folder, read_json
+from tiffin.hub.sentence_types import TASK_BY_TYPE, sentence_type
 
-_SERVED_TYPES = ("SentenceTransformer", "CrossEncoder")
-# Older folders state no type, and show it only in the packages of their modules.
-_TYPE_BY_PACKAGE = {
-    "sparse_encoder": "SparseEncoder",
-    "multi_vector_encoder": "MultiVectorEncoder",
-    "pylate": "ColBERT",
-}
+_SERVED_TYPES = ("SentenceTransformer", "CrossEncoder", *TASK_BY_TYPE)
+# A sparse model's network is a masked language model, so fill-mask has its right answers.
+_OTHER_TASKS = {"SparseEncoder": ("fill-mask",), "MultiVectorEncoder": ("sentence-ranking", "text-ranking")}
 
 
 def refuse_unserved(folder: Path, model_name: str, task: str | None) -> None:
+    """Refuses a model of the wrong type, whose modules the library would drop, or fill up with random numbers."""
     refuse_gguf(list_folder(folder), model_name)
-    # sentence-transformers would drop such a model's modules, and pool its hidden states instead.
-    # A sparse model's network is a masked language model, so that task has its right answers.
-    if task != "fill-mask" and (kind := _sentence_type(folder)) not in _SERVED_TYPES:
+    kind = sentence_type(folder)
+    named = f"{model_name} is a sentence-transformers model of the type {quoted(kind)}"
+    if kind not in _SERVED_TYPES and task != "fill-mask":
         raise StartupError(
-            f"{model_name} is a sentence-transformers model of the type {quoted(kind)}, whose vectors Tiffin cannot "
-            f"compute. It serves the types {' and '.join(_SERVED_TYPES)}; a handler.py can serve others"
+            f"{named}, whose vectors Tiffin cannot compute. "
+            f"It serves the types {', '.join(_SERVED_TYPES)}; a handler.py can serve others"
         )
+    if own := TASK_BY_TYPE.get(kind):
+        if task not in (None, own, *_OTHER_TASKS[kind]):
+            raise StartupError(f"{named}, so it cannot run {task}; leave the task unset, or set HF_TASK={own}")
+    elif task in TASK_BY_TYPE.values() and not (task == "sparse-embeddings" and _is_plain_masked_lm(folder)):
+        raise StartupError(f"{model_name} has no trained layers for {task}; check HF_TASK")
 
 
 def refuse_gguf(names: Collection[str], model_name: str) -> None:
@@ -34,11 +37,6 @@ def refuse_gguf(names: Collection[str], model_name: str) -> None:
         )
 
 
-def _sentence_type(folder: Path) -> str:
-    stated = read_json(folder / "config_sentence_transformers.json", {}).get("model_type")
-    if stated and stated not in _SERVED_TYPES:
-        return str(stated)
-    if "HF_ColBERT" in (read_json(folder / "config.json", {}).get("architectures") or ()):
-        return "ColBERT"
-    packages = (part for module in read_json(folder / "modules.json", []) for part in module["type"].split("."))
-    return next((_TYPE_BY_PACKAGE[part] for part in packages if part in _TYPE_BY_PACKAGE), _SERVED_TYPES[0])
+def _is_plain_masked_lm(folder: Path) -> bool:
+    architectures = read_json(folder / "config.json", {}).get("architectures") or ()
+    return any(name.endswith("ForMaskedLM") for name in architectures) and not (folder / "modules.json").is_file()

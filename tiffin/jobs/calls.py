@@ -21,6 +21,7 @@ class RouteCall(NamedTuple):
     path: str
     body: bytes
     content_type: str = JSON
+    holds_files: bool = False
 
 
 class Answer(NamedTuple):
@@ -37,7 +38,7 @@ def refusal(reason: object, status: int = 400) -> Answer:
 async def answer(app: Starlette, call: RouteCall, background: bool = False) -> Answer:
     """Calls the route. Raises Unavailable if the model cannot answer now, since that is no fault of the row."""
     sent: list[Message] = []
-    row = JobRow(background)
+    row = JobRow(background, call.holds_files)
     scope: dict[str, Any] = {
         "type": "http",
         "asgi": {"spec_version": "2.4"},  # From 2.4 on, a streamed response does not listen for a disconnect.

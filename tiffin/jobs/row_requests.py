@@ -15,7 +15,8 @@ from tiffin.jobs.sources import MEDIA_TYPES, Row
 from tiffin.messages import MAX_MEDIA_BODY_BYTES
 
 _LISTED_COLUMNS = 20
-_DEFAULT_COLUMNS = (*INPUT_COLUMNS, ("messages",), ("prompt",), ("text",), ("image",), ("audio",))
+_MEDIA_COLUMNS = (("image",), ("audio",))
+_DEFAULT_COLUMNS = (*INPUT_COLUMNS, ("messages",), ("prompt",), ("text",), *_MEDIA_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,13 @@ class RowRequestBuilder:
             inputs = [{"role": "user", "content": inputs}]
         if isinstance(inputs, list) and inputs and _is_message(inputs[0]):
             parameters = {"return_full_text": False, **parameters}  # The row already holds the question.
-        return json_call(inputs, parameters)
+        return json_call(inputs, parameters)._replace(holds_files=isinstance(inputs, bytes) or self._reads_media(row))
+
+    def _reads_media(self, row: Row) -> bool:
+        """Says whether the row's input comes from a column named for images or recordings."""
+        filled = {name.strip().lower() for name, value in row.columns.items() if value is not None}
+        sets = (tuple(name.strip().lower() for name in names) for names in self.column_sets)
+        return not self.template and next(filter(filled.issuperset, sets), None) in _MEDIA_COLUMNS
 
     def _inputs(self, columns: dict[str, Any]) -> Any:
         loose = {name.strip().lower(): value for name, value in reversed(columns.items())}
@@ -91,8 +98,8 @@ class RowRequestBuilder:
         except OSError as error:
             raise BadInput(f"the file cannot be read: {error.strerror}") from None
         if self.parameters:
-            return json_call(data, self.parameters)
-        return RouteCall("/", data, MEDIA_TYPES[row.file.suffix.lower()])
+            return json_call(data, self.parameters)._replace(holds_files=True)
+        return RouteCall("/", data, MEDIA_TYPES[row.file.suffix.lower()], holds_files=True)
 
 
 def json_call(inputs: Any, parameters: dict[str, Any]) -> RouteCall:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -17,13 +17,23 @@ from tiffin.errors import BadInput, StartupError, TiffinError
 from tiffin.jobs.local import ModelThread
 from tiffin.llm.meter import Meter
 from tiffin.llm.options import check_options, task_named, with_dtype
-from tiffin.llm.translation import inputs_of, output_of, parameters_of
-from tiffin.llm_types import EmbeddingOutput, EmbeddingRequestOutput, RequestOutput, SamplingParams
+from tiffin.llm.translation import ImageInput, image_file, inputs_of, output_of, parameters_of
+from tiffin.llm_types import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    RequestOutput,
+    SamplingParams,
+    ScoringOutput,
+    ScoringRequestOutput,
+    SparseEmbeddingOutput,
+)
 from tiffin.messages import Reply, Request, TokenIds
 
 PromptInput = str | dict[str, Any] | list[int]
 Conversation = list[dict[str, Any]]
 SamplingInput = SamplingParams | Sequence[SamplingParams] | None
+Output = TypeVar("Output")
 
 _TEXTS_PER_REQUEST = 128
 _EMBEDDING_WINDOW = 4
@@ -112,40 +122,129 @@ class LLM:
 
     def embed(
         self,
+        prompts: PromptInput | ImageInput | Iterable[PromptInput | ImageInput],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        **parameters: Any,
+    ) -> list[EmbeddingRequestOutput[EmbeddingOutput]]:
+        """Returns the model's own vectors, as sentence-transformers gives them.
+
+        A text past the limit raises ValueError, unless `truncate_prompt_tokens` cuts it: -1 cuts at that limit.
+        `parameters` are the task's, such as `input_type="query"`.
+        """
+
+        def output(vector: Any) -> EmbeddingOutput:
+            return EmbeddingOutput(vector.tolist())
+
+        return self._embed("sentence-embeddings", output, prompts, truncate_prompt_tokens, use_tqdm, parameters)
+
+    def embed_sparse(
+        self,
         prompts: PromptInput | Iterable[PromptInput],
         *,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
-    ) -> list[EmbeddingRequestOutput]:
-        """Returns the model's own vectors, as sentence-transformers gives them.
+        **parameters: Any,
+    ) -> list[EmbeddingRequestOutput[SparseEmbeddingOutput]]:
+        """Returns a sparse model's vectors. The arguments are those of `embed`."""
 
-        A text past the limit raises ValueError, unless `truncate_prompt_tokens` cuts it: -1 cuts at that limit.
-        """
-        limit = self._embedded_tokens(truncate_prompt_tokens)
+        def output(vector: Any) -> SparseEmbeddingOutput:
+            return SparseEmbeddingOutput(vector["indices"].tolist(), vector["values"].tolist())
 
-        def require_whole(reply: Reply) -> None:
-            if reply.truncated and truncate_prompt_tokens is None:
-                raise ValueError(f"a text has more than {limit} tokens; truncate_prompt_tokens=-1 would cut it")
+        return self._embed("sparse-embeddings", output, prompts, truncate_prompt_tokens, use_tqdm, parameters)
 
-        inputs = inputs_of(prompts)
-        # Texts of similar length need little padding.
-        order = sorted(range(len(inputs)), key=lambda at: -len(getattr(inputs[at], "ids", inputs[at])))
-        groups = [order[at : at + _TEXTS_PER_REQUEST] for at in range(0, len(order), _TEXTS_PER_REQUEST)]
-        cut = {"truncation": True, "max_length": limit} if limit else {}
-        requests = ((Request([inputs[at] for at in group], cut, "sentence-embeddings"), len(group)) for group in groups)
-        replies = self._send_all(requests, len(inputs), _EMBEDDING_WINDOW, use_tqdm, lambda _: "embed", require_whole)
-        vectors = dict(zip(order, (each for reply in replies for each in reply.result["embeddings"]), strict=True))
+    def encode(
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        *,
+        pooling_task: Literal["token_embed"] = "token_embed",
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        **parameters: Any,
+    ) -> list[EmbeddingRequestOutput[PoolingOutput]]:
+        """Returns a multi-vector model's vectors, one for each token. The other arguments are those of `embed`."""
+        if pooling_task != "token_embed":
+            raise ValueError('pooling_task must be "token_embed"; embed and embed_sparse give the other kinds')
+
+        def output(vectors: Any) -> PoolingOutput:
+            return PoolingOutput(vectors.copy())  # A reply's arrays are read-only.
+
+        return self._embed("multi-vector-embeddings", output, prompts, truncate_prompt_tokens, use_tqdm, parameters)
+
+    def score(
+        self,
+        text_1: str | Sequence[str],
+        text_2: str | Sequence[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        **parameters: Any,
+    ) -> list[ScoringRequestOutput]:
+        """Returns the model's own score for each pair. `text_1` is one query, or one for each of `text_2`."""
+        firsts, seconds = ([each] if isinstance(each, str) else list(each) for each in (text_1, text_2))
+        if len(firsts) not in (1, len(seconds)):
+            raise ValueError("text_1 must be one text, or as many as text_2")
+        pairs = [[first, second] for first, second in zip(itertools.cycle(firsts), seconds)]
+        groups = [pairs[at : at + _TEXTS_PER_REQUEST] for at in range(0, len(pairs), _TEXTS_PER_REQUEST)]
+        cut, check = self._cutting(truncate_prompt_tokens)
+        requests = ((Request(group, cut | parameters, "sentence-ranking"), len(group)) for group in groups)
+        replies = self._send_all(requests, len(pairs), _EMBEDDING_WINDOW, use_tqdm, lambda _: "score", check)
+        scores = (score for reply in replies for score in reply.result["scores"])
+        return [ScoringRequestOutput(str(next(self._ids)), ScoringOutput(score)) for score in scores]
+
+    def get_tokenizer(self) -> Any:
+        return self._tokenizer()
+
+    def _embed(
+        self,
+        task: str,
+        output: Callable[[Any], Output],
+        prompts: Any,
+        cut_at: int | None,
+        use_tqdm: bool,
+        parameters: dict[str, Any],
+    ) -> list[EmbeddingRequestOutput[Output]]:
+        if "int8" in str(parameters.get("precision")):
+            raise ValueError("int8 vectors are calibrated on one request, and a list of prompts may be several")
+        (cut, check), inputs = self._cutting(cut_at), inputs_of(prompts, takes_images=True)
+        images = {at for at, each in enumerate(inputs) if isinstance(each, ImageInput)}
+        # Texts of similar length need little padding. An image goes alone, so that few are in memory at a time.
+        texts = sorted({*range(len(inputs))} - images, key=lambda at: -len(getattr(inputs[at], "ids", inputs[at])))
+        groups = [texts[at : at + _TEXTS_PER_REQUEST] for at in range(0, len(texts), _TEXTS_PER_REQUEST)]
+        groups += [[at] for at in sorted(images)]
+
+        def request(group: list[int]) -> tuple[Request, int]:
+            own = [image_file(inputs[at]) if at in images else inputs[at] for at in group]
+            return Request(own, cut | parameters, task), len(group)
+
+        def name(at: int) -> str:
+            return f"prompt {groups[at][0]}" if groups[at][0] in images else "embed"
+
+        window = self._thread.model.window if images else _EMBEDDING_WINDOW
+        replies = self._send_all(map(request, groups), len(inputs), window, use_tqdm, name, check)
+        found = (each for reply in replies for each in reply.result["embeddings"])
+        vectors = dict(zip(itertools.chain(*groups), found, strict=True))
         return [
             EmbeddingRequestOutput(
                 str(next(self._ids)),
-                EmbeddingOutput(vectors[at].tolist()),
-                functools.partial(_ids, self._tokenizer, each, limit),
+                output(vectors[at]),
+                list if at in images else functools.partial(_ids, self._tokenizer, each, cut.get("max_length")),
             )
             for at, each in enumerate(inputs)
         ]
 
-    def get_tokenizer(self) -> Any:
-        return self._tokenizer()
+    def _cutting(self, cut_at: int | None) -> tuple[dict[str, Any], Callable[[Reply], None]]:
+        """Returns the parameters that cut long texts, and a check that raises for a cut that nobody asked for."""
+        limit = self._embedded_tokens(cut_at)
+
+        def require_whole(reply: Reply) -> None:
+            if reply.truncated and cut_at is None:
+                # A multi-vector model has a lower limit for queries.
+                most = "the limit of" if "similarity" in self._thread.model.description else limit
+                raise ValueError(f"a text has more than {most} tokens; truncate_prompt_tokens=-1 would cut it")
+
+        return {"truncation": True, "max_length": limit} if limit else {}, require_whole
 
     def _embedded_tokens(self, cut_at: int | None) -> int | None:
         limits = (self._max_context, self._thread.model.description.get("max_input_length"))

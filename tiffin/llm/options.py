@@ -10,7 +10,14 @@ _UNUSED_OPTIONS = frozenset({
     "enable_prefix_caching", "enforce_eager", "gpu_memory_utilization", "max_num_batched_tokens", "swap_space",
 })  # fmt: skip
 _ONLY_VALUES = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "quantization": None, "tokenizer_mode": "auto"}
-_TASKS = {"generate": "text-generation", "embed": "sentence-embeddings", "pooling": "sentence-embeddings"}
+_TASKS = {
+    "generate": "text-generation",
+    "embed": "sentence-embeddings",
+    "pooling": "sentence-embeddings",
+    "embed_sparse": "sparse-embeddings",
+    "token_embed": "multi-vector-embeddings",
+    "score": "sentence-ranking",
+}
 _DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
 _PRECISIONS = {"half": "float16", "float": "float32"}
 

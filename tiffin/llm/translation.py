@@ -1,16 +1,41 @@
 """Converts vLLM's prompts and sampling parameters to ours, and our choices to its outputs."""
 
+import io
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
+
+from PIL import Image, ImageOps
 
 from tiffin.errors import quoted
 from tiffin.llm_types import CompletionOutput, Logprob, RequestOutput, SamplingParams
-from tiffin.messages import Choice, Token, TokenIds
+from tiffin.messages import Blob, Choice, Token, TokenIds
+
+ImageInput = Image.Image | Path | bytes
 
 
-def inputs_of(prompts: Any) -> list[Any]:
-    given = [prompts] if isinstance(prompts, str | dict) else list(prompts)
-    return list(map(_input, [given] if given and isinstance(given[0], int) else given))
+def inputs_of(prompts: Any, takes_images: bool = False) -> list[Any]:
+    given = [prompts] if isinstance(prompts, str | dict | ImageInput) else list(prompts)
+    listed = [given] if given and isinstance(given[0], int) else given
+    return [image if takes_images and (image := _image(each)) is not None else _input(each) for each in listed]
+
+
+def _image(prompt: Any) -> ImageInput | None:
+    if isinstance(prompt, dict) and isinstance(media := prompt.get("multi_modal_data"), dict):
+        if prompt.get("prompt") or media.keys() != {"image"}:
+            raise ValueError("a prompt to embed is one image or one text, not both")
+        prompt = media["image"]
+    return prompt if isinstance(prompt, ImageInput) else None
+
+
+def image_file(image: ImageInput) -> Blob:
+    if not isinstance(image, Image.Image):
+        return Blob(image if isinstance(image, bytes) else image.read_bytes())
+    # Neither format loses anything, and only PNG keeps every kind of transparency.
+    file, kind = io.BytesIO(), "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "TIFF"
+    upright = ImageOps.exif_transpose(image)
+    upright.save(file, kind, compress_level=1)
+    return Blob(file.getvalue())
 
 
 def _input(prompt: Any) -> str | TokenIds:

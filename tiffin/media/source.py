@@ -11,6 +11,10 @@ _DATA_URI = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")  # This translates base64's URL-safe alphabet.
 
 
+def is_data_uri(text: str) -> bool:
+    return bool(_DATA_URI.match(text))
+
+
 def file_bytes(value: Any, where: str) -> bytes:
     if isinstance(value, Blob | FetchedUrl | bytes):
         return value if isinstance(value, bytes) else value.data

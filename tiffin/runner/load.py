@@ -109,7 +109,7 @@ def _open_own(
     refuse_unserved(source.folder, source.settings.model_name, source.settings.hf_task)
     source = replace(source, base=base_model_folder(source.folder, source.settings))
     origin = "from HF_TASK" if source.settings.hf_task else "inferred from the model"
-    task, handler_class = registry.find_handler(_task_of(source), origin, source.weights)
+    task, handler_class = registry.find_handler(_task_of(source), origin, source.folder_with("modules.json"))
     source = replace(source, task=task)
     shape = static_shape(source)
     before_loading(source)  # This comes late, so that a misspelt task cannot push other models out.

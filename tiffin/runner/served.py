@@ -11,6 +11,12 @@ if TYPE_CHECKING:
     from tiffin.runner.generation import Assignment
 
 _MAX_CHARACTERS_TO_TOKENIZE = 1 << 20
+# This says where each kind of vector is served, for a caller who has asked for another kind.
+_WAYS_TO_VECTORS = {
+    "sentence-embeddings": "one dense vector for an input: use /embed, /v1/embeddings or POST /, or LLM.embed",
+    "sparse-embeddings": "sparse vectors: use /embed_sparse or POST /, or LLM.embed_sparse",
+    "multi-vector-embeddings": "a vector for each token: use POST / or LLM.encode, or rank with /v1/rerank",
+}
 
 
 class _Listed(NamedTuple):
@@ -39,11 +45,14 @@ class ServedHandler:
         return self._handler.assign(request)
 
     def _require_task(self, request: Request) -> None:
-        if request.task and not self._handler.answers(request.task):
-            raise BadInput(
-                f"this model runs {self._task}, and this route needs one that runs with HF_TASK={request.task}; "
-                'if the server has several, name it in "model"'
-            )
+        if not request.task or self._handler.answers(request.task):
+            return
+        ways = [way for task, way in _WAYS_TO_VECTORS.items() if task in self._handler.tasks]
+        hint = f". This model gives {ways[0]}" if ways and request.task in _WAYS_TO_VECTORS else ""
+        raise BadInput(
+            f"this model runs {self._task}, and this route needs one that runs with HF_TASK={request.task}; "
+            f'if the server has several, name it in "model"{hint}'
+        )
 
     def compute(self, items: Sequence[Item]) -> Sequence[Any]:
         return self._handler.compute(items)

@@ -1,10 +1,12 @@
 """Writes a text encoder's description and tensors, for a start that loads no torch."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tiffin.engines.architectures.spec import Dense
 from tiffin.engines.cpu.matrices import floats
 from tiffin.engines.cpu.text_model import SPEC_FILE, STORED_SPEC
 from tiffin.engines.heads import describe_loaded
@@ -15,6 +17,10 @@ from tiffin.engines.tensors import ModelTensors
 def write_network(model: Any, recipe: Recipe, folder: Path) -> None:
     """Writes the description and tensors, or raises Unsupported. The caller must still check the answers."""
     spec, tensors = describe_loaded(model, recipe), ModelTensors(model)
-    (folder / SPEC_FILE).write_bytes(STORED_SPEC.dump_json(spec))
+    # A layer of which only a few outputs are computed may have one for each word, so only those rows are stored.
+    narrow = [step for step in spec.head.steps if isinstance(step, Dense) and step.rows]
+    rows = {f"{step.name}.{part}": list(step.rows) for step in narrow for part in ("weight", "bias")}
+    steps = tuple(replace(step, rows=()) if isinstance(step, Dense) else step for step in spec.head.steps)
+    (folder / SPEC_FILE).write_bytes(STORED_SPEC.dump_json(replace(spec, head=replace(spec.head, steps=steps))))
     for name in filter(tensors.__contains__, spec.tensor_names()):
-        np.save(folder / f"{name}.npy", np.ascontiguousarray(floats(tensors[name])))
+        np.save(folder / f"{name}.npy", np.ascontiguousarray(floats(tensors[name][rows.get(name, slice(None))])))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, cycle, takewhile
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -14,16 +15,19 @@ from tiffin.engines.architectures.spec import Unsupported
 from tiffin.engines.cuda.support import require_supported
 from tiffin.engines.cuda.text_model import CudaTextNetwork, TritonEncoder
 from tiffin.engines.cuda.weights import DeviceWeights
-from tiffin.engines.encoder import Floats, run_apart
-from tiffin.engines.exports.cache import LIBRARY_ONLY
+from tiffin.engines.encoder import Encoded, Encoder, Floats
 from tiffin.engines.heads import describe_loaded
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.engines.probes import Mismatch
 from tiffin.engines.tensors import ModelTensors
+from tiffin.engines.token_weights import TokenWeights
 from tiffin.engines.tokenization.tokens import Text, TokenOptions
 from tiffin.engines.torch.load import open_torch
 from tiffin.engines.torch.network import TorchEncoder
 from tiffin.system.memory import release_device_memory
+
+if TYPE_CHECKING:
+    from tiffin.engines.torch.sentence_library import LibraryEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -33,20 +37,24 @@ _MAX_CHECKED_TOKENS = 8192
 _MAX_INTERPRETED_TOKENS = 70  # This is more than one tile of attention.
 
 
-def open_triton(source: ModelSource, recipe: Recipe) -> TritonEncoder:
+def open_triton(source: ModelSource, recipe: Recipe) -> Encoder:
     # The worker turns the tokenizer's threads off, because on a CPU they would compete with the model's.
     os.environ.update(TOKENIZERS_PARALLELISM="true", RAYON_NUM_THREADS=str(source.threads))
     exact = source.settings.model_copy(update={"tiffin_precision": "float32"})
     reference = open_torch(replace(source, settings=exact), recipe)
+    if isinstance(reference, TokenWeights):
+        return reference
     if not isinstance(reference, TorchEncoder):
-        raise Unsupported(LIBRARY_ONLY)
+        raise Unsupported(cast("LibraryEncoder", reference).reason)
     model, facts = reference.network.model, reference.facts
     require_supported(spec := describe_loaded(model, recipe))
     longest = min(facts.max_tokens, _MAX_INTERPRETED_TOKENS if source.device == "cpu" else _MAX_CHECKED_TOKENS)
     pairs = probes.PAIRS[:1] if reference.tokenizer.layout.takes_pairs else ()
     texts: list[Text] = [*probes.TEXTS[:2], probes.TEXTS[3], *pairs, probes.longest_text(longest)]
-    options = TokenOptions(max_length=longest)
-    wanted = run_apart(reference, texts, options)
+    inputs = [reference.encode(text, TokenOptions(max_length=longest)) for text in texts]
+    if reference.tokenizer.layout.masks_queries:
+        inputs.insert(1, reference.encode(probes.TEXTS[0], probes.QUERY))
+    wanted = [reference.run([each.data])[0] for each in inputs]
     model.to("cpu")  # The model leaves first, so that the card never holds the weights twice.
 
     def checked(precision: str) -> TritonEncoder:
@@ -54,7 +62,7 @@ def open_triton(source: ModelSource, recipe: Recipe) -> TritonEncoder:
         device, dtype = torch.device(source.device), getattr(torch, precision)
         network = CudaTextNetwork(spec, DeviceWeights(spec, ModelTensors(model), device, dtype, facts.max_tokens))
         encoder = TritonEncoder(replace(facts, batching="any"), "triton", reference.tokenizer, network)
-        _check(encoder, texts, options, wanted)
+        _check(encoder, inputs, wanted)
         return encoder
 
     *lower, last = precisions(source)
@@ -72,16 +80,16 @@ def precisions(source: ModelSource) -> list[str]:
     return ["float16", "float32"] if source.may_halve else ["float32"]
 
 
-def _check(encoder: TritonEncoder, texts: Sequence[Text], options: TokenOptions, wanted: Sequence[Floats]) -> None:
+def _check(encoder: TritonEncoder, inputs: Sequence[Encoded], wanted: Sequence[Floats]) -> None:
     """Fills each graph with the short texts, and then runs all the texts in a batch that is too large for a graph."""
-    inputs, sizes = [encoder.encode(text, options) for text in texts], encoder.network.graph_tokens
+    sizes = encoder.network.graph_tokens
 
     def filled(count: int, tokens: int) -> list[int]:
         totals = accumulate(inputs[at].size for at in cycle(range(count)))
         return [at % count for at, _ in enumerate(takewhile(tokens.__ge__, totals))]
 
-    batches = [filled(len(texts) - 1, tokens) for tokens in sizes]
-    batches.append([*range(len(texts)), *filled(len(texts), sizes[-1])])
+    batches = [filled(len(inputs) - 1, tokens) for tokens in sizes]
+    batches.append([*range(len(inputs)), *filled(len(inputs), sizes[-1])])
     typical = np.sqrt(np.mean([np.mean(np.square(each)) for each in wanted]))
     tolerance = _TOLERANCES[encoder.network.precision]
     for batch in filter(None, batches):

@@ -32,7 +32,6 @@ EXPORT_TIMEOUT_SECONDS = 900
 VERDICT = "verdict.json"
 BAKED_CACHE = ".tiffin"  # This folder lies inside a model's folder, which may be read-only.
 LIBRARIES = ("onnx", "onnxruntime", "onnxscript", "sentence-transformers", "tokenizers", "torch", "transformers")
-LIBRARY_ONLY = "only sentence-transformers itself can run this model's modules"
 
 
 class NoExport(Exception):
@@ -96,8 +95,9 @@ def _checksum(path: Path) -> int:
 
 
 def _require_success(folder: Path) -> None:
-    if failure := json.loads((folder / VERDICT).read_text()).get("failure"):
-        error_class = NoExportOfAnyKind if failure == LIBRARY_ONLY else NoExport
+    verdict = json.loads((folder / VERDICT).read_text())
+    if failure := verdict.get("failure"):
+        error_class = NoExportOfAnyKind if verdict.get("scope") == "any kind" else NoExport
         raise error_class(f"{failure} (delete {folder} to try again)")
 
 

@@ -8,20 +8,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from tiffin.engines import probes
 from tiffin.engines.architectures.spec import Unsupported
 from tiffin.engines.cpu.support import prepare_kernels
 from tiffin.engines.encoder import Encoder, run_apart, run_together
-from tiffin.engines.exports.cache import LIBRARY_ONLY, NAMES, VERDICT, ExportKind, NoExport
+from tiffin.engines.exports.cache import NAMES, VERDICT, ExportKind, NoExport, NoExportOfAnyKind
 from tiffin.engines.exports.texts import write_text_side
 from tiffin.engines.model import IMAGE_CLASSIFIER, ModelSource, Recipe
+from tiffin.engines.token_weights import TokenWeights
 from tiffin.engines.tokenization.tokens import Text
 from tiffin.engines.torch.load import open_torch
 from tiffin.engines.torch.network import TorchEncoder
 from tiffin.engines.torch.pretrained import load_pipeline
 from tiffin.errors import load_failure, one_line
 from tiffin.system.memory import is_out_of_memory
+
+if TYPE_CHECKING:
+    from tiffin.engines.torch.sentence_library import LibraryEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +56,8 @@ def _verdict(source: ModelSource, recipe: Recipe, kind: ExportKind, folder: Path
         return {"load_error": load_failure(source.settings.model_name, error)}
     try:
         return {"graph": write(source, folder)}
+    except NoExportOfAnyKind as error:
+        return {"failure": str(error), "scope": "any kind"}
     except (NoExport, Unsupported) as error:
         return {"failure": str(error)}
     except OSError as error:
@@ -63,8 +70,11 @@ def _verdict(source: ModelSource, recipe: Recipe, kind: ExportKind, folder: Path
 
 
 def _write_encoder(encoder: Encoder, recipe: Recipe, kind: ExportKind, source: ModelSource, folder: Path) -> str:
+    if isinstance(encoder, TokenWeights):
+        encoder.write(folder)
+        return "token weights"
     if not isinstance(encoder, TorchEncoder):
-        raise NoExport(LIBRARY_ONLY)
+        raise NoExportOfAnyKind(cast("LibraryEncoder", encoder).reason)
     if kind == "onnx" and encoder.facts.max_tokens > _MAX_ONNX_TOKENS:
         raise NoExport(f"the model takes inputs of more than {_MAX_ONNX_TOKENS} tokens")
     write_text_side(encoder, encoder.library_tokenizer, folder)
@@ -88,10 +98,13 @@ def _checker(reference: TorchEncoder, kind: ExportKind) -> Callable[[Encoder], N
     texts: list[Text] = [*probes.TEXTS, *(probes.PAIRS if reference.tokenizer.layout.takes_pairs else ())]
     texts += [texts[0], probes.longest_text(min(reference.facts.max_tokens, longest))]
     wanted = run_apart(reference, texts)
+    queries = texts[1:3] if reference.tokenizer.layout.masks_queries else []
+    wanted_queries = run_apart(reference, queries, probes.QUERY)
 
     def check(export: Encoder) -> None:
         # The longest text runs alone only: a batch of that length could take all the memory.
-        if not probes.agree(run_apart(export, texts) + run_together(export, texts[:-1]), wanted + wanted[:-1]):
+        got = run_apart(export, texts) + run_together(export, texts[:-1]) + run_together(export, queries, probes.QUERY)
+        if not probes.agree(got, wanted + wanted[:-1] + wanted_queries):
             raise NoExport(f"the {NAMES[kind]} export's answers differ from torch's")
 
     return check

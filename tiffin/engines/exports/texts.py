@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
 from tokenizers import Tokenizer as RustTokenizer
 
 from tiffin.engines.encoder import TokenEncoder
@@ -15,6 +16,7 @@ from tiffin.engines.tokenization.tokens import RustSplit, Split, Tokenizer, Toke
 FACTS = "facts.json"
 _RUST_TOKENIZER = "tokenizer.json"
 _LIBRARY_TOKENIZER = "tokenizer"
+_LAYOUT = TypeAdapter(TokenLayout)
 
 
 def write_text_side(encoder: TokenEncoder, library_tokenizer: Any, folder: Path) -> None:
@@ -29,7 +31,7 @@ def write_text_side(encoder: TokenEncoder, library_tokenizer: Any, folder: Path)
 def read_text_side(folder: Path, source: ModelSource) -> tuple[Facts, Tokenizer]:
     stored = json.loads((folder / FACTS).read_text())
     facts = Facts(**stored["facts"])
-    return facts, Tokenizer(_split(folder, source), TokenLayout(**stored["layout"]), facts.max_tokens)
+    return facts, Tokenizer(_split(folder, source), _LAYOUT.validate_python(stored["layout"]), facts.max_tokens)
 
 
 def _split(folder: Path, source: ModelSource) -> Split:

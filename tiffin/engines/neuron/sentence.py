@@ -22,6 +22,8 @@ _OWN_SETTINGS = "config_sentence_transformers.json"
 
 def open_compiled_sentence_model(source: ModelSource, recipe: Recipe) -> Encoder:
     assert source.static_shape
+    if recipe.class_name not in ("SentenceTransformer", "CrossEncoder"):
+        raise StartupError(f"a {recipe.class_name} cannot run on Inferentia; HF_DEVICE=cpu would serve it")
     ranks, tokenizer = recipe.class_name == "CrossEncoder", load_part(source, "tokenizer")
     network = _ranker(source) if ranks else _embedder(source)
     own = read_json(source.folder / _OWN_SETTINGS, {})

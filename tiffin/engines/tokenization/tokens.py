@@ -6,26 +6,51 @@ cut, and read no more of a huge text than the model will see.
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from tiffin.engines.tokenization.templates import SECOND_TEXT, Filled, fill, template_key
 from tiffin.errors import BadInput
 from tiffin.messages import TokenIds
 
 Text = str | tuple[str, str] | TokenIds
 Side = Literal["left", "right"]
+Role = Literal["query", "document"]
 # A Split turns text into ids, without special tokens. Its flag says to read "[SEP]" and the like as ordinary text.
 Split = Callable[[str, bool], list[int]]
 # Each slot is a token id, FIRST or SECOND, with its token type.
 FrameTemplate = list[tuple[int, int]]
 FIRST, SECOND = -1, -2
+UNPOOLED = 2  # In a mask, this marks a prompt's token that the model reads and the pooling leaves out.
 
 MAX_CHARACTERS_READ = 1 << 20
 # Tokens next to a cut in the text may differ from the whole text's. WordPiece's longest word is 100.
 _CUT_MARGIN = 128
 _CHARACTERS_PER_TOKEN = 8  # Few texts have more characters for each token.
 _PARALLEL_TEXTS = 64
+
+
+class Expansion(NamedTuple):
+    """ColBERT pads a query with a token of its own, and those places get vectors too."""
+
+    length: int
+    token: int
+    attended: bool
+    side: Side
+
+
+class SkipList(NamedTuple):
+    """Says which tokens of a multi-vector model get no vector."""
+
+    ids: list[int]
+    roles: list[str]
+    only_ids: list[int]  # If there are any, a document keeps no other tokens.
+
+    def kept(self, ids: list[int], role: Role | None) -> list[int]:
+        skipped = set(self.ids if (role or "document") in self.roles else ())
+        allowed = set(self.only_ids if self.only_ids and role != "query" else ids) - skipped
+        return [at for at, token in enumerate(ids) if token in allowed]
 
 
 @dataclass(frozen=True)
@@ -44,10 +69,25 @@ class TokenLayout:
     # These are the rows of the model's own tables, which a tokenizer may outgrow. 0 is unknown.
     embedded_tokens: int = 0
     embedded_types: int = 0
+    # The rest is for sentence-transformers' models.
+    limits: dict[str, int] = field(default_factory=dict)  # This is the limit of each role, if they differ.
+    templates: dict[str, str] = field(default_factory=dict)  # A chat template takes the place of the frames.
+    expansion: Expansion | None = None
+    skip_list: SkipList | None = None
+    pools_prompt: bool = True
+    special_ids: list[int] = field(default_factory=list)  # Only a pooling that leaves out the prompt needs these.
+    takes_empty: bool = False
 
     @property
     def takes_pairs(self) -> bool:
+        if self.templates:
+            return SECOND_TEXT in self.templates[""]
         return not self.uses_types or not 0 < self.embedded_types <= max(kind for _, kind in self.pair)
+
+    @property
+    def masks_queries(self) -> bool:
+        """Says whether a query with a prompt has a mask that no plain text has, so that a check must try one."""
+        return bool(self.expansion) or not self.pools_prompt
 
     def require_embedded(self, ids: Any, types: Any) -> None:
         """Refuses ids or types that have no embedding. On a GPU, an index past a table would end the process."""
@@ -70,6 +110,7 @@ class TokenOptions:
     split_special_tokens: bool = False
     token_types: bool = True
     prompt: str = ""
+    role: Role | None = None
     pad_to: int | Literal["default_limit"] = 0
     pad_to_multiple_of: int | None = None
     padding_side: Side | None = None
@@ -86,6 +127,7 @@ class Tokens:
     types: list[int]
     mask: list[int]
     truncated: bool = False
+    kept: list[int] | None = None  # If this is set, only the tokens at these places have a row in the output.
 
 
 class RustSplit:
@@ -147,10 +189,24 @@ class Tokenizer:
     def encode(self, text: Text, options: TokenOptions, known: Mapping[str, list[int]] | None = None) -> Tokens:
         """`known` holds texts that have been split already."""
         layout = self.layout
+        most = layout.limits.get(options.role or "", self._max_tokens)
+        limit = options.limit(most, layout.default_limit)
+        tokens = (self._templated if layout.templates else self._framed)(text, options, limit, known or {})
+        if not tokens.ids and not layout.takes_empty:
+            raise BadInput("it is empty, and this model needs at least one token")
+        if options.prompt and not layout.pools_prompt:
+            self._mark_prompt(tokens, options)
+        if (expansion := layout.expansion) and options.role == "query":
+            _pad(tokens, expansion.length, expansion.side, expansion.token, int(expansion.attended))
+        if layout.skip_list:
+            tokens.kept = layout.skip_list.kept(tokens.ids, options.role)
+        return self._padded(tokens, options)
+
+    def _framed(self, text: Text, options: TokenOptions, limit: int, known: Mapping[str, list[int]]) -> Tokens:
+        layout = self.layout
         template = layout.pair if isinstance(text, tuple) else layout.single
         if not options.add_special_tokens:
             template = [slot for slot in template if slot[0] < 0]
-        limit = options.limit(self._max_tokens, layout.default_limit)
         room = limit - sum(token >= 0 for token, _ in template)
         if room < 1:
             raise BadInput(f"max_length={limit} leaves no room beside the model's special tokens")
@@ -159,7 +215,7 @@ class Tokenizer:
         if isinstance(text, TokenIds):
             parts, whole = [self._given_ids(text.ids, options)], True
         else:
-            parts, whole = self._read(self._parts(text, options), room, side, options, known or {})
+            parts, whole = self._read(self._parts(text, options), room, side, options, known)
         truncated = not whole or sum(map(len, parts)) > room
         if truncated and options.truncation == "do_not_truncate":
             raise too_long(limit, limit - room + sum(map(len, parts)), whole)
@@ -173,11 +229,43 @@ class Tokenizer:
             piece = [token] if token >= 0 else parts[token == SECOND]
             ids += piece
             types += [token_type if options.token_types else 0] * len(piece)
-        if not ids:
-            raise BadInput("it is empty, and this model needs at least one token")
-        return self._padded(Tokens(ids, types, [1] * len(ids), truncated), options)
+        return Tokens(ids, types, [1] * len(ids), truncated)
+
+    def _templated(self, text: Text, options: TokenOptions, limit: int, known: Mapping[str, list[int]]) -> Tokens:
+        """Cuts a long input at the end of its last text. The template's end stays, as the model answers there."""
+        if isinstance(text, TokenIds):
+            raise BadInput("this model takes text, not token ids")
+        if options.truncation_side == "left" or options.truncation == "only_first":
+            raise BadInput("this model has a template, so only the end of its last text can be cut")
+        filled = self._filled(text, options)
+        (ids,), whole = self._read(["".join(filled)], limit, "right", options, known)
+        if truncated := not whole or len(ids) > limit:
+            if options.truncation == "do_not_truncate":
+                raise too_long(limit, len(ids), whole)
+            ending = self._split(filled.ending, False)
+            room = limit - len(ending)
+            if room < 1 or len(self._read([filled.opening], room, "right", options, {})[0][0]) >= room:
+                raise BadInput(f"what comes before its last text fills the limit of {limit} tokens")
+            ids = ids[:room] + ending
+        return Tokens(list(ids), [0] * len(ids), [1] * len(ids), truncated)
+
+    def _filled(self, text: str | tuple[str, str], options: TokenOptions) -> Filled:
+        if isinstance(text, tuple) and not self.layout.takes_pairs:
+            raise BadInput("this model's template takes one text, not a pair")
+        texts = [part.strip() if self.layout.strips else part for part in ((text,) if isinstance(text, str) else text)]
+        return fill(self.layout.templates[template_key(options.role, options.prompt)], options.prompt, texts)
+
+    def _mark_prompt(self, tokens: Tokens, options: TokenOptions) -> None:
+        """Counts the prompt's tokens as sentence-transformers does: framed alone, less a special token at the end."""
+        alone = self._framed("", replace(options, truncation=None), self._max_tokens, {}).ids
+        count = len(alone) - any(token in self.layout.special_ids for token in alone[-1:])
+        if count >= len(tokens.ids):
+            raise BadInput("it has no token after the prompt, which this model's pooling leaves out")
+        tokens.mask[:count] = [UNPOOLED] * count
 
     def _parts(self, text: str | tuple[str, str], options: TokenOptions) -> list[str]:
+        if self.layout.templates:
+            return ["".join(self._filled(text, options))]
         first, *second = (text,) if isinstance(text, str) else text
         return [part.strip() if self.layout.strips else part for part in (options.prompt + first, *second)]
 
@@ -223,11 +311,15 @@ class Tokenizer:
             length += -length % options.pad_to_multiple_of
         if length > self._max_tokens:
             raise BadInput(f"padding to {length} tokens passes the model's limit of {self._max_tokens}")
-        if extra := length - len(tokens.ids):
-            at = 0 if (options.padding_side or self.layout.padding_side) == "left" else len(tokens.ids)
-            for values, filler in ((tokens.ids, self.layout.pad_id), (tokens.types, 0), (tokens.mask, 0)):
-                values[at:at] = [filler] * extra
+        _pad(tokens, length, options.padding_side or self.layout.padding_side, self.layout.pad_id, 0)
         return tokens
+
+
+def _pad(tokens: Tokens, length: int, side: Side, token: int, seen: int) -> None:
+    if (extra := length - len(tokens.ids)) > 0:
+        at = 0 if side == "left" else len(tokens.ids)
+        for values, filler in ((tokens.ids, token), (tokens.types, 0), (tokens.mask, seen)):
+            values[at:at] = [filler] * extra
 
 
 def _kept_lengths(lengths: list[int], room: int, options: TokenOptions, limit: int) -> list[int]:

@@ -17,10 +17,7 @@ def open_torch(source: ModelSource, recipe: Recipe, attention: str | None = None
     with loading(source):
         if recipe.library == "transformers":
             return _open_transformers(source, recipe, attention)
-        # sentence-transformers 5 trusts every local folder, and ours is local by now.
-        if has_remote_modules(source.folder) and not source.settings.hf_trust_remote_code:
-            raise untrusted(source)
-
+        require_trusted_modules(source)
         if source.static_shape:
             from tiffin.engines.neuron.sentence import open_compiled_sentence_model
 
@@ -29,6 +26,12 @@ def open_torch(source: ModelSource, recipe: Recipe, attention: str | None = None
         from tiffin.engines.torch.sentence import open_sentence_model
 
         return open_sentence_model(source, recipe, attention)
+
+
+def require_trusted_modules(source: ModelSource) -> None:
+    # sentence-transformers 5 trusts every local folder, and ours is local by now.
+    if has_remote_modules(source.folder) and not source.settings.hf_trust_remote_code:
+        raise untrusted(source)
 
 
 def _open_transformers(source: ModelSource, recipe: Recipe, attention: str | None) -> Encoder:

@@ -1,123 +1,134 @@
-"""Loads sentence-transformers' models with their own modules: pooling, dense layers, normalizing and prompts."""
+"""Loads a sentence-transformers model, and puts it on the token path if that gives the library's answers."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import sentence_transformers
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from tiffin.engines import probes
-from tiffin.engines.encoder import Encoded, Encoder, Floats, run_apart
+from tiffin.engines.architectures.spec import Unsupported
+from tiffin.engines.encoder import Encoder, TokenEncoder, run_apart
 from tiffin.engines.model import Facts, ModelSource, Recipe, from_pretrained_options, weight_options
-from tiffin.engines.tokenization.layouts import max_tokens, read_layout, require_vocabulary
-from tiffin.engines.tokenization.tokens import MAX_CHARACTERS_READ, Text, TokenOptions, too_long
-from tiffin.engines.torch.network import (
-    PaddedNetwork,
-    Tensors,
-    TorchEncoder,
-    is_half_precision,
-    settle_batching,
-    torch_encoder,
-)
-from tiffin.errors import BadInput, StartupError
+from tiffin.engines.tokenization.layouts import require_vocabulary
+from tiffin.engines.tokenization.tokens import MAX_CHARACTERS_READ, Text, TokenOptions
+from tiffin.engines.torch.network import is_half_precision, settle_batching
+from tiffin.engines.torch.sentence_library import LibraryEncoder, has_template, ranks
+from tiffin.engines.torch.sentence_modules import keep_route, merge_adapter, modules_of
+from tiffin.engines.torch.sentence_tokens import token_path
+from tiffin.errors import StartupError
 from tiffin.hub.files import read_json
-from tiffin.messages import TokenIds
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass
-class LibraryEncoder:
-    """Hands the library whole texts. It serves any model, and is the reference for the token path."""
-
-    facts: Facts
-    model: Any
-    engine: str = "torch"
-
-    def encode(self, text: Text, options: TokenOptions) -> Encoded:
-        if isinstance(text, TokenIds):
-            raise BadInput("this model takes text, not token ids")
-        if options.max_length or options.truncation_side or options.truncation in ("only_first", "only_second"):
-            raise BadInput("this model does its own truncation, which can only be on or off")
-        given = (text,) if isinstance(text, str) else text
-        parts = [part[:MAX_CHARACTERS_READ] for part in given]
-        size = self._count(options.prompt + parts[0], *parts[1:])
-        truncated = size > self.facts.max_tokens or max(map(len, given)) > MAX_CHARACTERS_READ
-        if truncated and options.truncation == "do_not_truncate":
-            raise too_long(self.facts.max_tokens, size)
-        data = (parts[0] if isinstance(text, str) else tuple(parts), options.prompt)
-        size = min(size, self.facts.max_tokens)
-        return Encoded(data, size, (options.prompt, self.facts.batching_key(size)), truncated)
-
-    def run(self, batch: Sequence[tuple[Text, str]]) -> list[Floats]:
-        texts, prompt = [text for text, _ in batch], batch[0][1]
-        options: dict[str, Any] = {"batch_size": len(texts), "show_progress_bar": False, "convert_to_tensor": True}
-        if prompt or self.facts.default_prompt:
-            options["prompt"] = prompt
-        if _ranks(self.model):
-            activation = self.model.activation_fn
-            try:
-                logits = self.model.predict(texts, activation_fn=torch.nn.Identity(), **options)
-            finally:
-                self.model.activation_fn = activation  # Version 5 keeps the activation that it was last given.
-            output = _with_scores(self.model, logits.reshape(len(texts), -1))
-        else:
-            output = self.model.encode(texts, **options)
-        return list(np.asarray(output.float().cpu()))
-
-    def _count(self, *texts: str) -> int:
-        tokenizer = getattr(self.model, "tokenizer", None)
-        if isinstance(tokenizer, PreTrainedTokenizerBase):
-            return len(tokenizer(*texts, verbose=False)["input_ids"])
-        return max(1, sum(len(text.split()) for text in texts))
+_ON_THE_TOKEN_PATH = (
+    "Dense", "Dropout", "LayerNorm", "LogitScore", "MLMTransformer", "MultiVectorMask", "Normalize", "Pooling",
+    "SpladePooling", "Transformer",
+)  # fmt: skip
 
 
-def open_sentence_model(source: ModelSource, recipe: Recipe, attention: str | None) -> Encoder:
-    if recipe.class_name == "CrossEncoder":
-        _require_scoring_head(source)
-    model = getattr(sentence_transformers, recipe.class_name)(
+def load_sentence_model(source: ModelSource, class_name: str, attention: str | None = None) -> Any:
+    if not hasattr(sentence_transformers, class_name):
+        raise StartupError(f"{source.settings.model_name} is a {class_name}, which needs sentence-transformers 6")
+    return getattr(sentence_transformers, class_name)(
         str(source.folder),
         device=None if source.settings.hf_device_map else source.device,
         model_kwargs=weight_options(source, attention),
         **from_pretrained_options(source),
     ).eval()
-    if isinstance(getattr(model, "tokenizer", None), PreTrainedTokenizerBase):
-        require_vocabulary(model.tokenizer, source.folder)
+
+
+def take_settings(model: Any, max_tokens: int) -> Facts:
+    """Returns the model's own settings. It loses those that the handler applies, since a request may ask for more."""
     prompts = {name: prompt or "" for name, prompt in getattr(model, "prompts", {}).items()}
-    limit = getattr(model, "max_seq_length", None) or getattr(model, "max_length", None)
     facts = Facts(
-        max_tokens=int(min(limit or MAX_CHARACTERS_READ, MAX_CHARACTERS_READ)),
+        max_tokens=max_tokens,
+        per_token=type(model).__name__ == "MultiVectorEncoder",
         prompts=prompts,
         default_prompt=prompts.get(getattr(model, "default_prompt_name", ""), ""),
         truncate_dim=getattr(model, "truncate_dim", None),
+        max_active_dims=getattr(model, "max_active_dims", None),
+        similarity=getattr(model, "similarity_fn_name", None),
     )
-    model.truncate_dim = None  # A request may ask for more, so the handler does the cutting.
+    model.truncate_dim = None
+    if not any("max_active_dims" in getattr(each, "forward_kwargs", ()) for each in modules_of(model)):
+        model.max_active_dims = None
+    return facts
 
-    reference = LibraryEncoder(facts, model)
-    texts = probes.PAIRS if _ranks(model) else probes.TEXTS
-    alone = run_apart(reference, texts)
-    width = alone[0].shape[-1]
-    if _ranks(model):
-        reference.facts = replace(facts, labels=[str(label) for label in range(width)])
-    else:
-        reference.facts = replace(facts, dimensions=width)
-    half_precision = is_half_precision(model)
+
+def open_sentence_model(source: ModelSource, recipe: Recipe, attention: str | None) -> Encoder:
+    if recipe.class_name == "CrossEncoder":
+        _require_scoring_head(source)
+    model = load_sentence_model(source, recipe.class_name, attention)
+    routes = keep_route(model, recipe.role)
+    if isinstance(getattr(model, "tokenizer", None), PreTrainedTokenizerBase):
+        require_vocabulary(model.tokenizer, source.folder)
+    if ranks(model) and has_template(model):
+        _require_template_of_pairs(model, source)
+    limits = _limits(model)
+    facts = replace(take_settings(model, max(limits.values())), routes=routes)
+    reference = LibraryEncoder(facts, model, limits if len(set(limits.values())) > 1 else {})
+
+    texts = probes.PAIRS if ranks(model) else probes.TEXTS
+    cases = [(texts, TokenOptions()), *((texts[1:3], options) for options in _probe_options(model, facts))]
+    wanted = [run_apart(reference, *case) for case in cases]
+    width = wanted[0][0].shape[-1]
+    widths: dict[str, Any] = {"labels": list(map(str, range(width)))} if ranks(model) else {"dimensions": width}
+    reference.facts, half_precision = replace(facts, **widths), is_half_precision(model)
     try:
-        encoder = _token_path(model, reference.facts)
-        for options in (TokenOptions(), TokenOptions(prompt="Topic: " if hasattr(model, "prompts") else "")):
-            got, wanted = run_apart(encoder, texts, options), run_apart(reference, texts, options)
-            if not probes.agree(got, wanted, half_precision):
-                raise ValueError("its answers differ from the library's")
-    # Static embeddings, routers, chat templates and pooling that skips the prompt end up here.
+        if source.base:
+            merge_adapter(model)
+        encoder = token_path(model, reference.facts, reference.limits)
+        for case, own in zip(cases, wanted, strict=True):
+            if not probes.agree(run_apart(encoder, *case), own, half_precision):
+                raise probes.Mismatch("its answers differ from the library's")
+            _require_same_cut(model, encoder, case[1])
     except Exception as error:
-        logger.debug("The token path does not fit this model: %r", error)
+        logger.debug("The token path does not fit this model", exc_info=True)
+        reference.reason = f"only sentence-transformers itself can run this model's {_obstacle(model, error)}"
         settle_batching(reference, texts, half_precision)
         return reference
     return encoder
+
+
+def _limits(model: Any) -> dict[str, int]:
+    """Returns the most tokens that the library keeps for each role."""
+    stated = getattr(model, "max_seq_length", None) or getattr(model, "max_length", None)
+    limit, first = int(min(stated or MAX_CHARACTERS_READ, MAX_CHARACTERS_READ)), next(iter(modules_of(model)), None)
+    limits = {role: getattr(first, f"{role}_length", None) or limit for role in ("query", "document")}
+    if (expansion := getattr(first, "query_expansion", None)) and expansion["strategy"] == "fixed":
+        limits["query"] = expansion["length"]
+    return {"": limit, **limits}
+
+
+def _probe_options(model: Any, facts: Facts) -> list[TokenOptions]:
+    if ranks(model):
+        return [TokenOptions(prompt="Topic: ")] if hasattr(model, "prompts") else []
+    return [
+        TokenOptions(prompt=facts.prompt_of("query") or "Topic: ", role="query"),
+        TokenOptions(prompt=facts.prompt_of("document"), role="document"),
+    ]
+
+
+def _require_same_cut(model: Any, encoder: TokenEncoder, options: TokenOptions) -> None:
+    """Compares the tokens of a long input, if the model has settings that may cut it in a way of their own."""
+    if not (has_template(model) or getattr(next(iter(modules_of(model)), None), "processing_kwargs", None)):
+        return
+    long = probes.longest_text(encoder.facts.max_tokens)
+    text: Text = (probes.TEXTS[0], long) if ranks(model) else long
+    wanted = model.preprocess([text], prompt=options.prompt, task=options.role)["input_ids"][0].tolist()
+    if encoder.tokenizer.encode(text, options).ids != wanted:
+        raise Unsupported("way of cutting a long input")
+
+
+def _obstacle(model: Any, error: Exception) -> str:
+    names = (type(each).__name__ for each in modules_of(model))
+    if unknown := [name for name in names if name not in _ON_THE_TOKEN_PATH]:
+        return f"{unknown[0]} module"
+    if isinstance(error, Unsupported):
+        return str(error)
+    return "chat template" if has_template(model) else "way of making tokens"
 
 
 def _require_scoring_head(source: ModelSource) -> None:
@@ -129,38 +140,12 @@ def _require_scoring_head(source: ModelSource) -> None:
         raise StartupError(f"{source.settings.model_name} is a {architectures[0]}, not a cross-encoder; check HF_TASK")
 
 
-def _token_path(model: Any, facts: Facts) -> TorchEncoder:
-    tokenizer = model.tokenizer
-    transformer = model.model if _ranks(model) else model[0].auto_model
-    facts = replace(facts, max_tokens=min(facts.max_tokens, max_tokens(transformer, tokenizer)))
-    layout = read_layout(transformer, tokenizer, facts.max_tokens, strips=_strips(model))
-    network = PaddedNetwork(model, _rank if _ranks(model) else _embed)
-    return torch_encoder(network, tokenizer, replace(layout, default_limit=facts.max_tokens), facts)
-
-
-def _strips(model: Any) -> bool:
-    """Says whether the library strips white space from the ends of a text, as some of its versions do."""
-    preprocess = getattr(model, "preprocess", None) or getattr(model, "tokenize", None)
-    if preprocess is None:
-        return False
-    bare, spaced = (preprocess([text])["input_ids"].tolist() for text in ("water", " \n water \n "))
-    return bool(bare == spaced)
-
-
-def _ranks(model: Any) -> bool:
-    return isinstance(model, sentence_transformers.CrossEncoder)
-
-
-def _embed(model: Any, inputs: Tensors) -> torch.Tensor:
-    return model(inputs)["sentence_embedding"]
-
-
-def _rank(model: Any, inputs: Tensors) -> torch.Tensor:
-    # Before version 5.4, a cross-encoder was a bare transformers model rather than a chain of modules.
-    logits = model(inputs)["scores"] if isinstance(model, torch.nn.Sequential) else model.model(**inputs).logits
-    return _with_scores(model, logits.reshape(logits.shape[0], -1))
-
-
-def _with_scores(model: Any, logits: torch.Tensor) -> torch.Tensor:
-    """Returns, for each pair, its scores by the model's own activation and then its logits."""
-    return torch.stack([model.activation_fn(logits.float()), logits.float()], dim=1)
+def _require_template_of_pairs(model: Any, source: ModelSource) -> None:
+    first = model[0]
+    if not hasattr(first.input_formatter, "pair_roles_failure"):  # Older versions do not check it.
+        return
+    if first.input_formatter.pair_roles_failure(first.processing_kwargs.get("chat_template")):
+        raise StartupError(
+            f'the chat template of {source.settings.model_name} leaves out the roles "query" and "document", so it '
+            "cannot rank. Serve the model's newest revision, or give it a chat_template.jinja that writes both"
+        )

@@ -44,10 +44,12 @@ export async function makeFields(model, isDefault) {
     };
   } else {
     const readInputs = !readFile && (isObject(inputs) ? addAll(inputs, 2) : add("inputs", inputs, 4));
+    const readImage = isText(inputs) && !readFile && model.modalities?.includes("image") && (await fileField(nodes, "image", true));
     const readOwn = addAll(defaults, 1);
     read = () => {
       const parameters = orNothing({ ...readOwn(), ...more() });
       if (readFile) return { path, accept, file: required(readFile()), parameters };
+      if (readImage && readImage()) return { path, accept, file: readImage(), parameters };
       const json = { inputs: readInputs(), parameters };
       return { path, accept, json: model.streams ? { ...json, stream: true } : json };
     };
@@ -110,10 +112,10 @@ function field(nodes, name, example, rows) {
   return read;
 }
 
-async function fileField(nodes, medium) {
+async function fileField(nodes, medium, isOptional = false) {
   const input = make("input", { type: "file", name: "file", accept: medium ? `${medium}/*` : "" });
   const preview = make("div", { className: "preview" });
-  const sample = await sampleFile(medium);
+  const sample = isOptional ? undefined : await sampleFile(medium);
   const chosen = () => input.files[0] ?? sample;
   input.onchange = () => {
     const file = chosen();
@@ -121,7 +123,7 @@ async function fileField(nodes, medium) {
   };
   input.onchange();
   const link = sample && make("a", { href: `ui/sample-${medium}`, download: sample.name }, "the sample");
-  const hint = link ? ["until you choose one, it is ", link] : [medium ? "" : "in place of the body"];
+  const hint = link ? ["until you choose one, it is ", link] : [isOptional ? "in place of the text" : medium ? "" : "in place of the body"];
   nodes.push(make("label", {}, `${medium || "file"} `, make("small", {}, ...hint), input), preview);
   return chosen;
 }

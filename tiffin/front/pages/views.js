@@ -4,6 +4,7 @@ import { make, media, percent } from "./dom.js";
 
 const MOST_BARS = 50;
 const MOST_CELLS = 96;
+const MOST_ROWS = 32;
 const HUES = [28, 205, 140, 285, 350, 55, 175, 245];
 
 const isText = (value) => typeof value === "string";
@@ -30,6 +31,8 @@ export function draw(answer, request) {
   if (answer?.similarities && inputs?.sentences) return [bars(paired(inputs.sentences, answer.similarities))];
   if (list.every((each) => isText(written(each)))) return list.flatMap(passage);
   if (list.every((each) => allHave(each, "score"))) return list.flatMap((each) => draw(each, request) ?? []);
+  if (answer?.embeddings?.indices) return sparse(answer.embeddings);
+  if (isText(inputs) && Array.isArray(answer?.embeddings?.[0])) return tokenVectors(answer.embeddings);
   return vector(answer?.embeddings ?? answer);
 }
 
@@ -111,6 +114,22 @@ function gallery(pictures) {
   const figure = ([label, png]) =>
     make("figure", {}, make("img", { src: `data:image/png;base64,${png}`, alt: "" }), make("figcaption", {}, String(label)));
   return make("div", { className: "gallery" }, ...pictures.slice(0, MOST_BARS).map(figure));
+}
+
+function sparse({ indices, values }) {
+  const pairs = paired(indices.map((index) => `Dimension ${index}`), values).sort((one, other) => other[1] - one[1]);
+  return [make("p", {}, `${pairs.length} dimensions are active. The largest first:`), bars(pairs)];
+}
+
+function tokenVectors(rows) {
+  const shown = rows.slice(0, MOST_ROWS).map((row) => row.slice(0, MOST_CELLS));
+  const largest = Math.max(...shown.flat().map(Math.abs)) || 1;
+  const cell = (x) => make("i", { className: x < 0 ? "negative" : "", style: { opacity: Math.abs(x) / largest } });
+  const part = `${shown.length} × ${shown[0].length}`;
+  return [
+    make("p", {}, `${rows.length} tokens, with ${rows[0].length} numbers each. The first ${part}:`),
+    make("div", { className: "tokens", ariaHidden: "true" }, ...shown.map((row) => make("div", {}, ...row.map(cell)))),
+  ];
 }
 
 function vector(numbers) {

@@ -1,10 +1,12 @@
 """Text Embeddings Inference's routes, the /v1/rerank of Cohere, Jina and vLLM, and vLLM's /v1/score."""
 
+import asyncio
 import time
 import uuid
 from itertools import cycle
 from typing import Any
 
+import orjson
 from pydantic import Field
 
 from tiffin.errors import BadInput
@@ -12,6 +14,7 @@ from tiffin.front.bodies.fields import Fields
 from tiffin.front.context import RequestContext, model_route
 from tiffin.front.protocols.openai import routes
 from tiffin.front.reference.openapi import takes
+from tiffin.front.responses.results import to_json
 from tiffin.messages import Request
 
 _ERROR_TYPES = {400: "Validation", 413: "Validation", 415: "Validation", 503: "Overloaded"}
@@ -19,9 +22,13 @@ _RANKING = ("sentence-ranking",)
 _QUERY, _TEXTS = "What do pandas eat?", ["The zoo opened in 1932.", "Pandas eat bamboo."]
 
 
-class _EmbedBody(Fields):
+class _EmbedBody(routes.EmbeddingFields):
     inputs: Any
     normalize: bool = True
+
+
+class _SparseBody(routes.EmbeddingFields):
+    inputs: Any
 
 
 class _RerankBody(Fields):
@@ -57,10 +64,25 @@ def _envelope(message: str, status: int) -> dict[str, str]:
 @model_route(_envelope)
 async def embed(context: RequestContext) -> Any:
     """TEI's embeddings."""
-    body = await _EmbedBody.read_for(context)
+    body = await _EmbedBody.read_for(context, await context.takes_media())
     inputs = routes.embedding_inputs(body.inputs, "inputs")
     request = Request(inputs, {**body.rest, "normalize": body.normalize}, task="sentence-embeddings")
     return (await context.ask(request))["embeddings"]
+
+
+@takes(_SparseBody, tasks=("sparse-embeddings",), example={"inputs": "Green tea"})
+@model_route(_envelope)
+async def embed_sparse(context: RequestContext) -> Any:
+    """TEI's sparse embeddings."""
+    body = await _SparseBody.read_for(context)
+    request = Request(routes.embedding_inputs(body.inputs, "inputs"), body.rest, task="sparse-embeddings")
+    written = []
+    # An object for each number takes far more memory and time than an array, so one vector is written at a time.
+    for vector in (await context.ask(request))["embeddings"]:
+        entries = zip(vector["indices"].tolist(), vector["values"], strict=True)
+        written.append(orjson.Fragment(to_json([{"index": index, "value": value} for index, value in entries])))
+        await asyncio.sleep(0)
+    return written
 
 
 @takes(_RerankBody, tasks=_RANKING, example={"query": _QUERY, "texts": _TEXTS})
@@ -68,12 +90,12 @@ async def embed(context: RequestContext) -> Any:
 async def rerank(context: RequestContext) -> Any:
     """TEI's reranking."""
     body = await _RerankBody.read_for(context)
-    return await context.ask(_ranking(body.query, body.texts, body.rest))
+    return await _ask_scores(context, Request({"query": body.query, "texts": body.texts}, body.rest))
 
 
 @takes(
     _TokenizeBody,
-    tasks=("sentence-embeddings", "sentence-ranking", "text-classification"),
+    tasks=("sentence-embeddings", "sparse-embeddings", "sentence-ranking", "text-classification"),
     example={"inputs": "Green tea"},
 )
 @model_route(_envelope)
@@ -96,7 +118,7 @@ async def cohere_rerank(context: RequestContext) -> dict[str, Any]:
     results = [
         {"index": each["index"], "relevance_score": each["score"]}
         | ({"document": {"text": texts[each["index"]]}} if body.return_documents else {})
-        for each in await context.ask(_ranking(body.query, texts, parameters))
+        for each in await _ask_scores(context, Request({"query": body.query, "texts": texts}, parameters))
     ]
     return {
         "id": f"rerank-{uuid.uuid4().hex}",
@@ -115,8 +137,7 @@ async def score(context: RequestContext) -> dict[str, Any]:
     if len(firsts) not in (1, len(seconds)):
         raise BadInput("text_1 must be one text, or as many as text_2")
     pairs = [[first, second] for first, second in zip(cycle(firsts), seconds)]
-    parameters = {"activation_fn": "sigmoid", **body.rest}
-    result = await context.ask(Request(pairs, parameters, "sentence-ranking", cuts_long_input=False))
+    result = await _ask_scores(context, Request(pairs, body.rest, cuts_long_input=False))
     return {
         "id": f"score-{uuid.uuid4().hex}",
         "object": "list",
@@ -127,6 +148,9 @@ async def score(context: RequestContext) -> dict[str, Any]:
     }
 
 
-def _ranking(query: str, texts: list[str], parameters: dict[str, Any]) -> Request:
-    # These protocols score from 0 to 1, whatever the model's own activation is.
-    return Request({"query": query, "texts": texts}, {"activation_fn": "sigmoid", **parameters}, "sentence-ranking")
+async def _ask_scores(context: RequestContext, request: Request) -> Any:
+    """These protocols score from 0 to 1, whatever a cross-encoder's own activation is. MaxSim has no such range."""
+    request.task = "sentence-ranking"
+    if "similarity" not in await context.description():
+        request.parameters = {"activation_fn": "sigmoid", **request.parameters}
+    return await context.ask(request)

@@ -15,8 +15,19 @@ from tiffin.messages import Request, TokenIds
 _STARTED = int(time.time())
 
 
-class _EmbeddingsBody(Fields):
-    input: Any
+class EmbeddingFields(Fields):
+    """The task's other parameters are taken too."""
+
+    input_type: str | None = Field(None, description="query or document, which picks the prompt and the modules")
+    prompt_name: str | None = None
+
+    @property
+    def rest(self) -> dict[str, Any]:
+        return {**super().rest, **self.model_dump(include={"input_type", "prompt_name"}, exclude_none=True)}
+
+
+class _EmbeddingsBody(EmbeddingFields):
+    input: Any = Field(description="A text or a list. For CLIP or SigLIP, an entry may be an image as a data: URI")
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1)
     model_token_ids: bool = False  # This says that the token ids in `input` are from this model's own tokenizer.
@@ -45,7 +56,7 @@ def envelope(message: str, status: int) -> dict[str, Any]:
 @model_route(envelope)
 async def embeddings(context: RequestContext) -> dict[str, Any]:
     """OpenAI's embeddings."""
-    body = await _EmbeddingsBody.read_for(context)
+    body = await _EmbeddingsBody.read_for(context, await context.takes_media())
     inputs, parameters = embedding_inputs(body.input, "input"), body.rest
     if not body.model_token_ids and any(isinstance(each, TokenIds) for each in inputs):
         raise BadInput(

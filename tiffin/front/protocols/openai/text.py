@@ -32,9 +32,7 @@ async def completions(context: RequestContext) -> Any:
 @model_route(envelope)
 async def chat(context: RequestContext) -> Any:
     """OpenAI's chat completions."""
-    # With several models, only the body says which one is meant, so it may hold media.
-    takes_media = (await context.gateway.poller.known_status()).listed or (await context.description())["takes_media"]
-    body = await ChatBody.read_for(context, bool(takes_media))
+    body = await ChatBody.read_for(context, await context.takes_media())
     begun: set[int] = set()
 
     def common(choice: Choice) -> Json:
