@@ -37,12 +37,16 @@ class ImageTextEmbeddings(SentenceEmbeddings):
 
     def __init__(self, source: ModelSource, loaded: "tuple[ImageTextModel, Towers] | None" = None) -> None:
         """Takes the model and its towers, if another task has loaded them."""
+        import torch
+
         from tiffin.engines.torch.image_text import load_image_text_model
         from tiffin.engines.towers import take_over_towers
 
         if not loaded:
             model = load_image_text_model(source)
             loaded = model, take_over_towers(model.model, source)
+            if loaded[1].engine == "numba":
+                torch.set_num_threads(1)  # Torch's idle threads would spin and compete with the engine's.
         self._model, self._towers = loaded
         super().__init__(source)
 
@@ -73,7 +77,8 @@ class ZeroShotAndEmbeddings(ZeroShotImageClassification):
 
     @classmethod
     def suits(cls, folder: Path) -> bool:
-        return is_image_text_model(folder)
+        # The pipeline would leave out any modules that sentence-transformers has put after the towers.
+        return is_image_text_model(folder) and not (folder / "modules.json").is_file()
 
     def load(self, source: ModelSource) -> None:
         from tiffin.engines.torch.image_text import ImageTextModel

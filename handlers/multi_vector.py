@@ -6,7 +6,7 @@ from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,11 @@ from ._vectors import VectorHandler, VectorParameters, read_inputs, require_text
 _ROLES = ("query", "document")
 
 
+class _Embedding(NamedTuple):
+    single: bool
+    bare: bool  # InferenceClient reads the numbers alone, with no object around them.
+
+
 @dataclass
 class _Query:
     vectors: Floats | None = None
@@ -35,7 +40,7 @@ class _Scoring:
     queries: list[_Query | None] = field(default_factory=list)  # A document's item has its query here.
 
 
-class MultiVectorEmbeddings(VectorHandler[bool | _Scoring]):
+class MultiVectorEmbeddings(VectorHandler[_Embedding | _Scoring]):
     tasks: ClassVar = {
         "multi-vector-embeddings": "A cat sleeps on the windowsill",
         "sentence-ranking": EXAMPLE,
@@ -52,7 +57,7 @@ class MultiVectorEmbeddings(VectorHandler[bool | _Scoring]):
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "similarity": self.facts.similarity}
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], bool | _Scoring]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], _Embedding | _Scoring]:
         first = request.inputs[0] if isinstance(request.inputs, list) and request.inputs else request.inputs
         if request.task == "sentence-ranking" or (isinstance(first, dict) and "query" in first):
             scoring = _Scoring(read_rankings(request, RankParameters))
@@ -61,11 +66,12 @@ class MultiVectorEmbeddings(VectorHandler[bool | _Scoring]):
         parameters = VectorParameters.parse(given)
         self.require_dimensions(parameters.truncate_dim)
         shaped = partial(_shaped, parameters.truncate_dim or self.facts.truncate_dim, parameters.normalize)
-        return reducing(self.input_items(texts, parameters, request), shaped), single
+        return reducing(self.input_items(texts, parameters, request), shaped), _Embedding(single, request.compat)
 
-    def finish(self, state: bool | _Scoring, outputs: list[Any]) -> Any:
-        if not isinstance(state, _Scoring):
-            return {"embeddings": unlisted(outputs, state)}
+    def finish(self, state: _Embedding | _Scoring, outputs: list[Any]) -> Any:
+        if isinstance(state, _Embedding):
+            embeddings = unlisted(outputs, state.single)
+            return embeddings if state.bare else {"embeddings": embeddings}
         documents = ((query, output) for query, output in zip(state.queries, outputs, strict=True) if query)
         scores = (each if isinstance(each, float) else self._score(query, each) for query, each in documents)
         return state.rankings.answer(scores, lambda score, _: score)

@@ -202,10 +202,10 @@ def multi_vector(base):
 
 def image_text(base, family):
     tokenizer = tiny_models.tokenizer(types=False)
-    tokenizer.model_max_length = 40
+    tokenizer.model_max_length = 64
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     ids = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
-    text = {**sizes, **ids, "vocab_size": len(tokenizer), "max_position_embeddings": 40}
+    text = {**sizes, **ids, "vocab_size": len(tokenizer), "max_position_embeddings": 64}
     model_class, square = getattr(transformers, f"{family}Model"), {"height": 32, "width": 32}
     vision = {**sizes, "patch_size": 8, **({"num_patches": 16} if family == "Siglip2" else {"image_size": 32})}
     model = model_class(model_class.config_class(text_config=text, vision_config=vision))
@@ -234,6 +234,14 @@ def siglip(base):
 @builder
 def siglip2(base):
     return image_text(base, "Siglip2")
+
+
+@builder
+def clip_in_a_subfolder(base):
+    clip(base / "0_CLIPModel")
+    listed = [{"idx": 0, "name": "0", "path": "0_CLIPModel", "type": "sentence_transformers.models.CLIPModel"}]
+    (base / "modules.json").write_text(json.dumps(listed))
+    return str(base)
 
 
 @builder

@@ -42,7 +42,7 @@ def built(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "engine"),
     [
-        *((name, "numba") for name in ("clip", "siglip", "saved_clip")),
+        *((name, "numba") for name in ("clip", "siglip", "saved_clip", "clip_in_a_subfolder")),
         ("siglip2", "torch"),
         *(pytest.param(name, "triton", marks=pytest.mark.slow) for name in ("clip", "siglip")),
         pytest.param("google/siglip-base-patch16-224", "numba", marks=pytest.mark.slow),

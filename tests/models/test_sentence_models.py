@@ -49,13 +49,13 @@ def served(folder, engine="numba", task=None):
     return model
 
 
-def assert_embeds(model, wanted):
+def assert_embeds(model, wanted, **parameters):
     """Each role gets the wanted vectors, alone and in one batch with the other roles."""
-    requests = [Request(list(INPUTS), {"input_type": role}) for role in wanted]
+    requests = [Request(list(INPUTS), {"input_type": role, **parameters}) for role in wanted]
     assert [as_json(each)["embeddings"] for each in model.replies(requests)] == close_to(list(wanted.values()), 2e-4)
     assert max(each.items for each in model.passes) > 1
     for role, vectors in wanted.items():
-        assert model.ask(INPUTS[1], input_type=role)["embeddings"] == close_to(vectors[1], 2e-4)
+        assert model.ask(INPUTS[1], input_type=role, **parameters)["embeddings"] == close_to(vectors[1], 2e-4)
 
 
 def sparse(vectors):
@@ -165,6 +165,8 @@ def test_multi_vector_models(built, name, engine):
     short = reference.encode_document(INPUTS[1], truncate_dim=4)
     assert model.ask(INPUTS[1], dimensions=4) == close_to({"embeddings": short})
 
+    assert as_json(model.replies([Request(INPUTS[1], compat=True)])[0]) == close_to(documents[1])
+
     scores = reference.similarity(queries[:2], documents).tolist()
     best_first = [
         sorted(({"index": at, "score": x} for at, x in enumerate(y)), key=lambda x: -x["score"]) for y in scores
@@ -203,12 +205,22 @@ def test_the_library_serves_a_module_that_we_lack_and_one_line_names_it(tmp_path
     reference = sentence_models.multi_vector(tmp_path / "base")
     reference.append(HierarchicalTokenPooling(2)).save(str(tmp_path / "model"), create_model_card=False)
     with caplog.at_level(logging.INFO, "tiffin"):
-        model = Loaded(tmp_path / "model", tiffin_cache_dir=tmp_path / "cache")
+        model = Loaded(tmp_path / "model")
     assert model.info["engine"] == "torch" and "HierarchicalTokenPooling module" in model.info["engine_reason"]
     assert [line for line in caplog.messages if "Serving" in line] == [
         f"Serving with torch: {model.info['engine_reason']}"
     ]
     assert_embeds(model, {role: getattr(reference, ROLES[role])(INPUTS) for role in ("query", "document")})
+
+
+def test_the_library_serves_a_template_that_changes_its_texts(tmp_path):
+    reference = sentence_models.qwen3_reranker(tmp_path / "base")
+    reference.tokenizer.chat_template = sentence_models.TEMPLATE.replace("first }}", "first | lower }}")
+    reference.save(str(tmp_path / "model"), create_model_card=False)
+    model, pairs = Loaded(tmp_path / "model"), [["Tea?", x] for x in INPUTS]
+    assert "this model's chat template" in model.info["engine_reason"]
+    (reply,) = model.replies([Request(pairs)])
+    assert (as_json(reply), reply.truncated) == (close_to({"scores": reference.predict(pairs)}), 1)
 
 
 @pytest.mark.slow
@@ -231,8 +243,10 @@ def test_onnx_runtime_gives_the_same_answers(built, name):
 def test_trained_models(name, kind):
     model = served(name)
     reference = getattr(st, kind)(model.info["model_dir"], device="cpu", model_kwargs={"dtype": "float32"})
-    wanted = {role: getattr(reference, ROLES[role])(INPUTS) for role in ("query", "document")}
-    assert_embeds(model, {role: sparse(each) if name == SPARSE else each for role, each in wanted.items()})
+    # A value of a millionth comes and goes with the library's own batch, so only the larger ones are compared.
+    options = {"max_active_dims": 50} if name == SPARSE else {}
+    wanted = {role: getattr(reference, ROLES[role])(INPUTS, **options) for role in ("query", "document")}
+    assert_embeds(model, {role: sparse(each) if options else each for role, each in wanted.items()}, **options)
 
 
 def test_a_second_start_needs_no_torch(built):

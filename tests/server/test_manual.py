@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.parquet
 import pytest
 
 from tests.helpers.manual import Reader, blocks
@@ -24,6 +25,15 @@ def test_the_readme(reader):
 @pytest.mark.slow
 def test_the_page_of_clients(reader):
     reader.follow(blocks("docs/clients.md"))
+
+
+@pytest.mark.slow
+def test_the_page_of_embeddings(reader):
+    (reader.folder / "photos").mkdir()
+    (reader.folder / "photos/clock.png").write_bytes((reader.folder / "tiffin/samples/clock.png").read_bytes())
+    reader.follow(blocks("docs/embeddings.md"))
+    (row,) = pyarrow.parquet.read_table(reader.folder / "vectors.parquet").to_pylist()
+    assert len(row["output"]["embeddings"]) == 768
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Loads a sentence-transformers model, and puts it on the token path if that gives the library's answers."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from tiffin.engines.torch.network import is_half_precision, settle_batching
 from tiffin.engines.torch.sentence_library import LibraryEncoder, has_template, ranks
 from tiffin.engines.torch.sentence_modules import keep_route, merge_adapter, modules_of
 from tiffin.engines.torch.sentence_tokens import token_path
-from tiffin.errors import StartupError
+from tiffin.errors import StartupError, one_line
 from tiffin.hub.files import read_json
 
 logger = logging.getLogger(__name__)
@@ -82,8 +83,14 @@ def open_sentence_model(source: ModelSource, recipe: Recipe, attention: str | No
         encoder = token_path(model, reference.facts, reference.limits)
         for case, own in zip(cases, wanted, strict=True):
             if not probes.agree(run_apart(encoder, *case), own, half_precision):
-                raise probes.Mismatch("its answers differ from the library's")
-            _require_same_cut(model, encoder, case[1])
+                what = "chat template" if has_template(model) else "way of making tokens"
+                _require_same_tokens(model, encoder, *case, what)
+                raise Unsupported(f"{type(modules_of(model)[-1]).__name__} module")
+            # Such settings may cut a long input in a way of their own.
+            if has_template(model) or any(getattr(each, "processing_kwargs", None) for each in modules_of(model)):
+                long = probes.longest_text(encoder.facts.max_tokens)
+                text: Text = (probes.TEXTS[0], long) if ranks(model) else long
+                _require_same_tokens(model, encoder, [text], case[1], "way of cutting a long input")
     except Exception as error:
         logger.debug("The token path does not fit this model", exc_info=True)
         reference.reason = f"only sentence-transformers itself can run this model's {_obstacle(model, error)}"
@@ -111,24 +118,20 @@ def _probe_options(model: Any, facts: Facts) -> list[TokenOptions]:
     ]
 
 
-def _require_same_cut(model: Any, encoder: TokenEncoder, options: TokenOptions) -> None:
-    """Compares the tokens of a long input, if the model has settings that may cut it in a way of their own."""
-    if not (has_template(model) or getattr(next(iter(modules_of(model)), None), "processing_kwargs", None)):
-        return
-    long = probes.longest_text(encoder.facts.max_tokens)
-    text: Text = (probes.TEXTS[0], long) if ranks(model) else long
-    wanted = model.preprocess([text], prompt=options.prompt, task=options.role)["input_ids"][0].tolist()
-    if encoder.tokenizer.encode(text, options).ids != wanted:
-        raise Unsupported("way of cutting a long input")
+def _require_same_tokens(
+    model: Any, encoder: TokenEncoder, texts: Sequence[Text], options: TokenOptions, obstacle: str
+) -> None:
+    for text in texts:
+        wanted = model.preprocess([text], prompt=options.prompt, task=options.role)["input_ids"][0].tolist()
+        if encoder.tokenizer.encode(text, options).ids != wanted:
+            raise Unsupported(obstacle)
 
 
 def _obstacle(model: Any, error: Exception) -> str:
     names = (type(each).__name__ for each in modules_of(model))
     if unknown := [name for name in names if name not in _ON_THE_TOKEN_PATH]:
         return f"{unknown[0]} module"
-    if isinstance(error, Unsupported):
-        return str(error)
-    return "chat template" if has_template(model) else "way of making tokens"
+    return str(error) if isinstance(error, Unsupported) else f"modules, as ours fail with {one_line(error, 200)}"
 
 
 def _require_scoring_head(source: ModelSource) -> None:

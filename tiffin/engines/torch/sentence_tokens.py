@@ -96,6 +96,8 @@ def _call(model: Any, layout: TokenLayout) -> Callable[[Any, Tensors], torch.Ten
         return _rank_by_tokens if any(hasattr(each, "true_token_id") for each in modules_of(model)) else _rank
     if type(model).__name__ == "MultiVectorEncoder":
         return _embed_tokens
+    if [type(each).__name__ for each in modules_of(model)[1:]] == ["SpladePooling"]:
+        return _embed_sparsely
     return _embed if layout.pools_prompt else _embed_after_prompt
 
 
@@ -105,6 +107,15 @@ def _embed(model: Any, inputs: Tensors) -> torch.Tensor:
 
 def _embed_tokens(model: Any, inputs: Tensors) -> torch.Tensor:
     return model(inputs)["token_embeddings"]
+
+
+def _embed_sparsely(model: Any, inputs: Tensors) -> torch.Tensor:
+    """Pools as SPLADE does. The library's own loop over chunks of tokens cannot be exported."""
+    first, pooling = model
+    weights = (first(inputs)["token_embeddings"] * inputs["attention_mask"][..., None]).relu().log1p()
+    if pooling.activation_function == "log1p_relu":
+        weights = weights.log1p()
+    return weights.amax(1) if pooling.pooling_strategy == "max" else weights.sum(1)
 
 
 def _embed_after_prompt(model: Any, inputs: Tensors) -> torch.Tensor:
