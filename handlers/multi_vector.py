@@ -35,12 +35,12 @@ class _Query:
 
 
 @dataclass
-class _Scoring:
+class _MaxSims:
     rankings: Rankings[RankParameters]
     queries: list[_Query | None] = field(default_factory=list)  # A document's item has its query here.
 
 
-class MultiVectorEmbeddings(VectorHandler[_Embedding | _Scoring]):
+class MultiVectorEmbeddings(VectorHandler[_Embedding | _MaxSims]):
     tasks: ClassVar = {
         "multi-vector-embeddings": "A cat sleeps on the windowsill",
         "sentence-ranking": EXAMPLE,
@@ -57,10 +57,10 @@ class MultiVectorEmbeddings(VectorHandler[_Embedding | _Scoring]):
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "similarity": self.facts.similarity}
 
-    def prepare(self, request: Request) -> tuple[Iterable[Item], _Embedding | _Scoring]:
+    def prepare(self, request: Request) -> tuple[Iterable[Item], _Embedding | _MaxSims]:
         first = request.inputs[0] if isinstance(request.inputs, list) and request.inputs else request.inputs
         if request.task == "sentence-ranking" or (isinstance(first, dict) and "query" in first):
-            scoring = _Scoring(read_rankings(request, RankParameters))
+            scoring = _MaxSims(read_rankings(request, RankParameters))
             return self._scored_items(scoring, request), scoring
         texts, single, given = read_inputs(request)
         parameters = VectorParameters.parse(given)
@@ -68,7 +68,7 @@ class MultiVectorEmbeddings(VectorHandler[_Embedding | _Scoring]):
         shaped = partial(_shaped, parameters.truncate_dim or self.facts.truncate_dim, parameters.normalize)
         return reducing(self.input_items(texts, parameters, request), shaped), _Embedding(single, request.compat)
 
-    def finish(self, state: _Embedding | _Scoring, outputs: list[Any]) -> Any:
+    def finish(self, state: _Embedding | _MaxSims, outputs: list[Any]) -> Any:
         if isinstance(state, _Embedding):
             embeddings = unlisted(outputs, state.single)
             return embeddings if state.bare else {"embeddings": embeddings}
@@ -76,7 +76,7 @@ class MultiVectorEmbeddings(VectorHandler[_Embedding | _Scoring]):
         scores = (each if isinstance(each, float) else self._score(query, each) for query, each in documents)
         return state.rankings.answer(scores, lambda score, _: score)
 
-    def _scored_items(self, scoring: _Scoring, request: Request) -> Iterator[Item]:
+    def _scored_items(self, scoring: _MaxSims, request: Request) -> Iterator[Item]:
         cuts = request.cuts_long_input or self.source.settings.tiffin_auto_truncate
         for pairs, parameters in scoring.rankings.groups:
             require_texts(text for pair in pairs for text in pair)

@@ -207,13 +207,11 @@ def image_text(base, family):
     ids = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
     text = {**sizes, **ids, "vocab_size": len(tokenizer), "max_position_embeddings": 64}
     model_class, square = getattr(transformers, f"{family}Model"), {"height": 32, "width": 32}
-    vision = {**sizes, "patch_size": 8, **({"num_patches": 16} if family == "Siglip2" else {"image_size": 32})}
+    vision = sizes if family == "Siglip2" else {**sizes, "patch_size": 8, "image_size": 32}
     model = model_class(model_class.config_class(text_config=text, vision_config=vision))
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
-    options = {"size": square, "crop_size": square}
-    if family == "Siglip2":
-        options = {"patch_size": 8, "max_num_patches": 16}
+    options = {} if family == "Siglip2" else {"size": square, "crop_size": square}
     if family == "Siglip":
         tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids"]
     for part in (model, tokenizer, getattr(transformers, f"{family}ImageProcessor")(**options)):

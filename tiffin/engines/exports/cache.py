@@ -1,5 +1,6 @@
 """Exports a model once, and remembers the export or its failure."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -11,7 +12,7 @@ import subprocess
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -52,11 +53,14 @@ def exported(source: ModelSource, recipe: Recipe, kind: ExportKind) -> Iterator[
     key = Path(kind, _cache_key(source, recipe))
     baked = source.folder / BAKED_CACHE / key
     kept = source.settings.cache_dir / key
-    folder = baked if is_built(baked) and _is_sound(baked) else kept
+    # A damaged export is checked again under the lock, and reported once.
+    report = functools.cache(lambda file: logger.warning("%s is damaged, so that export is not used", file))
+    is_sound = functools.partial(_is_sound, report)
+    folder = baked if is_built(baked) and is_sound(baked) else kept
     with ExitStack() as cleanup:
         try:
             if folder is kept:
-                build_once(kept, lambda: _export_if_due(source, recipe, kind, kept), _is_sound)
+                build_once(kept, lambda: _export_if_due(source, recipe, kind, kept), is_sound)
         except OSError as error:
             logger.warning("Cannot keep the export (%s); set TIFFIN_CACHE_DIR to start faster", error)
             try:
@@ -72,7 +76,7 @@ def damaged(folder: Path, error: Exception) -> NoExport:
     return NoExport(f"the export is damaged ({one_line(error, 200)}); delete {folder}")
 
 
-def _is_sound(folder: Path) -> bool:
+def _is_sound(report: Callable[[Path], None], folder: Path) -> bool:
     """Checks each file's checksum, because a tensor with wrong bytes would still load."""
     name = VERDICT
     with suppress(OSError, ValueError, KeyError):
@@ -81,7 +85,7 @@ def _is_sound(folder: Path) -> bool:
                 break
         else:
             return True
-    logger.warning("%s is damaged, so that export is not used", folder / name)
+    report(folder / name)
     return False
 
 

@@ -11,7 +11,7 @@ from tiffin.engines.encoder import Encoded, Floats, PaddedEncoder, run_apart
 from tiffin.engines.model import Facts, ModelSource
 from tiffin.engines.tokenization.layouts import fastest_split, read_layout, require_vocabulary
 from tiffin.engines.tokenization.parts import load_part
-from tiffin.engines.tokenization.tokens import Tokenizer
+from tiffin.engines.tokenization.tokens import Text, Tokenizer, TokenOptions
 from tiffin.engines.torch.load import require_trusted_modules
 from tiffin.engines.torch.network import PaddedNetwork, Tensors
 from tiffin.engines.torch.pretrained import load_model, loading
@@ -29,6 +29,12 @@ class ImageTextModel(NamedTuple):
 @dataclass
 class ImageTextEncoder(PaddedEncoder):
     parts: ImageTextModel
+
+    def encode(self, text: Text, options: TokenOptions) -> Encoded:
+        if self.parts.model.config.model_type.startswith("siglip"):
+            # SigLIP pools its last position, and was trained with every text padded to its full length.
+            options = replace(options, pad_to=self.facts.max_tokens)
+        return super().encode(text, options)
 
     def encode_image(self, image: Any) -> Encoded:
         inputs = dict(self.parts.image_processor(images=image, return_tensors="pt"))
@@ -80,15 +86,8 @@ def image_text_encoder(parts: ImageTextModel, source: ModelSource) -> ImageTextE
 
 
 def _embed_texts(parts: ImageTextModel, model: Any, inputs: Tensors) -> torch.Tensor:
-    ids, mask = inputs["input_ids"], inputs["attention_mask"]
-    if model.config.model_type.startswith("siglip"):
-        # SigLIP pools its last position, and was trained with every text padded to its full length.
-        missing = (0, model.config.text_config.max_position_embeddings - ids.shape[1])
-        ids = torch.nn.functional.pad(ids, missing, value=parts.tokenizer.pad_token_id or 0)
-        mask = torch.nn.functional.pad(mask, missing)
-        if "attention_mask" not in parts.tokenizer.model_input_names:
-            return _vectors(parts, model.get_text_features(input_ids=ids))
-    return _vectors(parts, model.get_text_features(input_ids=ids, attention_mask=mask))
+    mask = inputs["attention_mask"] if "attention_mask" in parts.tokenizer.model_input_names else None
+    return _vectors(parts, model.get_text_features(input_ids=inputs["input_ids"], attention_mask=mask))
 
 
 def _vectors(parts: ImageTextModel, output: Any) -> torch.Tensor:
