@@ -109,6 +109,10 @@ def test_a_causal_reranker(built, engine):
         assert (as_json(reply), reply.truncated) == (close_to({"scores": wanted}, 2e-4), 1)
     assert model.ask(pairs[1]) == close_to({"scores": float(reference.predict(pairs[1]))}, 1e-4)
     assert "longer than the model's limit of 200" in refusal(model, pairs[-1], truncation=False)
+    with front(model) as server:
+        body = {"query": pairs[1][0], "documents": pairs[1][1:], "instruction": prompt}
+        (result,) = call(server, body, "/v1/rerank").json["results"]
+        assert result["relevance_score"] == close_to(torch.tensor(wanted[1]).sigmoid(), 1e-4)
     assert "fills the limit" in refusal(model, pairs[-1][::-1])
 
 

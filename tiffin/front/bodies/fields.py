@@ -1,6 +1,6 @@
 """Checks the fields of other servers' protocols."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import Request as HttpRequest
@@ -13,6 +13,8 @@ from tiffin.front.context import RequestContext
 
 class Fields(BaseModel):
     model_config = ConfigDict(extra="allow")  # The handler takes or refuses the other fields, such as prompt_name.
+
+    passed_on: ClassVar[set[str]] = set()  # These go to the handler too, and are declared so that /docs shows them.
 
     model: str | None = None
 
@@ -36,4 +38,4 @@ class Fields(BaseModel):
 
     @property
     def rest(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+        return (self.model_extra or {}) | {name: getattr(self, name) for name in self.passed_on & self.model_fields_set}

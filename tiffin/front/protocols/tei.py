@@ -4,7 +4,7 @@ import asyncio
 import time
 import uuid
 from itertools import cycle
-from typing import Any
+from typing import Any, ClassVar
 
 import orjson
 from pydantic import Field
@@ -31,7 +31,13 @@ class _SparseBody(routes.EmbeddingFields):
     inputs: Any
 
 
-class _RerankBody(Fields):
+class _RankingFields(Fields):
+    passed_on: ClassVar = {"instruction"}
+
+    instruction: str | None = Field(None, description="This replaces the default in a reranker's template")
+
+
+class _RerankBody(_RankingFields):
     query: str
     texts: list[str] = Field(min_length=1)
 
@@ -45,13 +51,13 @@ class _Document(Fields):
     text: str
 
 
-class _CohereBody(Fields):
+class _CohereBody(_RankingFields):
     query: str
     documents: list[str | _Document] = Field(min_length=1)
     return_documents: bool = True
 
 
-class _ScoreBody(Fields):
+class _ScoreBody(_RankingFields):
     text_1: str | list[str] = Field(min_length=1)
     text_2: str | list[str] = Field(min_length=1)
 

@@ -2,7 +2,7 @@
 
 import base64
 import time
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -18,12 +18,10 @@ _STARTED = int(time.time())
 class EmbeddingFields(Fields):
     """The task's other parameters are taken too."""
 
+    passed_on: ClassVar = {"input_type", "prompt_name"}
+
     input_type: str | None = Field(None, description="query or document, which picks the prompt and the modules")
     prompt_name: str | None = None
-
-    @property
-    def rest(self) -> dict[str, Any]:
-        return {**super().rest, **self.model_dump(include={"input_type", "prompt_name"}, exclude_none=True)}
 
 
 class _EmbeddingsBody(EmbeddingFields):
