@@ -55,7 +55,8 @@ class InterceptedHandler(Handler[State]):
         """Loads the model and sets `batching`."""
 
     def describe(self) -> dict[str, Any]:
-        return {"engine": "torch", "batch_sharing": self.batching.level}
+        reason = f"our own engines do not run this model for {self.source.task}"
+        return {"engine": "torch", "engine_reason": reason, "batch_sharing": self.batching.level}
 
     def start(self, code: Callable[[Notes], Any]) -> Item:
         """Runs the code up to its first call to the model."""

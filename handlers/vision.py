@@ -76,7 +76,8 @@ class ImageClassification(ImagePipeline):
 
         super().load(source)
         if self.towers.engine == "torch" and source.device == "cpu":
-            self._export, reason = open_onnx(source, Recipe("transformers", IMAGE_CLASSIFIER), open_graph)
+            recipe = Recipe("transformers", IMAGE_CLASSIFIER)
+            self._export, reason = open_onnx(source, recipe, open_graph, self.towers.reason)
             if not self._export:
                 self.towers = self.towers._replace(reason=reason)
                 return

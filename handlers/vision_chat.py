@@ -69,7 +69,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
         if not self.engine:
             return {**EachInput.describe(self), "engine_reason": "the model is an encoder-decoder that reads images"}
         if self.path.name == "general":  # The toolkit's route then goes to the library's `generate`.
-            return super().describe() | EachInput.describe(self)
+            return super().describe() | {"batch_sharing": self.batching.level}
         return {**super().describe(), "tower_engine": self.path.tower_engine}
 
     def answers(self, task: str) -> bool:

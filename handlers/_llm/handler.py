@@ -1,7 +1,6 @@
 """The base of handlers with a generation engine, which turns a request's parameters into sequences."""
 
 import json
-import logging
 import math
 import time
 from abc import abstractmethod
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from tiffin.engines.generation.paths import GenerationPath
     from tiffin.engines.generation.sequence_state import Options, Prompt, SequenceState
 
-logger = logging.getLogger(__name__)
 
 # Only the library's `generate` has these options. Each maps to the value that turns it off.
 _LIBRARY_ONLY = {
@@ -62,15 +60,11 @@ class LanguageHandler(InterceptedHandler[State]):
     def start_engine(self, path: "GenerationPath", tokenizer: Any) -> None:
         from torch.nn import ModuleList
 
-        from tiffin.engines.cuda.support import wants_triton
         from tiffin.engines.generation.engine import Engine
         from tiffin.engines.generation.vocabulary import Vocabulary
 
         model, settings = path.model, self.source.settings
         self.path, self.tokenizer = path, tokenizer
-        # Where torch's paged path takes over from Triton, a warning has given the reason already.
-        if path.reason and not (wants_triton(self.source) and (path.engine, path.name) == ("torch", "paged")):
-            logger.info("Serving with %s on the %s path: %s", path.engine, path.name, path.reason)
         self.engine = Engine(path.batcher, self.source.max_batch_size, settings.tiffin_max_wait_ms / 1000)
         self.vocabulary = Vocabulary(tokenizer, path.vocabulary_size)
         self.max_characters = _MAX_CHARACTERS_PER_TOKEN * path.context

@@ -228,7 +228,7 @@ def test_the_reason_names_what_the_model_has(folder_of, idefics3, caplog):
     caplog.set_level(logging.INFO, "tiffin")
     reason = Loaded(folder_of("qwen3_5")).info["engine_reason"]
     assert "Gated DeltaNet layers" in reason and "M-RoPE" in reason and "description of qwen3_5_vision" in reason
-    assert [line for line in caplog.messages if reason in line] == [f"Serving with torch on the paged path: {reason}"]
+    assert [line for line in caplog.messages if reason in line] == [f"Serving with torch: {reason}"]
     assert [idefics3.info[name] for name in ("engine", "tower_engine", "engine_reason")] == ["numba", "numba", None]
 
 

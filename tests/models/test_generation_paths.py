@@ -125,7 +125,9 @@ def test_a_hybrid_model_repeats_a_step_that_failed_halfway_and_reuses_a_chats_tu
 
 @pytest.mark.skipif(OLD_LIBRARY, reason="this version unpacks the experts only to bfloat16")
 def test_gpt_oss_as_published_with_mxfp4_experts(tmp_path, monkeypatch):
-    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # The library then unpacks the experts, and fetches no kernel.
+    # Without a card, this makes the library choose a kernel from the Hub, as it does with a CPU-only torch.
+    monkeypatch.setattr("transformers.quantizers.quantizer_mxfp4.get_current_accelerator", lambda: None)
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *_, **__: pytest.fail("a fetch"))
     class_name, changes = PAGED["gpt_oss"]
     tiny_language_model(tmp_path, class_name, torch.bfloat16, **changes, intermediate_size=32)
     weights, config = load_file(tmp_path / "model.safetensors"), json.loads((tmp_path / "config.json").read_text())

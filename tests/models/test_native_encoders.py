@@ -148,7 +148,7 @@ def test_onnx_runtime_takes_over_and_info_says_why(tmp_path, monkeypatch, caplog
     info = Loaded(folder, tiffin_cache_dir=f"{folder}-cache", tiffin_precision="int8").info
     assert (info["engine"], info["precision"]) == ("onnx", "auto")
     assert reason in info["engine_reason"] and "TIFFIN_PRECISION is not used" in caplog.text
-    assert f"Serving with ONNX Runtime: {info['engine_reason']}" in caplog.messages
+    assert f"Serving with onnx: {info['engine_reason']}" in caplog.messages
 
 
 def test_a_cached_tensor_that_is_half_zeros_is_exported_again(tmp_path, caplog):

@@ -1,6 +1,5 @@
 """Picks an encoder's engine: our own for the device, then ONNX Runtime on a CPU, then torch as the last resort."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +17,6 @@ from tiffin.engines.token_weights import read_token_weights
 from tiffin.errors import StartupError
 from tiffin.hub.files import has_remote_code
 from tiffin.system.memory import release_device_memory
-
-logger = logging.getLogger(__name__)
 
 Opened = TypeVar("Opened")
 
@@ -50,7 +47,6 @@ def _open_route(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | Non
 
             return _opened(source, recipe, "tensors", open_native), None
         except NoExportOfAnyKind as error:
-            logger.info("Serving with torch: %s", error)
             return _open_torch(source, recipe), str(error)
         except (Unsupported, NoExport) as error:
             not_native = str(error)
@@ -60,7 +56,6 @@ def _open_route(source: ModelSource, recipe: Recipe) -> tuple[Encoder, str | Non
     encoder, reason = open_onnx(source, recipe, open_export, not_native)
     if not encoder:
         return _open_torch(source, recipe), reason
-    logger.info("Serving with ONNX Runtime: %s", not_native)
     return encoder, not_native
 
 
@@ -103,7 +98,6 @@ def open_onnx(
         raise StartupError(f"TIFFIN_ENGINE=onnx cannot be met: {reason}")
     if not_native and not_native != reason:
         reason = f"{not_native}; and for ONNX Runtime, {reason}"
-    logger.info("Serving with torch: %s", reason)
     return None, reason
 
 

@@ -1,6 +1,5 @@
 """Runs the layers of a model's vision or text towers on our engine. The library still runs all that is around them."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -19,8 +18,6 @@ from tiffin.engines.fallback import fallback_reason
 from tiffin.engines.model import ModelSource
 from tiffin.engines.probes import Mismatch
 from tiffin.engines.tensors import ModelTensors
-
-logger = logging.getLogger(__name__)
 
 _FIRST_TOKEN_READERS = ("ViTForImageClassification",)
 # An answer's error may be this share of the size of a typical answer.

@@ -9,6 +9,7 @@ from typing import Any
 
 from tiffin import samples
 from tiffin.config.settings import Settings
+from tiffin.engines.cuda.support import wants_triton
 from tiffin.engines.devices import pick_device
 from tiffin.engines.model import ModelSource
 from tiffin.engines.neuron.choice import static_shape
@@ -47,6 +48,9 @@ def load_handler(
         handler, task = _open_own(source, before_loading)
         example = handler.example_request(task)
     rows, described = handler.costs.fixed_rows, handler.describe()
+    if (reason := described.get("engine_reason")) and not rows:
+        level = logging.WARNING if wants_triton(source) and described["engine"] != "triton" else logging.INFO
+        logger.log(level, "Serving with %s: %s", described["engine"], reason)
     return handler, {
         "model_dir": str(folder),
         "base_dir": handler.base_dir and str(handler.base_dir),
@@ -58,7 +62,7 @@ def load_handler(
         "threads": source.threads,
         "precision": _precision(source, described.get("engine")),
         **described,
-        **({"engine": "neuron", "device": "neuron", "static_batch_size": rows} if rows else {}),
+        **({"engine": "neuron", "engine_reason": None, "device": "neuron", "static_batch_size": rows} if rows else {}),
         "reads": handler.reads,
         "takes_media": handler.takes_media,
         "medium": samples.medium(example),

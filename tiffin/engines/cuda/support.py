@@ -1,6 +1,5 @@
 """Decides whether the Triton engine can run here, and can run a model. It imports torch and Triton only when called."""
 
-import logging
 import os
 from importlib.metadata import PackageNotFoundError, version
 
@@ -10,8 +9,6 @@ from tiffin.engines.lost_device import abandon_device
 from tiffin.engines.machine_code import machine_code_folder
 from tiffin.engines.model import ModelSource
 from tiffin.errors import StartupError
-
-logger = logging.getLogger(__name__)
 
 _LEAST_RELEASES = {"torch": (2, 11), "triton": (3, 6)}
 _LEAST_CAPABILITY = (8, 0)
@@ -72,7 +69,7 @@ def require_heads(count: int, kv_count: int, size: int) -> None:
 
 
 def fall_back_to_torch(source: ModelSource, error: Exception) -> str:
-    """Logs why torch serves in place of Triton, and returns that reason."""
+    """Returns why torch serves in place of Triton. If the device is lost, the process ends instead."""
     reason = fallback_reason(error, "the Triton engine failed", 300)
     if source.device.startswith("cuda") and not isinstance(error, Unsupported):
         import torch
@@ -81,7 +78,6 @@ def fall_back_to_torch(source: ModelSource, error: Exception) -> str:
             torch.cuda.synchronize()
         except RuntimeError as second:  # The worker then starts a process that does not try Triton.
             abandon_device(second)
-    logger.warning("Serving with torch: %s", reason)
     return reason
 
 

@@ -82,14 +82,16 @@ def _write_encoder(encoder: Encoder, recipe: Recipe, kind: ExportKind, source: M
         from tiffin.engines.onnx.export import write_graph
 
         return write_graph(encoder, source, folder, _checker(encoder, kind))
+    check = _checker(encoder, kind)
     prepare_kernels(source)
 
     from tiffin.engines.cpu.export import write_network
     from tiffin.engines.cpu.text_model import open_native
 
     write_network(encoder.network.model, recipe, folder)
+    encoder.network.to("meta")  # The library's weights go first, so that the model is never held twice.
     exact = replace(source, settings=source.settings.model_copy(update={"tiffin_precision": "auto"}))
-    _checker(encoder, kind)(open_native(folder, exact))
+    check(open_native(folder, exact))
     return "native"
 
 

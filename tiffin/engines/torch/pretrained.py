@@ -59,6 +59,11 @@ def load_model(
             config.num_labels = len(heads[-1])  # The base model may never have had labels.
         if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
             attention = "eager"  # The library's default attention leaves the soft cap out.
+        if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+            # To keep these weights packed, the library fetches a kernel from the Hub and runs it.
+            config.quantization_config["dequantize"] = (
+                source.device == "cpu" or not source.settings.hf_trust_remote_code
+            )
         options |= weight_options(source, attention) | ({"dtype": dtype} if dtype else {})
         model, report = _model_class(source, config, class_names).from_pretrained(
             source.weights, config=config, output_loading_info=True, **options
