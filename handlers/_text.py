@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 import numpy as np
 
 from tiffin.engines.choice import open_encoder
-from tiffin.engines.encoder import Encoder, Floats, TokenEncoder
+from tiffin.engines.encoder import Encoder, Floats, TokenEncoder, sigmoid
 from tiffin.engines.model import ModelSource, Recipe
 from tiffin.engines.routes import RoutedEncoder
 from tiffin.engines.tokenization.parts import load_part
@@ -126,3 +126,11 @@ def _reduced(items: Sequence[Item], outputs: list[Floats]) -> list[Any]:
 def softmax(logits: Floats) -> Floats:
     powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def class_scores(logits: Floats, function: str, problem_type: str | None) -> Floats:
+    """Turns a classifier's logits into scores, as transformers' pipelines do for `function_to_apply`."""
+    if function == "none" or (function == "default" and problem_type == "regression"):
+        return logits
+    independent = problem_type == "multi_label_classification" or len(logits) == 1
+    return sigmoid(logits) if function == "sigmoid" or (function == "default" and independent) else softmax(logits)

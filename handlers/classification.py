@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from tiffin.engines.encoder import Floats, sigmoid
+from tiffin.engines.encoder import Floats
 from tiffin.engines.model import Recipe
 from tiffin.engines.tokenization.tokens import Text
 from tiffin.messages import Request
@@ -14,7 +14,7 @@ from tiffin.runner.handler import Item
 
 from ._inputs import is_pair, spread, string, wrong_shape
 from ._parameters import TokenizerParameters
-from ._text import EncoderHandler, softmax
+from ._text import EncoderHandler, class_scores
 
 
 class ClassificationParameters(TokenizerParameters):
@@ -59,7 +59,7 @@ class TextClassification(EncoderHandler[ClassificationState]):
         ranked = "top_k" in parameters.model_fields_set
         results: list[Any] = []
         for logits in outputs:
-            scores = self._scores(logits, parameters.function_to_apply)
+            scores = class_scores(logits, parameters.function_to_apply, self.facts.problem_type)
             best_first = np.argsort(-scores, kind="stable")
             if ranked:
                 results.append([self._labelled(scores, index) for index in best_first[: parameters.top_k]])
@@ -70,13 +70,6 @@ class TextClassification(EncoderHandler[ClassificationState]):
         if state.compat:
             return results if ranked or parameters.return_all_scores else [results]
         return results if state.given_as is list or (state.given_as is str and not ranked) else results[0]
-
-    def _scores(self, logits: Floats, function: str) -> Floats:
-        problem = self.facts.problem_type
-        if function == "none" or (function == "default" and problem == "regression"):
-            return logits
-        independent = problem == "multi_label_classification" or len(logits) == 1
-        return sigmoid(logits) if function == "sigmoid" or (function == "default" and independent) else softmax(logits)
 
     def _labelled(self, scores: Floats, index: int) -> dict[str, Any]:
         return {"label": self.facts.labels[index], "score": float(scores[index])}

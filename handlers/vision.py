@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 from PIL import Image
 from pydantic import Field
 
@@ -16,6 +17,7 @@ from tiffin.media.images import image_base64, read_detailed_image, read_image
 from ._inputs import Given
 from ._intercepted import EachInput, EachInputState, Notes, run_steps
 from ._parameters import HypothesisParameters, LabelParameters, Parameters, RankedParameters
+from ._text import class_scores
 
 # This bounds memory, because the library scales the scores of every class or query up to the image's size.
 _MAX_MASK_SCORES = 1 << 27
@@ -88,6 +90,14 @@ class ImageClassification(ImagePipeline):
 
             torch.set_num_threads(1)  # Torch's idle threads would spin and compete with the engine's.
             self.costs = replace(self.costs, token_budget=_CPU_BUDGET)
+
+    def answer(self, given: Given[RankedParameters], notes: Notes) -> Any:
+        """Ranks the labels itself, because the pipeline takes a tenth of a pass's time to look up a thousand names."""
+        pipeline, config, parameters = self.pipeline, self.pipeline.model.config, given.parameters
+        logits = pipeline.forward(pipeline.preprocess(read_image(given.value, given.where)))["logits"][0]
+        scores = class_scores(logits.float().numpy(), parameters.function_to_apply or "default", config.problem_type)
+        best_first = np.argsort(-scores, kind="stable")[: parameters.top_k].tolist()
+        return [{"label": config.id2label[at], "score": float(scores[at])} for at in best_first]
 
     def _forward(self, own: Callable[..., Any], pixel_values: Any) -> Any:
         import torch

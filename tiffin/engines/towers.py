@@ -57,6 +57,9 @@ def take_over_towers(model: Any, source: ModelSource) -> Towers:
         return Towers(reason=fallback_reason(error, "the native engine failed its check", 200))
     for network in networks:
         network.take_weights()
+    if not on_triton:
+        for parameter in model.parameters():  # Otherwise these would keep the checkpoint's whole file in memory.
+            parameter.data = parameter.data.clone()
     return Towers("triton" if on_triton else "numba", precision=networks[0].precision)
 
 

@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
-from tiffin.engines.architectures.spec import Dense
-from tiffin.engines.cpu.matrices import floats
-from tiffin.engines.cpu.text_model import SPEC_FILE, STORED_SPEC
+from tiffin.engines.architectures.spec import Dense, Spec
 from tiffin.engines.heads import describe_loaded
 from tiffin.engines.model import Recipe
 from tiffin.engines.tensors import ModelTensors
+
+SPEC_FILE = "spec.json"
+STORED_SPEC = TypeAdapter(Spec)
 
 
 def write_network(model: Any, recipe: Recipe, folder: Path) -> None:
@@ -23,4 +25,6 @@ def write_network(model: Any, recipe: Recipe, folder: Path) -> None:
     steps = tuple(replace(step, rows=()) if isinstance(step, Dense) else step for step in spec.head.steps)
     (folder / SPEC_FILE).write_bytes(STORED_SPEC.dump_json(replace(spec, head=replace(spec.head, steps=steps))))
     for name in filter(tensors.__contains__, spec.tensor_names()):
-        np.save(folder / f"{name}.npy", np.ascontiguousarray(floats(tensors[name][rows.get(name, slice(None))])))
+        np.save(
+            folder / f"{name}.npy", tensors[name][rows.get(name, slice(None))].detach().float().contiguous().numpy()
+        )

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from pydantic import TypeAdapter
 
-from tiffin.engines.architectures.spec import Spec
 from tiffin.engines.cpu.bidirectional import BidirectionalPass, Sequences
 from tiffin.engines.cpu.embedders import TokenEmbedder
+from tiffin.engines.cpu.export import SPEC_FILE, STORED_SPEC
 from tiffin.engines.cpu.head import CpuHead
 from tiffin.engines.cpu.matrices import Array
 from tiffin.engines.cpu.stack import Stack
@@ -18,9 +17,6 @@ from tiffin.engines.exports.texts import read_text_side
 from tiffin.engines.model import ModelSource
 from tiffin.engines.packed import pack_tokens
 from tiffin.engines.tokenization.tokens import TokenLayout, Tokens
-
-SPEC_FILE = "spec.json"
-STORED_SPEC = TypeAdapter(Spec)
 
 
 @dataclass

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, cast
 
 from tiffin.engines import probes
 from tiffin.engines.architectures.spec import Unsupported
+from tiffin.engines.cpu.export import write_network
 from tiffin.engines.cpu.support import prepare_kernels
 from tiffin.engines.encoder import Encoder, run_apart, run_together
 from tiffin.engines.exports.cache import NAMES, VERDICT, ExportKind, NoExport, NoExportOfAnyKind
@@ -82,14 +83,13 @@ def _write_encoder(encoder: Encoder, recipe: Recipe, kind: ExportKind, source: M
         from tiffin.engines.onnx.export import write_graph
 
         return write_graph(encoder, source, folder, _checker(encoder, kind))
+    write_network(encoder.network.model, recipe, folder)
     check = _checker(encoder, kind)
+    encoder.network.to("meta")  # The library's weights go first, so that the model is never held twice.
     prepare_kernels(source)
 
-    from tiffin.engines.cpu.export import write_network
     from tiffin.engines.cpu.text_model import open_native
 
-    write_network(encoder.network.model, recipe, folder)
-    encoder.network.to("meta")  # The library's weights go first, so that the model is never held twice.
     exact = replace(source, settings=source.settings.model_copy(update={"tiffin_precision": "auto"}))
     check(open_native(folder, exact))
     return "native"
