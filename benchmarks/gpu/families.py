@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.gpu.answers import COLUMNS, check_decoder, check_encoder, report
 from benchmarks.gpu.models import BERT, QWEN, ModelFactory, Shape, sizes
+from benchmarks.gpu.vectors import check_vectors
 from benchmarks.gpu.vision_language import check_vision_language
 from benchmarks.tables import row
 from tiffin.config.settings import offline_settings
@@ -30,6 +31,11 @@ _ENCODERS = (
     _BASE.but("EuroBERT", "EuroBertModel", num_key_value_heads=12),
     QWEN.but("Qwen3-Embedding", num_hidden_layers=3),
     _GEMMA.but("EmbeddingGemma", "Gemma3TextModel", use_bidirectional_attention=True),
+)
+_OTHER_VECTORS = (
+    _BASE.but("SPLADE", "BertForMaskedLM"),
+    _BASE.but("ColBERT"),
+    QWEN.but("Qwen3-Reranker", num_hidden_layers=3),
 )
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 _HYBRID = QWEN.but("Qwen3.5", "Qwen3_5ForCausalLM", num_hidden_layers=2, full_attention_interval=2, head_dim=256)
@@ -59,6 +65,7 @@ def check_families(factory: ModelFactory, settings: dict[str, Any]) -> bool:
     decoding = "float16" if factory.device == "cpu" else "bfloat16"
     kinds: list[tuple[Callable[..., bool], tuple[Shape, ...], str]] = [
         (check_encoder, _ENCODERS, "float16"),
+        (check_vectors, _OTHER_VECTORS, "float16"),
         (_check_tower, _TOWERS, "float16"),
         (check_decoder, _DECODERS, decoding),
         (check_vision_language, _WITH_IMAGES, decoding),

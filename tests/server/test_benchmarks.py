@@ -20,5 +20,5 @@ def test_the_gpu_check_is_rehearsed_on_a_cpu():
     command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--tiny"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     counts = [done.stdout.count(cell) for cell in ("| yes |", "| triton |")]
-    assert (done.returncode, counts) == (0, [5, 4]), done.stdout + done.stderr
+    assert (done.returncode, counts) == (0, [26, 25]), done.stdout + done.stderr
     assert done.stdout.count("| met |") + done.stdout.count("| missed |") == 8
