@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -33,6 +33,7 @@ class Notes:
     seed: int | None = None  # With a seed, the input's model calls are not batched with others.
     truncated: bool = False
     unfinished: bool = False
+    images: list[Any] = field(default_factory=list)  # These are closed at the first call of the model, to free them.
 
 
 class _Step(NamedTuple):
@@ -64,7 +65,10 @@ class InterceptedHandler(Handler[State]):
 
         intercepted, notes = InterceptedCode(code), Notes()
         with callers_fault():
-            return self._item(_Step(intercepted, notes, intercepted.advance(notes)))
+            item = self._item(_Step(intercepted, notes, intercepted.advance(notes)))
+        for image in notes.images:
+            image.close()
+        return item
 
     def _item(self, step: _Step) -> Item:
         if step.code.dead:

@@ -134,7 +134,9 @@ class RoleParameters(PromptParameters):
         if self.input_type:
             role = "query" if self.input_type.endswith("query") else "document"
         if self.prompt is None and self.prompt_name is None:
-            return self.token_options(prompt=facts.prompt_of(role), role=role)
+            return self.token_options(
+                prompt=facts.prompts.get(self.input_type or "") or facts.prompt_of(role), role=role
+            )
         return replace(self.prompted_options(facts), role=role)
 
 

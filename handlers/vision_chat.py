@@ -138,7 +138,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
         processor = self._pipeline.processor
         messages, options = for_template(value, parameters, processor.chat_template, where, keep_parts=True)
         turns = [own | turn for own, turn in zip(messages, _conversation(messages, [], where), strict=True)]
-        images = [part["image"] for turn in turns for part in turn["content"] if part["type"] == "image"]
+        images = _images_of(turns)
         with callers_fault():
             text = processor.apply_chat_template(turns, tokenize=False, **options)
         self.require_short(len(text), where)
@@ -173,18 +173,19 @@ class VisionChat(LanguageHandler[Any], EachInput):
         notes.seed = parameters.seed
 
         if not isinstance(text, str):
-            results = self._pipeline(text=_conversation(text, files, given.where), **options)
+            notes.images = _images_of(chat := _conversation(text, files, given.where))
+            results = self._pipeline(text=chat, **options)
             return [_with_own_messages(result, text) for result in results]
         if getattr(processor, "chat_template", None) and str(getattr(processor, "image_token", "")) not in text:
             # The caller has not placed the images, and the template knows where they go.
             turn = {"role": "user", "content": [*({"type": "image"} for _ in files), {"type": "text", "text": text}]}
-            chat = _conversation([turn], files, given.where)
+            notes.images = _images_of(chat := _conversation([turn], files, given.where))
             results = self._pipeline(text=chat, **{**options, "return_full_text": False})
             start = text if parameters.return_full_text else ""
             return [{"input_text": text, "generated_text": start + each["generated_text"]} for each in results]
         _require_within_limits(len(files), len(text))
-        images = [read_image(file, f"{given.where}.images") for file in files]
-        return self._pipeline(images=images or None, text=text, **options)
+        notes.images = [read_image(file, f"{given.where}.images") for file in files]
+        return self._pipeline(images=notes.images or None, text=text, **options)
 
 
 def _is_chat(value: Any) -> bool:
@@ -217,6 +218,10 @@ def _conversation(messages: list[dict[str, Any]], files: list[Any], where: str) 
     for at, part in enumerate(pictures):
         part["image"] = read_image(part["image"], f"{where}: image {at}")
     return turns
+
+
+def _images_of(turns: list[dict[str, Any]]) -> list[Any]:
+    return [part["image"] for turn in turns for part in turn["content"] if part["type"] == "image"]
 
 
 def _part(part: dict[str, Any], unplaced: list[Any], place: str) -> dict[str, Any]:

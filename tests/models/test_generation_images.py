@@ -4,10 +4,12 @@ import base64
 import functools
 import io
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from tiffin.handlers import vision_chat
 
 from tests.helpers.completions import choices, completion, prompts
 from tests.helpers.files import drawing
@@ -16,6 +18,7 @@ from tests.helpers.vision_language import VISION_LANGUAGE, tiny_vision_language_
 from tests.support import Loaded, as_json, close_to, refusal
 from tiffin.engines.generation import tower
 from tiffin.engines.model import ModelSource
+from tiffin.errors import BadInput
 from tiffin.messages import Request
 from tiffin.runner import generation
 
@@ -238,3 +241,31 @@ def test_a_trained_model():
     model = Loaded(name)
     assert [model.info[each] for each in ("engine", "tower_engine")] == ["numba", "numba"], model.info["engine_reason"]
     assert_like_generate(model, name, [(drawing(512, 128, 1), "Describe this image."), (QUESTION,)], 32)
+
+
+def test_a_jobs_image_gets_through_the_tower_beside_a_stream(idefics3, monkeypatch):
+    monkeypatch.setattr(tower, "_TURN_SECONDS", -1)
+    work, replies = idefics3.work()
+    work.submit(0, asking(("Hi",), 400, ignore_eos=True))
+    work.submit(1, replace(asking((drawing(32, 32, 8), "?"), 1), background=True))
+    while not replies:
+        work.step()
+    work.cancel(0)
+    assert list(replies) == [1] and replies[1][0].error is None
+
+
+def test_a_decoded_photo_is_freed_while_its_text_is_generated(idefics3, monkeypatch):
+    read, opened = vision_chat.read_image, []
+    monkeypatch.setattr(vision_chat, "read_image", lambda *given: opened.append(read(*given)) or opened[-1])
+    work, replies = idefics3.work()
+    work.submit(0, Request(sent(*CASES[0]), {"max_new_tokens": 2}))
+    with pytest.raises(ValueError, match="closed image"):
+        opened[0].load()
+    while work.delay() is not None:
+        work.step()
+    assert as_json(replies[0][0])[0]["generated_text"][-1]["role"] == "assistant"
+
+
+def test_a_text_that_spells_a_part_of_an_image_is_refused(folder_of):
+    (reply,) = Loaded(folder_of("gemma3")).replies([asking((PHOTOS[0], "<soft>"), 1)])
+    assert isinstance(reply.error, BadInput) and "one place for each image" in str(reply.error)

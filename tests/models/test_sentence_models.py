@@ -265,3 +265,38 @@ print(*{{"torch", "transformers"}} & set(sys.modules))
 """
     engines = [served(folder).info["engine"] for folder in folders]
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split() == engines
+
+
+def test_a_prompt_with_the_very_name_of_the_input_type(tmp_path):
+    modules = sentence_models.words(tmp_path / "base"), models.Pooling(48, "mean")
+    (library := sentence_models.chain(*modules, prompts={"passage": "P: "})).save(str(tmp_path / "model"))
+    wanted = library.encode(INPUTS[1], prompt_name="passage")
+    assert served(tmp_path / "model", "torch").ask(INPUTS[1], input_type="passage") == close_to({"embeddings": wanted})
+
+
+def test_a_module_with_tasks_of_its_own_starts_and_refuses_ours(built, monkeypatch):
+    encode = st.SentenceTransformer.encode
+
+    def choosy(self, texts, task=None, **options):
+        if task:
+            raise ValueError(f"Unsupported task {task}")
+        return encode(self, texts, **options)
+
+    monkeypatch.setattr(st.SentenceTransformer, "encode", choosy)
+    model, wanted = Loaded(built("nomic"), tiffin_engine="torch"), st.SentenceTransformer(built("nomic")).encode("a")
+    assert model.ask("a") == close_to({"embeddings": wanted})
+    assert "no task named query" in refusal(model, "a", input_type="query")
+
+
+def test_a_limit_in_the_processing_options_is_a_cut_that_shows(tmp_path):
+    first = models.Transformer(saved(tmp_path / "base", "BertModel"), processing_kwargs={"text": {"max_length": 20}})
+    (library := sentence_models.chain(first, models.Pooling(48, "mean"))).save(str(tmp_path / "model"))
+    (reply,) = Loaded(tmp_path / "model", tiffin_engine="torch").replies([Request("a b " * 20, {})])
+    assert (as_json(reply), reply.truncated) == (close_to({"embeddings": library.encode("a b " * 20)}), 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "task"), [("qwen3_reranker", "sentence-ranking"), ("masked_lm", "sentence-embeddings")]
+)
+def test_vllms_pooling_is_whichever_task_suits(built, name, task):
+    assert Loaded(built(name), "pooling", tiffin_engine="torch").info["task"] == task

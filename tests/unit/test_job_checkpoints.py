@@ -94,3 +94,19 @@ def test_answers_that_were_numbered_otherwise_are_not_given_to_other_rows(batch,
         sql.execute("INSERT INTO answers VALUES (1, 200, NULL, 0, CAST('1' AS BLOB))")
     code, said = batch("in.csv", "out.csv")
     assert (code, "the numbering changed" in said, "--export FILE" in said) == (2, True, True)
+
+
+@pytest.mark.parametrize("has_new_length", [False, True])
+def test_openai_lines_do_not_go_on_with_vectors_of_another_length(batch, tmp_path, monkeypatch, has_new_length):
+    def answer(rows, loaded, save):
+        loaded(models.pop())
+        save([(next(rows)[0], Answer(200, b"{}"))])
+        if models:
+            raise KeyboardInterrupt
+
+    models = [Fingerprint("echo", has_new_length=has_new_length), Fingerprint("echo")]
+    monkeypatch.setattr(cli, "LocalAnswerer", lambda _: answer)
+    (tmp_path / "in.jsonl").write_text('{"custom_id": "a", "url": "/v1/embeddings", "body": {"input": "a"}}\n' * 2)
+    assert batch("in.jsonl", "out.jsonl")[0] == 130
+    code, said = batch("in.jsonl", "out.jsonl")
+    assert (code, "the length of vectors changed" in said) == (2 * has_new_length, has_new_length)

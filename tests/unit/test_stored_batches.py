@@ -104,12 +104,22 @@ def test_the_store_of_the_last_release_opens_whole(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "goes_on"),
-    [("", True), ("another revision", False), ("fetched later", False), ("any task", False), ("custom code", False)],
+    [
+        ("", True),
+        ("another revision", False),
+        ("fetched later", False),
+        ("any task", False),
+        ("custom code", False),
+        ("Pooling", False),
+        ("Router Normalize", False),
+    ],
 )
 def test_a_batch_of_format_1_goes_on_only_where_its_model_is_beyond_doubt(tmp_path, change, goes_on):
     (folder := tmp_path / "snapshots" / "abc").mkdir(parents=True)
     if change in ("another revision", "custom code"):
         (folder / "handler.py" if change == "custom code" else folder.parent / "def").touch()
+    modules = change.split() if change.istitle() else ["Normalize"]  # The others' vectors have changed since.
+    (folder / "modules.json").write_text(json.dumps([{"type": f"sentence_transformers.models.{x}"} for x in modules]))
     identities = Identities(Settings(hf_model_id="a/b"))
 
     async def ask(_, model):

@@ -1,5 +1,6 @@
 """Runs the layers of a model's vision or text towers on our engine. The library still runs all that is around them."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -95,7 +96,9 @@ def _checked(model: Any, tower: Any, layers: Any, spec: Spec, source: ModelSourc
     for build in _builders(spec, ModelTensors(tower), source, first_only):
         with ExitStack() as attempt:
             _substitute(layers, network := build(), attempt)
-            error = ((tower(**probe)[0].float() - wanted).norm() / wanted.norm()).item()
+            error = math.inf
+            with suppress(ArithmeticError):  # The layers have overflowed in this precision.
+                error = ((tower(**probe)[0].float() - wanted).norm() / wanted.norm()).item()
             if error <= (tolerance := _TOLERANCES[network.precision]):
                 undo.push(attempt.pop_all())
                 return network

@@ -193,7 +193,8 @@ class RequestContext:
         if ticket:
             ticket.queue()
         hosts = self.gateway.settings.tiffin_media_hosts
-        if hosts and described["takes_media"] and described["reads"] == "inputs":
+        are_texts = "text" in (request.parameters.get("modality"), request.extras.get("modality"))
+        if hosts and described["takes_media"] and described["reads"] == "inputs" and not are_texts:
             await fetch_media(request, hosts, ticket.hold if ticket else lambda _: None)
 
     def _count_queue_time(self, reply: Reply, asked: float) -> None:

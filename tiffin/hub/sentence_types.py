@@ -30,3 +30,7 @@ def is_image_text_model(folder: Path) -> bool:
     modules = read_json(folder / "modules.json", [])
     first = folder / modules[0].get("path", "") if modules else folder
     return read_json(first / "config.json", {}).get("model_type") in _IMAGE_TEXT_TYPES
+
+
+def module_classes(folder: Path) -> list[str]:
+    return [module["type"].rpartition(".")[2] for module in read_json(folder / "modules.json", [])]

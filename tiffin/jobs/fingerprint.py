@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tiffin.config.settings import Settings
 from tiffin.hub.files import list_folder, model_files, needed_files, with_shards
+from tiffin.hub.sentence_types import is_image_text_model, module_classes
 from tiffin.jobs.disk import file_digest
 
 _SHAPING = (
@@ -20,6 +21,9 @@ class Fingerprint(NamedTuple):
     # An older checkpoint may hold this digest instead. It leaves out an adapter's base model and oddly named shards, or
     # every file of a model that has baked exports.
     former: str = ""
+    # These two say that rows stored by an earlier release may be other vectors than today's.
+    has_new_vectors: bool = False  # The digest covers this.
+    has_new_length: bool = False  # This concerns only /v1/embeddings, which now scales vectors to unit length.
 
 
 def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
@@ -29,6 +33,10 @@ def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
     if description.get("precision") == "int8":
         chosen.append(("precision", "int8"))
     chosen += [("auto_truncate", True)] * settings.tiffin_auto_truncate
+    embeds = description["task"] == "sentence-embeddings"
+    modules = module_classes(folder) if embeds else []
+    has_new_vectors = embeds and (is_image_text_model(folder) or bool({"Router", "Asym"} & {*modules}))
+    chosen += [("vectors", 2)] * has_new_vectors
     digest = hashlib.sha256(repr((description["task"], chosen)).encode())
     former = digest.hexdigest() if (folder / ".tiffin").is_dir() else ""
     listed = list_folder(folder)
@@ -47,7 +55,7 @@ def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
         _add_files(digest, folder, shards)
         if base:
             _add_files(digest, Path(base), model_files(Path(base)))
-    return Fingerprint(digest.hexdigest(), former)
+    return Fingerprint(digest.hexdigest(), former, has_new_vectors, embeds and modules[-1:] != ["Normalize"])
 
 
 def _is_snapshot(folder: Path) -> bool:

@@ -27,12 +27,13 @@ class Identities:
             return description
         folder = Path(description["model_dir"])
         if (name, str(folder)) not in self._known:
-            digest = (await asyncio.to_thread(fingerprint, description, self._catalog[name])).digest
+            model = await asyncio.to_thread(fingerprint, description, self._catalog[name])
             # If the cache has only ever held one revision of a Hub model, the model's name alone identifies it.
             is_sole = folder.parent.name == "snapshots" and list(folder.parent.iterdir()) == [folder]
             is_plain = not description.get("base_dir") and not any(folder.rglob("*.py"))
-            since = folder.stat().st_mtime if is_sole and is_plain else None
-            self._known[name, str(folder)] = {"digest": digest, "sole_since": since}
+            answers_alike = not (model.has_new_vectors or model.has_new_length)
+            since = folder.stat().st_mtime if is_sole and is_plain and answers_alike else None
+            self._known[name, str(folder)] = {"digest": model.digest, "sole_since": since}
         return self._known[name, str(folder)]
 
 
@@ -52,7 +53,7 @@ async def obstacle(batch: Json, private: Json, gateway: Gateway) -> str | None:
         if since and since <= batch["created_at"] + 1 and not status.listed and batch["endpoint"] != "/predict":
             return None
         return (
-            f"an earlier Tiffin accepted it and kept only the name {batch['model']}, which may now be another model; "
+            f"an earlier Tiffin accepted it and kept only the name {batch['model']}, which may now give other answers; "
             "cancel it to get its finished rows, and send the others again"
         )
     for name, digest in private["models"].items():

@@ -130,6 +130,8 @@ class Job:
             if facts.setdefault("model", model.digest) != model.digest:
                 raise StartupError("the cluster's nodes have different versions of the model")
             if self._bar is None:
+                if self._openai and model.has_new_length:
+                    facts["length of vectors"] = 1
                 checkpoint.migrate("model", model.former, model.digest)
                 discards = checkpoint.is_outdated(facts, replace)
                 checkpoint.adopt(facts)

@@ -13,7 +13,7 @@ _ONLY_VALUES = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "quantiz
 _TASKS = {
     "generate": "text-generation",
     "embed": "sentence-embeddings",
-    "pooling": "sentence-embeddings",
+    "pooling": "pooling",
     "embed_sparse": "sparse-embeddings",
     "token_embed": "multi-vector-embeddings",
     "score": "sentence-ranking",

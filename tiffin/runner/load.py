@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from tiffin.engines.cuda.support import wants_triton
 from tiffin.engines.devices import pick_device
 from tiffin.engines.model import ModelSource
 from tiffin.engines.neuron.choice import static_shape
+from tiffin.errors import StartupError
 from tiffin.hub.custom import CustomCode, find_azure_script, find_custom_code, find_sagemaker_script, require_program
 from tiffin.hub.fetch import base_model_folder, model_folder
+from tiffin.hub.sentence_types import TASK_BY_TYPE
 from tiffin.hub.task import infer_task
 from tiffin.hub.trust import require_trust
 from tiffin.hub.unserved import refuse_unserved
@@ -32,6 +35,8 @@ def load_handler(
 ) -> tuple[Handler[Any], dict[str, Any]]:
     """Returns the handler, and its description for /info."""
     folder, code = _folder_and_code(settings)
+    if settings.hf_task == "pooling":
+        settings = settings.model_copy(update={"hf_task": _pooling_task(folder, settings)})
     if code:
         require_trust(code.file, folder, settings)
     # As in the toolkit, a Hub repository's requirements count only beside its code.
@@ -101,6 +106,14 @@ def _precision(source: ModelSource, engine: str | None) -> str:
         return wanted
     logger.warning("TIFFIN_PRECISION is not used: %s", reason)
     return "auto"
+
+
+def _pooling_task(folder: Path, settings: Settings) -> str:
+    """Reads vLLM's word for any model that gives vectors or scores."""
+    with suppress(StartupError):
+        if (task := infer_task(folder, settings.model_name)) in (*TASK_BY_TYPE.values(), "sentence-ranking"):
+            return task
+    return "sentence-embeddings"
 
 
 def _task_of(source: ModelSource) -> str:

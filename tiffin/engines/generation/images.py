@@ -33,7 +33,8 @@ def place_images(model: Any, ids: list[int], media: Tensors) -> PlacedImages:
     if "pixel_values" not in media:
         return PlacedImages()
     parts = _split(config, {name: each for name, each in media.items() if name not in PER_TOKEN}, len(places))
-    if not places or sum(count for _, count in parts) != len(places):
+    # Gemma's processor lets a text spell the token that stands for a part of an image.
+    if not places or sum(two_way_tokens(config) or count for _, count in parts) != len(places):
         raise BadInput("the prompt does not have exactly one place for each image")
     two_way = bool(two_way_tokens(config)) and "token_type_ids" in media
     ranges = pairwise(accumulate((count for _, count in parts), initial=0))

@@ -16,6 +16,7 @@ from tiffin.engines.generation.layout import CacheLayout
 _LOOKAHEAD = 32
 _MAX_PASSED_OVER = 16
 _BACKGROUND_BESIDE_OTHERS = 3  # So few background sequences add little time to a step.
+_BACKGROUND_TOWER_STEPS = 16  # Beside other sequences, the tower works for a batch job in one of so many steps.
 _MAX_SCORED_TOKENS = 64  # Each scored token brings a whole row of logits.
 
 
@@ -56,6 +57,7 @@ class StepScheduler:
         self._running: dict[Sequence, _Entry] = {}
         self._waiting: dict[Sequence, _Entry] = {}
         self._preemptions = 0
+        self._turns = 0
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence] = _Entry(sequence, [array("i") for _ in self._layout.groups])
@@ -82,13 +84,16 @@ class StepScheduler:
 
     def awaited_images(self) -> list[tuple[Sequence, PromptImage]]:
         """Returns the images that the next chunks need from the tower. The oldest sequence's are first."""
-        entries = self._oldest_first()
-        return [
+        entries, self._turns = self._oldest_first(), self._turns + 1
+        awaited = [
             (entry.sequence, image)
-            for entry in [each for each in entries if not each.sequence.background] or entries
+            for entry in entries
             for image in entry.sequence.images_in(entry.computed, entry.computed + self._layout.chunk_tokens)
             if image not in entry.sequence.encoded
         ]
+        urgent = [each for each in awaited if not each[0].background]
+        beside_others = any(not entry.sequence.background for entry in entries)
+        return urgent if urgent or (beside_others and self._turns % _BACKGROUND_TOWER_STEPS) else awaited
 
     def plan(self) -> list[Chunk]:
         """Takes one token of each sequence that decodes, and a budget's worth of prefill."""

@@ -52,8 +52,7 @@ class ImageTower:
             if time.monotonic() > deadline:
                 for each in awaited:
                     self._deliver(*each)
-                return failed
-        self._pass = None
+                break
         return failed
 
     def _next(self, awaited: list[tuple[Sequence, PromptImage]]) -> tuple[Sequence, PromptImage]:

@@ -72,12 +72,22 @@ def open_sentence_model(source: ModelSource, recipe: Recipe, attention: str | No
     reference = LibraryEncoder(facts, model, limits if len(set(limits.values())) > 1 else {})
 
     texts = probes.PAIRS if ranks(model) else probes.TEXTS
-    cases = [(texts, TokenOptions()), *((texts[1:3], options) for options in _probe_options(model, facts))]
-    wanted = [run_apart(reference, *case) for case in cases]
+    cases: list[tuple[Sequence[Text], TokenOptions]] = [(texts, TokenOptions())]
+    wanted = [run_apart(reference, texts)]
+    for options in _probe_options(model, facts):
+        try:
+            wanted.append(run_apart(reference, texts[1:3], options))
+            cases.append((texts[1:3], options))
+        except ValueError:  # A repository's own module may have other names for its tasks.
+            if not options.role:
+                raise
+            reference.refused_roles.add(options.role)
     width = wanted[0][0].shape[-1]
     widths: dict[str, Any] = {"labels": list(map(str, range(width)))} if ranks(model) else {"dimensions": width}
     reference.facts, half_precision = replace(facts, **widths), is_half_precision(model)
     try:
+        if reference.refused_roles:
+            raise Unsupported("tasks")
         if source.base:
             merge_adapter(model)
         encoder = token_path(model, reference.facts, reference.limits)
@@ -103,6 +113,8 @@ def _limits(model: Any) -> dict[str, int]:
     """Returns the most tokens that the library keeps for each role."""
     stated = getattr(model, "max_seq_length", None) or getattr(model, "max_length", None)
     limit, first = int(min(stated or MAX_CHARACTERS_READ, MAX_CHARACTERS_READ)), next(iter(modules_of(model)), None)
+    own = getattr(first, "processing_kwargs", None) or {}
+    limit = {**own.get("common", {}), **own.get("text", {})}.get("max_length") or limit
     limits = {role: getattr(first, f"{role}_length", None) or limit for role in ("query", "document")}
     if (expansion := getattr(first, "query_expansion", None)) and expansion["strategy"] == "fixed":
         limits["query"] = expansion["length"]

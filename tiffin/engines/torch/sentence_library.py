@@ -1,8 +1,7 @@
 """Runs a sentence-transformers model through the library's own `encode` or `predict`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,10 +30,16 @@ class LibraryEncoder:
     limits: dict[str, int]  # This is the limit of each role, if they differ.
     reason: str = ""  # This says what keeps the model from the token path.
     engine: str = "torch"
+    refused_roles: set[str] = field(default_factory=set)
+    _template_sizes: dict[tuple[str, Role | None], int] = field(default_factory=dict)
 
     def encode(self, text: Text, options: TokenOptions) -> Encoded:
         if isinstance(text, TokenIds):
             raise BadInput("this model takes text, not token ids")
+        if options.role in self.refused_roles:
+            raise BadInput(
+                f"this model's own code has no task named {options.role}; leave out input_type, and set prompt"
+            )
         limit = self.limits.get(options.role or "", self.facts.max_tokens)
         is_shorter = (options.max_length or limit) < limit
         if is_shorter or options.truncation_side or options.truncation in ("only_first", "only_second"):
@@ -42,7 +47,7 @@ class LibraryEncoder:
         given = (text,) if isinstance(text, str) else text
         parts = [part[:MAX_CHARACTERS_READ] for part in given]
         self._require_text(parts)
-        size = self._count(options.prompt + parts[0], *parts[1:]) + self._template_tokens
+        size = self._count(options.prompt + parts[0], *parts[1:]) + self._template_tokens(options)
         truncated = size > limit or max(map(len, given)) > MAX_CHARACTERS_READ
         if truncated and options.truncation == "do_not_truncate":
             raise too_long(limit, size)
@@ -81,12 +86,15 @@ class LibraryEncoder:
             return len(tokenizer(*texts, verbose=False)["input_ids"])
         return max(1, sum(len(text.split()) for text in texts))
 
-    @cached_property
-    def _template_tokens(self) -> int:
+    def _template_tokens(self, options: TokenOptions) -> int:
+        """Counts the tokens that a chat template adds, which are more if it has a prompt to wrap."""
         if not has_template(self.model):
             return 0
-        texts = ("a", "b") if ranks(self.model) else ("a",)
-        return self.model.preprocess([texts if texts[1:] else "a"])["input_ids"].shape[1] - self._count(*texts)
+        if (key := ("a " * bool(options.prompt), options.role)) not in self._template_sizes:
+            (prompt, role), second = key, ("b",) * ranks(self.model)
+            ids = self.model.preprocess([("a", *second) if second else "a"], prompt=prompt, task=role)["input_ids"]
+            self._template_sizes[key] = ids.shape[1] - self._count(prompt + "a", *second)
+        return self._template_sizes[key]
 
 
 def ranks(model: Any) -> bool:
