@@ -24,6 +24,7 @@ from tiffin.bench.load import Outcome, run_arrivals, run_load
 from tiffin.jobs.calls import RouteCall
 
 _BURSTS = 15
+_PATIENCE_SECONDS = 900  # The baseline takes minutes for a few questions about photos.
 
 
 @dataclass
@@ -106,7 +107,7 @@ def compare_rates(contenders: list[Contender], arguments: argparse.Namespace) ->
         for number in range(arguments.rounds):
             for each in contenders[:: -1 if number % 2 else 1]:
                 calls = each.calls(seed=clients * 1000 + number)
-                rounds[each.name].append(run_load(each.url, calls, clients, arguments.seconds))
+                rounds[each.name].append(run_load(each.url, calls, clients, arguments.seconds, _PATIENCE_SECONDS))
         for name, outcomes in rounds.items():
             latencies = [latency for outcome in outcomes for latency in outcome.latencies] or [np.nan]
             p50, p99 = np.percentile(latencies, [50, 99]) * 1000
@@ -159,7 +160,9 @@ def main() -> None:
         ours = contenders[0]
         print(f"{arguments.model} as {ours.task}: medians of {arguments.rounds} rounds of {arguments.seconds:g} s")
         for each in contenders:
-            run_load(each.url, each.calls(seed=0), 8, min(2, arguments.seconds))  # This warms the server up.
+            run_load(
+                each.url, each.calls(seed=0), 1 if ours.task == "image-text-to-text" else 8, min(2, arguments.seconds)
+            )  # This warms the server up.
         curves = compare_rates(contenders, arguments)
         if arguments.plot:
             plot.draw(curves, arguments.model, arguments.plot)

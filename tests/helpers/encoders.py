@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import pytest
 import torch
 import transformers
 
@@ -13,6 +14,9 @@ INPUTS = [*TEXTS[:3], "a [PAD] b", "x y z " * 60]  # The last is longer than MPN
 
 
 def saved(folder, class_name, **changes):
+    is_new = not hasattr(transformers, class_name) or class_name.startswith("Gemma3") or "is_causal" in changes
+    if is_new and transformers.__version__.startswith("4."):
+        pytest.skip("this model, or one of its options, came with transformers 5")
     tokenizer = tiny_models.tokenizer(types=class_name.startswith(("Bert", "Electra", "Nomic")))
     tokenizer.mask_token = "[UNK]"
     sizes = {"hidden_size": 48, "num_attention_heads": 3, "embedding_size": 48, "max_position_embeddings": 200}
