@@ -77,7 +77,7 @@ class ImageClassification(ImagePipeline):
         from tiffin.engines.onnx.session import open_graph
 
         super().load(source)
-        if self.towers.engine == "torch" and source.device == "cpu":
+        if self.towers.engine == "torch" and (source.device == "cpu" or source.settings.tiffin_engine == "onnx"):
             recipe = Recipe("transformers", IMAGE_CLASSIFIER)
             self._export, reason = open_onnx(source, recipe, open_graph, self.towers.reason)
             if not self._export:
