@@ -4,10 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Literal
 
-import numpy as np
 from pydantic import Field
 
-from tiffin.engines.encoder import Floats
 from tiffin.engines.tokenization.tokens import Role, TokenOptions
 from tiffin.errors import BadInput
 from tiffin.messages import Blob, Request, TokenIds
@@ -76,7 +74,3 @@ def require_texts(inputs: Iterable[Any], are_files: bool = False) -> None:
             raise BadInput("an input is a file in a data: URI, and only text can be embedded by this model")
         if are_files or isinstance(each, Blob):
             raise BadInput("an input is a file, and only text can be embedded by this model")
-
-
-def unit_length(vectors: Floats) -> Floats:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tiffin.engines.encoder import Floats
+from tiffin.engines.encoder import Floats, unit_length
 from tiffin.engines.model import Recipe
 from tiffin.engines.tokenization.tokens import Text
 from tiffin.errors import BadInput
@@ -16,7 +16,7 @@ from tiffin.messages import Request
 from tiffin.runner.handler import Item
 
 from ._inputs import string, strings, unlisted, wrong_shape
-from ._vectors import VectorHandler, VectorParameters, read_inputs, unit_length
+from ._vectors import VectorHandler, VectorParameters, read_inputs
 
 
 class EmbeddingParameters(VectorParameters):

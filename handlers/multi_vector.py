@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from tiffin.engines.encoder import Floats
+from tiffin.engines.encoder import Floats, unit_length
 from tiffin.engines.model import Recipe
 from tiffin.hub.sentence_types import sentence_type
 from tiffin.messages import Request
@@ -19,7 +19,7 @@ from tiffin.runner.handler import Item
 from ._inputs import unlisted
 from ._rankings import EXAMPLE, Rankings, RankParameters, read_rankings
 from ._text import reducing
-from ._vectors import VectorHandler, VectorParameters, read_inputs, require_texts, unit_length
+from ._vectors import VectorHandler, VectorParameters, read_inputs, require_texts
 
 _ROLES = ("query", "document")
 

@@ -80,6 +80,10 @@ def sigmoid(logits: Floats) -> Floats:
     return np.exp(-np.logaddexp(0, -logits))  # This form does not overflow.
 
 
+def unit_length(vectors: Floats) -> Floats:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
 def run_together(encoder: Encoder, texts: Sequence[Text], options: TokenOptions | None = None) -> list[Floats]:
     """Runs the texts in as few batches as the encoder allows."""
     encoded = [encoder.encode(text, options or TokenOptions()) for text in texts]

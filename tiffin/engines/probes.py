@@ -19,6 +19,8 @@ PAIRS = tuple(pairwise(TEXTS))
 QUERY = TokenOptions(prompt="Topic: ", role="query")
 # This is past an encoder's usual window. At 8,192 tokens and more, the reference would need gigabytes and minutes.
 MAX_TOKENS = 600
+# An answer's error may be this share of the size of a typical answer.
+TOLERANCES = {"float32": 5e-4, "float16": 1e-2, "bfloat16": 8e-2}
 
 
 class Mismatch(ArithmeticError):

@@ -17,12 +17,11 @@ from tiffin.engines.cpu import support as cpu
 from tiffin.engines.cuda import support as cuda
 from tiffin.engines.fallback import fallback_reason
 from tiffin.engines.model import ModelSource
-from tiffin.engines.probes import Mismatch
+from tiffin.engines.probes import TOLERANCES, Mismatch
 from tiffin.engines.tensors import ModelTensors
 
 _FIRST_TOKEN_READERS = ("ViTForImageClassification",)
-# An answer's error may be this share of the size of a typical answer.
-_TOLERANCES = {"float32": 5e-4, "float16": 1e-2, "bfloat16": 8e-2, "int8": 0.25}
+_TOLERANCES = {**TOLERANCES, "int8": 0.25}
 
 
 class TowerNetwork(Protocol):
@@ -59,8 +58,9 @@ def take_over_towers(model: Any, source: ModelSource) -> Towers:
     for network in networks:
         network.take_weights()
     if not on_triton:
-        for parameter in model.parameters():  # Otherwise these would keep the checkpoint's whole file in memory.
-            parameter.data = parameter.data.clone()
+        from tiffin.engines.cpu.shared_weights import copy_other_parameters
+
+        copy_other_parameters(model)
     return Towers("triton" if on_triton else "numba", precision=networks[0].precision)
 
 
@@ -130,7 +130,7 @@ def _probe(tower: Any) -> dict[str, torch.Tensor]:
 
 
 def _substitute(layers: Any, network: TowerNetwork, undo: ExitStack) -> None:
-    """Replaces each layer by itself, so that the library can still read its output, and a pass can pause before it."""
+    """Replaces the layers one by one, so that the library can read each one's output, and a pass can pause."""
 
     def run(index: int, own: Callable[..., Any], states: Any, attention_mask: Any = None, **options: Any) -> Any:
         lengths = _lengths(states, attention_mask)

@@ -10,7 +10,7 @@ from tiffin.engines.architectures.spec import Dense, Head, HeadFunction, HeadSte
 from tiffin.engines.cpu.matrices import Array, floats, pack
 from tiffin.engines.cpu.ops import ACTIVATIONS
 from tiffin.engines.cpu.program import Linear
-from tiffin.engines.encoder import sigmoid
+from tiffin.engines.encoder import sigmoid, unit_length
 from tiffin.engines.tensors import dense_tensors
 
 _Step = Callable[[Array], Array]
@@ -22,7 +22,7 @@ _FUNCTIONS: dict[HeadFunction, _Step] = {
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": sigmoid,
     "log1p": np.log1p,
-    "normalize": lambda x: x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12),
+    "normalize": unit_length,
     "difference": lambda x: x[:, :1] - x[:, 1:],
 }
 

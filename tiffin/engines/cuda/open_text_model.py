@@ -31,8 +31,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# An answer's error may be this share of the size of a typical answer.
-_TOLERANCES = {"float32": 5e-4, "float16": 1e-2, "bfloat16": 8e-2}
 _MAX_CHECKED_TOKENS = 8192
 _MAX_INTERPRETED_TOKENS = 70  # This is more than one tile of attention.
 
@@ -75,7 +73,7 @@ def open_triton(source: ModelSource, recipe: Recipe) -> Encoder:
 
 
 def precisions(source: ModelSource) -> list[str]:
-    if source.settings.tiffin_precision in _TOLERANCES:
+    if source.settings.tiffin_precision in probes.TOLERANCES:
         return [source.settings.tiffin_precision]
     return ["float16", "float32"] if source.may_halve else ["float32"]
 
@@ -91,7 +89,7 @@ def _check(encoder: TritonEncoder, inputs: Sequence[Encoded], wanted: Sequence[F
     batches = [filled(len(inputs) - 1, tokens) for tokens in sizes]
     batches.append([*range(len(inputs)), *filled(len(inputs), sizes[-1])])
     typical = np.sqrt(np.mean([np.mean(np.square(each)) for each in wanted]))
-    tolerance = _TOLERANCES[encoder.network.precision]
+    tolerance = probes.TOLERANCES[encoder.network.precision]
     for batch in filter(None, batches):
         for at, got in zip(batch, encoder.run([inputs[at].data for at in batch]), strict=True):
             if (error := np.sqrt(np.mean(np.square(got - wanted[at]))) / typical) > tolerance:
