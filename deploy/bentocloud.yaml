@@ -5,8 +5,6 @@ access_authorization: true
 secrets: [huggingface]
 envs:
   - {name: HF_MODEL_ID, value: sentence-transformers/all-MiniLM-L6-v2}
-  # This turns coalescing off, so that the model service's autoscaler sees each request.
-  - {name: TIFFIN_MERGE_CALLS, value: "0"}
 services:
   Front:
     instance_type: cpu.2

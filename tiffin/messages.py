@@ -18,9 +18,6 @@ AUDIO_TYPES = {
     "audio/pcm": "pcm",
 }  # fmt: skip
 LENGTH = struct.Struct("<Q")  # In a series of messages, each follows its length.
-# The front keeps this many light calls in flight for each model worker, and coalesces later requests into one call.
-# Several are needed, or the dispatcher would have nothing to merge.
-CALLS_PER_WORKER = 12
 ANSWER_BYTES = "tiffin.answer_bytes"  # This key of the ASGI state holds the size of the result being sent.
 MAX_INPUTS = 100_000
 MAX_BODY_BYTES = 64 << 20

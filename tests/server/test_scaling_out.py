@@ -55,8 +55,7 @@ def balancer(folder, replicas):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not NGINX, reason="needs nginx")
-@pytest.mark.parametrize("merging", ["0", "1"])
-def test_two_model_replicas_share_the_work_and_one_may_leave(bento, tiny_classifier, tmp_path, merging):
+def test_two_model_replicas_share_the_work_and_one_may_leave(bento, tiny_classifier, tmp_path):
     texts = [f"text {number}" for number in range(600)]
     wanted = close_to([[each] for each in transformers.pipeline("text-classification", str(tiny_classifier))(texts)])
     env = {"HF_MODEL_ID": str(tiny_classifier), "TIFFIN_ENGINE": "torch", "OMP_NUM_THREADS": "1"}
@@ -66,7 +65,7 @@ def test_two_model_replicas_share_the_work_and_one_may_leave(bento, tiny_classif
         for each in (*replicas, nginx):
             each.wait_until_ready("/readyz")
         depends = ("--depends", f"Model={nginx.url}")
-        front = stack.enter_context(service(bento, tmp_path / "f", "Front", {"TIFFIN_MERGE_CALLS": merging}, *depends))
+        front = stack.enter_context(service(bento, tmp_path / "f", "Front", {}, *depends))
         front.wait_until_ready()
 
         def answers():
@@ -76,7 +75,7 @@ def test_two_model_replicas_share_the_work_and_one_may_leave(bento, tiny_classif
         shares = [metric(each, "tiffin_batch_items_sum") for each in replicas]
         assert sum(shares) == len(texts) and min(shares) > 30
         calls = sum(metric(each, "bentoml_service_request_total", 'endpoint="/predict"') for each in replicas)
-        assert (calls == len(texts)) == (merging == "0")
+        assert calls == len(texts)
 
         running = answers()
         first = next(running)

@@ -1,13 +1,11 @@
-"""The dispatcher and the coalescer merge calls without delaying any."""
+"""The dispatcher merges calls without delaying any."""
 
 import asyncio
-from itertools import pairwise
 
 import pytest
 from bentoml._internal.marshal.dispatcher import CorkDispatcher
 
 from tiffin.config.settings import Settings
-from tiffin.front.client.coalescing import Coalescer
 from tiffin.serving.dispatcher import EagerDispatcher
 
 
@@ -43,25 +41,3 @@ def test_the_dispatcher_outlives_a_fault_in_its_loop(caplog):
         return await call([2])
 
     assert asyncio.run(asyncio.wait_for(run(), 20)) == [2] and "The dispatcher failed" in caplog.text
-
-
-def test_a_merged_calls_replies_leave_room_for_other_work():
-    class Echo:
-        async def call(self, api, requests=(), numbers=()):
-            await asyncio.sleep(0)
-            return [body for _, _, body in requests]
-
-    async def run():
-        calls = Coalescer(Echo(), "predict", {}, lambda: 1, 256)
-        sent = [asyncio.create_task(calls.send((number, 1, b"%d" % number))) for number in range(200)]
-        answered = [0]
-        while answered[-1] < len(sent):
-            await asyncio.sleep(0)
-            answered.append(sum(each.done() for each in sent))
-            if answered[-1] > 50:
-                sent[150].cancel()  # It leaves while its reply waits for a turn.
-        assert max(after - before for before, after in pairwise(answered)) <= 4
-        assert sent.pop(150).cancelled()
-        assert [each.result() for each in sent] == [b"%d" % number for number in range(200) if number != 150]
-
-    asyncio.run(asyncio.wait_for(run(), 60))

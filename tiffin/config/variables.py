@@ -233,9 +233,6 @@ class OverloadSettings(SettingsGroup):
     discard_left: bool = False
     """Drops a waiting request to custom code if its caller disconnects, and logs it as 204. Built-in tasks always do
     this"""
-    tiffin_merge_calls: bool = True
-    """Under load, the front [coalesces requests](deploy.md#separate-servers-and-bentocloud) into one call to the model
-    service. `0` makes one call for each request"""
     latency_guard_enabled: bool = False
     """Turns on [the latency guard](operations.md#the-latency-guard), which refuses requests while a model is much
     slower than usual"""

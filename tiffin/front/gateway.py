@@ -26,7 +26,7 @@ class Gateway:
         self.poller = StatusPoller(model, own_url, bool(settings.api_key), self.publish_guards)
         self.admission = Admission(settings, self.siblings)
         self.queue_seconds = queue_histogram()
-        self.default = ModelClient(model, self.poller, Target(), settings, self.siblings)
+        self.default = ModelClient(model, self.poller, Target(), settings)
         self._clients = {Target(): self.default}
 
     @property
@@ -70,5 +70,5 @@ class Gateway:
 
     def _client(self, target: Target) -> ModelClient:
         if target not in self._clients:
-            self._clients[target] = ModelClient(self.model, self.poller, target, self.settings, self.siblings)
+            self._clients[target] = ModelClient(self.model, self.poller, target, self.settings)
         return self._clients[target]

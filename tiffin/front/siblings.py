@@ -26,10 +26,6 @@ class Siblings:
         else:
             self._join(bytearray(_PAGE_BYTES))
 
-    @property
-    def count(self) -> int:
-        return self._words[0]
-
     def put(self, column: int, value: int) -> None:
         self._words[self._own + column] = value
 
@@ -41,6 +37,6 @@ class Siblings:
 
     def _join(self, page: mmap.mmap | bytearray) -> None:
         self._words = memoryview(page).cast("q")
-        self._words[0] = max(self.count, self.worker + 1)
+        self._words[0] = max(self._words[0], self.worker + 1)
         for column in _COLUMNS:
             self.put(column, 0)

@@ -103,7 +103,7 @@ class Pool:
             host.withdraw([number])
 
     async def withdraw(self, numbers: list[int]) -> int:
-        """Drops requests whose callers have left a call or a batch that others still wait for."""
+        """Drops requests whose callers have left a batch that others still wait for."""
         self._withdrawn |= dict.fromkeys(numbers)
         while len(self._withdrawn) > _MAX_WITHDRAWN:
             self._withdrawn.popitem(last=False)

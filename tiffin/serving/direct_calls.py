@@ -12,7 +12,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tiffin.formats.packing import MEDIA_TYPE, pack, unpack
-from tiffin.messages import CALLS_PER_WORKER, PackedRequest
+from tiffin.messages import PackedRequest
+
+_CALLS_BEFORE_CLOSING = 12
 
 
 class DirectCalls:
@@ -60,8 +62,8 @@ class DirectCalls:
             results = await getattr(self._factory._service_instance, api).local(**arguments)
             return await Response(pack(results), media_type=MEDIA_TYPE)(scope, receive, send)
         self._calls += 1
-        # A connection stays with the worker that accepted it, so a worker with more than its share closes some.
-        headers = {"Connection": "close"} if self._has_siblings and self._calls > CALLS_PER_WORKER else None
+        # A connection stays with the worker that accepted it, so a busy worker closes some for the others to take.
+        headers = {"Connection": "close"} if self._has_siblings and self._calls > _CALLS_BEFORE_CLOSING else None
         try:
             results = await self._dispatch(arguments["requests"])
         finally:

@@ -1,49 +1,39 @@
 """Sends requests to one model, each by the lane that suits its size."""
 
+import asyncio
+import contextvars
 import itertools
 import secrets
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from tiffin.config.settings import Settings
-from tiffin.errors import BadInput, TooLarge, Unavailable, Unloadable
+from tiffin.errors import BadInput, TiffinError, TooLarge, Unavailable, Unloadable
 from tiffin.formats.packing import pack, unpack
-from tiffin.front.client.coalescing import Coalescer
 from tiffin.front.client.status_poller import StatusPoller
 from tiffin.front.client.transport import ModelService
 from tiffin.front.guard import LatencyGuard
-from tiffin.front.siblings import Siblings
-from tiffin.messages import CALLS_PER_WORKER, LENGTH, MAX_INPUTS, Blob, PackedRequest, Reply, Request, Target
+from tiffin.messages import LENGTH, MAX_INPUTS, Blob, PackedRequest, Reply, Request, Target
 
 # A request past either limit would hold up the others in the dispatcher's batch.
 _LIGHT_INPUTS = 16
 _LIGHT_BYTES = 2048
-_MAX_REQUESTS_PER_CALL = 64
-_BACKGROUND_CALLS_PER_WORKER = 3
 
 _numbers = itertools.count(secrets.randbits(62))  # The start is random, since several fronts may share a model service.
 
 
 class ModelClient:
-    def __init__(
-        self, model: ModelService, poller: StatusPoller, target: Target, settings: Settings, siblings: Siblings
-    ) -> None:
+    def __init__(self, model: ModelService, poller: StatusPoller, target: Target, settings: Settings) -> None:
         self.target = target
         self.guard = LatencyGuard(settings)
         self._model = model
         self._poller = poller
-        self._siblings = siblings
-        self._coalesces = settings.tiffin_merge_calls
         self._described: dict[str, Any] | None = None
         self._is_default = target == Target()
-        # The dispatcher runs one batch at a time, so a second model in it would hold up the first.
         self._address = {} if self._is_default else target._asdict()
-        light_api = "predict" if self._is_default else "predict_heavy"
-        self._light = Coalescer(model, light_api, self._address, self._light_call_limit, _MAX_REQUESTS_PER_CALL)
-        self._background = Coalescer(
-            model, "predict_heavy", self._address, self._background_call_limit, _MAX_REQUESTS_PER_CALL // 2
-        )
+        self._left: list[int] = []  # These requests' callers have left, and the model service has not been told yet.
+        self._withdrawing: asyncio.Task[None] | None = None
 
     @property
     def described(self) -> dict[str, Any] | None:
@@ -65,11 +55,12 @@ class ModelClient:
     async def ask(self, request: Request) -> Reply:
         """Returns the model's reply. Cancelling this drops whatever of the request's work has not started."""
         packed = _packed(request, await self.description())
-        if request.heavy:
-            answer = (await self._model.call("predict_heavy", requests=[packed], **self._address))[0]
+        # The dispatcher runs one batch at a time, so a second model in it would hold up the first.
+        if request.heavy or request.background or not self._is_default:
+            answers = await self._model.call("predict_heavy", requests=[packed], **self._address)
         else:
-            answer = await (self._background if request.background else self._light).send(packed)
-        reply: Reply = unpack(answer)
+            answers = await self._through_dispatcher(packed)
+        reply: Reply = unpack(answers[0])
         if not request.background:
             self.guard.observe(reply, len(packed[2]))
         return reply
@@ -96,15 +87,21 @@ class ModelClient:
             raise Unavailable("the model service broke off")
         self.guard.observe(last, len(packed[2]))
 
-    def _light_call_limit(self) -> float:
-        status = self._poller.status
-        # A batch that waits to fill must be sent every request at once.
-        if not self._coalesces or (status and status.max_wait_ms and self._is_default):
-            return float("inf")
-        return max(1, CALLS_PER_WORKER * (status.workers if status else 1) // self._siblings.count)
+    async def _through_dispatcher(self, packed: PackedRequest) -> list[bytes]:
+        try:
+            return await self._model.call("predict", requests=[packed])
+        except asyncio.CancelledError:
+            self._left.append(packed[0])  # Ending the call is not enough, since others wait for the same batch.
+            if not self._withdrawing or self._withdrawing.done():
+                # The call stays outside the trace and the log context of the request that happens to start it.
+                self._withdrawing = asyncio.create_task(self._withdraw(), context=contextvars.Context())
+            raise
 
-    def _background_call_limit(self) -> float:
-        return _BACKGROUND_CALLS_PER_WORKER * (self._poller.status.workers if self._poller.status else 1)
+    async def _withdraw(self) -> None:
+        while self._left:
+            numbers, self._left = self._left, []
+            with suppress(TiffinError):
+                await self._model.call("withdraw", numbers=numbers)
 
 
 def _packed(request: Request, described: dict[str, Any], heavy: bool = False) -> PackedRequest:
