@@ -17,6 +17,10 @@ class TooLarge(BadInput):
     """The request is past a stated limit."""
 
 
+class PastContext(BadInput):
+    """A prompt does not fit in the model's context. Clients shorten the conversation when they are told so."""
+
+
 class UnreadableType(BadInput):
     """The body comes in a format that we do not read."""
 

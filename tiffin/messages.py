@@ -142,7 +142,8 @@ class Reply:
 
     result: Any = None
     error: TiffinError | None = None
-    tokens: int = 0
+    tokens: int = 0  # This counts the tokens of the inputs.
+    output_tokens: int = 0  # This counts those that a language model's engine generated.
     truncated: int = 0  # This counts the request's items that were cut.
     unfinished: int = 0  # This counts the outputs that a token limit stopped.
     output_bytes: int = 0

@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from tiffin.config.prompts import read_templates
-from tiffin.errors import BadInput, StartupError, quoted
+from tiffin.errors import BadInput, PastContext, StartupError, quoted
 from tiffin.messages import Reply, Request
 from tiffin.runner.generation import Assignment
 from tiffin.runner.handler import Item, State
@@ -155,7 +155,7 @@ class LanguageHandler(InterceptedHandler[State]):
         """Refuses a text that is far too long for the context, before any time is spent on tokenizing it."""
         if characters > self.max_characters:
             context = f"the model's context of {self.path.context} tokens"
-            raise BadInput(f"{where} has {characters} characters, which is past {context}")
+            raise PastContext(f"{where} has {characters} characters, which is past {context}")
 
     def assignment(self, state: GenerationRequest) -> Assignment:
         """Returns the engine's work for a request. Its result is a list of Choices, and its events are their pieces."""
@@ -176,6 +176,7 @@ class LanguageHandler(InterceptedHandler[State]):
         for at, (where, value) in enumerate(state.inputs):
             prompt, cut = self.prompt(state, value, where)
             reply.truncated += cut
+            reply.tokens += len(prompt.ids)
             for draw in range(state.draws):
                 yield SequenceState(prompt, options, self.vocabulary, at * state.draws + draw, draw)
 
@@ -196,7 +197,7 @@ class LanguageHandler(InterceptedHandler[State]):
             raise BadInput(f"{where} is empty, and this model has no token to start from")
         ids = ids or [self.tokenizer.bos_token_id]
         if len(ids) >= context:
-            raise BadInput(f"{where} has {len(ids)} tokens, and the model's context holds {context} with the answer")
+            raise PastContext(f"{where} has {len(ids)} tokens, and the model's context holds {context} with the answer")
 
         least = max(settings.get("min_new_tokens", 0), settings.get("min_length", 0) - len(ids))
         most = settings.get("max_new_tokens")

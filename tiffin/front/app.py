@@ -12,7 +12,7 @@ from tiffin.config.settings import Settings
 from tiffin.errors import quoted
 from tiffin.front import monitoring, pages
 from tiffin.front.context import plain_envelope
-from tiffin.front.protocols import prompt, sagemaker, tei, toolkit, vertex
+from tiffin.front.protocols import cohere, prompt, sagemaker, tei, tokens, toolkit, vertex
 from tiffin.front.protocols.openai import audio, routes, text
 from tiffin.front.reference import openapi
 
@@ -24,12 +24,6 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
         "/predict": toolkit.predict,
         "/score": toolkit.predict,
         "/invocations": sagemaker.invocations,
-        "/embed": tei.embed,
-        "/embed_sparse": tei.embed_sparse,
-        "/rerank": tei.rerank,
-        "/tokenize": tei.tokenize,
-        "/v1/rerank": tei.cohere_rerank,
-        "/v1/score": tei.score,
         "/v1/chat/completions": text.chat,
         "/v1/completions": text.completions,
         "/v2/models/{name}/infer": prompt.infer,
@@ -51,6 +45,9 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
         routes=[
             *(Route(path, endpoint) for path, endpoint in fetched.items()),
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posted.items()),
+            *tei.ROUTES,
+            *cohere.ROUTES,
+            *tokens.ROUTES,
             Route("/models/{id:path}", toolkit.predict, methods=["POST"]),
             *more_routes,
             Route("/v1/models", routes.models),

@@ -25,7 +25,7 @@ from tiffin.system import logs
 
 logger = logging.getLogger(__name__)
 
-Envelope = Callable[[str, int], Any]  # It makes an error's body from its message and status.
+Envelope = Callable[[Exception | str, int], Any]  # It makes an error's body from the error and its status.
 Endpoint = Callable[[HttpRequest], Awaitable[Response]]
 
 # A file may repeat a caller's text under a type that the caller chose, so no browser may run it.
@@ -151,7 +151,7 @@ class RequestContext:
         request: Request,
         envelope: Envelope,
         events: Callable[[Any], Iterable[Any]] = lambda result: [result],
-        closing: Callable[[], Iterable[Any]] = tuple,
+        closing: Callable[[], Awaitable[Iterable[Any]]] | None = None,
     ) -> EventStream:
         """Raises if the request is refused. A later failure becomes the stream's last event."""
         if not (ticket := self._ticket):
@@ -174,8 +174,9 @@ class RequestContext:
                             yield data
                         if failure := (last := replies[-1]).error:
                             raise failure
+                self.reply = last
                 self._count_queue_time(last, self._started)
-                yield b"".join(map(event, closing()))
+                yield b"".join(map(event, await closing())) if closing else b""
             except Exception as error:
                 if not accepted:
                     raise
@@ -240,20 +241,20 @@ class RequestContext:
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
         if status == 503:
             assert isinstance(error, errors.Unavailable)
-            return envelope(str(error), status), status, {"Retry-After": str(max(1, math.ceil(error.retry_after)))}
+            return envelope(error, status), status, {"Retry-After": str(max(1, math.ceil(error.retry_after)))}
         if status != 500:
-            return envelope(str(error), status), status, {}
+            return envelope(error, status), status, {}
         if isinstance(error, errors.TiffinError):  # Its cause has been logged where it arose.
             logger.error("The request failed: %s", error)
         else:
             logs.log_fault(logger, "The request failed", error)
             error = errors.InternalError("internal error")
         request_id = logs.request_id.get()
-        return envelope(f"{error} (request id {request_id})" if request_id else str(error), status), status, {}
+        return envelope(f"{error} (request id {request_id})" if request_id else error, status), status, {}
 
 
-def plain_envelope(message: str, _status: int) -> dict[str, str]:
-    return {"error": message}
+def plain_envelope(error: Exception | str, _status: int) -> dict[str, str]:
+    return {"error": str(error)}
 
 
 def json_route(

@@ -159,6 +159,7 @@ class GenerationRequests:
             raise piece
         assignment, reply = entry.assignment, entry.assignment.reply
         reply.output_bytes += piece.nbytes
+        reply.output_tokens += len(piece.ids)
         if reply.output_bytes > MAX_RESULT_BYTES:
             raise TooLarge(f"the result would be larger than {MAX_RESULT_BYTES >> 20} MiB; ask for less")
         if assignment.event:

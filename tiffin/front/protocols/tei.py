@@ -1,4 +1,4 @@
-"""Text Embeddings Inference's routes, the /v1/rerank of Cohere, Jina and vLLM, and vLLM's /v1/score."""
+"""Text Embeddings Inference's routes, and vLLM's /v1/score."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import orjson
 from pydantic import Field
+from starlette.routing import Route
 
 from tiffin.errors import BadInput
 from tiffin.front.bodies.fields import Fields
@@ -18,8 +19,8 @@ from tiffin.front.responses.results import to_json
 from tiffin.messages import Request
 
 _ERROR_TYPES = {400: "Validation", 413: "Validation", 415: "Validation", 503: "Overloaded"}
-_RANKING = ("sentence-ranking",)
-_QUERY, _TEXTS = "What do pandas eat?", ["The zoo opened in 1932.", "Pandas eat bamboo."]
+RANKING = ("sentence-ranking",)
+QUERY, TEXTS = "What do pandas eat?", ["The zoo opened in 1932.", "Pandas eat bamboo."]
 
 
 class _EmbedBody(routes.EmbeddingFields):
@@ -31,43 +32,28 @@ class _SparseBody(routes.EmbeddingFields):
     inputs: Any
 
 
-class _RankingFields(Fields):
+class RankingFields(Fields):
     passed_on: ClassVar = {"instruction"}
 
     instruction: str | None = Field(None, description="This replaces the default in a reranker's template")
 
 
-class _RerankBody(_RankingFields):
+class _RerankBody(RankingFields):
     query: str
     texts: list[str] = Field(min_length=1)
 
 
-class _TokenizeBody(Fields):
-    inputs: str | list[str]
-    add_special_tokens: bool = True
-
-
-class _Document(Fields):
-    text: str
-
-
-class _CohereBody(_RankingFields):
-    query: str
-    documents: list[str | _Document] = Field(min_length=1)
-    return_documents: bool = True
-
-
-class _ScoreBody(_RankingFields):
+class _ScoreBody(RankingFields):
     text_1: str | list[str] = Field(min_length=1)
     text_2: str | list[str] = Field(min_length=1)
 
 
-def _envelope(message: str, status: int) -> dict[str, str]:
-    return {"error": message, "error_type": _ERROR_TYPES.get(status, "Backend")}
+def envelope(error: Exception | str, status: int) -> dict[str, str]:
+    return {"error": str(error), "error_type": _ERROR_TYPES.get(status, "Backend")}
 
 
 @takes(_EmbedBody, tasks=("sentence-embeddings",), example={"inputs": "Green tea"})
-@model_route(_envelope)
+@model_route(envelope)
 async def embed(context: RequestContext) -> Any:
     """TEI's embeddings."""
     body = await _EmbedBody.read_for(context, await context.takes_media())
@@ -77,7 +63,7 @@ async def embed(context: RequestContext) -> Any:
 
 
 @takes(_SparseBody, tasks=("sparse-embeddings",), example={"inputs": "Green tea"})
-@model_route(_envelope)
+@model_route(envelope)
 async def embed_sparse(context: RequestContext) -> Any:
     """TEI's sparse embeddings."""
     body = await _SparseBody.read_for(context)
@@ -91,50 +77,15 @@ async def embed_sparse(context: RequestContext) -> Any:
     return written
 
 
-@takes(_RerankBody, tasks=_RANKING, example={"query": _QUERY, "texts": _TEXTS})
-@model_route(_envelope)
+@takes(_RerankBody, tasks=RANKING, example={"query": QUERY, "texts": TEXTS})
+@model_route(envelope)
 async def rerank(context: RequestContext) -> Any:
     """TEI's reranking."""
     body = await _RerankBody.read_for(context)
-    return await _ask_scores(context, Request({"query": body.query, "texts": body.texts}, body.rest))
+    return await ask_scores(context, Request({"query": body.query, "texts": body.texts}, body.rest))
 
 
-@takes(
-    _TokenizeBody,
-    tasks=("sentence-embeddings", "sparse-embeddings", "sentence-ranking", "text-classification"),
-    example={"inputs": "Green tea"},
-)
-@model_route(_envelope)
-async def tokenize(context: RequestContext) -> Any:
-    """TEI's list of a text's tokens."""
-    body = await _TokenizeBody.read_for(context)
-    texts = [body.inputs] if isinstance(body.inputs, str) else body.inputs
-    return await context.ask(Request(texts, {**body.rest, "add_special_tokens": body.add_special_tokens}, "tokenize"))
-
-
-@takes(_CohereBody, tasks=_RANKING, example={"query": _QUERY, "documents": _TEXTS})
-@model_route(routes.envelope)
-async def cohere_rerank(context: RequestContext) -> dict[str, Any]:
-    """Cohere's reranking."""
-    body = await _CohereBody.read_for(context)
-    texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    parameters = body.rest
-    if parameters.get("top_n") == 0:  # In vLLM, 0 means all.
-        del parameters["top_n"]
-    results = [
-        {"index": each["index"], "relevance_score": each["score"]}
-        | ({"document": {"text": texts[each["index"]]}} if body.return_documents else {})
-        for each in await _ask_scores(context, Request({"query": body.query, "texts": texts}, parameters))
-    ]
-    return {
-        "id": f"rerank-{uuid.uuid4().hex}",
-        "model": await context.model_name(),
-        "usage": {"total_tokens": context.reply.tokens},
-        "results": results,
-    }
-
-
-@takes(_ScoreBody, tasks=_RANKING, example={"text_1": _QUERY, "text_2": _TEXTS})
+@takes(_ScoreBody, tasks=RANKING, example={"text_1": QUERY, "text_2": TEXTS})
 @model_route(routes.envelope)
 async def score(context: RequestContext) -> dict[str, Any]:
     """vLLM's scores for pairs."""
@@ -143,7 +94,7 @@ async def score(context: RequestContext) -> dict[str, Any]:
     if len(firsts) not in (1, len(seconds)):
         raise BadInput("text_1 must be one text, or as many as text_2")
     pairs = [[first, second] for first, second in zip(cycle(firsts), seconds)]
-    result = await _ask_scores(context, Request(pairs, body.rest, cuts_long_input=False))
+    result = await ask_scores(context, Request(pairs, body.rest, cuts_long_input=False))
     return {
         "id": f"score-{uuid.uuid4().hex}",
         "object": "list",
@@ -154,9 +105,17 @@ async def score(context: RequestContext) -> dict[str, Any]:
     }
 
 
-async def _ask_scores(context: RequestContext, request: Request) -> Any:
+async def ask_scores(context: RequestContext, request: Request) -> Any:
     """These protocols score from 0 to 1, whatever a cross-encoder's own activation is. MaxSim has no such range."""
     request.task = "sentence-ranking"
     if "similarity" not in await context.description():
         request.parameters = {"activation_fn": "sigmoid", **request.parameters}
     return await context.ask(request)
+
+
+ROUTES = [
+    Route("/embed", embed, methods=["POST"]),
+    Route("/embed_sparse", embed_sparse, methods=["POST"]),
+    Route("/rerank", rerank, methods=["POST"]),
+    Route("/v1/score", score, methods=["POST"]),
+]

@@ -56,8 +56,8 @@ async def _select_task(context: RequestContext, task: str) -> str | None:
     return None
 
 
-def _tgi_envelope(message: str, status: int) -> dict[str, str]:
-    return {"error": message, "error_type": "validation" if status < 500 else "generation"}
+def _tgi_envelope(error: Exception | str, status: int) -> dict[str, str]:
+    return {"error": str(error), "error_type": "validation" if status < 500 else "generation"}
 
 
 async def read(http: HttpRequest, model: dict[str, Any], body: Body | None = None, accept: str = "") -> Request:

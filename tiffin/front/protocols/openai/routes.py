@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from tiffin.errors import BadInput
+from tiffin.errors import BadInput, PastContext
 from tiffin.front.bodies.fields import Fields
 from tiffin.front.context import RequestContext, json_route, model_route
 from tiffin.front.reference.openapi import takes
@@ -45,9 +45,10 @@ class _ImagesBody(Fields):
     moderation: str | None = None
 
 
-def envelope(message: str, status: int) -> dict[str, Any]:
+def envelope(error: Exception | str, status: int) -> dict[str, Any]:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+    code = "context_length_exceeded" if isinstance(error, PastContext) else None
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
 
 
 @takes(_EmbeddingsBody, tasks=("sentence-embeddings",), example={"input": "Green tea"})

@@ -75,10 +75,9 @@ async def _answer(
     def events(piece: Choice) -> Iterator[Json]:
         return ({**head, "choices": [each]} for each in pieces(usage.count(piece)))
 
-    def closing() -> Iterator[Any]:
-        if body.stream_options.include_usage:
-            yield {**head, "choices": [], "usage": usage.with_details()}
-        yield b"[DONE]"
+    async def closing() -> list[Any]:
+        counts = [{**head, "choices": [], "usage": usage.with_details()}] if body.stream_options.include_usage else []
+        return [*counts, b"[DONE]"]
 
     return await context.stream(request, envelope, events, closing)
 
