@@ -4,6 +4,7 @@ BIN = $(VENV)/bin
 EDITABLE ?= -e
 NEURON_TESTS = $(patsubst %,tests/models/test_%.py,neuron tasks native_encoders) -k "test_neuron or (test_tasks and torch) or classifiers"
 NEURON_VENV = $(VENV)-neuron
+CLIENTS_VENV = $(VENV)-clients
 DEFAULT_MODEL = distilbert/distilbert-base-uncased-finetuned-sst-2-english
 NAMED_MODEL = $$HF_MODEL_ID$$HF_MODEL_DIR$$TIFFIN_MODELS$$AIP_STORAGE_URI$$AZUREML_MODEL_DIR
 
@@ -22,7 +23,7 @@ test-unit test-models test-server: test-%: $(VENV)/installed
 test-all: NEURON_TESTS = tests/server/test_openai.py tests/server/test_downloads.py $(patsubst %,tests/models/test_%.py,\
 	neuron tasks architectures search recorded native_encoders language_models chat_templates \
 	generation_paths generation_options generation_requests)
-test-all: $(VENV)/installed test-neuron
+test-all: $(VENV)/installed $(CLIENTS_VENV)/installed test-neuron
 	$(BIN)/python -m pytest -m "" $(ARGS)
 
 # The neuron extra brings transformers 4.57 and sentence-transformers 5. This runs on a CPU.
@@ -71,6 +72,11 @@ $(VENV)/installed: EXTRAS = dev
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(install)
 	touch $(VENV)/runnable $@
+
+$(CLIENTS_VENV)/installed: tests/clients.txt
+	$(PYTHON) -m venv --clear $(CLIENTS_VENV)
+	$(CLIENTS_VENV)/bin/python -m pip install -r $<
+	touch $@
 
 # It starts as links to the first's files, so that only what differs is installed.
 $(NEURON_VENV)/installed: $(VENV)/installed
