@@ -17,6 +17,7 @@ from tiffin.runner.handler import Handler, Item, State
 from tiffin.runner.plan import CPU_COSTS, GPU_COSTS, PACKED_COSTS, PACKED_GPU_COSTS
 
 from ._parameters import RoleParameters
+from ._tokens import listed_tokens
 
 if TYPE_CHECKING:
     from tiffin.engines.cuda.text_model import TritonEncoder
@@ -89,13 +90,7 @@ class EncoderHandler(Handler[State]):
             encoded = batch.encodings[0]
         else:
             return super().tokenize(text, parameters)
-        # TEI gives offsets in bytes, not characters.
-        places = np.cumsum([0, *(len(character.encode()) for character in text)]).tolist()
-        tokens, rows = [], zip(encoded.ids, encoded.tokens, encoded.special_tokens_mask, encoded.offsets, strict=True)
-        for token_id, token, special, (start, end) in rows:
-            shown, first, last = (token, None, None) if special else (text[start:end], places[start], places[end])
-            tokens.append({"id": token_id, "text": shown, "special": bool(special), "start": first, "stop": last})
-        return tokens
+        return listed_tokens(text, encoded)
 
     def items(
         self, texts: Iterable[Text], options: TokenOptions, first: int = 0, name: str = "input"

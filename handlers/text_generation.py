@@ -18,6 +18,7 @@ from ._llm import tgi
 from ._llm.chat import for_template, is_chat
 from ._llm.handler import GenerationRequest, LanguageHandler, library_option
 from ._llm.parameters import LanguageParameters
+from ._llm.template import ChatTemplate
 
 _ENGINE_ONLY = (
     "ignore_eos", "presence_penalty", "frequency_penalty", "logit_bias", "grammar", "details", "decoder_input_details",
@@ -39,8 +40,8 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
 
         tokenizer = load_part(source, "tokenizer")
         require_vocabulary(tokenizer, source.folder)
-        self.start_engine(load_causal_model(source), tokenizer)
-        self.chats = bool(tokenizer.chat_template)
+        template = ChatTemplate(tokenizer.chat_template, tokenizer.apply_chat_template)
+        self.start_engine(load_causal_model(source), tokenizer, template)
         pads = self.path.batching == "any" and not getattr(self.path.batcher, "rotary_switch", 0)
         self.batching = GenerationBatching(self.path.model, tokenizer, pads)
 
@@ -86,7 +87,7 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
         if isinstance(value, str):
             text, framed = parameters.prefix + value, parameters.add_special_tokens
         else:
-            messages, options = for_template(value, parameters, self.tokenizer.chat_template, where)
+            messages, options = for_template(value, parameters, self.template, where)
             with callers_fault():
                 text, framed = self.tokenizer.apply_chat_template(messages, tokenize=False, **options), False
         if parameters.truncate or parameters.handle_long_generation:
@@ -104,6 +105,7 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
         parameters, option = state.parameters, library_option(state.settings)
         others = [name for name in _ENGINE_ONLY if getattr(parameters, name)] + ["stream"] * request.stream
         others += ["response_format"] * bool(parameters.enforced)
+        others += ["thinking_token_budget"] * (parameters.thinking_token_budget is not None)
         if others := others + ["tool_choice"] * (parameters.tool_choice not in ("none", "auto")):
             whose = "" if getattr(parameters, option) else "the model's own "
             raise BadInput(f"{whose}{option} cannot be combined with {others[0]}")

@@ -19,6 +19,7 @@ from ._llm.chat import for_template, is_chat
 from ._llm.handler import GenerationRequest, LanguageHandler, library_option
 from ._llm.parameters import LanguageParameters
 from ._llm.pipeline_answers import PausedInput, PipelineAnswers
+from ._llm.template import ChatTemplate
 
 if TYPE_CHECKING:
     from tiffin.engines.pipelines.generation import GenerationBatching
@@ -61,8 +62,8 @@ class VisionChat(LanguageHandler[Any], EachInput):
             path = load_vision_language_model(source, processor)
             device = {} if getattr(path.model, "hf_device_map", None) else {"device": path.model.device}
             self._pipeline = ImageTextToTextPipeline(path.model, processor=processor, task=source.task, **device)
-            self.start_engine(path, processor.tokenizer)
-            self.chats = bool(getattr(processor, "chat_template", None))
+            template = ChatTemplate(getattr(processor, "chat_template", None), partial(_render_texts, processor))
+            self.start_engine(path, processor.tokenizer, template)
         self.batching = GenerationBatching(self._pipeline.model, self._pipeline.processor.tokenizer)
 
     def describe(self) -> dict[str, Any]:
@@ -136,7 +137,7 @@ class VisionChat(LanguageHandler[Any], EachInput):
         from tiffin.engines.pipelines.intercept import ModelCall
 
         processor = self._pipeline.processor
-        messages, options = for_template(value, parameters, processor.chat_template, where, keep_parts=True)
+        messages, options = for_template(value, parameters, self.template, where, keep_parts=True)
         turns = [own | turn for own, turn in zip(messages, _conversation(messages, [], where), strict=True)]
         images = _images_of(turns)
         with callers_fault():
@@ -186,6 +187,12 @@ class VisionChat(LanguageHandler[Any], EachInput):
         _require_within_limits(len(files), len(text))
         notes.images = [read_image(file, f"{given.where}.images") for file in files]
         return self._pipeline(images=notes.images or None, text=text, **options)
+
+
+def _render_texts(processor: Any, messages: list[dict[str, Any]], **options: Any) -> str:
+    """Applies a processor's template, which takes each message's content as a list of parts."""
+    turns = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+    return processor.apply_chat_template(turns, **options)
 
 
 def _is_chat(value: Any) -> bool:

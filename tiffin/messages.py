@@ -57,7 +57,7 @@ class Request:
     cuts_long_input: bool = True  # This is false if the server that the route replaces refuses long input.
     model_defaults: bool = True  # The model's generation config fills in what the parameters leave open.
     max_context: int | None = None  # A caller may allow fewer tokens than the model does.
-    reads_tool_calls: bool = True  # If this is false, tool calls stay in the text.
+    reads_tool_calls: bool = True  # If this is false, tool calls and reasoning stay in the text.
     id: str = ""  # The log shows this.
     suspect: bool = False  # A runner has died while it worked on this, so each item runs alone.
 
@@ -97,10 +97,23 @@ class Token(NamedTuple):
     rank: int = 0  # The likeliest token has rank 1.
 
 
-class ToolCall(NamedTuple):
-    id: str
-    name: str
-    arguments: str  # They are written as JSON.
+@dataclass(slots=True)
+class Part:
+    """A stretch of an answer's reasoning, of its text, or of the JSON arguments of a tool call."""
+
+    kind: Literal["reasoning", "text", "call"]
+    text: str
+    # Only the part that begins a call has these.
+    name: str = ""
+    id: str = ""
+
+
+def add_part(parts: list[Part], part: Part) -> None:
+    """Adds a part, and joins it to the last one if it continues that."""
+    if parts and parts[-1].kind == part.kind and not part.id:
+        parts[-1].text += part.text
+    elif part.text or part.id:
+        parts.append(part)
 
 
 @dataclass(slots=True)
@@ -114,12 +127,14 @@ class Choice:
     text: str = ""
     ids: list[int] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)  # It stays empty unless logprobs were asked for.
+    # A chat's answer is parsed into parts. `text` then has only the text parts.
+    parts: list[Part] = field(default_factory=list)
+    reasoning_tokens: int = 0
     # Only the first piece has these, and it has the last two only if they were asked for.
     prompt_ids: list[int] = field(default_factory=list)
     echo: str = ""
     prompt: list[Token] = field(default_factory=list)
     # Only the last piece has these.
-    tool_calls: list[ToolCall] = field(default_factory=list)
     finish: Literal["stop", "length", "tool_calls"] | None = None
     stopped_by: str | int | None = None  # This is a stop string, or the id of an end token.
 
@@ -127,7 +142,10 @@ class Choice:
         self.text += piece.text
         self.ids += piece.ids
         self.tokens += piece.tokens
-        self.tool_calls, self.finish, self.stopped_by = piece.tool_calls, piece.finish, piece.stopped_by
+        for part in piece.parts:
+            add_part(self.parts, part)
+        self.reasoning_tokens += piece.reasoning_tokens
+        self.finish, self.stopped_by = piece.finish, piece.stopped_by
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,5 @@
 """Makes a caller's messages and tools fit a model's chat template."""
 
-import json
 import re
 from contextlib import suppress
 from typing import Any
@@ -12,8 +11,8 @@ from tiffin.formats.jsons import require_within_limits
 
 from .._inputs import string, wrong_shape
 from .parameters import LanguageParameters
-
-Message = dict[str, Any]
+from .rewriting import rewritten
+from .template import ChatTemplate, Message
 
 # These are apply_chat_template's own arguments. A caller may not set them, since `chat_template` is code.
 _RESERVED = frozenset({
@@ -26,11 +25,6 @@ _MAX_TOOL_CALLS = 10_000
 _MAX_VALUES = 200_000
 _ROLES = ("system", "user", "assistant", "tool")
 _PRINTS_ROLE = re.compile(r"""role['"\]]*\s*(?:[+~|]|-?\}\})""")
-_READS_TOOLS = re.compile(r"\{[{%][^}]*\btools\b")
-_TOOLS_INTRODUCTION = (
-    "You can call these functions:\n{}\n"
-    'To call one, reply with <tool_call>\n{{"name": its name, "arguments": a JSON object}}\n</tool_call>'
-)
 
 
 def is_chat(value: Any) -> bool:
@@ -40,14 +34,16 @@ def is_chat(value: Any) -> bool:
 def continues(messages: list[Message], parameters: LanguageParameters) -> bool:
     """Returns whether the model continues the last message instead of starting a new one."""
     given = parameters.continue_final_message
-    return messages[-1].get("role") == "assistant" if given is None else given
+    if given is None:
+        return messages[-1].get("role") == "assistant" and not parameters.add_generation_prompt
+    return given
 
 
 def for_template(
-    messages: list[Any], parameters: LanguageParameters, template: Any, where: str, keep_parts: bool = False
+    messages: list[Any], parameters: LanguageParameters, template: ChatTemplate, where: str, keep_parts: bool = False
 ) -> tuple[list[Message], dict[str, Any]]:
     """Returns the messages as the template expects them, and the other arguments of apply_chat_template."""
-    if not template:
+    if not (source := template.source):
         raise BadInput("this model has no chat template, so it takes a text and not messages")
     _require_few(messages, where)
     beside: list[Any] = [[tool.function.parameters, tool.function.model_extra] for tool in parameters.tools]
@@ -57,24 +53,23 @@ def for_template(
     for call in (call for turn in turns for call in turn.get("tool_calls", ())):
         call["function"]["arguments"] = _arguments(call["function"]["arguments"], where)
         room = _room_after(call["function"]["arguments"], room, where)
-    source = "\n".join(template.values()) if isinstance(template, dict) else template
     for at, role in enumerate(turn["role"] for turn in turns):
         if role not in _ROLES and not _PRINTS_ROLE.search(source) and not re.search(rf"['\"]{role}['\"]", source):
             raise BadInput(f"{where}[{at}].role is {quoted(role)}, which this model's chat template would leave out")
     options = dict(parameters.chat_template_kwargs)
     if reserved := [name for name in options if name in _RESERVED or name.startswith("return_")]:
         raise BadInput(f"chat_template_kwargs cannot set {quoted(reserved[0])}")
-    options |= parameters.given("enable_thinking", "documents")
-    tools = [tool.model_dump(exclude_none=True) for tool in parameters.tools if parameters.tool_choice != "none"]
-    if "tool" not in source:
-        _write_calls_as_text(turns)
-    if tools and _READS_TOOLS.search(source):
-        options["tools"] = tools
-    elif tools:  # The tools are listed in the first message, because some templates refuse a system message.
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        _append(turns[0], _TOOLS_INTRODUCTION.format(listed))
-    continues_last = continues(turns, parameters)
-    return turns, {**options, "add_generation_prompt": not continues_last, "continue_final_message": continues_last}
+    if effort := parameters.reasoning_effort:  # Most templates have only a switch, and gpt-oss's has only the levels.
+        options = {"enable_thinking": effort != "none", **options}
+    options |= parameters.given("enable_thinking", "reasoning_effort", "verbosity", "documents")
+    offered = [] if parameters.tool_choice == "none" else parameters.tools
+    tools = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in offered]
+    continues_last, opens_turn = continues(turns, parameters), parameters.add_generation_prompt
+    if continues_last and opens_turn:
+        raise BadInput("add_generation_prompt cannot be combined with continue_final_message")
+    options["add_generation_prompt"] = not continues_last and opens_turn is not False
+    turns, tools_option = rewritten(turns, tools, template)
+    return turns, {**options, **tools_option, "continue_final_message": continues_last}
 
 
 def _require_few(messages: list[Any], where: str) -> None:
@@ -113,6 +108,10 @@ def _message(given: Any, where: str, keep_parts: bool) -> Message:
         if not isinstance(calls, list):
             raise wrong_shape(f"{where}.tool_calls", calls, "a list")
         message["tool_calls"] = [_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(calls)]
+    if reasoning := message.pop("reasoning", None) or message.get("reasoning_content"):
+        message["reasoning_content"] = string(reasoning, f"{where}.reasoning_content")
+        if not content:  # This is gpt-oss's name for it, and its template refuses to have both.
+            message["thinking"] = reasoning
     return {**message, "role": "system" if role == "developer" else role, "content": content}
 
 
@@ -139,25 +138,3 @@ def _arguments(given: Any, where: str) -> Any:
         with suppress(orjson.JSONDecodeError):
             return orjson.loads(given)
     return given
-
-
-def _write_calls_as_text(turns: list[Message]) -> None:
-    """Rewrites tool calls and their results as plain text, for a template that would drop them."""
-
-    def tagged(tag: str, text: str) -> str:
-        return f"<{tag}>\n{text}\n</{tag}>"
-
-    for turn in turns:
-        if calls := turn.pop("tool_calls", ()):
-            written = (tagged("tool_call", json.dumps(call["function"], ensure_ascii=False)) for call in calls)
-            _append(turn, "\n\n".join(written))
-        if turn["role"] == "tool" and isinstance(turn["content"], str):
-            turn |= {"role": "user", "content": tagged("tool_response", turn["content"])}
-
-
-def _append(turn: Message, text: str) -> None:
-    content = turn["content"]
-    if isinstance(content, list):
-        turn["content"] = [*content, {"type": "text", "text": text}]
-    else:
-        turn["content"] = f"{content}\n\n{text}" if content else text

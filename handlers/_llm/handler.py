@@ -18,9 +18,14 @@ from tiffin.runner.handler import Item, State
 
 from .._generation import DEFAULT_NEW_TOKENS, GenerateParameters
 from .._intercepted import InterceptedHandler
+from .._tokens import listed_tokens
+from .chat import continues, is_chat
 from .parameters import LanguageParameters, Tool
+from .template import ChatTemplate
 
 if TYPE_CHECKING:
+    from tiffin.engines.generation.answers.markup import Start
+    from tiffin.engines.generation.answers.parser import AnswerRules
     from tiffin.engines.generation.grammar import Guide
     from tiffin.engines.generation.paths import GenerationPath
     from tiffin.engines.generation.sequence_state import Options, Prompt, SequenceState
@@ -37,6 +42,7 @@ _LIBRARY_TOP_K = 50
 _LIBRARY_MAX_LENGTH = 20  # A configuration has this max_length when nobody has set one.
 _MAX_CHARACTERS_PER_TOKEN = 32
 _MAX_STALL_SECONDS = 0.1
+_PROMPT_END_TOKENS = 16  # These are enough to show whether a template has opened the reasoning.
 
 
 @dataclass
@@ -52,19 +58,25 @@ class GenerationRequest:
     def draws(self) -> int:
         return self.settings.get("num_return_sequences", 1)
 
+    @property
+    def parses_answer(self) -> bool:
+        is_conversation = all(is_chat(value) for _, value in self.inputs)
+        return self.request.detailed and self.request.reads_tool_calls and is_conversation
+
 
 class LanguageHandler(InterceptedHandler[State]):
     _in_library_pass = False
     _engine_ran = 0.0
 
-    def start_engine(self, path: "GenerationPath", tokenizer: Any) -> None:
+    def start_engine(self, path: "GenerationPath", tokenizer: Any, template: ChatTemplate) -> None:
         from torch.nn import ModuleList
 
         from tiffin.engines.generation.engine import Engine
         from tiffin.engines.generation.vocabulary import Vocabulary
 
         model, settings = path.model, self.source.settings
-        self.path, self.tokenizer = path, tokenizer
+        self.path, self.tokenizer, self.template, self.chats = path, tokenizer, template, bool(template.source)
+        self.library_tokenizer = tokenizer
         self.engine = Engine(path.batcher, self.source.max_batch_size, settings.tiffin_max_wait_ms / 1000)
         self.vocabulary = Vocabulary(tokenizer, path.vocabulary_size)
         self.max_characters = _MAX_CHARACTERS_PER_TOKEN * path.context
@@ -81,9 +93,9 @@ class LanguageHandler(InterceptedHandler[State]):
         # Media placeholders are never generated: if its cohort were prefilled again, one would be read as an image.
         places = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
         self._placeholder_bias = {each: -math.inf for each in places if each and each < self.vocabulary.size}
-        for name, template in read_templates(settings.tiffin_prompts).items():
+        for name, prompt in read_templates(settings.tiffin_prompts).items():
             try:
-                LanguageParameters.parse(dict(template.default_config))
+                LanguageParameters.parse(dict(prompt.default_config))
             except BadInput as error:
                 raise StartupError(f"TIFFIN_PROMPTS: {name}.default_config: {error}") from None
 
@@ -127,6 +139,17 @@ class LanguageHandler(InterceptedHandler[State]):
     def encode(self, value: Any, where: str, parameters: LanguageParameters) -> tuple[list[int], dict[str, Any]]:
         """Returns a prompt's token ids, and the processor's other tensors."""
 
+    def token_ids(self, value: Any, parameters: dict[str, Any]) -> list[int]:
+        if not (self.engine and is_chat(value)):
+            return super().token_ids(value, parameters)
+        return self.encode(value, "messages", LanguageParameters.parse(parameters))[0]
+
+    def tokenize(self, text: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
+        if not (self.engine and self.tokenizer.is_fast):
+            return super().tokenize(text, parameters)
+        framed = LanguageParameters.parse(parameters).add_special_tokens
+        return listed_tokens(text, self.tokenizer(text, add_special_tokens=framed, verbose=False).encodings[0])
+
     def settings(self, request: Request, parameters: LanguageParameters) -> dict[str, Any]:
         given = parameters.given(*GenerateParameters.model_fields.keys() - {"seed"})
         named = {**given, "stop_token_ids": parameters.stop_token_ids, "logit_bias": list(parameters.logit_bias or ())}
@@ -160,6 +183,8 @@ class LanguageHandler(InterceptedHandler[State]):
     def assignment(self, state: GenerationRequest) -> Assignment:
         """Returns the engine's work for a request. Its result is a list of Choices, and its events are their pieces."""
         reply, streams = Reply(), state.request.stream
+        if state.parameters.thinking_token_budget is not None and not state.parses_answer:
+            raise BadInput("thinking_token_budget works only on the chat routes, which tell reasoning from the answer")
         options = self.options(state)
         return Assignment(
             self._sequences(state, options, reply),
@@ -213,7 +238,12 @@ class LanguageHandler(InterceptedHandler[State]):
             raise BadInput("the limit on new tokens must be at least 1, unless the prompt is echoed")
         echo = "" if not state.echoes else value if isinstance(value, str) else self.vocabulary.decode(ids)
         placed = self.path.place_images(ids, media)
-        return Prompt(ids, min(most, context - len(ids)), least, echo, media, placed), len(ids) < whole
+        start = self._start(value, ids, parameters) if state.parses_answer else "answer"
+        return Prompt(ids, min(most, context - len(ids)), least, echo, media, placed, start), len(ids) < whole
+
+    def _start(self, messages: list[Any], ids: list[int], parameters: LanguageParameters) -> "Start":
+        continued = str(messages[-1].get("content")) if continues(messages, parameters) else None
+        return self.template.markup.start(self.vocabulary.decode(ids[-_PROMPT_END_TOKENS:]), continued)
 
     def options(self, state: GenerationRequest) -> "Options":
         from tiffin.engines.generation.batcher import Sampling
@@ -231,7 +261,6 @@ class LanguageHandler(InterceptedHandler[State]):
         library_stops = [*parameters.stop_sequence, *parameters.stop_strings]
         keeps_stop = parameters.include_stop_str_in_output
         scored = parameters.details or parameters.decoder_input_details or (request.stream and not request.detailed)
-        tools = _callable_tools(parameters) if request.detailed and request.reads_tool_calls else {}
         return Options(
             Sampling(**{each.name: values[each.name] for each in fields(Sampling) if each.name in values}),
             seed=parameters.seed,
@@ -243,24 +272,40 @@ class LanguageHandler(InterceptedHandler[State]):
             logprobs=parameters.top_n_tokens if scored else None,
             prompt_logprobs=parameters.decoder_input_details,
             guide=self._guide(parameters),
-            tools=tuple(tools),
-            max_tool_calls=None if parameters.parallel_tool_calls else 1,
+            answer=self._answer_rules(parameters) if state.parses_answer else None,
             cache_salt=json.dumps([parameters.cache_salt, parameters.prompt_cache_key]),
+        )
+
+    def _answer_rules(self, parameters: LanguageParameters) -> "AnswerRules":
+        from tiffin.engines.generation.answers.parser import AnswerRules
+
+        own = getattr(self.tokenizer, "response_template", None)
+        # Some templates have no switch, so reasoning that was turned off is also ended as soon as it begins.
+        is_off = parameters.enable_thinking is False or parameters.reasoning_effort == "none"
+        return AnswerRules(
+            self.template.markup,
+            _callable_tools(parameters),
+            max_calls=None if parameters.parallel_tool_calls else 1,
+            max_reasoning_tokens=0 if is_off else parameters.thinking_token_budget,
+            response_template=own if own and not self.template.has_known_calls else None,
         )
 
     def _guide(self, parameters: LanguageParameters) -> "Future[Guide] | None":
         from tiffin.engines.generation.grammar import Guide, json_grammar, regex_grammar
 
         grammar, tools = parameters.enforced, _callable_tools(parameters)
+        strict = {tool.function.name for tool in parameters.tools if tool.function.strict}
         if parameters.tool_choice not in ("none", "auto"):
-            return Guide.compile(json_grammar(None, tools), self.vocabulary)
+            return Guide.compile_calls(None, tools, strict, self.vocabulary)
         if grammar is None:
             return None
         if grammar.type == "regex" and isinstance(grammar.value, str):
             return Guide.compile(regex_grammar(grammar.value), self.vocabulary)
         if grammar.type == "regex" or not isinstance(grammar.json_schema, dict):
             raise BadInput("a schema must be a JSON object, and a regex a string")
-        return Guide.compile(json_grammar(grammar.json_schema, tools), self.vocabulary)
+        if tools:
+            return Guide.compile_calls(grammar.json_schema, tools, strict, self.vocabulary)
+        return Guide.compile(json_grammar(grammar.json_schema, {}), self.vocabulary)
 
 
 def library_option(settings: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """The parameters of a language model: transformers' options, TGI's, and those that OpenAI's routes need."""
 
+import re
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -11,6 +12,7 @@ from tiffin.errors import BadInput
 from .._generation import GenerateParameters
 
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+_REGEX_SIGNS = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
 def _listed(value: Any) -> Any:
@@ -25,7 +27,9 @@ class Function(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
     @property
     def arguments_schema(self) -> dict[str, Any]:
@@ -72,9 +76,28 @@ class ResponseFormat(BaseModel):
             return None if self.type == "text" else Grammar(type="regex", value=self.value or {})
         given = (self.json_schema.json_schema if self.json_schema else None, self.value, self.bare_schema)
         schema = next((each for each in given if each is not None), None)
-        if schema is None and self.type == "json_schema":
-            raise BadInput("response_format needs json_schema.schema")
         return Grammar(type="json", value={"type": "object"} if schema is None else schema)
+
+
+class StructuredOutputs(BaseModel):
+    """This is vLLM's way to constrain an answer."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    schema_: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1)
+    json_object: bool | None = None
+    disable_any_whitespace: bool | None = None  # Our JSON never has free white space.
+
+    def grammar(self) -> Grammar:
+        choices = "|".join(_REGEX_SIGNS.sub(r"\\\g<0>", each) for each in self.choice) if self.choice else None
+        found = [Grammar(type="regex", value=each) for each in (self.regex, choices) if each is not None]
+        schemas = (self.schema_, {"type": "object"} if self.json_object else None)
+        found += [Grammar(type="json", value=each) for each in schemas if each is not None]
+        if len(found) != 1:
+            raise BadInput("structured_outputs needs exactly one of json, regex, choice and json_object")
+        return found[0]
 
 
 class LanguageParameters(GenerateParameters):
@@ -98,6 +121,7 @@ class LanguageParameters(GenerateParameters):
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] | None = None
     grammar: Grammar | None = None
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     best_of: Literal[1] = 1
     watermark: Literal[False] = False
 
@@ -120,7 +144,11 @@ class LanguageParameters(GenerateParameters):
     padding: bool | Literal["longest", "do_not_pad"] = False
 
     continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     enable_thinking: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    thinking_token_budget: int | None = Field(None, ge=0)
+    verbosity: Literal["low", "medium", "high"] | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     documents: list[dict[str, Any]] | None = None
     tools: list[Tool] = Field([], max_length=128)
@@ -139,8 +167,8 @@ class LanguageParameters(GenerateParameters):
 
     @property
     def enforced(self) -> Grammar | None:
-        """Returns the schema or pattern that the text must follow, whether given under TGI's name or OpenAI's."""
-        formatted = self.response_format.grammar() if self.response_format else None
-        if formatted and self.grammar:
-            raise BadInput("grammar cannot be combined with response_format")
-        return formatted or self.grammar
+        """Returns the schema or pattern that the text must follow, under TGI's name, OpenAI's or vLLM's."""
+        formats = (each.grammar() for each in (self.response_format, self.structured_outputs) if each)
+        if len(given := [each for each in (self.grammar, *formats) if each]) > 1:
+            raise BadInput("grammar, response_format and structured_outputs cannot be combined")
+        return given[0] if given else None

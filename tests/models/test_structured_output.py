@@ -90,7 +90,7 @@ def test_a_stop_leaves_no_half_value(model):
         assert generated(model, {"const": value}, **stops) == (json.dumps(value), "stop")
     clock = {"type": "function", "function": {"name": "clock"}}
     (choice,) = choices(model, [completion(user("a"), 60, tools=[clock], tool_choice="required", stop=",")])
-    assert [call.name for call in choice.tool_calls] == ["clock"]
+    assert [part.name for part in choice.parts] == ["clock"]
 
 
 def test_a_stop_counts_where_the_text_is_whole(model):
@@ -165,5 +165,5 @@ def test_response_format_among_the_toolkits_parameters(model):
     shape = {"type": "json_schema", "json_schema": {"name": "one", "schema": {"const": {"a": 1}}}}
     options = {"response_format": shape, "max_completion_tokens": 20, "return_full_text": False}
     assert model.ask("a", **options) == [{"generated_text": '{"a": 1}'}]
-    assert "combined with response_format" in refusal(model, "a", num_beams=2, **options)
-    assert "combined with response_format" in refusal(model, "a", **held_to("b"), **options)
+    assert "cannot be combined" in refusal(model, "a", num_beams=2, **options)
+    assert "cannot be combined" in refusal(model, "a", **held_to("b"), **options)

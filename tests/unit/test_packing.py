@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tiffin import errors
 from tiffin.formats.packing import pack, pack_in_pieces, unpack
 from tiffin.front.responses.results import to_json
-from tiffin.messages import Blob, Choice, FetchedUrl, Reply, Request, Token, TokenIds, ToolCall
+from tiffin.messages import Blob, Choice, FetchedUrl, Part, Reply, Request, Token, TokenIds
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()) | st.binary()
 leaves |= st.builds(Blob, st.binary(), st.text()) | st.builds(TokenIds, st.lists(st.integers()))
@@ -33,7 +33,7 @@ def test_results_make_the_same_json():
     result = [array, array[:0], array[0, 1], np.float64(0.1), np.int8(3), np.bool_(True), OrderedDict(a=array > 1)]
     assert to_json(unpack(pack(Reply(result))).result) == to_json(result)
     token = Token(1, "a", b"a", False, -1.5, (Token(2, "b", b"b", True, None),))
-    choice = Choice(0, 3, 2**64 + 1, tokens=[token], tool_calls=[ToolCall("id", "name", "{}")])
+    choice = Choice(0, 3, 2**64 + 1, tokens=[token], parts=[Part("call", "{}", "name", "id")])
     assert repr(unpack(pack(choice))) == repr(choice)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 
 from tiffin import errors
-from tiffin.messages import Blob, Choice, FetchedUrl, Reply, Request, Token, TokenIds, ToolCall
+from tiffin.messages import Blob, Choice, FetchedUrl, Part, Reply, Request, Token, TokenIds
 
 MEDIA_TYPE = "application/vnd.tiffin+msgpack"
 
@@ -39,9 +39,8 @@ def _record(kind: Any) -> tuple[Any, Callable[..., Any], Callable[..., Any]]:
 # Each entry has a type, a function that splits a value into parts, and one that rebuilds it. A value travels as a list:
 # a tag, then its parts.
 _TYPES: list[tuple[Any, Callable[..., Any], Callable[..., Any]]] = [
-    *map(_record, (Request, Reply, Choice, Blob, TokenIds)),
+    *map(_record, (Request, Reply, Choice, Part, Blob, TokenIds)),
     (Token, tuple, Token),
-    (ToolCall, tuple, ToolCall),
     (tuple, tuple, lambda *parts: parts),
     (np.ndarray, lambda x: (x.dtype.str, list(x.shape), x.tobytes()), lambda a, b, c: np.frombuffer(c, a).reshape(b)),
     (np.number, lambda x: (x.dtype.str, x.tobytes()), lambda kind, data: np.frombuffer(data, kind)[0]),

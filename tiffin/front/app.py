@@ -11,9 +11,12 @@ from starlette.routing import Route
 from tiffin.config.settings import Settings
 from tiffin.errors import quoted
 from tiffin.front import monitoring, pages
-from tiffin.front.context import plain_envelope
+from tiffin.front.context import Envelope, plain_envelope
 from tiffin.front.protocols import cohere, prompt, sagemaker, tei, tokens, toolkit, vertex
+from tiffin.front.protocols.anthropic import routes as anthropic
 from tiffin.front.protocols.openai import audio, routes, text
+from tiffin.front.protocols.responses import routes as responses
+from tiffin.front.protocols.responses.store import ResponseStore
 from tiffin.front.reference import openapi
 
 
@@ -45,6 +48,8 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
         routes=[
             *(Route(path, endpoint) for path, endpoint in fetched.items()),
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posted.items()),
+            *responses.ROUTES,
+            *anthropic.ROUTES,
             *tei.ROUTES,
             *cohere.ROUTES,
             *tokens.ROUTES,
@@ -62,6 +67,7 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
         exception_handlers={404: _no_such_route, 405: _no_such_route},
     )
     app.state.settings = settings
+    app.state.responses = ResponseStore(settings)
     return app
 
 
@@ -73,5 +79,6 @@ async def _no_such_route(http: Request, error: Exception) -> Response:
 
 def error_response(path: str, message: str, status: int, headers: Mapping[str, str] | None) -> Response:
     """Writes the error for a request that reaches no route."""
-    envelope = routes.envelope if path.startswith("/v1/") else plain_envelope
+    envelopes: dict[str, Envelope] = {"/v1/messages": anthropic.envelope, "/v1/": routes.envelope}
+    envelope = next((each for start, each in envelopes.items() if path.startswith(start)), plain_envelope)
     return JSONResponse(envelope(message, status), status, headers)

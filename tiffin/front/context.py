@@ -63,6 +63,11 @@ class RequestContext:
         self._started = time.perf_counter()
         self._queue_seconds = 0.0
 
+    @property
+    def is_row(self) -> bool:
+        """Says whether the caller is a batch job."""
+        return self._row is not None
+
     async def admit(self, answer: Callable[["RequestContext"], Awaitable[Any]]) -> Any:
         """Runs a route under the queue's limits. A batch job keeps its own window, and has no deadline."""
         if self._row:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tiffin.jobs.calls import Answer
-from tiffin.jobs.database import Database
+from tiffin.system.database import Database
 
 FORMAT = 1
 NAME = "job.sqlite"

@@ -10,8 +10,8 @@ from tiffin.formats.row_json import encode
 from tiffin.jobs.calls import CUT_NAMES, Answer, RouteCall
 
 ENDPOINTS = (
-    "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/images/generations", "/v1/rerank", "/v1/score",
-    "/predict",
+    "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/images/generations",
+    "/v1/rerank", "/v1/score", "/predict",
 )  # fmt: skip
 
 

@@ -1,6 +1,5 @@
 """The files and batches of /v1/files and /v1/batches, in TIFFIN_DATA_DIR. Several servers may share it."""
 
-import hashlib
 import json
 import os
 import re
@@ -14,9 +13,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tiffin.errors import BadInput, NotFound, TooLarge, quoted
-from tiffin.jobs.database import Database
 from tiffin.jobs.disk import sync
 from tiffin.messages import Json
+from tiffin.system.database import Database, owner_of
 
 ObjectKind = Literal["file", "batch"]
 
@@ -53,7 +52,7 @@ class Store:
     """The stored files and batches. Any method may block on the disk. Nothing is created before the first upload."""
 
     def __init__(self, root: Path, api_key: str | None = None) -> None:
-        self._owner = hashlib.pbkdf2_hmac("sha256", api_key.encode(), b"tiffin", 20_000).hex() if api_key else ""
+        self._owner = owner_of(api_key)
         self._root = root
         self.index = root / "index.sqlite"
         self._database: Database | None = None

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
@@ -14,6 +15,8 @@ from tiffin.runner.plan import Costs
 if TYPE_CHECKING:
     from tiffin.engines.generation.engine import Engine
     from tiffin.runner.generation import Assignment
+
+_NO_TOKENS = "this model's tokens cannot be listed: that needs a text encoder or a language model with a fast tokenizer"
 
 State = TypeVar("State")
 
@@ -93,7 +96,17 @@ class Handler(ABC, Generic[State]):
         return None
 
     def tokenize(self, text: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
-        raise BadInput("this model's tokens cannot be listed: that needs a text encoder with a fast tokenizer")
+        raise BadInput(_NO_TOKENS)
+
+    def token_ids(self, value: Any, parameters: dict[str, Any]) -> list[int]:
+        """Returns the ids of a text, or of the prompt that a conversation becomes."""
+        if not isinstance(value, str):
+            raise BadInput("this model has no chat template, so it takes a text and not messages")
+        return [token["id"] for token in self.tokenize(value, parameters)]
+
+    @cached_property
+    def library_tokenizer(self) -> Any:
+        raise BadInput(_NO_TOKENS)
 
     @abstractmethod
     def __init__(self, source: ModelSource) -> None:

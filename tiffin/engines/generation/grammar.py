@@ -1,7 +1,9 @@
 """Constrains a text to a JSON schema, a regular expression or a tool call, with llguidance."""
 
 import json
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,12 @@ from tiffin.engines.generation.schemas import (
     require_discriminators,
     require_small,
     require_small_pattern,
+    without_look_around,
 )
 from tiffin.engines.generation.vocabulary import Vocabulary
-from tiffin.errors import BadInput
+from tiffin.errors import BadInput, quoted
+
+Tools = dict[str, dict[str, Any]]  # Each tool's name has the schema of its arguments.
 
 # Given free white space, a model may generate nothing else until its tokens run out.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -27,8 +32,8 @@ _OVERLAPPING_ONE_OF = "a value could fit several branches of a oneOf; write anyO
 _compilers = ThreadPoolExecutor(2, "grammar")  # llguidance releases the GIL.
 
 
-def json_grammar(schema: dict[str, Any] | None, tools: dict[str, dict[str, Any]]) -> str:
-    """Makes a grammar for a value of the schema or a call of one tool. `tools` maps names to argument schemas."""
+def json_grammar(schema: dict[str, Any] | None, tools: Tools) -> str:
+    """Makes a grammar for a value of the schema or a call of one tool."""
     schemas = [*tools.values(), *([] if schema is None else [schema])]
     require_small(schemas)
     # This is a copy, because the prompt shows the tools as the caller wrote them.
@@ -36,7 +41,9 @@ def json_grammar(schema: dict[str, Any] | None, tools: dict[str, dict[str, Any]]
     for each in schemas:
         make_exact(each)
         require_discriminators(each)
-    calls = [json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in tools]
+    # The lexer is greedy, so a call's start is cut where JSON's is. One literal would shut out the schema's objects.
+    starts = (("{", '"name"', ": ", json.dumps(name), ", ", '"arguments"', ": ") for name in tools)
+    calls = [" ".join(map(json.dumps, lexemes)) for lexemes in starts]
     choices = [f'{calls[at]} value{at} "}}"' if at < len(calls) else f"value{at}" for at in range(len(schemas))]
     # Each schema is a grammar of its own, so that its $ref still finds its $defs.
     rules = [f"value{at}: %json {json.dumps({**each, 'x-guidance': _JSON_STYLE})}" for at, each in enumerate(schemas)]
@@ -54,21 +61,40 @@ class Guide:
     def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, mask: bytes | None = None) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
+        self.calls: Guide | None = None  # This takes over once the model has begun a tool call in its own markup.
         self._mask = mask  # This is the next token's mask, once it is known.
 
     @classmethod
     def compile(cls, grammar: str, vocabulary: Vocabulary) -> "Future[Guide]":
         """Compiles the grammar and its first mask on another thread, while the engine goes on."""
-        if not vocabulary.guided:
-            raise BadInput("this model's tokenizer cannot be held to a schema or a pattern")
+        return _in_background(vocabulary, partial(cls._compiled, grammar, vocabulary))
 
-        def compiled() -> Guide:
-            matcher = LLMatcher(vocabulary.guided, grammar, log_level=0)
-            guide = cls(matcher, vocabulary, matcher.compute_bitmask())
-            guide._require_valid()
+    @classmethod
+    def compile_calls(
+        cls, schema: dict[str, Any] | None, tools: Tools, strict: Collection[str], vocabulary: Vocabulary
+    ) -> "Future[Guide]":
+        """Compiles a guide for a value of the schema or a call. The tools named in `strict` keep all their patterns."""
+
+        def compiled(grammar: str, tools: Tools) -> Guide:
+            guide = cls._compiled(grammar, vocabulary)
+            guide.calls = guide.copy() if schema is None else cls._compiled(json_grammar(None, tools), vocabulary)
             return guide
 
-        return _compilers.submit(compiled)
+        def compiled_or_eased(grammar: str) -> Guide:
+            try:
+                return compiled(grammar, tools)
+            except BadInput:
+                eased = {name: _eased(name, each, name in strict, vocabulary) for name, each in tools.items()}
+                return compiled(json_grammar(schema, eased), eased)
+
+        return _in_background(vocabulary, partial(compiled_or_eased, json_grammar(schema, tools)))
+
+    @classmethod
+    def _compiled(cls, grammar: str, vocabulary: Vocabulary, subject: str = "the schema or pattern") -> "Guide":
+        matcher = LLMatcher(vocabulary.guided, grammar, log_level=0)
+        guide = cls(matcher, vocabulary, matcher.compute_bitmask())
+        guide._require_valid(subject)
+        return guide
 
     def copy(self) -> "Guide":
         return Guide(self._matcher.deep_copy(), self._vocabulary, self._mask)
@@ -100,9 +126,23 @@ class Guide:
             self._matcher.consume_tokens(self._vocabulary.guided.greedy_tokenize(text))
         return self._matcher.is_accepting()
 
-    def _require_valid(self) -> None:
+    def _require_valid(self, subject: str = "the schema or pattern") -> None:
         if self._matcher.is_error():
-            # Further lines quote the grammar.
-            reason = self._matcher.get_error().strip().splitlines()[0][:300]
-            reason = _OVERLAPPING_ONE_OF if "coerce_one_of" in reason else reason
-            raise BadInput(f"the schema or pattern cannot be enforced: {reason}")
+            # Further lines quote the grammar, except for the one that says what is wrong with a pattern.
+            first, *others = self._matcher.get_error().strip().splitlines()
+            reason = " ".join([first, *(line.removeprefix("error: ") for line in others if line.startswith("error: "))])
+            reason = _OVERLAPPING_ONE_OF if "coerce_one_of" in reason else reason[:300]
+            raise BadInput(f"{subject} cannot be enforced: {reason}")
+
+
+def _in_background(vocabulary: Vocabulary, compiled: Callable[[], Guide]) -> Future[Guide]:
+    if not vocabulary.guided:
+        raise BadInput("this model's tokenizer cannot be held to a schema or a pattern")
+    return _compilers.submit(compiled)
+
+
+def _eased(name: str, schema: dict[str, Any], is_strict: bool, vocabulary: Vocabulary) -> dict[str, Any]:
+    """Returns a tool's schema without the patterns that llguidance lacks, or names the tool and what is wrong."""
+    schema = schema if is_strict else without_look_around(schema)
+    Guide._compiled(json_grammar(None, {name: schema}), vocabulary, f"the schema of the tool {quoted(name, 128)}")
+    return schema

@@ -1,5 +1,6 @@
 """Checks a caller's schemas and patterns before llguidance sees them."""
 
+import copy
 import math
 import re
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ _DATA = ("const", "enum", "default", "examples")
 _LEAST_COUNTS = ("minItems", "minLength", "minProperties")
 _INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 _PATTERN_PART = re.compile(r"\\[pPxuU]\{\w*\}|\\.|\[(?:\\.|[^]\\])*\]?|\{\s*([0-9]{1,12})[0-9,\s]*\}|.", re.DOTALL)
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 _COUNT = re.compile(r"\{\s*0*([0-9]{1,12})")
 
 
@@ -87,6 +89,15 @@ def require_discriminators(schema: dict[str, Any]) -> None:
         tag = each["discriminator"].get("propertyName") if isinstance(each.get("discriminator"), dict) else None
         if isinstance(tag, str) and isinstance(each.get("oneOf"), list) and "anyOf" not in each:
             each["anyOf"] = [{"allOf": [branch, {"required": [tag]}]} for branch in each.pop("oneOf")]
+
+
+def without_look_around(schema: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy without the patterns that look ahead or behind, such as zod's for an email address."""
+    schema = copy.deepcopy(schema)
+    for each in _subschemas(schema):
+        if isinstance(each.get("pattern"), str) and _LOOK_AROUND.search(each["pattern"]):
+            del each["pattern"]
+    return schema
 
 
 def _has_inexact_number(value: Any) -> bool:

@@ -2,13 +2,16 @@
 
 import secrets
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tiffin.engines.generation.answers.library import LibraryParser
+from tiffin.engines.generation.answers.markup import Start
+from tiffin.engines.generation.answers.parser import AnswerParser, AnswerRules, StreamParser
+from tiffin.engines.generation.answers.preamble import Preamble, bits_of
 from tiffin.engines.generation.batcher import Logprobs, PlacedImages, Sample, Sampling, Sequence
 from tiffin.engines.generation.grammar import Guide
 from tiffin.engines.generation.text import Detokenizer, StopMatcher
-from tiffin.engines.generation.tool_calls import MARKERS, ToolCallReader
 from tiffin.engines.generation.vocabulary import Vocabulary
 from tiffin.messages import Choice, Token
 
@@ -21,6 +24,7 @@ class Prompt:
     echo: str = ""
     media: dict[str, Any] = field(default_factory=dict)
     placed: PlacedImages = field(default_factory=PlacedImages)
+    start: Start = "answer"
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,7 @@ class Options:
     logprobs: int | None = None  # Each token's logprob comes with this many alternatives.
     prompt_logprobs: bool = False
     guide: Future[Guide] | None = None
-    tools: tuple[str, ...] = ()
-    max_tool_calls: int | None = None
+    answer: AnswerRules | None = None  # With these, the text is parsed into reasoning, text and tool calls.
     cache_salt: str = ""
 
 
@@ -60,15 +63,23 @@ class SequenceState:
             placed=prompt.placed,
             cache_salt=options.cache_salt,
         )
-        self._guide = options.guide.result().copy() if options.guide else None
-        # A stop string can begin within a token, so another guide follows the text that is let through.
-        self._shown_guide = self._guide.copy() if self._guide and options.stop else None
         self._may_end = True  # While this is false, a guide reads an end token as plain text.
-        hidden = vocabulary.special if options.skip_special_tokens else frozenset()
-        hidden -= vocabulary.ids_of(MARKERS) if options.tools else set()
-        self._detokenizer = Detokenizer(vocabulary.decode, prompt.ids, hidden)
         self._stops = StopMatcher(options.stop)
-        self._tools = ToolCallReader(options.tools) if options.tools else None
+        self._parser: StreamParser | None = None
+        self._preamble: Preamble | None = None
+        self._reasoning_tokens = 0
+        self._closing: list[int] = []  # These tokens are forced, to end reasoning that has spent its budget.
+        self._has_calls = False
+        hidden = vocabulary.special if options.skip_special_tokens else frozenset()
+        guide = options.guide.result() if options.guide else None
+        if (rules := options.answer) and rules.response_template and not guide:
+            self._parser, hidden = LibraryParser(rules, vocabulary.decode(prompt.ids)), hidden & set(options.end_ids)
+        elif rules:
+            self._parser, hidden = AnswerParser(rules, prompt.start), hidden - vocabulary.ids_of(rules.markers)
+            if guide and prompt.start != "answer":
+                self._preamble, guide = Preamble(rules.markup, prompt.start, guide, vocabulary), None
+        self._bind(guide)
+        self._detokenizer = Detokenizer(vocabulary.decode, prompt.ids, hidden)
         self._scored = [vocabulary.token(prompt.ids[0], None)] if options.prompt_logprobs else []
         self._constrain()
 
@@ -77,7 +88,7 @@ class SequenceState:
         _, position, token, logprobs = sample
         is_new = position == len(self.sequence.tokens)
         if is_new and not self._prompt.max_tokens and len(self._scored) in (0, position):
-            return self._end(self._piece(), "length")
+            return replace(self._piece(), finish="length")
         if isinstance(token, Exception):
             raise token
         if not is_new:
@@ -95,32 +106,76 @@ class SequenceState:
         self.sequence.tokens.append(token)
         self.generated += 1
         ended = self._may_end and token in options.end_ids
+        in_preamble = bool(self._preamble and not ended and self._preamble.claims(token))
+        if self._preamble and not in_preamble:
+            self._bind(self._preamble.answer)
         if self._guide and not ended:
             self._guide.take(token)
         done = ended or bool(self._guide and self._guide.done)
         last = done or self.generated >= self._prompt.max_tokens
 
         text = "" if ended and (self._guide or not options.shows_end) else self._detokenizer.push(token)
-        piece.text, stop = self._clear_of_stops(text + (self._detokenizer.flush() if last else ""))
+        text += self._detokenizer.flush() if last else ""
+        if in_preamble or self._reasons_freely:  # A stop string is meant for the answer.
+            piece.text, stop, self._stops.held = self._stops.held + text, None, ""
+        else:
+            piece.text, stop = self._clear_of_stops(text)
         if stop:
             piece.text += stop if options.include_stop else ""
         elif last:
             piece.text += self._stops.held
         piece.stopped_by = stop or (token if ended else None)
-        if self._tools:
-            piece.text = self._tools.feed(piece.text)
+        if self._parser:
+            self._parse(self._parser, piece, bool(stop or last))
         if stop or last:
-            return self._end(piece, "stop" if stop or done else "length")
-        self._constrain()
+            piece.finish = "length" if not (stop or done) else "tool_calls" if self._has_calls else "stop"
+        else:
+            self._constrain()
         return piece
+
+    @property
+    def _reasons_freely(self) -> bool:
+        return bool(self._parser and self._parser.is_reasoning and not self._guide)
+
+    def _bind(self, guide: Guide | None) -> None:
+        """Holds the rest of the text to the guide."""
+        self._guide = guide.copy() if guide else None
+        # A stop string can begin within a token, so another guide follows the text that is let through.
+        self._shown_guide = guide.copy() if guide and self._options.stop else None
+        if guide:
+            self._preamble = None
+
+    def _parse(self, parser: StreamParser, piece: Choice, is_last: bool) -> None:
+        was_reasoning = parser.is_reasoning
+        piece.parts = parser.feed(piece.text, is_last)
+        piece.text = "".join(part.text for part in piece.parts if part.kind == "text")
+        piece.reasoning_tokens = int(was_reasoning or parser.is_reasoning)
+        self._reasoning_tokens += was_reasoning
+        self._has_calls = self._has_calls or any(part.id for part in piece.parts)
+        if self._preamble and was_reasoning and not parser.is_reasoning:
+            self._preamble.end_reasoning()
 
     def _constrain(self) -> None:
         """Sets which tokens may come next."""
-        ends, early = self._options.end_ids, self.generated < self._prompt.min_tokens
-        if self._guide:
-            self.sequence.allowed, self._may_end = self._guide.allowed(ends, early)
-        else:
-            self.sequence.banned = ends if early else ()
+        sequence, ends, early = self.sequence, self._options.end_ids, self.generated < self._prompt.min_tokens
+        if self._preamble:
+            self._bind(self._preamble.chosen)
+        sequence.allowed, sequence.banned, self._may_end = None, (), True
+        if (forced := self._closing_token()) is not None:
+            sequence.allowed, self._may_end = bits_of([forced], self._vocabulary.size), False
+        elif steering := self._guide or self._preamble:
+            sequence.allowed, self._may_end = steering.allowed(ends, early)
+            sequence.banned = ends if sequence.allowed is None else ()  # An answer must follow the reasoning.
+        elif early:
+            sequence.banned = ends
+
+    def _closing_token(self) -> int | None:
+        rules = self._options.answer
+        if not rules or rules.max_reasoning_tokens is None or not self._reasons_freely:
+            return None
+        if not self._closing and self._reasoning_tokens >= rules.max_reasoning_tokens:
+            self._closing = list(self._vocabulary.encode_markup(rules.markup.closer))
+        return self._closing.pop(0) if self._closing else None
 
     def _clear_of_stops(self, text: str) -> tuple[str, str | None]:
         """Splits text at a stop string. One is ignored before `min_tokens`, or where a guide's text is unfinished."""
@@ -142,14 +197,6 @@ class SequenceState:
         if not self.generated:
             piece.prompt_ids, piece.echo, piece.prompt = self._prompt.ids, self._prompt.echo, self._scored
             self.sequence.scores_prompt, self._scored = False, []
-        return piece
-
-    def _end(self, piece: Choice, finish: Any) -> Choice:
-        if self._tools:
-            rest, calls = self._tools.end()
-            piece.text += rest
-            piece.tool_calls = calls[: self._options.max_tool_calls]
-        piece.finish = "tool_calls" if piece.tool_calls and finish == "stop" else finish
         return piece
 
     def _scored_token(self, token: int, logprobs: Logprobs) -> Token:

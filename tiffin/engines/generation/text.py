@@ -45,6 +45,7 @@ class StopMatcher:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
+        self._longest = max(map(len, stops), default=0)
         self.held = ""  # After a match, this is the text that follows the stop.
 
     def feed(self, piece: str) -> tuple[str, str | None]:
@@ -56,7 +57,7 @@ class StopMatcher:
             end, start, stop = min(found)
             self.held = text[end:]
             return text[:start], stop
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        start = next(starts, len(text)) if self._stops else len(text)
+        near_end = range(max(0, len(text) - self._longest), len(text))
+        start = next((at for at in near_end if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
         self.held = text[start:]
         return text[:start], None

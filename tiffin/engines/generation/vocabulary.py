@@ -15,10 +15,20 @@ class Vocabulary:
         added = tokenizer.added_tokens_decoder
         self.special = frozenset({*tokenizer.all_special_ids, *(at for at, each in added.items() if each.special)})
         self._added = {each.content: at for at, each in added.items()}
+        self._markup: dict[str, tuple[int, ...]] = {}
         self.guided = _for_llguidance(tokenizer, size)
 
     def ids_of(self, added_tokens: tuple[str, ...]) -> set[int]:
         return {self._added[text] for text in added_tokens if text in self._added}
+
+    def encode_markup(self, text: str) -> tuple[int, ...]:
+        """Tokenizes a few marks of a chat template, which come in the middle of a text."""
+        if text not in self._markup:
+            ids = self._tokenizer.encode(text, add_special_tokens=False)
+            # Some tokenizers put a space at the start of every text.
+            has_extra_space = len(ids) > 1 and not self.decode(ids[:1]).strip(" ") and not text.startswith(" ")
+            self._markup[text] = tuple(ids[has_extra_space:])
+        return self._markup[text]
 
     def decode(self, ids: list[int]) -> str:
         if self._core:  # The Rust tokenizer is several times faster than going through transformers.

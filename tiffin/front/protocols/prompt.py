@@ -9,7 +9,7 @@ from tiffin.errors import BadInput, NotFound, quoted
 from tiffin.formats.jsons import json_object
 from tiffin.front.bodies.parsing import read_text
 from tiffin.front.context import RequestContext, model_route
-from tiffin.front.protocols.openai.text import Usage
+from tiffin.front.protocols.generation import Usage
 from tiffin.front.reference.openapi import takes
 from tiffin.messages import Request
 

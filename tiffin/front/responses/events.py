@@ -17,13 +17,18 @@ EVENT_STREAM = "text/event-stream"
 _LINE_BREAKS = {char.encode(): f"\\u{ord(char):04x}".encode() for char in "\x85\u2028\u2029"}
 
 
+class TypedEvent(dict[str, Any]):
+    """An event whose `type` is also sent as its name, by which Anthropic's clients tell events apart."""
+
+
 def event(value: Any) -> bytes:
     """Encodes one event. Bytes are sent as they are, and anything else as JSON."""
     data = value if isinstance(value, bytes) else to_json(value)
     if not data.isascii():
         for char, escaped in _LINE_BREAKS.items():
             data = data.replace(char, escaped)
-    return b"data: " + data + b"\n\n"
+    name = f"event: {value['type']}\n".encode() if isinstance(value, TypedEvent) else b""
+    return name + b"data: " + data + b"\n\n"
 
 
 class EventStream(Response):

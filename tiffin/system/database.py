@@ -1,5 +1,6 @@
 """A SQLite file that is stamped with its kind and its format's version."""
 
+import hashlib
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,11 @@ from typing import Any
 from tiffin.errors import StartupError
 
 _APPLICATION_ID = int.from_bytes(b"Tffn")
+
+
+def owner_of(api_key: str | None) -> str:
+    """Returns the digest that marks a server's rows. It is empty for a server without a key."""
+    return hashlib.pbkdf2_hmac("sha256", api_key.encode(), b"tiffin", 20_000).hex() if api_key else ""
 
 
 class Database:
