@@ -22,6 +22,8 @@ class RankParameters(TextParameters):
     top_k: int | None = Field(None, ge=0)
     return_documents: bool = False
     raw_scores: bool = False
+    max_tokens_per_query: int = Field(0, ge=0)  # In these two, 0 is no limit.
+    max_tokens_per_doc: int = Field(0, ge=0)
 
 
 P = TypeVar("P", bound=RankParameters)

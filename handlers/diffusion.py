@@ -62,6 +62,7 @@ class DiffusionParameters(SharedOptions):
     scheduler: str | None = None
     num_images_per_prompt: int = Field(1, ge=1)
     output_type: Literal["pil"] = "pil"
+    output_compression: int | None = Field(None, ge=0, le=100)
 
 
 class _ImageRequest(NamedTuple):
@@ -71,6 +72,7 @@ class _ImageRequest(NamedTuple):
     seed: int
     crop: tuple[int, int] | None
     request: Request
+    quality: int | None
 
 
 class Diffusion(Handler[bool]):
@@ -142,7 +144,7 @@ class Diffusion(Handler[bool]):
             shared |= {"width": drawn[0], "height": drawn[1]} if "width" in self._takes else {}
 
         seed = secrets.randbits(63) if parameters.seed is None else (parameters.seed + seed_offset) % 2**64
-        data = _ImageRequest(own, shared, parameters.scheduler, seed, crop, request)
+        data = _ImageRequest(own, shared, parameters.scheduler, seed, crop, request, parameters.output_compression)
         key = (repr(shared), tuple(own), parameters.scheduler, drawn)
         is_cut = any(self._is_cut(text, shared) for text in own.values() if isinstance(text, str))
         return Item(data, max(16, drawn[0] * drawn[1] // 128), key, is_cut)
@@ -209,7 +211,7 @@ class Diffusion(Handler[bool]):
         return [
             BadInput("the model's safety checker withheld the image; try another prompt or seed")
             if any(flags[at] for flags in verdicts)
-            else picture(self._fitted(image, each), each.request)
+            else picture(self._fitted(image, each), each.request, each.quality)
             for at, (image, each) in enumerate(zip(output.images, batch, strict=True))
         ]
 

@@ -18,6 +18,7 @@ from tiffin.runner.handler import Item
 
 from ._inputs import unlisted
 from ._rankings import EXAMPLE, Rankings, RankParameters, read_rankings
+from ._shortening import shortened_items
 from ._text import reducing
 from ._vectors import VectorHandler, VectorParameters, read_inputs, require_texts
 
@@ -83,12 +84,13 @@ class MultiVectorEmbeddings(VectorHandler[_Embedding | _MaxSims]):
             options, first = parameters.cutting_only_if(cuts).token_options, 0
             as_query, as_document = (options(prompt=self.facts.prompt_of(role), role=role) for role in _ROLES)
             for text, own in groupby(pairs, itemgetter(0)):  # A query is embedded once for all its documents.
-                query, documents = _Query(), [document for _, document in own]
+                query, documents = _Query(), [(document,) for _, document in own]
                 scoring.queries += [None, *[query] * len(documents)]
-                yield from reducing(
-                    self.items([text], as_query, first, "the query of input"), partial(self._keep, query)
-                )
-                yield from reducing(self.items(documents, as_document, first), partial(self._score, query))
+                limit = parameters.max_tokens_per_query
+                items = shortened_items(self, [(text,)], (limit,), as_query, first, "the query of input")
+                yield from reducing(items, partial(self._keep, query))
+                items = shortened_items(self, documents, (parameters.max_tokens_per_doc,), as_document, first)
+                yield from reducing(items, partial(self._score, query))
                 first += len(documents)
 
     def _keep(self, query: _Query, vectors: Floats) -> Floats:

@@ -11,6 +11,7 @@ from tiffin.runner.handler import Item
 
 from ._parameters import PromptParameters
 from ._rankings import EXAMPLE, Rankings, RankParameters, read_rankings
+from ._shortening import shortened_items
 from ._text import EncoderHandler, softmax
 
 
@@ -37,7 +38,12 @@ class SentenceRanking(EncoderHandler[Rankings[RankingParameters]]):
         items = (
             item
             for pairs, own in rankings.groups
-            for item in self.items(pairs, own.cutting_only_if(cuts).prompted_options(self.facts))
+            for item in shortened_items(
+                self,
+                pairs,
+                (own.max_tokens_per_query, own.max_tokens_per_doc),
+                own.cutting_only_if(cuts).prompted_options(self.facts),
+            )
         )
         return items, rankings
 

@@ -66,6 +66,11 @@ def test_a_plain_folder_classifies_and_embeds_with_no_setting(built):
         answer = call(server, {"input": list(map(sent, MIXED[:3]))}, "/v1/embeddings").json
         assert [each["embedding"] for each in answer["data"]] == close_to(wanted)
         assert call(server, {"inputs": sent(NOISE)}, "/embed").json == close_to(wanted[1:2])
+        parts = [{"type": "text", "text": MIXED[0]}, {"type": "image_url", "image_url": {"url": sent(NOISE)}}]
+        mixed = call(server, {"inputs": [{"content": [each]} for each in parts]}, "/v2/embed").json
+        images = call(server, {"images": [sent(CLOCK)], "input_type": "image"}, "/v2/embed").json
+        assert mixed["embeddings"]["float"] + images["embeddings"]["float"] == close_to(wanted)
+        assert "must be a data: URI" in call(server, {"images": ["clock.png"]}, "/v2/embed").json["message"]
         raw = call(server, image_bytes(NOISE, "image/png"), "/?normalize=true", {"Content-Type": "image/png"})
         assert raw.json == close_to({"embeddings": wanted[1]})
     alone = model.ask(sent(NOISE), **labels)

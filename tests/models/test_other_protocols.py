@@ -1,6 +1,10 @@
 """OpenAI's routes and the reranking routes are answered by a model in this process."""
 
+import base64
+import io
+
 import pytest
+from PIL import Image
 from sentence_transformers import CrossEncoder
 from tokenizers import Tokenizer, models, normalizers, processors
 from torch.nn import Sigmoid
@@ -27,7 +31,7 @@ def test_speech(loaded, tiny):
                 model="tts-1", voice="alloy", input="good morning " * 20, **options
             )
 
-        assert speak().response.headers["content-type"] == "audio/mpeg"
+        assert speak(instructions="Speak calmly.").response.headers["content-type"] == "audio/mpeg"
         length = len(samples(speak(response_format="wav").content))
         assert len(samples(speak(response_format="flac", speed=2).content)) == pytest.approx(length / 2, rel=0.1)
         assert len(speak(response_format="pcm").content) == pytest.approx(length * 2 * 24000 / 16000, rel=0.01)
@@ -45,6 +49,16 @@ def test_images(loaded, tiny):
         )
         (linked,) = client_of(server).images.generate(prompt="a cat", response_format="url", output_format="jpeg").data
         assert opened(linked.url.removeprefix("data:image/jpeg;base64,")).format == "JPEG"
+
+        def drawn(**options):
+            hints = {"partial_images": 0, "safety_identifier": "me", "complexity": "low", "user": "me"}
+            (image,) = client_of(server).images.generate(prompt="a", extra_body={"seed": 5}, **hints, **options).data
+            return base64.b64decode(image.b64_json)
+
+        whole = Image.open(io.BytesIO(drawn(output_compression=10)))
+        for kind in ("jpeg", "webp"):
+            whole.save(file := io.BytesIO(), kind, quality=20)
+            assert drawn(output_format=kind, output_compression=20) == file.getvalue()
 
 
 def test_reranking(loaded):

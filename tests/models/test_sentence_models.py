@@ -178,6 +178,15 @@ def test_multi_vector_models(built, name, engine):
     assert model.ask([{"query": query, "texts": INPUTS} for query in INPUTS[:2]]) == close_to(best_first)
 
 
+def test_coheres_input_type_picks_the_prompt(built):
+    model, reference = served(built("nomic"), "numba"), st.SentenceTransformer(built("nomic"), device="cpu")
+    with front(model) as server:
+        for kind, role in (("search_query", "query"), ("search_document", "document"), ("classification", None)):
+            wanted = getattr(reference, ROLES[role])(TEXTS[:2], normalize_embeddings=True)
+            answer = call(server, {"texts": TEXTS[:2], "input_type": kind}, "/v2/embed").json
+            assert answer["embeddings"]["float"] == close_to(wanted, 2e-4)
+
+
 def test_the_ranking_routes_give_maxsim(built):
     model, reference = served(built("pylate")), st.MultiVectorEncoder(built("pylate"), device="cpu")
     queries, texts = ["tea?", "rain"], TEXTS[:2]
@@ -189,6 +198,10 @@ def test_the_ranking_routes_give_maxsim(built):
         assert best["relevance_score"] == close_to(scores[0].max())
         paired = call(server, {"text_1": queries, "text_2": texts}, "/v1/score").json["data"]
         assert [each["score"] for each in paired] == close_to(scores.diagonal())
+        counts = [len(reference.tokenizer.tokenize(text)) for text in ("rain", texts[0])]
+        limits = {"max_tokens_per_query": counts[0], "max_tokens_per_doc": counts[1]}
+        cut = call(server, {"queries": "rain, rain", "documents": texts[0] + ", go" * 99, **limits}, "/v1/score")
+        assert (cut.json["data"][0]["score"], cut.headers["X-Truncated"]) == (close_to(scores[1, 0]), "2")
         long = call(server, {"text_1": ["a", TEXTS[1]], "text_2": texts}, "/v1/score")
         assert long.status == 400 and b"the query of input 1" in long.body
         assert b"a vector for each token: use POST /" in call(server, {"input": "tea"}, "/v1/embeddings").body

@@ -21,7 +21,7 @@ def test_the_document_has_each_route_with_its_body(classifier):
     ("name", "more"),
     [
         ("classifier", {"/tokenize"}),
-        ("embedder", {"/tokenize", "/embed", "/v1/embeddings"}),
+        ("embedder", {"/tokenize", "/embed", "/v1/embeddings", "/v2/embed"}),
         ("chat_server", {"/v1/chat/completions", "/v1/completions"}),
         ("transcriber", set()),
         ("image_classifier", set()),

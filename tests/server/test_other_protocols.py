@@ -24,6 +24,29 @@ def test_transcripts_as_text(transcriber):
         transcribe(transcriber, response_format="xml")
 
 
+def test_hints_for_a_transcript(transcriber):
+    def text(**options):
+        return transcribe(transcriber, "german.mp3", **options).text
+
+    assert text(languages=["fr"], chunking_strategy="auto") == text(language="fr") != text()
+    hinted = text(keywords=["ZEIT", "KEINE"], chunking_strategy={"type": "server_vad"})
+    assert hinted == text(prompt="ZEIT, KEINE") != text()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"include": ["logprobs"]}, "no log probabilities"),
+        ({"known_speaker_names": ["Ana"]}, "speakers are not told apart"),
+        ({"chunking_strategy": {"type": "server_vad", "threshold": 0.9}}, "has no settings"),
+        ({"languages": ["de", "fr"]}, "may name one language"),
+    ],
+)
+def test_what_a_transcript_cannot_have_is_refused(transcriber, options, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        transcribe(transcriber, **options)
+
+
 @pytest.mark.parametrize(("kind", "point"), [("srt", ","), ("vtt", r"\.")])
 @pytest.mark.slow
 def test_subtitles_run_to_the_end(transcriber, kind, point):

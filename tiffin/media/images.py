@@ -133,11 +133,12 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def image_bytes(image: Image.Image, media_type: str) -> bytes:
+def image_bytes(image: Image.Image, media_type: str, quality: int | None = None) -> bytes:
     file, kind = io.BytesIO(), IMAGE_TYPES[media_type]
-    (image.convert("RGB") if kind == "JPEG" and image.mode not in ("L", "RGB") else image).save(file, kind)
+    options = {"quality": quality} if quality is not None and kind in ("JPEG", "WEBP") else {}
+    (image.convert("RGB") if kind == "JPEG" and image.mode not in ("L", "RGB") else image).save(file, kind, **options)
     return file.getvalue()
 
 
-def image_base64(image: Image.Image, media_type: str = "image/png") -> str:
-    return base64.b64encode(image_bytes(image, media_type)).decode()
+def image_base64(image: Image.Image, media_type: str = "image/png", quality: int | None = None) -> str:
+    return base64.b64encode(image_bytes(image, media_type, quality)).decode()

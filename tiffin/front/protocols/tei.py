@@ -1,26 +1,34 @@
-"""Text Embeddings Inference's routes, and vLLM's /v1/score."""
+"""Text Embeddings Inference's routes, and vLLM's /rerank and /v1/score."""
 
 import asyncio
 import time
 import uuid
 from itertools import cycle
-from typing import Any, ClassVar
+from typing import Annotated, Any
 
 import orjson
-from pydantic import Field
+from pydantic import AliasChoices, Field
 from starlette.routing import Route
 
 from tiffin.errors import BadInput
-from tiffin.front.bodies.fields import Fields
 from tiffin.front.context import RequestContext, model_route
 from tiffin.front.protocols.openai import routes
+from tiffin.front.protocols.ranking import (
+    QUERY,
+    RANKING,
+    TEXTS,
+    Documents,
+    QueryFields,
+    RankingFields,
+    ask_scores,
+    rank_documents,
+)
 from tiffin.front.reference.openapi import takes
 from tiffin.front.responses.results import to_json
 from tiffin.messages import Request
 
 _ERROR_TYPES = {400: "Validation", 413: "Validation", 415: "Validation", 503: "Overloaded"}
-RANKING = ("sentence-ranking",)
-QUERY, TEXTS = "What do pandas eat?", ["The zoo opened in 1932.", "Pandas eat bamboo."]
+_Texts = Annotated[list[str], Field(min_length=1)]
 
 
 class _EmbedBody(routes.EmbeddingFields):
@@ -32,20 +40,16 @@ class _SparseBody(routes.EmbeddingFields):
     inputs: Any
 
 
-class RankingFields(Fields):
-    passed_on: ClassVar = {"instruction"}
-
-    instruction: str | None = Field(None, description="This replaces the default in a reranker's template")
-
-
-class _RerankBody(RankingFields):
-    query: str
-    texts: list[str] = Field(min_length=1)
+class _RerankBody(QueryFields):
+    texts: _Texts | None = Field(None, description="With this field, the answer is TEI's")
+    documents: Documents | None = Field(None, description="With this field, the answer is vLLM's")
 
 
 class _ScoreBody(RankingFields):
-    text_1: str | list[str] = Field(min_length=1)
-    text_2: str | list[str] = Field(min_length=1)
+    queries: str | list[str] = Field(min_length=1, validation_alias=AliasChoices("queries", "text_1", "data_1"))
+    documents: str | list[str] = Field(
+        min_length=1, validation_alias=AliasChoices("documents", "items", "text_2", "data_2")
+    )
 
 
 def envelope(error: Exception | str, status: int) -> dict[str, str]:
@@ -80,21 +84,25 @@ async def embed_sparse(context: RequestContext) -> Any:
 @takes(_RerankBody, tasks=RANKING, example={"query": QUERY, "texts": TEXTS})
 @model_route(envelope)
 async def rerank(context: RequestContext) -> Any:
-    """TEI's reranking."""
+    """TEI's reranking of texts, or vLLM's of documents."""
     body = await _RerankBody.read_for(context)
-    return await ask_scores(context, Request({"query": body.query, "texts": body.texts}, body.rest))
+    if (body.texts is None) == (body.documents is None):
+        raise BadInput("exactly one of the fields 'texts' and 'documents' is required")
+    if body.documents is not None:
+        return await rank_documents(context, body, body.documents, echoes=True, cuts_long_input=False)
+    return await ask_scores(context, body, Request({"query": body.query, "texts": body.texts}, body.rest))
 
 
-@takes(_ScoreBody, tasks=RANKING, example={"text_1": QUERY, "text_2": TEXTS})
+@takes(_ScoreBody, tasks=RANKING, example={"queries": QUERY, "documents": TEXTS})
 @model_route(routes.envelope)
 async def score(context: RequestContext) -> dict[str, Any]:
     """vLLM's scores for pairs."""
     body = await _ScoreBody.read_for(context)
-    firsts, seconds = ([each] if isinstance(each, str) else each for each in (body.text_1, body.text_2))
+    firsts, seconds = ([each] if isinstance(each, str) else each for each in (body.queries, body.documents))
     if len(firsts) not in (1, len(seconds)):
-        raise BadInput("text_1 must be one text, or as many as text_2")
+        raise BadInput(f"there are {len(firsts)} queries for {len(seconds)} documents; send one, or one for each")
     pairs = [[first, second] for first, second in zip(cycle(firsts), seconds)]
-    result = await ask_scores(context, Request(pairs, body.rest, cuts_long_input=False))
+    result = await ask_scores(context, body, Request(pairs, body.rest, cuts_long_input=False))
     return {
         "id": f"score-{uuid.uuid4().hex}",
         "object": "list",
@@ -103,14 +111,6 @@ async def score(context: RequestContext) -> dict[str, Any]:
         "data": [{"index": at, "object": "score", "score": each} for at, each in enumerate(result["scores"])],
         "usage": {"prompt_tokens": context.reply.tokens, "total_tokens": context.reply.tokens},
     }
-
-
-async def ask_scores(context: RequestContext, request: Request) -> Any:
-    """These protocols score from 0 to 1, whatever a cross-encoder's own activation is. MaxSim has no such range."""
-    request.task = "sentence-ranking"
-    if "similarity" not in await context.description():
-        request.parameters = {"activation_fn": "sigmoid", **request.parameters}
-    return await context.ask(request)
 
 
 ROUTES = [

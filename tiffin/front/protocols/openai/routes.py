@@ -4,11 +4,13 @@ import base64
 import time
 from typing import Any, ClassVar, Literal
 
+from numpy.typing import NDArray
 from pydantic import Field
 
 from tiffin.errors import BadInput, PastContext
 from tiffin.front.bodies.fields import Fields
 from tiffin.front.context import RequestContext, json_route, model_route
+from tiffin.front.protocols.pooling import PoolingFields
 from tiffin.front.reference.openapi import takes
 from tiffin.messages import Request, TokenIds
 
@@ -24,7 +26,7 @@ class EmbeddingFields(Fields):
     prompt_name: str | None = None
 
 
-class _EmbeddingsBody(EmbeddingFields):
+class _EmbeddingsBody(EmbeddingFields, PoolingFields):
     input: Any = Field(description="A text or a list. For CLIP or SigLIP, an entry may be an image as a data: URI")
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1)
@@ -32,17 +34,23 @@ class _EmbeddingsBody(EmbeddingFields):
 
 
 class _ImagesBody(Fields):
+    passed_on: ClassVar = {"output_compression"}
+
     prompt: str
     n: int = Field(1, ge=1, le=10)
     size: str = Field("auto", pattern=r"^(auto|[0-9]{1,5}x[0-9]{1,5})$")
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: Literal["png", "jpeg", "webp"] = "png"
+    output_compression: int | None = Field(None, ge=0, le=100, description="A JPEG's or WebP's quality; 100 is best")
     stream: Literal[False] = False
+    partial_images: int = Field(0, ge=0, le=3)  # Only a stream has these.
     background: Literal["auto", "opaque"] = "auto"
     # These fields are hints to OpenAI's own models.
     quality: str | None = None
     style: str | None = None
     moderation: str | None = None
+    complexity: str | None = None
+    safety_identifier: str | None = None
 
 
 def envelope(error: Exception | str, status: int) -> dict[str, Any]:
@@ -56,7 +64,7 @@ def envelope(error: Exception | str, status: int) -> dict[str, Any]:
 async def embeddings(context: RequestContext) -> dict[str, Any]:
     """OpenAI's embeddings."""
     body = await _EmbeddingsBody.read_for(context, await context.takes_media())
-    inputs, parameters = embedding_inputs(body.input, "input"), body.rest
+    inputs, parameters = embedding_inputs(body.input, "input"), body.rest | await body.truncation(context)
     if not body.model_token_ids and any(isinstance(each, TokenIds) for each in inputs):
         raise BadInput(
             "input holds token ids, and those of OpenAI's tokenizer are other words to this model. Send text: with "
@@ -64,14 +72,14 @@ async def embeddings(context: RequestContext) -> dict[str, Any]:
             'say so with "model_token_ids": true'
         )
     if "normalize_embeddings" not in parameters and parameters.get("normalize") is None:
-        parameters["normalize"] = True  # OpenAI's vectors have unit length.
+        parameters["normalize"] = body.use_activation is not False  # OpenAI's vectors have unit length.
     if body.dimensions:
         parameters = {"truncate_dim": body.dimensions, **parameters}
     result = await context.ask(Request(inputs, parameters, task="sentence-embeddings", cuts_long_input=False))
 
     vectors = list(result["embeddings"])
     if body.encoding_format == "base64":
-        vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
+        vectors = list(map(vector_base64, vectors))
     tokens = context.reply.tokens
     return {
         "object": "list",
@@ -79,6 +87,10 @@ async def embeddings(context: RequestContext) -> dict[str, Any]:
         "data": [{"object": "embedding", "index": at, "embedding": vector} for at, vector in enumerate(vectors)],
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
+
+
+def vector_base64(vector: NDArray[Any]) -> str:
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
 
 def embedding_inputs(given: Any, field: str) -> list[str | TokenIds]:
@@ -105,7 +117,8 @@ async def images(context: RequestContext) -> dict[str, Any]:
     encoded = await context.ask(request)
     # We keep no files, so a URL holds the image itself.
     start = f"data:{kind};base64," if body.response_format == "url" else ""
-    return {"created": int(time.time()), "data": [{body.response_format: start + image} for image in encoded]}
+    data = [{body.response_format: start + image} for image in encoded]
+    return {"created": int(time.time()), "output_format": body.output_format, "data": data}
 
 
 @json_route(envelope)
