@@ -2,18 +2,23 @@
 
 import asyncio
 import gc
+import json
 import os
 import subprocess
 import sys
 
 import psutil
 import pytest
+import torch
 from sentence_transformers import SentenceTransformer
+from transformers import AutoModelForCausalLM
 
 from benchmarks.servers import ROOT
 from tests.helpers.completions import user
+from tests.helpers.language import tiny_language_model
 from tests.support import MINILM, SMOL, TEXTS, close_to
 from tiffin import LLM, SamplingParams
+from tiffin.llm.translation import model_sampling
 
 PROMPTS = ["The capital of France is", "One, two,", "Water boils at"]
 
@@ -54,6 +59,27 @@ def test_sampling_and_stops(llm, smol_reference):
     )
     assert (by_text.prompt, by_text.outputs[0].text, by_text.outputs[0].stop_reason) == (None, " three", ",")
     assert (by_id.outputs[0].finish_reason, by_id.outputs[0].stop_reason) == ("stop", comma)
+
+
+def test_a_models_sampling_defaults_are_read_as_vllm_reads_them(llm, tmp_path):
+    assert llm.get_default_sampling_params() == SamplingParams()
+    (base := tmp_path / "base").mkdir()
+    (base / "config.json").write_text('{"top_p": 0.5, "max_length": 99}')
+    assert model_sampling([tmp_path, base]) == SamplingParams(top_p=0.5)
+    config = {"do_sample": False, "num_beams": 4, "temperature": 0.6, "top_k": 20, "min_p": None, "max_new_tokens": 9}
+    (base / "generation_config.json").write_text(json.dumps(config))
+    assert model_sampling([tmp_path, base]) == SamplingParams(temperature=0.6, top_k=20, max_tokens=9)
+
+
+@pytest.mark.slow
+def test_no_sampling_params_means_the_models_own(tmp_path):
+    tiny_language_model(tmp_path, "LlamaForCausalLM")
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "max_new_tokens": 21}')
+    llm = LLM(tmp_path, max_model_len=-1)
+    (own,), (given,) = llm.generate("Tea is"), llm.generate("Tea is", SamplingParams(ignore_eos=True))
+    wanted = AutoModelForCausalLM.from_pretrained(tmp_path).generate(torch.tensor([own.prompt_token_ids]))
+    assert own.prompt_token_ids + own.outputs[0].token_ids == wanted[0].tolist()
+    assert (len(own.outputs[0].token_ids), len(given.outputs[0].token_ids)) == (21, 16)
 
 
 def test_logprobs(llm, smol_reference):

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from tqdm.auto import tqdm
@@ -17,7 +18,7 @@ from tiffin.errors import BadInput, StartupError, TiffinError
 from tiffin.jobs.local import ModelThread
 from tiffin.llm.meter import Meter
 from tiffin.llm.options import check_options, task_named, with_dtype
-from tiffin.llm.translation import ImageInput, image_file, inputs_of, output_of, parameters_of
+from tiffin.llm.translation import ImageInput, image_file, inputs_of, model_sampling, output_of, parameters_of
 from tiffin.llm_types import (
     EmbeddingOutput,
     EmbeddingRequestOutput,
@@ -193,6 +194,11 @@ class LLM:
         scores = (score for reply in replies for score in reply.result["scores"])
         return [ScoringRequestOutput(str(next(self._ids)), ScoringOutput(score)) for score in scores]
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Returns what `generate` and `chat` use if they are given none: the model's own defaults, and then vLLM's."""
+        model = self._thread.model.description
+        return model_sampling([Path(folder) for folder in (model["model_dir"], model["base_dir"]) if folder])
+
     def get_tokenizer(self) -> Any:
         return self._tokenizer()
 
@@ -258,7 +264,9 @@ class LLM:
     def _generate(
         self, inputs: list[Any], given: SamplingInput, use_tqdm: bool, options: dict[str, Any]
     ) -> list[RequestOutput]:
-        sampling = list(given) if isinstance(given, Sequence) else [given or SamplingParams()] * len(inputs)
+        sampling = (
+            list(given) if isinstance(given, Sequence) else [given or self.get_default_sampling_params()] * len(inputs)
+        )
         if len(sampling) != len(inputs):
             raise ValueError(f"there are {len(inputs)} prompts, but {len(sampling)} sampling parameters")
         requests = ((self._request(*pair, options), 1) for pair in zip(inputs, sampling, strict=True))

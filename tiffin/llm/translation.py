@@ -8,10 +8,14 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from tiffin.errors import quoted
+from tiffin.hub.files import read_json
 from tiffin.llm_types import CompletionOutput, Logprob, RequestOutput, SamplingParams
 from tiffin.messages import Blob, Choice, Token, TokenIds
 
 ImageInput = Image.Image | Path | bytes
+
+# vLLM reads only these from a generation config, and so samples even if `do_sample` is false.
+_MODEL_DEFAULTS = ("repetition_penalty", "temperature", "top_k", "top_p", "min_p", "max_new_tokens")
 
 
 def inputs_of(prompts: Any, takes_images: bool = False) -> list[Any]:
@@ -46,6 +50,16 @@ def _input(prompt: Any) -> str | TokenIds:
     if isinstance(prompt, list) and all(type(each) is int for each in prompt):
         return TokenIds(prompt)
     raise ValueError(f"a prompt must be a text or a list of token ids, not {quoted(prompt)}")
+
+
+def model_sampling(folders: list[Path]) -> SamplingParams:
+    """Returns the defaults of the first folder that has a generation config. An older model has them in its config."""
+    files = (folder / name for name in ("generation_config.json", "config.json") for folder in folders)
+    config: dict[str, Any] = next((read_json(file, {}) for file in files if file.is_file()), {})
+    stated = {name: config[name] for name in _MODEL_DEFAULTS if config.get(name) is not None}
+    if "max_new_tokens" in stated:
+        stated["max_tokens"] = stated.pop("max_new_tokens")
+    return SamplingParams(**stated)
 
 
 def parameters_of(sampling: SamplingParams, inputs: Any) -> dict[str, Any]:
