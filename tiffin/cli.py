@@ -4,10 +4,12 @@ import argparse
 import sqlite3
 import sys
 import traceback
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tiffin import __version__
+from tiffin.bench.own_server import OwnServer
 from tiffin.bench.server import RunningServer
 from tiffin.bench.trial import Trial
 from tiffin.config.prompts import PromptTemplate, read_templates, text_template
@@ -84,16 +86,16 @@ def _declare_bench(commands: Any) -> None:
     bench = commands.add_parser(
         "bench",
         allow_abbrev=False,
-        help="time a running server of yours, and see whether it batches",
+        help="time a server of yours or a model, and see whether it batches",
         description="Loads a Tiffin server of yours for a bounded time. Its key is read from TIFFIN_API_KEY.",
         epilog="Exit codes: 0, all requests answered; 1, some failed; 2, nothing was measured.",
     )
     bench.set_defaults(run=_bench)
     add = bench.add_argument
-    add("url", metavar="URL", help="the server's address, such as localhost:3000")
+    add("url", nargs="?", metavar="URL", help="the server's address, such as localhost:3000 (default: start --model)")
     add("--clients", type=int, nargs="+", default=[8, 64], metavar="N", help="after a lone one (default: 8 64)")
     add("--seconds", type=float, default=5, help="for each count of clients (default: 5)")
-    add("--model", help="one of TIFFIN_MODELS (default: the server's own)")
+    add("--model", help="with a URL, one of TIFFIN_MODELS; without, a model on the Hub or a folder to serve")
     add("-i", "--input", type=Path, help=f"{_INPUTS} (default: samples)")
     add("--column", action="append", default=[], help=_COLUMN)
     _declare_row_options(bench)
@@ -122,13 +124,21 @@ def _bench(arguments: argparse.Namespace) -> int:
     try:
         parameters = json_object(arguments.parameters, "--parameters")
         builder = RowRequestBuilder(tuple(arguments.column), None, arguments.chat, parameters)
-        server = RunningServer(arguments.url, given_api_key(), arguments.model)
-        trial = Trial(server, arguments.clients, arguments.seconds)
-        return _SOME_FAILED if trial.run(arguments.input, arguments.encoding, builder, _show) else 0
+        with ExitStack() as stack:
+            trial = Trial(_server_to_time(arguments, stack), arguments.clients, arguments.seconds)
+            return _SOME_FAILED if trial.run(arguments.input, arguments.encoding, builder, _show) else 0
     except TiffinError as error:
         return _say(f"tiffin: {error}", _NOT_FINISHED)
     except KeyboardInterrupt:
         return _say("tiffin: stopped.", _INTERRUPTED)
+
+
+def _server_to_time(arguments: argparse.Namespace, stack: ExitStack) -> RunningServer:
+    if arguments.url is not None:
+        return RunningServer(arguments.url, given_api_key(), arguments.model)
+    if not arguments.model:
+        raise StartupError("give a server's address, or a model to start with --model")
+    return OwnServer(arguments.model, given_api_key(), _show, stack)
 
 
 def _batch(arguments: argparse.Namespace) -> int:

@@ -4,14 +4,17 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import repeat
 
+import psutil
 import pytest
 
 from benchmarks.servers import free_port
 from tests.helpers.jobs import jsonl, request_line
 from tests.helpers.servers import KEY, frozen, get
+from tests.support import SST2
 from tiffin import cli
 from tiffin.bench.load import Outcome, run_load
 from tiffin.jobs.calls import RouteCall
+from tiffin.jobs.row_requests import json_call
 
 
 @pytest.fixture
@@ -58,6 +61,42 @@ def test_it_takes_a_key_and_one_of_several_models(bench, several, monkeypatch):
     assert code == 0 and printed.startswith("reranker as sentence-ranking") and KEY not in printed
 
 
+def test_a_language_model_has_columns_for_its_tokens(bench, chat_server, tmp_path):
+    code, printed = bench(chat_server.url, "--clients", 2, "--parameters", '{"max_new_tokens": 3, "ignore_eos": true}')
+    rows = rows_of(printed)
+    assert (code, list(rows), rows[1][4]) == (0, [1, 2], "1.0") and "An answer had 3.0 tokens" in printed
+    assert "Tokens/s  TTFT p50  TTFT p99    ITL ms" in printed
+    assert all(len(row) == 10 and "-" not in row for row in rows.values())
+
+    line = request_line("1", "/v1/completions", prompt="One, two,", max_tokens=2, n=2, ignore_eos=True)
+    (file := tmp_path / "in.jsonl").write_text(jsonl([line]))
+    assert "An answer had 4.0 tokens" in bench(chat_server.url, "-i", file, "--clients", 1)[1]
+
+
+def test_what_cannot_stream_is_timed_whole(bench, chat_server):
+    code, printed = bench(chat_server.url, "--clients", 1, "--parameters", '{"max_new_tokens": 1, "n": 2, "top_k": 5}')
+    assert code == 0 and "a stream was refused: a stream takes one input" in printed and "TTFT" not in printed
+
+
+def test_an_answer_that_ends_early_counts_the_tokens_that_it_has(chat_server, smol_reference):
+    first, second = smol_reference.tokens("One, two,", 2)
+    calls = (json_call("One, two,", {"max_new_tokens": 50, "stop_token_ids": [end]}) for end in (first, second))
+    outcome = run_load(chat_server.url, calls, clients=1, seconds=60, headers={"Accept": "text/event-stream"})
+    assert (outcome.tokens, outcome.token_gaps, len(outcome.first_token_seconds)) == (3, 1, 2)
+
+
+@pytest.mark.slow
+def test_it_starts_a_model_and_stops_it(bench, tmp_path):
+    before = set(psutil.Process().children(recursive=True))
+    code, printed = bench("--model", SST2, "--clients", 2)
+    assert (code, list(rows_of(printed))) == (0, [1, 2])
+    url = printed.split()[3].rstrip(".")
+    assert "is the server running?" in bench(url)[1]
+    code, printed = bench("--model", tmp_path)
+    assert code == 2 and "the server did not start" in printed and str(tmp_path) in printed.partition("did not")[2]
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
 def test_whole_requests_name_their_own_model(bench, tmp_path):
     (file := tmp_path / "in.jsonl").write_text(jsonl([request_line("1", "/predict", inputs="a")]))
     code, printed = bench(f"127.0.0.1:{free_port()}", "-i", file, "--model", "b")
@@ -93,6 +132,7 @@ def test_another_kind_of_server_gets_no_load(bench):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        ([], "or a model to start"),
         (["{}"], "is the server running?"),
         (["ftp://{}"], "is not an address"),
         (["127.0.0.1:port"], "is not an address"),

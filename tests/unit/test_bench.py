@@ -8,6 +8,7 @@ import pytest
 
 from tiffin.bench.inputs import read_rows, sample_calls
 from tiffin.bench.load import Outcome
+from tiffin.bench.streams import read_stream
 from tiffin.bench.verdict import findings
 from tiffin.jobs.row_requests import RowRequestBuilder
 
@@ -34,6 +35,10 @@ def timed(rate, size, queue_ms=1.0, compute_ms=9.0, **more):
     return Outcome(1, latencies, batch_sizes=sizes, queue_ms=queue, compute_ms=compute, **more)
 
 
+def streams(tokens, count):
+    return {"tokens": tokens, "first_token_seconds": [0.1] * count}
+
+
 LONE, WAITED = timed(100, 1), timed(100, 1, queue_ms=600)
 
 
@@ -54,6 +59,7 @@ LONE, WAITED = timed(100, 1), timed(100, 1, queue_ms=600)
         ({"max_wait_ms": 50}, {1: timed(16, 1, queue_ms=51), 8: timed(90, 8)}, "Lower TIFFIN_MAX_WAIT_MS"),
         ({}, {1: LONE, 64: timed(105, 16)}, "gains little"),
         ({}, {1: LONE, 8: timed(290, 5), 64: timed(200, 61)}, "a lower TIFFIN_MAX_BATCH_SIZE, near 5"),
+        ({}, {1: timed(9, 1, **streams(100, 9)), 8: timed(9, 8, **streams(400, 9))}, "best rate was 4.0 times"),
         ({}, {1: LONE}, "Only a lone client"),
         ({"engine": "numba"}, {1: LONE}, "TIFFIN_PRECISION=int8"),
         ({"engine_reason": "TIFFIN_ENGINE=onnx"}, {1: LONE}, "Unset it"),
@@ -66,6 +72,11 @@ def test_the_advice_follows_the_figures(model, outcomes, wanted):
     assert wanted in said
     grew = outcomes[max(outcomes)].batch_sizes[:1] > outcomes[1].batch_sizes[:1]
     assert ("Batching works" in said or "Requests are batched" in said) == grew
+
+
+@pytest.mark.parametrize("error", [b'"late"', b'{"message": "late"}'])
+def test_a_stream_that_ends_in_an_error_is_no_answer(error):
+    assert read_stream(b'data: {"token": {}}\n\ndata: {"error": %b}\n\n' % error).error == "late"
 
 
 def test_refusals_are_not_taken_for_a_slow_model():

@@ -13,10 +13,13 @@ import aiohttp
 import orjson
 import uvloop
 
+from tiffin.bench.streams import read_stream
 from tiffin.errors import one_line
+from tiffin.front.responses.events import EVENT_STREAM
 from tiffin.jobs.calls import RouteCall
 
 NO_ANSWER = 0  # This stands for the status of a request that got no response.
+BROKEN_STREAM = 1  # And this for a stream whose last event is an error.
 
 _PATIENCE_SECONDS = 120
 _PAUSE_AFTER_FAILURE_SECONDS = 0.05  # Without a pause, refused clients would take the server's time from the others.
@@ -31,9 +34,14 @@ class Outcome:
     reasons: dict[int, str] = field(default_factory=dict)  # This keeps the first message for each status.
     abandoned: int = 0  # These requests were still waiting when the time was up.
     # A Tiffin server reports these in the headers of each answer.
-    batch_sizes: list[int] = field(default_factory=list)
+    batch_sizes: list[float] = field(default_factory=list)
     queue_ms: list[float] = field(default_factory=list)
     compute_ms: list[float] = field(default_factory=list)
+    # These come from streams.
+    tokens: int = 0
+    first_token_seconds: list[float] = field(default_factory=list)
+    decode_seconds: float = 0.0  # This adds up the time from each sequence's first token to its last.
+    token_gaps: int = 0
 
     @property
     def unanswered(self) -> int:
@@ -42,6 +50,16 @@ class Outcome:
     @property
     def rate(self) -> float:
         return len(self.latencies) / self.seconds
+
+    @property
+    def throughput(self) -> float:
+        """Counts tokens a second where there are any, because answers differ in length. Otherwise this is `rate`."""
+        return self.tokens / self.seconds or self.rate
+
+    @property
+    def seconds_between_tokens(self) -> float | None:
+        """Returns a mean. The server sends a stream's middle tokens in groups, so a single gap cannot be timed."""
+        return self.decode_seconds / self.token_gaps if self.token_gaps else None
 
 
 def run_load(
@@ -105,7 +123,10 @@ class _Sender:
             # A redirect would send the load to a server that the user has not named.
             posting = self._session.post(self._url + call.path, data=call.body, headers=headers, allow_redirects=False)
             async with posting as response:
-                body = await response.read()
+                is_stream = response.content_type == EVENT_STREAM
+                start = await response.content.readany() if is_stream else b""  # A stream sends nothing before a token.
+                first = time.perf_counter()
+                body = start + await response.read()
         except aiohttp.ClientError as error:
             return self._fail(NO_ANSWER, one_line(error))
         except asyncio.CancelledError:
@@ -113,7 +134,17 @@ class _Sender:
             raise
         if response.status >= 300:
             return self._fail(response.status, refusal_text(body))
-        outcome.latencies.append(time.perf_counter() - since)
+        last = time.perf_counter()
+        if is_stream:
+            tokens, sequences, fault = read_stream(body)
+            if fault:
+                return self._fail(BROKEN_STREAM, fault[:400])
+            outcome.tokens += tokens
+            outcome.first_token_seconds.append(first - since)
+            if tokens > sequences:
+                outcome.decode_seconds += (last - first) * sequences
+                outcome.token_gaps += tokens - sequences
+        outcome.latencies.append(last - since)
         if timing := _TIMING.match(response.headers.get("Server-Timing", "")):
             outcome.batch_sizes.append(int(response.headers.get("X-Batch-Size", 0)))
             outcome.queue_ms.append(float(timing[1]))

@@ -1,6 +1,7 @@
 """The server that is to be timed. It must say that it is a Tiffin before it gets any load."""
 
 import asyncio
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -35,9 +36,16 @@ class RunningServer:
             raise StartupError("that server's Tiffin is older than this command; upgrade it")
         return model
 
+    def counters(self) -> Counter[str] | None:
+        """Returns the totals in /stats that a stream's headers cannot give, or None if they cannot be had."""
+        with suppress(TimeoutError, aiohttp.ClientError, orjson.JSONDecodeError, KeyError):
+            stats = orjson.loads(asyncio.run(self._get("/stats", {}, _ANSWER_SECONDS))[1])
+            return Counter({name: stats[name] for name in ("items", "forward_passes", "requests", "queue_seconds")})
+        return None
+
     def _info(self, query: dict[str, str], seconds: float) -> dict[str, Any]:
         try:
-            status, body = asyncio.run(self._get(query, seconds))
+            status, body = asyncio.run(self._get("/info", query, seconds))
         except TimeoutError:
             late = "the model is still loading" if query else f"{self.url} does not answer"
             raise StartupError(f"{late} after {seconds} s") from None
@@ -53,10 +61,10 @@ class RunningServer:
                 return info
         raise StartupError(f"{self.url}/info is not a Tiffin server's; give the server's own address, with no route")
 
-    async def _get(self, query: dict[str, str], seconds: float) -> tuple[int, bytes]:
+    async def _get(self, path: str, query: dict[str, str], seconds: float) -> tuple[int, bytes]:
         async with (
             aiohttp.ClientSession(headers=self.headers, timeout=aiohttp.ClientTimeout(seconds)) as session,
-            session.get(f"{self.url}/info", params=query, allow_redirects=False) as response,
+            session.get(self.url + path, params=query, allow_redirects=False) as response,
         ):
             try:
                 return response.status, await response.content.readexactly(_MAX_INFO_BYTES)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean, median
 from typing import Any
 
-from tiffin.bench.load import NO_ANSWER, Outcome
+from tiffin.bench.load import BROKEN_STREAM, NO_ANSWER, Outcome
 
 _BATCHED = 1.2  # A batch that is this many times a lone client's holds other requests' items too.
 _NEARLY = 0.9
@@ -19,13 +19,16 @@ _REMEDIES = {
 def findings(model: dict[str, Any], outcomes: dict[int, Outcome], repeats: bool) -> Iterator[str]:
     """Yields the findings. `outcomes` is keyed by rising client count; `repeats` says if inputs were sent twice."""
     yield from _troubles(outcomes)
+    if tokens := sum(each.tokens for each in outcomes.values()):
+        length = tokens / sum(len(each.first_token_seconds) for each in outcomes.values())
+        yield f"An answer had {length:.1f} tokens on average. Longer answers spend less of their time in prefill."
     # A round that was partly turned away says little about batching.
     judged = {clients: each for clients, each in outcomes.items() if each.batch_sizes and not _overloaded(each)}
     if 1 in judged and (len(judged) > 1 or len(outcomes) == 1):
         yield _batching(model, judged)
         yield from _tuning(model, judged)
     elif any(each.latencies and not each.batch_sizes for each in outcomes.values()):
-        yield "The answers did not say how they were batched: they were streams, or a proxy drops X-Batch-Size."
+        yield "The answers did not say how they were batched. A proxy may drop X-Batch-Size, or hide /stats."
     if repeats and model.get("generation_path") in ("native", "paged"):
         yield "Prompts were sent again and found in the cache, which flatters the rates. Use a longer file."
 
@@ -68,7 +71,7 @@ def _batching(model: dict[str, Any], outcomes: dict[int, Outcome]) -> str:
 
 
 def _gain(model: dict[str, Any], outcomes: dict[int, Outcome], held: str) -> str:
-    gain = max(each.rate for each in outcomes.values()) / outcomes[1].rate
+    gain = max(each.throughput for each in outcomes.values()) / outcomes[1].throughput
     if gain < _BATCHED:
         return (
             f"Requests are batched: {held}. But that gains little here, because one request nearly fills the machine, "
@@ -80,19 +83,21 @@ def _gain(model: dict[str, Any], outcomes: dict[int, Outcome], held: str) -> str
 
 def _tuning(model: dict[str, Any], outcomes: dict[int, Outcome]) -> Iterator[str]:
     most, limit = max(outcomes), model["max_batch_size"]
-    best = max(each.rate for each in outcomes.values())
-    enough = min(clients for clients, each in outcomes.items() if each.rate >= _NEARLY * best)
+    best, answers = max(each.throughput for each in outcomes.values()), max(each.rate for each in outcomes.values())
+    enough = min(clients for clients, each in outcomes.items() if each.throughput >= _NEARLY * best)
     alone, together = fmean(outcomes[1].batch_sizes), fmean(outcomes[most].batch_sizes)
-    if outcomes[most].rate < _FELL * best and together >= _BATCHED * (at_best := fmean(outcomes[enough].batch_sizes)):
+    if outcomes[most].throughput < _FELL * best and together >= _BATCHED * (
+        at_best := fmean(outcomes[enough].batch_sizes)
+    ):
         yield f"The rate fell as passes grew. Try a lower TIFFIN_MAX_BATCH_SIZE, near {round(at_best)}."
     elif 1 < limit < most and alone < _NEARLY * limit <= together:
         yield f"Passes are full at {limit} items. Try a higher TIFFIN_MAX_BATCH_SIZE."
     if enough == most > 1:
         yield f"The rate was still rising at {most} clients."
-    elif enough < most and best >= _FEW_ANSWERS:
+    elif enough < most and answers >= _FEW_ANSWERS:
         yield (
             f"Past {enough} at a time, more clients only wait longer. To refuse a request that would wait over a "
-            f"second, set TIFFIN_MAX_QUEUE={max(enough, round(best))}."
+            f"second, set TIFFIN_MAX_QUEUE={max(enough, round(answers))}."
         )
     wait = model["max_wait_ms"]
     if wait and median(outcomes[1].queue_ms) >= wait >= median(outcomes[1].latencies) * 1000 / 4:
@@ -107,7 +112,7 @@ def _troubles(outcomes: dict[int, Outcome]) -> Iterator[str]:
     for status in sorted({status for each in outcomes.values() for status in each.failures}):
         count = sum(each.failures[status] for each in outcomes.values())
         reason = next(each.reasons[status] for each in outcomes.values() if status in each.reasons)
-        what = "no answer" if status == NO_ANSWER else status
+        what = {NO_ANSWER: "no answer", BROKEN_STREAM: "an error in the stream"}.get(status, status)
         remedy = _REMEDIES.get(status, "")
         yield f"{count} of the requests got {what}. The first: {reason.rstrip('.')}. {remedy}".rstrip()
     clients, last = list(outcomes.items())[-1]
