@@ -110,8 +110,8 @@ def _message(given: Any, where: str, keep_parts: bool) -> Message:
         message["tool_calls"] = [_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(calls)]
     if reasoning := message.pop("reasoning", None) or message.get("reasoning_content"):
         message["reasoning_content"] = string(reasoning, f"{where}.reasoning_content")
-        if not content:  # This is gpt-oss's name for it, and its template refuses to have both.
-            message["thinking"] = reasoning
+        # This is gpt-oss's name for it, and its template refuses to have it beside both a text and a call.
+        message["thinking"] = "" if content and calls else reasoning
     return {**message, "role": "system" if role == "developer" else role, "content": content}
 
 

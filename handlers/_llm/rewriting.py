@@ -1,5 +1,6 @@
 """Rewrites the messages and tools that a chat template would drop or refuse, in a form that it shows."""
 
+import hashlib
 import json
 from typing import Any
 
@@ -21,9 +22,9 @@ def rewritten(turns: list[Message], tools: list[Any], template: ChatTemplate) ->
     if any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
         if not (template.shows_calls if options else template.shows_calls_without_tools):
             _write_calls_as_text(turns)
-        elif not template.shows_parallel_calls:
-            turns = _one_call_a_turn(turns)
-    turns = _with_system_shown(turns, template)
+        else:
+            turns = _with_calls_shown(turns, template)
+    turns = _with_roles_alternating(_with_system_shown(turns, template), template)
     if tools and not options:
         functions = [tool["function"] for tool in tools]
         if template.shows_system_tools:
@@ -40,14 +41,44 @@ def _with_system_shown(turns: list[Message], template: ChatTemplate) -> list[Mes
     system = [turn for turn in turns if turn["role"] == "system"]
     others = [turn for turn in turns if turn["role"] != "system"]
     is_only_first = len(system) == 1 and system[0] is turns[0]
-    if not system or (template.shows_system and (is_only_first or template.shows_later_system)):
+    has_results = any(turn["role"] == "tool" for turn in turns)
+    is_shown = template.shows_system_before_result if has_results else template.shows_system
+    if not system or (is_shown and (is_only_first or template.shows_later_system)):
         return turns
     content = _joined([turn["content"] for turn in system])
-    if template.shows_system:
+    if is_shown:
         return [system[0] | {"content": content}, *others]
     if others and others[0]["role"] == "user":
         return [others[0] | {"content": _joined([content, others[0]["content"]])}, *others[1:]]
     return [{"role": "user", "content": content}, *others]
+
+
+def _with_roles_alternating(turns: list[Message], template: ChatTemplate) -> list[Message]:
+    """Joins the messages that Gemma's and Mistral's templates refuse in a row. Anthropic's clients send such."""
+    runs: list[list[Message]] = []
+    for turn in turns:
+        roles = runs[-1][0]["role"] if runs else None, turn["role"]
+        if roles == ("tool", "user"):
+            joins = not template.shows_user_after_result
+        else:
+            is_repeat = roles in (("user", "user"), ("assistant", "assistant")) and "tool_calls" not in runs[-1][-1]
+            joins = is_repeat and not template.shows_repeated_roles
+        if not joins:
+            runs.append([])
+        runs[-1].append(turn)
+    return [
+        run[-1] | run[0] | {"content": _joined([each["content"] for each in run])} if run[1:] else run[0]
+        for run in runs
+    ]
+
+
+def _with_calls_shown(turns: list[Message], template: ChatTemplate) -> list[Message]:
+    if not template.takes_any_call_id:
+        for turn in turns:
+            for holder, key in ((turn, "tool_call_id"), *((call, "id") for call in turn.get("tool_calls", ()))):
+                if key in holder and not (len(given := str(holder[key])) == 9 and given.isalnum()):
+                    holder[key] = hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+    return turns if template.shows_parallel_calls else _one_call_a_turn(turns)
 
 
 def _one_call_a_turn(turns: list[Message]) -> list[Message]:

@@ -12,6 +12,7 @@ Message = dict[str, Any]
 
 _USER = {"role": "user", "content": "probe_question"}
 _SYSTEM = {"role": "system", "content": "probe_rule"}
+_LATER = {"content": "probe_later"}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
 _BARE_TOOL = {"type": "function", "function": {"name": "probe_tool"}}
 _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _SCHEMA}}
@@ -34,8 +35,22 @@ class ChatTemplate:
         return "probe_rule" in self._render([_SYSTEM, _USER])
 
     @cached_property
+    def shows_system_before_result(self) -> bool:
+        """Mistral Nemo's template shows it only if the user has the last word."""
+        return "probe_rule" in self._render([_SYSTEM, *_round_of_calls(1)], tools=[_TOOL])
+
+    @cached_property
     def shows_later_system(self) -> bool:
-        return "probe_later" in self._render([_SYSTEM, _SYSTEM | {"content": "probe_later"}, _USER])
+        text = self._render([_SYSTEM, _SYSTEM | _LATER, _USER])
+        return "probe_rule" in text and "probe_later" in text
+
+    @cached_property
+    def shows_repeated_roles(self) -> bool:
+        return "probe_later" in self._render([_USER, _USER | _LATER])
+
+    @cached_property
+    def shows_user_after_result(self) -> bool:
+        return "probe_later" in self._render([*_round_of_calls(1), _USER | _LATER], tools=[_TOOL])
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -64,14 +79,20 @@ class ChatTemplate:
         return self._shows_calls(2, tools=[_TOOL])
 
     @cached_property
+    def takes_any_call_id(self) -> bool:
+        """Mistral's older templates take only ids of nine letters or digits."""
+        return bool(self._render(_round_of_calls(1, "call_probe_"), tools=[_TOOL]))
+
+    @cached_property
     def has_known_calls(self) -> bool:
         """Says whether our parser reads a call as this template writes it."""
         from tiffin.engines.generation.answers.parser import AnswerParser, AnswerRules
 
-        before = self._render([_USER], tools=[_TOOL], add_generation_prompt=False)
         written = self._render(_round_of_calls(1)[:2], tools=[_TOOL], add_generation_prompt=False)
+        prompts = (self._render([_USER], tools=[_TOOL], add_generation_prompt=each) for each in (True, False))
+        before = next((each for each in prompts if written.startswith(each)), "")
         parser = AnswerParser(AnswerRules(self.markup, {"probe_tool": _SCHEMA}), "open")
-        parts = parser.feed(written[len(before) :] if written.startswith(before) else written, is_last=True)
+        parts = parser.feed(written[len(before) :], is_last=True)
         return any(part.kind == "call" and "probe_value0" in part.text for part in parts)
 
     def _shows_calls(self, count: int, **options: Any) -> bool:
@@ -85,9 +106,9 @@ class ChatTemplate:
             return ""
 
 
-def _round_of_calls(count: int) -> list[Message]:
+def _round_of_calls(count: int, prefix: str = "probecal") -> list[Message]:
     functions = {
-        f"probecal{at}": {"name": "probe_tool", "arguments": {"key": f"probe_value{at}"}} for at in range(count)
+        f"{prefix}{at}": {"name": "probe_tool", "arguments": {"key": f"probe_value{at}"}} for at in range(count)
     }
     calls = [{"id": call_id, "type": "function", "function": each} for call_id, each in functions.items()]
     results = [

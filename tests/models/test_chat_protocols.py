@@ -1,11 +1,14 @@
 """Chat completions, responses and Anthropic's messages are translations of one request and one stream."""
 
+import base64
+import io
 import json
 import time
 
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
+from PIL import Image
 from pydantic import BaseModel, TypeAdapter
 
 from tests.helpers.completions import user
@@ -13,7 +16,7 @@ from tests.helpers.in_process import front
 from tests.helpers.openai_client import client_of
 from tests.helpers.scripted import FORECAST, GREETING, GREETING_THOUGHT, THOUGHT
 from tests.helpers.servers import call
-from tests.support import MINILM, SMOL
+from tests.support import MINILM, SMOL, Loaded, close_to
 from tiffin.config.settings import Settings
 from tiffin.front.protocols.responses import store
 
@@ -77,6 +80,28 @@ def test_the_three_protocols_give_the_same_greedy_text_and_counts(loaded, smol_r
             "stop_sequence",
             ",",
         )
+
+
+def test_an_image_is_the_same_in_each_protocol(tiny):
+    def said(colour):
+        Image.new("RGB", (40, 30), colour).save(file := io.BytesIO(), "PNG")
+        data = base64.b64encode(file.getvalue()).decode()
+        url, source = f"data:image/png;base64,{data}", {"type": "base64", "media_type": "image/png", "data": data}
+        text, greedy = {"type": "text", "text": "Name it."}, {"model": "m", "temperature": 0}
+        turns = user([{"type": "image_url", "image_url": {"url": url}}, text])
+        first = client.chat.completions.create(messages=turns, max_tokens=6, logprobs=True, **greedy)
+        turns = user([{"type": "input_image", "image_url": url}, text | {"type": "input_text"}])
+        second = client.responses.create(input=turns, max_output_tokens=6, top_logprobs=1, **greedy)
+        third = message(server, user([{"type": "image", "source": source}, text]), max_tokens=6, **greedy)
+        assert first.choices[0].message.content == second.output_text == third["content"][0]["text"]
+        assert first.usage.prompt_tokens == second.usage.input_tokens == third["usage"]["input_tokens"]
+        scores = [each.logprob for each in first.choices[0].logprobs.content]
+        assert [each.logprob for each in second.output[0].content[0].logprobs] == close_to(scores, 1e-4)
+        return scores
+
+    with front(Loaded(tiny("llava"))) as server:
+        client = client_of(server)
+        assert said("red") != close_to(said("blue"), 1e-4)
 
 
 def test_a_round_of_tools_is_one_prompt_in_each_protocol(server, client):

@@ -166,7 +166,7 @@ def test_an_automatic_call_is_parsed(client):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "vast"}, "reasoning_effort"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"top_p": 3}, "top_p"),
         ({"top_logprobs": 2}, "logprobs"),
