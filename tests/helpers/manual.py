@@ -10,7 +10,10 @@ import sys
 from contextlib import ExitStack
 
 from benchmarks.servers import ROOT, Server
+from tests.helpers import other_clients
 from tests.support import close_to
+
+_OTHER_CLIENT = re.compile(r"^(from|import) (agents|anthropic|cohere|litellm|llama_index|pydantic_ai)\b", re.MULTILINE)
 
 
 def blocks(page):
@@ -26,6 +29,7 @@ class Reader(ExitStack):
         self.server = None
         # This run's packages stand in for a new install, and the server keeps to loopback and a free port.
         self._env = {"VENV": ".venv", "MAKEFLAGS": "", "PYTHONPATH": str(self.folder), "ARGS": "--host 127.0.0.1"}
+        self._env |= other_clients.OFFLINE
         self._env["PATH"] = os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"]))
 
     def follow(self, page_blocks):
@@ -37,7 +41,8 @@ class Reader(ExitStack):
             elif language == "text":
                 assert code in printed
             elif language == "python":
-                printed = self.run(f"python -c {shlex.quote(code)}")
+                python = other_clients.PYTHON if _OTHER_CLIENT.search(code) else "python"
+                printed = self.run(f"{python} -c {shlex.quote(code)}")
             else:
                 assert language == "sh"
                 for line in code.splitlines():
