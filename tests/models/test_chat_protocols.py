@@ -237,6 +237,7 @@ def test_chat_options_of_todays_clients(client):
         ("messages", {"messages": user("x" * 9000)}, 400, "prompt is too long"),
         ("messages", {"messages": user([{"type": "document", "source": {"type": "base64"}}])}, 400, "document"),
         ("messages", {"tools": [{"type": "bash_1", "name": "b"}], "tool_choice": {"type": "any"}}, 400, "bash_1"),
+        ("messages", {"thread": {"type": "create"}}, 400, "no threads"),
         ("messages/batches", {}, 404, "no route"),
     ],
 )

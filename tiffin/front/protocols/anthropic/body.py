@@ -12,6 +12,10 @@ from tiffin.messages import Json, Request
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
+class ThreadRefused(BadInput):
+    """The request asks the server to hold its conversation."""
+
+
 class _Thinking(BaseModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
@@ -83,8 +87,11 @@ class CountBody(GenerationBody):
 class MessagesBody(CountBody):
     max_tokens: int = Field(ge=0)
     stop_sequences: list[str] = Field([])
+    thread: Any = None
 
     def request(self, **parameters: Any) -> Request:
+        if self.thread:
+            raise ThreadRefused("this server holds no threads; leave out 'thread', and send the whole conversation")
         # With no tokens to generate, the prompt is only prefilled, which the handler does for one that is echoed.
         limits = {"max_new_tokens": self.max_tokens, "return_full_text": not self.max_tokens}
         return super().request(stop=self.stop_sequences, **limits, **parameters)

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from tiffin.errors import PastContext
 from tiffin.front.context import RequestContext, model_route
-from tiffin.front.protocols.anthropic.body import CountBody, MessagesBody
+from tiffin.front.protocols.anthropic.body import CountBody, MessagesBody, ThreadRefused
 from tiffin.front.protocols.generation import Blocks, Usage
 from tiffin.front.protocols.tokens import count_tokens
 from tiffin.front.reference.openapi import takes
@@ -36,7 +36,9 @@ def envelope(error: Exception | str, status: int) -> TypedEvent:
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     # Anthropic's clients shorten a conversation when they find these words.
     message = f"prompt is too long: {error}" if isinstance(error, PastContext) else str(error)
-    return TypedEvent(type="error", error={"type": kind, "message": message})
+    # With this code, Anthropic's tool runner goes on without a thread.
+    details = {"details": {"error_code": "thread_unsupported_request"}} if isinstance(error, ThreadRefused) else {}
+    return TypedEvent(type="error", error={"type": kind, "message": message, **details})
 
 
 @takes(MessagesBody, tasks=("chat",), example={**_HELLO, "max_tokens": 32})
