@@ -108,6 +108,35 @@ def test_tools_shut_out_no_answer_that_fits_the_schema(vocabulary, key):
     assert generated(vocabulary, '{"name": "weather", "arguments": {}}', rules, guide=guide)[1] == "tool_calls"
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "gemma4", "mistral", "gpt_oss"])
+def test_stop_strings_are_looked_for_only_in_the_answers_text(vocabulary, family):
+    template, write_thought, write_calls = FAMILIES[family]
+    markup, thought = markup_of(template), ("reasoning", "Hm.\nSo")
+    stops = ("\n", "think", "THINK", "thought", "assistant", "final", "sl", "Wait!")
+
+    def read(text):
+        return generated(vocabulary, write_thought(thought[1]) + text, AnswerRules(markup, TOOLS), stop=stops)
+
+    assert read(markup.before_answer + "Yes.\nNo.") == ([thought, ("text", "Yes.")], "stop")
+    assert read(markup.before_answer + "Wait") == ([thought, ("text", "Wait")], "stop")
+    call = ("weather", '{"city": "Oslo"}')
+    assert read(write_calls([{"city": "Oslo"}])) == ([thought, call], "tool_calls")
+    if not markup.has_channels:
+        assert read("Wait" + write_calls([{"city": "Oslo"}])) == ([thought, ("text", "Wait"), call], "tool_calls")
+
+
+@pytest.mark.parametrize("close", [{"close": "(/)"}, {"close": ["(/", "(/)"]}, {"close_pattern": r"\(/\)"}])
+def test_a_budget_ends_reasoning_as_the_response_template_does(vocabulary, close):
+    pytest.importorskip("transformers.utils.chat_parsing")
+    fields = {"reasoning_content": {"open": "(r)", "content": "text", **close}, "content": {"content": "text"}}
+    own = {"start_anchor": "(start)", "fields": fields}
+    rules = AnswerRules(markup_of(""), max_reasoning_tokens=2, response_template=own)
+    assert generated(vocabulary, "(r)ab(/)Yes", rules) == ([("reasoning", "ab"), ("text", "Yes")], "stop")
+    if "close" in close:
+        with pytest.raises(PermissionError):
+            generated(vocabulary, "(r)abc(/)Yes", rules)
+
+
 def test_a_model_that_reasons(scripted):
     def ask(count=40, **parameters):
         (choice,) = choices(scripted, [completion(user("Hi"), count, **parameters)])
@@ -153,5 +182,5 @@ def test_a_models_own_response_template_reads_a_format_that_we_lack(scripted):
     tokenizer = model.handler.tokenizer
     tokenizer.response_template = {"start_anchor": "(greet)", "fields": fields}
     tokenizer.chat_template = tokenizer.chat_template.replace("tool_call>", "invoke>").replace("| tojson", "| string")
-    (choice,) = choices(model, [completion(user("Hi"), 9, enable_thinking=False)])
+    (choice,) = choices(model, [completion(user("Hi"), 9, chat_template_kwargs={"enable_thinking": False})])
     assert joined(choice.parts) == [("reasoning", "there"), ("text", "Zoë.")]

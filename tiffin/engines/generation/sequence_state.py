@@ -13,7 +13,7 @@ from tiffin.engines.generation.batcher import Logprobs, PlacedImages, Sample, Sa
 from tiffin.engines.generation.grammar import Guide
 from tiffin.engines.generation.text import Detokenizer, StopMatcher
 from tiffin.engines.generation.vocabulary import Vocabulary
-from tiffin.messages import Choice, Token
+from tiffin.messages import Choice, Part, Token, add_part
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class SequenceState:
         self._parser: StreamParser | None = None
         self._preamble: Preamble | None = None
         self._reasoning_tokens = 0
-        self._closing: list[int] = []  # These tokens are forced, to end reasoning that has spent its budget.
+        self._closing: list[int | None] = []  # These tokens are forced, to end reasoning that has spent its budget.
         self._has_calls = False
         hidden = vocabulary.special if options.skip_special_tokens else frozenset()
         guide = options.guide.result() if options.guide else None
@@ -106,8 +106,7 @@ class SequenceState:
         self.sequence.tokens.append(token)
         self.generated += 1
         ended = self._may_end and token in options.end_ids
-        in_preamble = bool(self._preamble and not ended and self._preamble.claims(token))
-        if self._preamble and not in_preamble:
+        if self._preamble and (ended or not self._preamble.claims(token)):
             self._bind(self._preamble.answer)
         if self._guide and not ended:
             self._guide.take(token)
@@ -116,26 +115,17 @@ class SequenceState:
 
         text = "" if ended and (self._guide or not options.shows_end) else self._detokenizer.push(token)
         text += self._detokenizer.flush() if last else ""
-        if in_preamble or self._reasons_freely:  # A stop string is meant for the answer.
-            piece.text, stop, self._stops.held = self._stops.held + text, None, ""
-        else:
-            piece.text, stop = self._clear_of_stops(text)
-        if stop:
-            piece.text += stop if options.include_stop else ""
-        elif last:
-            piece.text += self._stops.held
-        piece.stopped_by = stop or (token if ended else None)
         if self._parser:
-            self._parse(self._parser, piece, bool(stop or last))
+            stop = self._parse(self._parser, piece, text, last)
+        else:
+            piece.text, stop = self._up_to_stop(text)
+            piece.text += self._stops.release() if last and not stop else ""
+        piece.stopped_by = stop or (token if ended else None)
         if stop or last:
             piece.finish = "length" if not (stop or done) else "tool_calls" if self._has_calls else "stop"
         else:
             self._constrain()
         return piece
-
-    @property
-    def _reasons_freely(self) -> bool:
-        return bool(self._parser and self._parser.is_reasoning and not self._guide)
 
     def _bind(self, guide: Guide | None) -> None:
         """Holds the rest of the text to the guide."""
@@ -145,15 +135,26 @@ class SequenceState:
         if guide:
             self._preamble = None
 
-    def _parse(self, parser: StreamParser, piece: Choice, is_last: bool) -> None:
-        was_reasoning = parser.is_reasoning
-        piece.parts = parser.feed(piece.text, is_last)
+    def _parse(self, parser: StreamParser, piece: Choice, text: str, is_last: bool) -> str | None:
+        """Fills in the piece's parts, and returns any stop string. Markup, reasoning and calls cannot hold one."""
+        was_reasoning, stop = parser.is_reasoning, None
+        for part in parser.feed(text, is_last):
+            if part.kind == "text":
+                part.text, stop = self._up_to_stop(part.text)
+            else:
+                add_part(piece.parts, Part("text", self._stops.release()))
+            add_part(piece.parts, part)
+            if stop:
+                break
+        if is_last and not stop:
+            add_part(piece.parts, Part("text", self._stops.release()))
         piece.text = "".join(part.text for part in piece.parts if part.kind == "text")
         piece.reasoning_tokens = int(was_reasoning or parser.is_reasoning)
         self._reasoning_tokens += was_reasoning
         self._has_calls = self._has_calls or any(part.id for part in piece.parts)
         if self._preamble and was_reasoning and not parser.is_reasoning:
             self._preamble.end_reasoning()
+        return stop
 
     def _constrain(self) -> None:
         """Sets which tokens may come next."""
@@ -170,14 +171,16 @@ class SequenceState:
             sequence.banned = ends
 
     def _closing_token(self) -> int | None:
-        rules = self._options.answer
-        if not rules or rules.max_reasoning_tokens is None or not self._reasons_freely:
+        rules, parser = self._options.answer, self._parser
+        if not (rules and parser and parser.is_reasoning) or rules.max_reasoning_tokens is None or self._guide:
+            self._closing.clear()
             return None
         if not self._closing and self._reasoning_tokens >= rules.max_reasoning_tokens:
-            self._closing = list(self._vocabulary.encode_markup(rules.markup.closer))
+            # A free token follows, since transformers' parser may need it to see that the reasoning has ended.
+            self._closing = [*self._vocabulary.encode_markup(parser.closer), None]
         return self._closing.pop(0) if self._closing else None
 
-    def _clear_of_stops(self, text: str) -> tuple[str, str | None]:
+    def _up_to_stop(self, text: str) -> tuple[str, str | None]:
         """Splits text at a stop string. One is ignored before `min_tokens`, or where a guide's text is unfinished."""
         clear, skipped = "", ""
         while True:
@@ -186,7 +189,7 @@ class SequenceState:
             included = stop if stop and self._options.include_stop else ""
             whole = not self._shown_guide or self._shown_guide.is_whole_after(more + included)
             if not stop or (whole and self.generated > self._prompt.min_tokens):
-                return clear, stop
+                return clear + included, stop
             if self._shown_guide and not included:
                 self._shown_guide.is_whole_after(stop)
             skipped = stop

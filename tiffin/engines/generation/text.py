@@ -61,3 +61,8 @@ class StopMatcher:
         start = next((at for at in near_end if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
         self.held = text[start:]
         return text[:start], None
+
+    def release(self) -> str:
+        """Returns what was held back, once the text has ended."""
+        text, self.held = self.held, ""
+        return text

@@ -15,6 +15,7 @@ class LibraryParser:
 
         tools = [{"name": name, "parameters": schema} for name, schema in rules.tools.items()]
         self.is_reasoning = False
+        self.closer = _closer(rules.response_template["fields"])
         self._parser: Any = ResponseParser(rules.response_template, prefix=prompt, tools=tools)
         self._writer = PartWriter(rules.tools, rules.max_calls)
         self._unparsed = ""  # This is the text of the call that is being read, or what may yet begin one.
@@ -54,3 +55,9 @@ class LibraryParser:
             if text := text.lstrip() if self._is_blank else text:
                 self._is_blank = False
                 (self._writer.reasoning if self.is_reasoning else self._writer.text)(text)
+
+
+def _closer(fields: dict[str, Any]) -> str:
+    """Returns the longest text that closes the reasoning, since the parser waits after one that may go on."""
+    given: str | list[str] = next((fields[name].get("close", []) for name in _REASONING_FIELDS if name in fields), [])
+    return given if isinstance(given, str) else max(given, key=len, default="")

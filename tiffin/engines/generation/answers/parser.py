@@ -39,6 +39,7 @@ class AnswerRules:
 
 class StreamParser(Protocol):
     is_reasoning: bool
+    closer: str  # This text ends the reasoning. It is empty if none is known.
 
     def feed(self, piece: str, is_last: bool = False) -> list[Part]:
         """Returns the parts that are certain now."""
@@ -47,6 +48,7 @@ class StreamParser(Protocol):
 class AnswerParser:
     def __init__(self, rules: AnswerRules, start: Start) -> None:
         self.is_reasoning = start == "reasoning"
+        self.closer = rules.markup.closer
         self._markup = rules.markup
         self._scanner = Scanner()
         self._writer = PartWriter(rules.tools, rules.max_calls)
