@@ -17,8 +17,12 @@ from tests.helpers.openai_client import client_of
 from tests.helpers.scripted import FORECAST, GREETING, GREETING_THOUGHT, THOUGHT
 from tests.helpers.servers import call
 from tests.support import MINILM, SMOL, Loaded, close_to
+from tiffin.bench.load import run_load
+from tiffin.bench.streams import streamed
 from tiffin.config.settings import Settings
+from tiffin.front.protocols.generation import allowed_tools, function_tool
 from tiffin.front.protocols.responses import store
+from tiffin.jobs.calls import RouteCall
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "weather", "description": "The weather.", "parameters": SCHEMA}
@@ -201,6 +205,33 @@ def test_anthropics_options(server):
     assert said(output_config=shape, thinking={"type": "disabled"}) == ["[1]"]
 
 
+@pytest.mark.parametrize("content", ["", [], [{"type": "text", "text": ""}]])
+def test_an_empty_last_message_of_the_assistants_is_no_beginning(server, content):
+    answer = message(server, [*user("Hi"), {"role": "assistant", "content": content}])
+    assert answer["content"] == message(server, user("Hi"))["content"]
+
+
+def test_many_allowed_tools_are_matched_in_linear_time():
+    class Name(str):
+        comparisons = 0
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            Name.comparisons += 1
+            return str.__eq__(self, other)
+
+    tools = [function_tool(Name(at)) for at in range(1000)]
+    assert allowed_tools(tools, [Name(at) for at in range(500, 1000)]) == tools[500:]
+    assert Name.comparisons <= 2000
+
+
+def test_bench_times_the_tokens_of_responses(server, client):
+    rows = [streamed(RouteCall("/v1/responses", b'{"input": "Hi"}'))]
+    outcome = run_load(server.url, iter(rows), clients=1, seconds=60)
+    assert outcome.tokens == client.responses.create(model="m", input="Hi").usage.output_tokens
+    assert json.loads(rows[0].body)["store"] is False
+
+
 def test_chat_options_of_todays_clients(client):
     def said(messages=None, **fields):
         answer = client.chat.completions.create(model="m", messages=messages or user("Hi"), extra_body=fields)
@@ -229,6 +260,10 @@ def test_chat_options_of_todays_clients(client):
         ("responses", {"tools": [{"type": "custom", "name": "patch"}]}, 400, "patch"),
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, 400, "input[0].content[0]"),
         ("responses", {"input": [{"type": "function_call", "name": "a"}]}, 400, "input[0].arguments"),
+        ("responses", {"tools": [{"type": "web_search"}, FUNCTION]}, 400, "tools[1].type"),
+        ("responses", {"tools": [{"type": "namespace", "name": "n" * 127, "tools": []}]}, 400, "tools[0].name"),
+        ("responses", {"input": [{"type": None, "id": "msg_1"}]}, 404, "msg_1"),
+        ("messages", {"tools": [{"type": "function", "function": FUNCTION}]}, 400, "input_schema"),
         ("responses", {"input": []}, 400, "at least one"),
         ("responses", {"background": True}, 400, "background"),
         ("responses", {"previous_response_id": "resp_1"}, 404, "resp_1"),

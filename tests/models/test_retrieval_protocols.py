@@ -68,6 +68,11 @@ def test_documents_are_ranked(reranker, scores, path, echoes):
     assert in_order(call(reranker, body | {"documents": TEXTS[1]}, path)) == close_to(scores(QUERY, TEXTS[1:2]))
 
 
+def test_a_small_body_cannot_stand_for_huge_pairs(reranker):
+    answer = call(reranker, {"queries": "a" * 70_000, "documents": ["b"] * 1000}, "/v1/score")
+    assert answer.status == 413 and "once for each document" in answer.json["error"]["message"]
+
+
 @pytest.mark.parametrize("names", ["queries documents", "queries items", "data_1 data_2", "text_1 text_2"])
 def test_each_spelling_of_a_score_request(reranker, scores, names):
     body = dict(zip(names.split(), (QUERY, TEXTS), strict=True)) | {"use_activation": False}

@@ -45,12 +45,12 @@ def image_part(url: Any) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def allowed_tools(tools: list[Json], names: list[Any]) -> list[Json]:
+def allowed_tools(tools: list[Json], names: list[str]) -> list[Json]:
     """Returns the tools that a tool_choice of the type allowed_tools lists."""
-    listed = [tool["function"].get("name") for tool in tools]
+    listed, allowed = {tool["function"]["name"] for tool in tools}, set(names)
     if unknown := [name for name in names if name not in listed]:
         raise BadInput(f"tool_choice allows {quoted(unknown[0])}, which is not among the tools")
-    return [tool for tool, name in zip(tools, listed, strict=True) if name in names]
+    return [tool for tool in tools if tool["function"]["name"] in allowed]
 
 
 def objects(value: Any, where: str) -> Iterator[tuple[str, Json]]:

@@ -10,7 +10,7 @@ import orjson
 from pydantic import AliasChoices, Field
 from starlette.routing import Route
 
-from tiffin.errors import BadInput
+from tiffin.errors import BadInput, TooLarge
 from tiffin.front.context import RequestContext, model_route
 from tiffin.front.protocols.openai import routes
 from tiffin.front.protocols.ranking import (
@@ -25,7 +25,7 @@ from tiffin.front.protocols.ranking import (
 )
 from tiffin.front.reference.openapi import takes
 from tiffin.front.responses.results import to_json
-from tiffin.messages import Request
+from tiffin.messages import MAX_BODY_BYTES, Request
 
 _ERROR_TYPES = {400: "Validation", 413: "Validation", 415: "Validation", 503: "Overloaded"}
 _Texts = Annotated[list[str], Field(min_length=1)]
@@ -101,6 +101,10 @@ async def score(context: RequestContext) -> dict[str, Any]:
     firsts, seconds = ([each] if isinstance(each, str) else each for each in (body.queries, body.documents))
     if len(firsts) not in (1, len(seconds)):
         raise BadInput(f"there are {len(firsts)} queries for {len(seconds)} documents; send one, or one for each")
+    if len(firsts) == 1 and len(firsts[0]) * len(seconds) > MAX_BODY_BYTES:  # Each pair is sent with a copy of it.
+        raise TooLarge(
+            f"the query, once for each document, would be over {MAX_BODY_BYTES >> 20} MiB; send fewer, or use /rerank"
+        )
     pairs = [[first, second] for first, second in zip(cycle(firsts), seconds)]
     result = await ask_scores(context, body, Request(pairs, body.rest, cuts_long_input=False))
     return {

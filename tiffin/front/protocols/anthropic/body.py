@@ -56,6 +56,8 @@ class CountBody(GenerationBody):
     def request(self, **parameters: Any) -> Request:
         messages = [{"role": "system", "content": _content(self.system, "system")}] if self.system else []
         messages += (each for where, given in objects(self.messages, "messages") for each in _messages(given, where))
+        if messages[1:] and messages[-1]["role"] == "assistant" and _is_empty(messages[-1]):
+            messages.pop()  # There is nothing to continue, so the model begins its turn as it always does.
         thinking, shape = self.thinking, self.output_config.format or self.output_format
         return self.request_for(
             messages,
@@ -77,6 +79,8 @@ class CountBody(GenerationBody):
             if tool.get("type") in (None, "custom"):
                 described = {"description": tool.get("description"), "parameters": tool.get("input_schema")}
                 own.append(function_tool(string_at(tool, "name", where), **described, strict=tool.get("strict")))
+            elif tool["type"] == "function":
+                raise BadInput(f"{where} is in OpenAI's format; give it a name and an input_schema, and no type")
             elif (choice.type == "tool" and choice.name == tool.get("name")) or choice.type == "any":
                 lacking.append(tool["type"])
         if lacking and (choice.type == "tool" or not own):
@@ -117,6 +121,11 @@ def _messages(given: Json, where: str) -> Iterator[Json]:
             message["content"] += _parts(block, place)
     if message["content"] or not has_results:
         yield message | {"reasoning_content": "\n\n".join(thoughts) or None}
+
+
+def _is_empty(message: Json) -> bool:
+    has_content = message["content"] not in ("", [], [_text("")])
+    return not (has_content or message["tool_calls"] or message["reasoning_content"])
 
 
 def _content(content: Any, where: str) -> list[Json]:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from tiffin.errors import BadInput
-from tiffin.front.protocols.generation import GenerationBody, allowed_tools, objects
+from tiffin.front.protocols.generation import GenerationBody, allowed_tools, objects, string_at
 from tiffin.front.protocols.openai.routes import embedding_inputs
 from tiffin.messages import Json, Request
 
@@ -116,7 +116,7 @@ class ChatBody(_ChoicesBody):
         if not isinstance(choice, dict):
             raise BadInput("tool_choice.allowed_tools must be an object with a mode and tools")
         tools = _functions(self.tools or [], "tools")
-        names = [each["function"].get("name") for each in _functions(choice.get("tools"), "allowed_tools.tools")]
+        names = [each["function"]["name"] for each in _functions(choice.get("tools"), "allowed_tools.tools")]
         return {"tools": allowed_tools(tools, names), "tool_choice": choice.get("mode")}
 
 
@@ -124,4 +124,5 @@ def _functions(tools: Any, where: str) -> list[Json]:
     for place, tool in objects(tools, where):
         if not isinstance(tool.get("function"), dict):
             raise BadInput(f"{place} must have a function")
+        string_at(tool["function"], "name", f"{place}.function")
     return tools

@@ -10,6 +10,8 @@ from tiffin.front.protocols.generation import allowed_tools, function_tool, imag
 from tiffin.front.protocols.openai.bodies import OpenAiBody
 from tiffin.messages import Json, Request
 
+_OWN_TYPES = ("function", "namespace", "custom")
+_MAX_NAMESPACE = 126  # With a dot and a letter, this makes the longest name that a tool may have.
 _DESCRIBING = ("description", "parameters", "strict")
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 
@@ -55,12 +57,16 @@ class ResponsesBody(OpenAiBody):
     @property
     def own_tools(self) -> list[Json]:
         """Returns the tools that the caller runs. The others are OpenAI's hosted tools, which we lack."""
-        return [tool for tool in self.tools if tool.get("type") in ("function", "namespace", "custom")]
+        return [tool for tool in self.tools if tool.get("type") in _OWN_TYPES]
 
     def functions(self) -> Iterator[tuple[str | None, Json]]:
         """Yields each function after the name of its namespace, if it has one."""
-        for where, tool in objects(self.own_tools, "tools"):
+        for where, tool in objects(self.tools, "tools"):
+            if string_at(tool, "type", where) not in _OWN_TYPES:
+                continue
             namespace = string_at(tool, "name", where) if tool["type"] == "namespace" else None
+            if namespace and len(namespace) > _MAX_NAMESPACE:  # Each function's name holds a copy of it.
+                raise BadInput(f"{where}.name may have {_MAX_NAMESPACE} characters")
             for place, each in objects(tool.get("tools"), f"{where}.tools") if namespace else [(where, tool)]:
                 if each.get("type") != "function":
                     raise BadInput(f"the tool {quoted(each.get('name'))} is no function, and only those can be called")
@@ -93,11 +99,12 @@ class ResponsesBody(OpenAiBody):
         ]
         choice, offered = self.tool_choice, self.tools
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-            offered = [each for _, each in objects(choice.get("tools"), "tool_choice.tools")]
-            tools = allowed_tools(tools, [_name_in(each) for each in offered if each.get("type") == "function"])
+            listed = dict(objects(choice.get("tools"), "tool_choice.tools"))
+            names = [_name_in(each, where) for where, each in listed.items() if each.get("type") == "function"]
+            tools, offered = allowed_tools(tools, names), list(listed.values())
             choice = choice.get("mode", "auto")
         elif isinstance(choice, dict) and choice.get("type") == "function":
-            choice = function_tool(_name_in(choice))
+            choice = function_tool(_name_in(choice, "tool_choice"))
         elif isinstance(choice, dict):
             raise _lacking(choice)
         if choice == "required" and offered and not tools:
@@ -105,12 +112,12 @@ class ResponsesBody(OpenAiBody):
         return {"tools": tools, "tool_choice": choice}
 
 
-def full_name(namespace: Any, name: Any) -> Any:
+def full_name(namespace: Any, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def _name_in(given: Json) -> Any:
-    return full_name(given.get("namespace"), given.get("name"))
+def _name_in(given: Json, where: str) -> str:
+    return full_name(given.get("namespace"), string_at(given, "name", where))
 
 
 def _lacking(tool: Json) -> BadInput:
@@ -139,8 +146,7 @@ def _messages(items: list[Json]) -> list[Json]:
             if text := "\n\n".join(string_at(each, "text", place) for place, each in texts):
                 answer(True)["reasoning_content"] = text
         elif kind == "function_call":
-            name = full_name(item.get("namespace"), string_at(item, "name", where))
-            call = function_tool(name, arguments=string_at(item, "arguments", where))
+            call = function_tool(_name_in(item, where), arguments=string_at(item, "arguments", where))
             answer(False)["tool_calls"].append({"id": string_at(item, "call_id", where), **call})
         elif kind == "function_call_output":
             content = _parts(item.get("output"), f"{where}.output")

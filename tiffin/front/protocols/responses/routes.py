@@ -105,7 +105,9 @@ async def _conversation(context: RequestContext, body: ResponsesBody) -> list[Js
 
 
 def _is_reference(item: Json) -> bool:
-    return item.get("type") == "item_reference" or item.keys() == {"id"}
+    """A reference may leave its type out, or send null."""
+    kind = item.get("type")
+    return kind == "item_reference" or (kind is None and item.keys() - {"type"} == {"id"})
 
 
 async def _in_store(context: RequestContext, work: Callable[[ResponseStore], T]) -> T:
