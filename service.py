@@ -10,10 +10,12 @@ from typing import Any
 import bentoml
 
 from tiffin import metrics
+from tiffin.config.catalog import DispatchedRequest
 from tiffin.config.prompts import read_templates
 from tiffin.config.settings import GPU_BATCH_SIZE, read_settings, settings_or_defaults
+from tiffin.config.watched_file import WatchedFile
 from tiffin.front import monitoring
-from tiffin.front.app import build_app
+from tiffin.front.app import build_app, route_tasks
 from tiffin.front.gateway import Gateway
 from tiffin.front.siblings import Siblings
 from tiffin.host.pool import Pool
@@ -50,12 +52,12 @@ class Model:
         own = read_settings()
         give_up = partial(supervisor.end_server, own)
         self.pool = Pool(own, glue.worker_number(), metrics.RunnerMetrics().record, give_up)
-        self.identities = Identities(own)
+        self.identities = Identities(lambda model: self.pool.entry(model).settings)
         self.beat = asyncio.create_task(watchdog.keep_beating(own))
         shutdown.outlast_front(own)
 
     @bentoml.api(batchable=True, max_batch_size=max(GPU_BATCH_SIZE, settings.tiffin_max_batch_size or 0))
-    async def predict(self, requests: list[PackedRequest]) -> list[bytes]:
+    async def predict(self, requests: list[DispatchedRequest]) -> list[bytes]:
         """Answers the default model's light requests. The dispatcher merges concurrent calls."""
         return await self.pool.predict(requests)
 
@@ -84,13 +86,17 @@ class Model:
         return await self.pool.describe(model, task)
 
     @bentoml.api
+    async def tasks(self, model: str) -> list[str] | None:
+        return await self.pool.tasks(model)
+
+    @bentoml.api
     async def identity(self, model: str) -> dict[str, Any]:
         """Returns what tells this model from any other, which a stored batch records."""
         return await self.identities.of(model, await self.pool.describe(model))
 
     @bentoml.api
-    async def totals(self) -> dict[str, float]:
-        return metrics.totals()
+    async def totals(self, model: str = "") -> dict[str, float]:
+        return metrics.totals(model)
 
     async def __is_ready__(self) -> bool:
         return (await self.pool.status())["state"] == "ready"
@@ -121,12 +127,16 @@ class Front:
 
     @bentoml.on_startup
     async def connect(self) -> None:
-        app.state.templates = read_templates(settings.tiffin_prompts)
         model = glue.connect(self.model, settings)
         siblings = Siblings(settings.tiffin_run_dir, glue.worker_number())
-        leads = siblings.worker == 0  # Only the first front announces the server and runs the stored batches.
+        leads = siblings.worker == 0  # Only the first front announces, reads the prompts and runs the stored batches.
+        app.state.templates = {}
+        if path := settings.tiffin_prompts:
+            parse, adopt = partial(read_templates, path), partial(setattr, app.state, "templates")
+            prompts = WatchedFile("TIFFIN_PROMPTS", path, parse, adopt, settings.tiffin_run_dir)
+            self.watch = asyncio.create_task(prompts.watch(leads))
         own_url = Front.url if leads else None  # type: ignore[attr-defined]
-        self.gateway = app.state.gateway = Gateway(model, settings, own_url, siblings)
+        self.gateway = app.state.gateway = Gateway(model, settings, own_url, siblings, route_tasks(app))
         self.batches = app.state.batches = Batches(app, Store(settings.data_dir, settings.api_key), leads)
         self.beat = asyncio.create_task(watchdog.keep_beating(settings))
         shutdown.drain_first(settings, self.gateway.admission.drain)

@@ -216,3 +216,11 @@ class Status:
     loaded: dict[str, Any] | None = None  # This describes the default model, once it has been loaded.
     listed: dict[str, str] = field(default_factory=dict)  # With TIFFIN_MODELS, this has each model's state.
     computing: int = 0  # This counts the requests in the running batches.
+    keys: dict[str, str] = field(default_factory=dict)  # A file's models are asked for by these, not by their names.
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.listed) or [self.model_id]
+
+    def key(self, name: str) -> str:
+        return self.keys.get(name, name)

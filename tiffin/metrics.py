@@ -2,6 +2,8 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -11,6 +13,7 @@ from tiffin.runner.wire import Progress
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = tuple(2**power for power in range(9))
+_MODEL = ("model",)  # Only the operator's names are its values, so callers cannot add series.
 
 
 class RunnerMetrics:
@@ -20,69 +23,102 @@ class RunnerMetrics:
         self._passes = _PassMetrics()
         self._generation: _GenerationMetrics | None = None  # Only a language model has these.
 
-    def record(self, progress: Progress, model: str) -> None:
+    def record(self, progress: Progress, model: str, runner: Hashable) -> None:
+        """A model may have several runners: its copies for other tasks, and one that a reload has replaced."""
         if progress.generation:
             self._generation = self._generation or _GenerationMetrics()
-            self._generation.record(progress.generation, model)
+            self._generation.record(progress.generation, model, runner)
         for forward in progress.passes:
-            self._passes.record(forward)
+            self._passes.record(forward, model)
 
 
 class _PassMetrics:
     def __init__(self) -> None:
-        self._items = Histogram("tiffin_batch_items", "Items in a forward pass", buckets=_SIZES)
-        self._requests = Histogram("tiffin_batch_requests", "Requests in a forward pass", buckets=_SIZES)
-        self._seconds = Histogram("tiffin_compute_seconds", "Time in a forward pass", buckets=_SECONDS)
-        self._tokens = Counter("tiffin_input_tokens", "Tokens computed for callers")
-        self._padding = Counter("tiffin_padding_tokens", "Tokens computed only to even out a batch")
+        metrics = (
+            Histogram("tiffin_batch_items", "Items in a forward pass", _MODEL, buckets=_SIZES),
+            Histogram("tiffin_batch_requests", "Requests in a forward pass", _MODEL, buckets=_SIZES),
+            Histogram("tiffin_compute_seconds", "Time in a forward pass", _MODEL, buckets=_SECONDS),
+            Counter("tiffin_input_tokens", "Tokens computed for callers", _MODEL),
+            Counter("tiffin_padding_tokens", "Tokens computed only to even out a batch", _MODEL),
+        )
+        self._of = _labelled(*metrics)
 
-    def record(self, forward: ForwardPass) -> None:
-        self._items.observe(forward.items)
-        self._requests.observe(forward.requests)
-        self._seconds.observe(forward.seconds)
-        self._tokens.inc(forward.tokens)
-        self._padding.inc(forward.padding)
+    def record(self, forward: ForwardPass, model: str) -> None:
+        items, requests, seconds, tokens, padding = self._of(model)
+        items.observe(forward.items)
+        requests.observe(forward.requests)
+        seconds.observe(forward.seconds)
+        tokens.inc(forward.tokens)
+        padding.inc(forward.padding)
 
 
 class _GenerationMetrics:
     def __init__(self) -> None:
-        self._first = Histogram("tiffin_first_token_seconds", "From reaching the engine to a token", buckets=_SECONDS)
-        self._gap = Histogram("tiffin_token_gap_seconds", "Time between two tokens of a sequence", buckets=_SECONDS)
-        self._prompt = Counter("tiffin_prompt_tokens", "Tokens of prompts")
-        self._cached = Counter("tiffin_prefix_hit_tokens", "Tokens of prompts that were found in the KV cache")
-        self._output = Counter("tiffin_output_tokens", "Tokens generated")
-        self._preemptions = Counter("tiffin_preemptions", "Sequences preempted")
-        self._running = Gauge("tiffin_running_sequences", "Sequences in the batch", multiprocess_mode="livesum")
-        self._waiting = Gauge("tiffin_waiting_sequences", "Sequences that wait", multiprocess_mode="livesum")
-        self._cache = Gauge("tiffin_kv_cache_used_ratio", "KV cache in use", multiprocess_mode="livemax")
-        self._latest: dict[str, GenerationReport] = {}
+        self._times = _labelled(
+            Histogram("tiffin_first_token_seconds", "From reaching the engine to a token", _MODEL, buckets=_SECONDS),
+            Histogram("tiffin_token_gap_seconds", "Time between two tokens of a sequence", _MODEL, buckets=_SECONDS),
+        )
+        self._counts = _labelled(
+            Counter("tiffin_prompt_tokens", "Tokens of prompts", _MODEL),
+            Counter("tiffin_prefix_hit_tokens", "Tokens of prompts that were found in the KV cache", _MODEL),
+            Counter("tiffin_output_tokens", "Tokens generated", _MODEL),
+            Counter("tiffin_preemptions", "Sequences preempted", _MODEL),
+        )
+        self._levels = _labelled(
+            Gauge("tiffin_running_sequences", "Sequences in the batch", _MODEL, multiprocess_mode="livesum"),
+            Gauge("tiffin_waiting_sequences", "Sequences that wait", _MODEL, multiprocess_mode="livesum"),
+            Gauge("tiffin_kv_cache_used_ratio", "KV cache in use", _MODEL, multiprocess_mode="livemax"),
+        )
+        self._latest: dict[str, dict[Hashable, GenerationReport]] = defaultdict(dict)
 
-    def record(self, report: GenerationReport, model: str) -> None:
+    def record(self, report: GenerationReport, model: str, runner: Hashable) -> None:
+        first, gap = self._times(model)
         for seconds in report.first_token_times:
-            self._first.observe(seconds)
+            first.observe(seconds)
         for seconds in report.token_gaps:
-            self._gap.observe(seconds)
-        self._prompt.inc(report.prompt_tokens)
-        self._cached.inc(report.cached_tokens)
-        self._output.inc(report.output_tokens)
-        self._preemptions.inc(report.preemptions)
-        self._latest[model] = report
-        self._running.set(sum(each.running for each in self._latest.values()))
-        self._waiting.set(sum(each.waiting for each in self._latest.values()))
-        self._cache.set(max(each.cache_used for each in self._latest.values()))
+            gap.observe(seconds)
+        prompt, cached, output, preemptions = self._counts(model)
+        prompt.inc(report.prompt_tokens)
+        cached.inc(report.cached_tokens)
+        output.inc(report.output_tokens)
+        preemptions.inc(report.preemptions)
+        latest, (running, waiting, cache) = self._latest[model], self._levels(model)
+        latest[runner] = report
+        running.set(sum(each.running for each in latest.values()))
+        waiting.set(sum(each.waiting for each in latest.values()))
+        cache.set(max(each.cache_used for each in latest.values()))
+        if report == GenerationReport():  # A runner's last report is empty.
+            del latest[runner]
+
+
+def _labelled(*metrics: Counter | Gauge | Histogram) -> Callable[..., list[Any]]:
+    """Returns a function from the labels' values to the metrics' series. It is cached, since a look-up takes a lock."""
+    return functools.cache(lambda *labels: [metric.labels(*labels) for metric in metrics])
+
+
+class FrontMetrics:
+    def __init__(self) -> None:
+        text = "A request's time outside its forward passes"
+        self._queue = _labelled(Histogram("tiffin_queue_seconds", text, _MODEL, buckets=_SECONDS))
+        self._requests = _labelled(Counter("tiffin_requests", "Requests for a model's work", (*_MODEL, "status")))
+
+    def waited(self, model: str, seconds: float) -> None:
+        self._queue(model)[0].observe(seconds)
+
+    def answered(self, model: str, status: int) -> None:
+        self._requests(model, status)[0].inc()
 
 
 @functools.cache  # A metric can be registered only once.
-def queue_histogram() -> Histogram:
-    """Returns the front's histogram of waiting times."""
-    return Histogram("tiffin_queue_seconds", "A request's time outside its forward passes", buckets=_SECONDS)
+def front_metrics() -> FrontMetrics:
+    return FrontMetrics()
 
 
-def totals() -> dict[str, float]:
-    """Adds up each counter, and each histogram's sum and count, over all the workers of this server."""
+def totals(model: str = "") -> dict[str, float]:
+    """Adds up each counter, and each histogram's sum and count, over all the workers and all models or one."""
     found: dict[str, float] = defaultdict(float)
     for metric in MultiProcessCollector(None).collect():
         for sample in metric.samples:
-            if "le" not in sample.labels:
+            if "le" not in sample.labels and model in ("", sample.labels.get("model", model)):
                 found[sample.name] += sample.value
     return dict(found)

@@ -1,6 +1,7 @@
 """One server has the operator's controls turned on, and several models behind it."""
 
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -216,6 +217,28 @@ def test_one_id_joins_the_answer_and_every_process_log_and_no_secret_gets_there(
     assert [line for line in server.log.splitlines() if not line.startswith("{")] == []
 
 
+def test_an_access_line_has_the_model_the_tokens_and_a_refusals_reason(server):
+    def line(body, path, **headers):
+        request_id = call(server, body, path, headers).headers["X-Request-Id"]
+        entry = eventually(lambda: [each for each in logged(server, request_id) if "status" in each])[0]
+        return {name: entry[name] for name in ("model", "input_tokens", "output_tokens", "reason") if name in entry}
+
+    assert line({"inputs": "green tea"}, "/embed") == {"model": MINILM, "input_tokens": 4, "output_tokens": 0}
+    assert line({"inputs": "a secret", "refuse": True}, "/") == {"model": "first", "reason": "ValueError"}
+    assert line({}, f"/models/{MINILM}/embed") == {"model": MINILM, "reason": "the field 'inputs' is required"}
+    assert line({"inputs": "a", "model": "a\nsecret"}, "/embed")["reason"].startswith("there is no model '...' here")
+    assert line({}, "/", Authorization="")["reason"].startswith("this server needs its API key")
+
+
+def test_health_under_a_models_path_is_that_models(server):
+    def health_after_a_request(name):
+        call(server, {"inputs": "a"}, f"/models/{name}")
+        return get(server, f"/models/{name}/health").status
+
+    eventually(lambda: health_after_a_request("broken") == 503)
+    assert (health_after_a_request("first"), get(server, "/health").status) == (200, 200)
+
+
 def test_one_trace_crosses_both_services(server, collector):
     trace, parent = "ab" * 16, "cd" * 8
     headers = {"traceparent": f"00-{trace}-{parent}-01", "X-Request-Id": "traced"}
@@ -233,6 +256,11 @@ def test_callers_cannot_make_metrics_without_end(server):
     assert call(server, {"inputs": "a"}, "/predict").status == 200
     assert metric(server, "bentoml_service_request_total", 'endpoint="other"') >= 100
     assert metric(server, "bentoml_service_request_total", 'endpoint="/predict"') == 1
+    assert call(server, {"inputs": "a"}, "/models/first/score").status == 200
+    assert metric(server, "bentoml_service_request_total", 'endpoint="/models/first/score"') == 1
+    assert call(server, {"inputs": "a"}, "/models/unlisted/score").status == 404
+    labels = re.findall(r'[{,]model="([^"]*)"', get(server, "/metrics").body.decode())
+    assert "first" in labels and set(labels) <= {"", *get(server, "/info").json["models"]}
 
 
 @pytest.mark.slow

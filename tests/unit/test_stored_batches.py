@@ -120,7 +120,7 @@ def test_a_batch_of_format_1_goes_on_only_where_its_model_is_beyond_doubt(tmp_pa
         (folder / "handler.py" if change == "custom code" else folder.parent / "def").touch()
     modules = change.split() if change.istitle() else ["Normalize"]  # The others' vectors have changed since.
     (folder / "modules.json").write_text(json.dumps([{"type": f"sentence_transformers.models.{x}"} for x in modules]))
-    identities = Identities(Settings(hf_model_id="a/b"))
+    identities = Identities(lambda _: Settings(hf_model_id="a/b"))
 
     async def ask(_, model):
         return await identities.of(model, {"model_dir": str(folder), "task": "sentence-embeddings"})

@@ -10,14 +10,21 @@ import yaml
 from tiffin.errors import StartupError, one_line, quoted
 
 
-def read_config_file(variable: str, path: Path) -> Any:
-    """Returns the file's value. Raises StartupError, with a message of one line, if it cannot be read."""
+def config_bytes(variable: str, path: Path) -> bytes:
     try:
-        return _parse(path.read_bytes())
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{variable}={path} cannot be read: {one_line(error)}") from None
+
+
+def read_config_file(variable: str, path: Path, data: bytes | None = None) -> Any:
+    """Returns the value of the file, or of `data` that was read from it. Raises StartupError, in one line."""
+    try:
+        return _parse(config_bytes(variable, path) if data is None else data)
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a secret.
         place = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise StartupError(f"{variable}={path} cannot be read: {place}{error.problem}") from None
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (ValueError, yaml.YAMLError) as error:
         raise StartupError(f"{variable}={path} cannot be read: {one_line(error)}") from None
 
 

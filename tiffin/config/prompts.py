@@ -91,11 +91,11 @@ def text_template(text: str) -> PromptTemplate:
         raise StartupError(f"the template: {_first_reason(error)}") from None
 
 
-def read_templates(path: Path | None) -> dict[str, PromptTemplate]:
+def read_templates(path: Path | None, data: bytes | None = None) -> dict[str, PromptTemplate]:
     """Returns the file's templates by name. Raises StartupError, with a message of one line, if it is not valid."""
     if path is None:
         return {}
-    found = read_config_file("TIFFIN_PROMPTS", path)
+    found = read_config_file("TIFFIN_PROMPTS", path, data)
     if not isinstance(found, dict) or not found:
         raise StartupError(f"TIFFIN_PROMPTS={path} must map each prompt's name to its prompt_template")
     templates = {}

@@ -134,7 +134,7 @@ class RequestSettings(SettingsGroup):
     tiffin_predict_route: str | None = None
     """An extra path that acts as `POST /`"""
     tiffin_prompts: Path | None = None
-    """A file of [prompt templates](language-models.md#prompt-templates)"""
+    """A file of [prompt templates](language-models.md#prompt-templates), reloaded when it changes"""
     tiffin_media_hosts: tuple[str, ...] = ()
     """The hosts from which [URLs in requests](operations.md#urls-in-requests) may be fetched, such as
     `images.example.com,*.cdn.example,files:8080`. A host without a port allows ports 80 and 443"""
@@ -256,7 +256,7 @@ class LifetimeSettings(SettingsGroup):
 
     tiffin_models: str | None = None
     """[More models to serve](operations.md#idle-unload-and-several-models): ids separated by commas, or a YAML or JSON
-    file"""
+    file, which is reloaded when it changes"""
     tiffin_memory_mb: _Positive | None = None
     """The [memory budget](operations.md#the-memory-budget) of all loaded models. If unset, 80% of the memory, or of
     each GPU's"""

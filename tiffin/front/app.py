@@ -1,5 +1,6 @@
 """Builds the front's application from its routes."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from starlette.applications import Starlette
@@ -11,6 +12,7 @@ from starlette.routing import Route
 from tiffin.config.settings import Settings
 from tiffin.errors import quoted
 from tiffin.front import monitoring, pages
+from tiffin.front.access import own_note
 from tiffin.front.context import Envelope, plain_envelope
 from tiffin.front.protocols import cohere, prompt, sagemaker, tei, tokens, toolkit, vertex
 from tiffin.front.protocols.anthropic import routes as anthropic
@@ -18,6 +20,13 @@ from tiffin.front.protocols.openai import audio, routes, text
 from tiffin.front.protocols.responses import routes as responses
 from tiffin.front.protocols.responses.store import ResponseStore
 from tiffin.front.reference import openapi
+
+# These models list their tokens too, so as the default they must not be passed over for another model's tokenizer.
+_OTHER_TEXT_ENCODERS = (
+    "feature-extraction", "fill-mask", "multi-vector-embeddings", "question-answering", "token-classification",
+    "zero-shot-classification",
+)  # fmt: skip
+_MODEL_BEFORE_VERSION = re.compile(r"^/models/.+(?=/v\d/)")
 
 
 def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlette:
@@ -68,7 +77,18 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
     )
     app.state.settings = settings
     app.state.responses = ResponseStore(settings)
+    app.state.endpoint_tasks = {route.endpoint: _tasks(route) for route in app.routes if isinstance(route, Route)}
     return app
+
+
+def route_tasks(app: Starlette) -> dict[str, tuple[str, ...]]:
+    """Returns, by path, the tasks whose models answer a route."""
+    return {route.path: tasks for route in app.routes if isinstance(route, Route) and (tasks := _tasks(route))}
+
+
+def _tasks(route: Route) -> tuple[str, ...]:
+    tasks = note.tasks if (note := openapi._NOTES.get(route.endpoint)) else ()
+    return tasks + _OTHER_TEXT_ENCODERS if route.path.endswith("tokenize") else tasks
 
 
 async def _no_such_route(http: Request, error: Exception) -> Response:
@@ -79,6 +99,8 @@ async def _no_such_route(http: Request, error: Exception) -> Response:
 
 def error_response(path: str, message: str, status: int, headers: Mapping[str, str] | None) -> Response:
     """Writes the error for a request that reaches no route."""
+    own_note().reason = message
+    path = _MODEL_BEFORE_VERSION.sub("", path)
     envelopes: dict[str, Envelope] = {"/v1/messages": anthropic.envelope, "/v1/": routes.envelope}
     envelope = next((each for start, each in envelopes.items() if path.startswith(start)), plain_envelope)
     return JSONResponse(envelope(message, status), status, headers)

@@ -14,13 +14,14 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 
 from tiffin import errors
+from tiffin.front.access import own_note
 from tiffin.front.admission import CountedBody, Ticket
 from tiffin.front.disconnects import KEEPS_WORKING
-from tiffin.front.gateway import Gateway
+from tiffin.front.gateway import Gateway, listed_as, no_such_model, pin
 from tiffin.front.media_urls import fetch_media
 from tiffin.front.responses.events import EventStream, event
 from tiffin.front.responses.results import PIECE_BYTES, json_pieces, to_json
-from tiffin.messages import ANSWER_BYTES, MAX_RESULT_BYTES, Blob, Reply, Request
+from tiffin.messages import ANSWER_BYTES, MAX_RESULT_BYTES, Blob, Choice, Reply, Request
 from tiffin.system import logs
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,9 @@ class RequestContext:
     def __init__(self, http: HttpRequest) -> None:
         self.http = http
         self.gateway: Gateway = http.app.state.gateway
-        self.client = self.gateway.default
+        self.pin = pin.get()
+        self.client = self.pin.client if self.pin else self.gateway.default
+        self._note = own_note()
         self.reply = Reply()
         self._row: JobRow | None = http.scope.get("state", {}).get("row")  # It is set if the caller is a batch job.
         self._ticket: Ticket | None = None
@@ -72,8 +75,9 @@ class RequestContext:
         """Runs a route under the queue's limits. A batch job keeps its own window, and has no deadline."""
         if self._row:
             return await answer(self)
-        status = self.gateway.poller.status
+        status, self._note.is_work = self.gateway.poller.status, True
         if status and not status.listed and not self.http.path_params:  # Otherwise the model is not known yet.
+            self._note.model = self.client.name
             self.client.guard.check()
         ticket = self._ticket = self.gateway.admission.enter()
         self._upload, value = CountedBody(self.http, ticket), None
@@ -87,15 +91,30 @@ class RequestContext:
                 ticket.close()
 
     async def choose_model(self, name: str | None) -> None:
-        """Picks the model that a body names. A lone model takes any name, since clients must send their vendor's."""
-        if name and (await self.gateway.poller.known_status()).listed:
-            self.client = await self.gateway.client_for(name)
+        """Picks the model that a body names, or else one that can answer the route.
+
+        A lone model takes any name, since clients must send their vendor's. So does the model in the path.
+        """
+        listed = (await self.gateway.poller.known_status()).listed
+        if not listed:
+            return
+        if not self.pin:
+            tasks = self.http.app.state.endpoint_tasks.get(self.http.scope.get("endpoint"), ())
+            self.client = await (self.gateway.client_for(name) if name else self.gateway.client_that_answers(tasks))
+        elif name and self.pin.named is not None:
+            if not (found := listed_as(name, self.pin.named)):
+                raise no_such_model(name, self.pin.named)
+            self.client = self.pin.named[found]
+        elif name and (found := listed_as(name, listed)) not in (None, self.client.name):
+            raise errors.BadInput(f"the path is for the model {self.client.name}, and the request names {found}")
+        self._note.model = self.client.name
 
     async def model_name(self) -> str:
-        return self.client.target.model or (await self.gateway.poller.known_status()).model_id
+        return self.client.name or (await self.gateway.poller.known_status()).model_id
 
     async def description(self) -> dict[str, Any]:
         if self._ticket and self._upload:
+            self._note.model = self.client.name
             self.client.guard.check()
             if not self.client.described:  # The request is about to wait for the model to load.
                 self._ticket.queue()
@@ -116,6 +135,7 @@ class RequestContext:
         self.reply = await self.client.ask(request)
         if self.reply.error:
             raise self.reply.error
+        self._note_tokens(self.reply)
         self._count_queue_time(self.reply, asked)
         return self.reply.result
 
@@ -130,6 +150,7 @@ class RequestContext:
             for reply in answers:
                 if reply.error and not isinstance(reply.error, errors.BadInput):
                     raise reply.error
+                self._note_tokens(reply)
                 whole.batch_size = max(whole.batch_size, reply.batch_size)
                 whole.truncated += reply.truncated
                 whole.unfinished += reply.unfinished
@@ -171,6 +192,7 @@ class RequestContext:
             try:
                 async with aclosing(self.client.stream(request)) as arrivals:
                     while replies := await next_of(arrivals):
+                        self._note_stream(replies)
                         if not accepted and not replies[0].error:
                             self.reply, accepted = replies[0], True
                             yield b""
@@ -203,9 +225,22 @@ class RequestContext:
         if hosts and described["takes_media"] and described["reads"] == "inputs" and not are_texts:
             await fetch_media(request, hosts, ticket.hold if ticket else lambda _: None)
 
+    def _note_tokens(self, reply: Reply) -> None:
+        self._note.input_tokens += reply.tokens
+        self._note.output_tokens += reply.output_tokens
+
+    def _note_stream(self, replies: list[Reply]) -> None:
+        """Counts as the pieces come, because a stream that is cut short never gets the last reply's totals."""
+        note = self._note
+        for reply in replies:
+            if isinstance(piece := reply.result, Choice):
+                note.input_tokens, note.output_tokens = piece.prompt_tokens, note.output_tokens + len(piece.ids)
+            if not reply.more and not reply.error:
+                note.input_tokens, note.output_tokens = reply.tokens, reply.output_tokens
+
     def _count_queue_time(self, reply: Reply, asked: float) -> None:
         self._queue_seconds = max(0.0, time.perf_counter() - asked - reply.compute_seconds)
-        self.gateway.queue_seconds.observe(self._queue_seconds)
+        self.gateway.metrics.waited(self.client.name, self._queue_seconds)
 
     def respond(self, value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
         if isinstance(value, Response):
@@ -222,7 +257,7 @@ class RequestContext:
         }
         if self.reply.truncated:
             headers["X-Truncated"] = str(self.reply.truncated)
-            if self.http.scope["path"] == "/invocations":  # SageMaker passes on no other header.
+            if self.http.scope["path"].endswith("/invocations"):  # SageMaker passes on no other header.
                 headers["X-Amzn-SageMaker-Custom-Attributes"] = f"truncated={self.reply.truncated}"
         if self.reply.unfinished:
             headers["X-Output-Truncated"] = str(self.reply.unfinished)
@@ -244,6 +279,7 @@ class RequestContext:
 
     def _failure(self, error: Exception, envelope: Envelope) -> tuple[Any, int, dict[str, str]]:
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+        self._note.reason = str(error) if isinstance(error, errors.TiffinError) else "internal error"
         if status == 503:
             assert isinstance(error, errors.Unavailable)
             return envelope(error, status), status, {"Retry-After": str(max(1, math.ceil(error.retry_after)))}

@@ -1,6 +1,7 @@
 """The middleware that runs before all of a service's routes, BentoML's own included."""
 
 import hmac
+import json
 import logging
 import os
 import re
@@ -12,8 +13,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tiffin.config.settings import Settings
+from tiffin.front import access
 from tiffin.front.app import error_response
+from tiffin.front.model_paths import splits
 from tiffin.front.pages import OPEN_PATHS
+from tiffin.metrics import front_metrics
 from tiffin.system import logs
 
 access_log = logging.getLogger("bentoml.access")  # BentoML's users look for it under this name.
@@ -42,7 +46,8 @@ class AccessLog:
         asked = dict(scope["headers"])
         given = asked.get(b"x-request-id", b"")
         request_id = given.decode() if _REQUEST_ID.fullmatch(given) else os.urandom(16).hex()
-        started, response = time.perf_counter(), {"status": 500, "headers": ()}
+        started = time.perf_counter()
+        response: Message = {"status": 500, "headers": ()}
 
         async def send_with_id(message: Message) -> None:
             nonlocal response
@@ -52,28 +57,47 @@ class AccessLog:
                 message = response = {**message, "headers": headers}
             await send(message)
 
-        token = logs.request_id.set(request_id)
+        note = access.AccessNote(scope["path"])
+        token, note_token = logs.request_id.set(request_id), access.note.set(note)
         try:
             return await self._app(scope, receive, send_with_id)
         finally:
-            is_logged = scope["method"] == "POST" or scope["path"] not in self._unlogged
+            if note.is_work:
+                front_metrics().answered(note.model, response["status"])
+            is_logged = scope["method"] == "POST" or note.route not in self._unlogged
             if is_logged and access_log.isEnabledFor(logging.INFO):
-                _log(scope, asked, response, (time.perf_counter() - started) * 1000)
+                _log(scope, asked, response, note, (time.perf_counter() - started) * 1000)
             logs.request_id.reset(token)
+            access.note.reset(note_token)
 
 
-def _log(scope: Scope, asked: dict[bytes, bytes], response: Message, milliseconds: float) -> None:
+def _log(
+    scope: Scope, asked: dict[bytes, bytes], response: Message, note: access.AccessNote, milliseconds: float
+) -> None:
     def content(headers: dict[bytes, bytes]) -> str:
         kind, length = (headers.get(name, b"").decode("latin-1") for name in (b"content-type", b"content-length"))
         return logs.printable(f"type={kind},length={length}")
 
     client, path = ":".join(map(str, scope.get("client") or "_")), logs.printable(scope["path"])
     fields = {"client": client, "method": scope["method"], "path": path, "status": response["status"]}
+    work: dict[str, str | int] = {"model": logs.printable(note.model)} if note.model else {}
+    if note.input_tokens or note.output_tokens:
+        work |= {"input_tokens": note.input_tokens, "output_tokens": note.output_tokens}
+    shown = [f"{name}={value}" for name, value in work.items()]
+    if note.reason:
+        reason = note.reason if access_log.isEnabledFor(logging.DEBUG) else access.without_inputs(note.reason)
+        work["reason"] = logs.printable(reason, 300)
+        shown.append(f"reason={json.dumps(reason[:300])}")
     access_log.info(
-        "%s (scheme=%s,method=%s,path=%s,%s) (status=%d,%s) %.3fms",
+        "%s (scheme=%s,method=%s,path=%s,%s) (status=%d,%s) %.3fms%s",
         *(client, scope["scheme"], scope["method"], path, content(asked)),
-        *(response["status"], content(dict(response["headers"])), milliseconds),
-        extra={"fields": fields | {"duration_ms": round(milliseconds, 3)}},
+        *(
+            response["status"],
+            content(dict(response["headers"])),
+            milliseconds,
+            f" ({','.join(shown)})" if shown else "",
+        ),
+        extra={"fields": fields | {"duration_ms": round(milliseconds, 3), **work}},
     )
 
 
@@ -105,16 +129,23 @@ def cors(settings: Settings) -> Middleware:
 class BoundedPathLabels:
     """Shows BentoML's metrics a bounded set of paths. They keep a series for each, and callers choose them."""
 
-    def __init__(self, app: ASGIApp, metrics: Middleware, routes: Iterable[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, metrics: Middleware, routes: Iterable[str], models: Callable[[], Iterable[str]]
+    ) -> None:
         self._app = app
         self._counted = metrics.cls(self._with_own_path, *metrics.args, **metrics.kwargs)
-        self._paths = set(routes)
+        self._routes = frozenset(routes) | {""}
+        self._paths = set(self._routes)
+        self._models = models
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path", "/")
         if len(self._paths) < _MAX_LABELLED_PATHS and len(path) <= 128 and path.isprintable():
             self._paths.add(path)
-        shown = scope if path in self._paths else {**scope, "path": "other", "tiffin.scope": scope}
+        is_kept = path in self._paths or (
+            scope["type"] == "http" and any(rest in self._routes for _, rest in splits(path, self._models()))
+        )
+        shown = scope if is_kept else {**scope, "path": "other", "tiffin.scope": scope}
         await self._counted(shown, receive, send)
 
     async def _with_own_path(self, scope: Scope, receive: Receive, send: Send) -> None:

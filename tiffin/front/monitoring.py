@@ -10,12 +10,11 @@ from tiffin import __version__, metrics
 from tiffin.front.context import RequestContext, json_route
 from tiffin.front.gateway import Gateway
 from tiffin.front.siblings import FROZEN, REFUSING
-from tiffin.messages import Status
 
 
 async def health(http: HttpRequest) -> Response:
     """200 once requests are answered, and otherwise 503."""
-    state = http.app.state.gateway.state
+    state = http.app.state.gateway.pinned_state
     return PlainTextResponse("Ok") if state == "ready" else PlainTextResponse(state, 503, {"Retry-After": "1"})
 
 
@@ -25,11 +24,11 @@ async def info(context: RequestContext) -> dict[str, Any]:
     gateway = context.gateway
     status = await gateway.poller.known_status()
     name, loaded = status.model_id, status.loaded or {}
-    if asked := context.http.query_params.get("model"):
-        name = await gateway.find_model(asked)
-        loaded = await (await gateway.client_for(name)).description()
+    if (asked := context.http.query_params.get("model")) or context.pin:
+        client = await gateway.client_for(asked) if asked else context.client
+        name, loaded = client.name, await client.description()
     return {
-        "status": gateway.state,
+        "status": gateway.pinned_state,
         "version": __version__,
         "model_id": name,
         "max_batch_size": status.max_batch_size,
@@ -58,10 +57,13 @@ def toolkit_gauges(gateway: Gateway) -> str:
 
 @json_route()
 async def stats(context: RequestContext) -> dict[str, Any]:
-    """Batch sizes and waits since the start."""
-    gateway = context.gateway
+    """Batch sizes and waits since the start, of all models or of the one in the path."""
+    gateway, client = context.gateway, context.client
+    model = client.name if context.pin else ""
     # Served apart, each service has only its own metrics.
-    totals = defaultdict(float, {**metrics.totals(), **await gateway.model.call("totals")})
+    totals = defaultdict(float, {**metrics.totals(model), **await gateway.model.call("totals", model=model)})
+    if client is not gateway.default:  # Only the default model's requests pass the dispatcher.
+        totals["bentoml_service_adaptive_batch_size_sum"] = 0
 
     def mean(histogram: str, scale: float = 1) -> float:
         return round(scale * totals[f"{histogram}_sum"] / (totals[f"{histogram}_count"] or 1), 2)
@@ -79,15 +81,17 @@ async def stats(context: RequestContext) -> dict[str, Any]:
         "mean_compute_ms": mean("tiffin_compute_seconds", 1000),
         "padding_percent": round(100 * padding / (padding + totals["tiffin_input_tokens_total"] or 1), 1),
     }
-    return {"summary": _summary(numbers, await gateway.poller.known_status()), **numbers}
+    status = await gateway.poller.known_status()
+    described = client.described or {}
+    return {"summary": _summary(numbers, {"max_batch_size": status.max_batch_size, **described}), **numbers}
 
 
-def _summary(numbers: dict[str, float], status: Status) -> str:
+def _summary(numbers: dict[str, float], model: dict[str, Any]) -> str:
     if not numbers["forward_passes"]:
         return "No request has reached the model yet."
-    if status.max_batch_size == 1:
+    if model["max_batch_size"] == 1:
         return "Nothing is batched, because TIFFIN_MAX_BATCH_SIZE is 1."
-    if (status.loaded or {}).get("batch_sharing") == "none":
+    if model.get("batch_sharing") == "none":
         return "Nothing is batched, because this model cannot give the same answers in a batch."
     items, requests = numbers["mean_items_per_pass"], numbers["mean_requests_per_pass"]
     if items < 1.2:

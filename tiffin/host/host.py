@@ -52,9 +52,12 @@ class PendingRequest:
 
 
 class Host:
-    def __init__(self, name: str, settings: Settings, worker: int, owner: HostOwner, stays_loaded: bool) -> None:
-        """Workers count from 0."""
+    def __init__(
+        self, name: str, model: str, settings: Settings, worker: int, owner: HostOwner, stays_loaded: bool
+    ) -> None:
+        """Workers count from 0. The name of a copy for /pipeline also has its task, and `model` never does."""
         self.name = name
+        self.model = model
         self.state: Literal["unloaded", "loading", "loaded", "restarting", "failed"] = "unloaded"
         self.description: dict[str, Any] | None = None  # It outlives an unload.
         self.needs: Fetched | None = None

@@ -39,7 +39,7 @@ def ask_hub(settings: Settings, model_id: str) -> Manifest:
                 raise Untrusted(model_id, code)
             return Manifest(model_id, revision, str(info.sha), sizes, {})  # Custom code may read any of the files.
         with tempfile.TemporaryDirectory(prefix="tiffin-") as scratch:
-            find = partial(_one_file, settings, model_id, str(info.sha), scratch)
+            find = partial(one_file, settings, model_id, str(info.sha), scratch)
             needed = with_shards(needed_files(sizes, settings.hf_framework), sizes, find)
     except StartupError:
         raise
@@ -61,14 +61,14 @@ def _custom_code(settings: Settings, model_id: str, commit: str, names: dict[str
             if name in names and kind == "EndpointHandler":
                 return name
             if name in names:
-                _one_file(settings, model_id, commit, scratch, name)
+                one_file(settings, model_id, commit, scratch, name)
             elif kind == "EndpointHandler" and name != "handler.py":
                 raise StartupError(f"HF_DEFAULT_PIPELINE_NAME names {name}, which is not in {model_id}")
         code = find_custom_code(Path(scratch), settings)
         return code.file.relative_to(scratch).as_posix() if code else None
 
 
-def _one_file(settings: Settings, model_id: str, commit: str, scratch: str, name: str) -> Path:
+def one_file(settings: Settings, model_id: str, commit: str, scratch: str, name: str) -> Path:
     return Path(hf_hub_download(model_id, name, revision=commit, local_dir=scratch, token=settings.token))
 
 

@@ -35,18 +35,44 @@ def model_folder(settings: Settings) -> Path:
         return _given_folder(folder, settings)
     if Path(model_id).is_dir():
         return _given_folder(Path(model_id).absolute(), settings)
-    try:
-        validate_repo_id(model_id)
-    except HFValidationError:
-        raise StartupError(f"HF_MODEL_ID={quoted(model_id, 200)} is not a Hub id or a folder") from None
+    _require_hub_id(model_id)
     try:
         return _fill_folder(settings, model_id, folder) if folder else _fill_cache(settings, model_id)
     except OSError as error:
         raise disk_failure(settings, model_id, error) from None
 
 
+def folder_at_hand(settings: Settings) -> Path | None:
+    """Returns the model's folder if that takes no download. A cached copy may be older than the Hub's."""
+    model_id, folder = settings.hf_model_id, settings.hf_model_dir
+    if folder and not is_empty(folder):
+        manifest = Manifest.read(folder / FOLDER_MANIFEST)
+        return None if model_id and manifest and manifest.missing(folder) else folder
+    if not model_id:
+        return _given_folder(folder or DEFAULT_MODEL_DIR, settings)
+    if Path(model_id).is_dir():
+        return _given_folder(Path(model_id).absolute(), settings)
+    _require_hub_id(model_id)
+    return _whole_snapshot(_cached_repo(model_id), settings)
+
+
+def _require_hub_id(model_id: str) -> None:
+    try:
+        validate_repo_id(model_id)
+    except HFValidationError:
+        raise StartupError(f"HF_MODEL_ID={quoted(model_id, 200)} is not a Hub id or a folder") from None
+
+
+def _cached_repo(model_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model_id, repo_type="model")
+
+
 def base_model_folder(folder: Path, settings: Settings) -> Path | None:
     """Returns the folder of the model that a PEFT adapter was trained on, or None if `folder` holds a whole model."""
+    return model_folder(base) if (base := base_settings(folder, settings)) else None
+
+
+def base_settings(folder: Path, settings: Settings) -> Settings | None:
     adapter = read_json(folder / "adapter_config.json", {})
     if not adapter or not any(folder.glob("adapter_model.*")):
         return None
@@ -59,7 +85,7 @@ def base_model_folder(folder: Path, settings: Settings) -> Path | None:
         "hf_revision": adapter.get("revision"),
         "ignore_custom_handler": True,
     }
-    return model_folder(settings.model_copy(update=base))
+    return settings.model_copy(update=base)
 
 
 def _given_folder(folder: Path, settings: Settings) -> Path:
@@ -136,7 +162,7 @@ def _with_left_out(manifest: Manifest, folder: Path, settings: Settings) -> Mani
 
 
 def _fill_cache(settings: Settings, model_id: str) -> Path:
-    repo = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model_id, repo_type="model")
+    repo = _cached_repo(model_id)
     try:
         return _current_snapshot(settings, model_id, repo)
     except Untrusted:  # Serving an older copy would hide the choice from the operator.

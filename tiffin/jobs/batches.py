@@ -12,10 +12,10 @@ from filelock import FileLock, Timeout
 from starlette.applications import Starlette
 
 from tiffin.errors import Unavailable, one_line
-from tiffin.front.gateway import Gateway
+from tiffin.front.gateway import Gateway, pin
 from tiffin.jobs import batch_files, openai_lines
 from tiffin.jobs.calls import answer
-from tiffin.jobs.identity import obstacle
+from tiffin.jobs.identity import obstacle, pin_of
 from tiffin.jobs.in_flight import Answers, InFlightRows
 from tiffin.jobs.journal import Journal
 from tiffin.jobs.store import OPEN, Store, now
@@ -40,7 +40,7 @@ class Batches:
         self._woken = asyncio.Event()
         self._working: dict[str, asyncio.Task[None]] = {}
         self._answering: str | None = None  # Only this batch may send requests to the model.
-        self._refused: set[str] = set()  # These batches wait for a server that has their model.
+        self._refused: dict[str, dict[str, str]] = {}  # Each of these waits for other models than those of its keys.
         self._retry_at: dict[str, float] = {}
         self._poll_task = asyncio.create_task(self._poll()) if works else None
 
@@ -78,7 +78,7 @@ class Batches:
         slot_taken = self._answering if needs_model else self._working.keys() - {self._answering}
         if slot_taken or name in self._working or time.monotonic() < self._retry_at.get(name, 0):
             return
-        if needs_model and (not status or status.model_id != batch["model"] or name in self._refused):
+        if needs_model and (not status or batch["model"] not in status.names or self._refused.get(name) == status.keys):
             return
         (folder := self.store.path(name)).mkdir(exist_ok=True)
         lock = FileLock(folder / "lock")
@@ -96,9 +96,7 @@ class Batches:
                 batch = await asyncio.to_thread(self.store.update, name, lambda _: {"status": "failed", "errors": gone})
             elif batch["status"] == "validating":
                 batch = await asyncio.to_thread(self._validate, batch)
-            elif name == self._answering and not await self._may_answer(batch):
-                self._refused.add(name)
-            elif batch["status"] in OPEN:
+            elif batch["status"] in OPEN and (name != self._answering or await self._may_answer(batch)):
                 with closing(await asyncio.to_thread(Journal, self.store.path(name))) as journal:
                     if name == self._answering:
                         await self._answer(batch, journal)
@@ -119,8 +117,11 @@ class Batches:
     async def _may_answer(self, batch: Json) -> bool:
         """Returns whether this server's model may answer the batch. If not, the batch's `errors` say why it waits."""
         private = await asyncio.to_thread(self.store.private, batch["id"])
-        errors = None
-        if reason := await obstacle(batch, private, self._app.state.gateway):
+        gateway: Gateway = self._app.state.gateway
+        errors, status = None, await gateway.poller.known_status()
+        pin.set(pin_of(batch, private, gateway, status))  # It holds for this batch's task, and so for its rows.
+        if reason := await obstacle(batch, private, gateway):
+            self._refused[batch["id"]] = status.keys
             logger.warning("%s waits: %s", batch["id"], reason)
             errors = _errors("waiting_for_model", f"the batch waits: {reason}")
         fields = {"errors": errors}

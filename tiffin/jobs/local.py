@@ -30,7 +30,7 @@ class LocalModel:
         self._failures: list[str] = []
         self._app = build_app(self.settings)
         give_up = self._failures.append
-        self._pool = Pool(self.settings, 0, lambda progress, _: observe(progress), give_up, unattended=False)
+        self._pool = Pool(self.settings, 0, lambda progress, *_: observe(progress), give_up, unattended=False)
         self.gateway = self._app.state.gateway = Gateway(InProcess(self._pool), self.settings)
 
     async def load(self) -> None:

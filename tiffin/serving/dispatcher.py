@@ -59,7 +59,7 @@ class EagerDispatcher(CorkDispatcher):
 
     async def _wait_to_fill(self) -> None:
         def full() -> bool:
-            return sum(items for job in self._queue for _, items, _ in job.data) >= self._full
+            return sum(request[1] for job in self._queue for request in job.data) >= self._full
 
         with suppress(TimeoutError):
             async with asyncio.timeout(self._queue[0].enqueue_time + self._max_wait - time.time()):

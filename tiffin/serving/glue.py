@@ -21,6 +21,7 @@ from tiffin.errors import StartupError
 from tiffin.front import middleware
 from tiffin.front.client.transport import HttpTransport, InProcess, ModelService
 from tiffin.front.disconnects import CancelOnDisconnect
+from tiffin.front.model_paths import ModelPaths
 from tiffin.serving import supervisor
 from tiffin.serving.connections import guard_connections
 from tiffin.serving.direct_calls import DirectCalls
@@ -90,9 +91,13 @@ class TunedService(bentoml.Service):
         mounted = [app for app, *_ in self.mount_apps]
         routes = [*middleware.probes(settings), "/metrics", *(route.path for app in mounted for route in app.routes)]
         ours, others = [], []
+
+        def models() -> list[str]:
+            return status.names if mounted and (status := mounted[0].state.gateway.poller.status) else []
+
         for each in stock:
             if each.cls is RunnerTrafficMetricsMiddleware:
-                ours.append(Middleware(middleware.BoundedPathLabels, each, routes))
+                ours.append(Middleware(middleware.BoundedPathLabels, each, routes, models))
             elif each.cls is not OpenTelemetryMiddleware:
                 others.append(each)
             elif BentoMLContainer.tracing.exporter_type.get():  # Without an exporter, nobody reads spans.
@@ -103,6 +108,8 @@ class TunedService(bentoml.Service):
             ours.append(middleware.cors(settings))
         if settings.api_key:
             ours.append(Middleware(middleware.RequireKey, settings))
+        if mounted:
+            ours.append(Middleware(ModelPaths, mounted[0]))
         return [*ours, *others, Middleware(CancelOnDisconnect)]
 
 

@@ -4,10 +4,12 @@ import asyncio
 import contextvars
 import itertools
 import secrets
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any
 
+from tiffin.config.catalog import answered_tasks
 from tiffin.config.settings import Settings
 from tiffin.errors import BadInput, TiffinError, TooLarge, Unavailable, Unloadable
 from tiffin.formats.packing import pack, unpack
@@ -19,26 +21,44 @@ from tiffin.messages import LENGTH, MAX_INPUTS, Blob, PackedRequest, Reply, Requ
 # A request past either limit would hold up the others in the dispatcher's batch.
 _LIGHT_INPUTS = 16
 _LIGHT_BYTES = 2048
+_UNKNOWN_TASKS_SECONDS = 5
 
 _numbers = itertools.count(secrets.randbits(62))  # The start is random, since several fronts may share a model service.
 
 
 class ModelClient:
-    def __init__(self, model: ModelService, poller: StatusPoller, target: Target, settings: Settings) -> None:
+    def __init__(
+        self, model: ModelService, poller: StatusPoller, target: Target, settings: Settings, name: str, key: str
+    ) -> None:
+        """The key is empty for a default model that no reload can change, and before the first status."""
         self.target = target
+        self.name = name
+        self.key = key
         self.guard = LatencyGuard(settings)
         self._model = model
         self._poller = poller
         self._described: dict[str, Any] | None = None
+        self._tasks: list[str] | None = None
+        self._ask_tasks_at = 0.0
         self._is_default = target == Target()
-        self._address = {} if self._is_default else target._asdict()
+        self._address = {"model": key, "task": target.task} if key or target.task else {}
         self._left: list[int] = []  # These requests' callers have left, and the model service has not been told yet.
         self._withdrawing: asyncio.Task[None] | None = None
 
     @property
     def described(self) -> dict[str, Any] | None:
         status = self._poller.status
-        return (status.loaded if status and self._is_default else None) or self._described
+        is_in_status = status and self._is_default and self.key in ("", status.key(status.model_id))
+        return (status.loaded if status and is_in_status else None) or self._described
+
+    async def tasks(self) -> list[str] | None:
+        """Returns the tasks that the model answers, or None if they cannot be told. It loads no model."""
+        if described := self.described:
+            return answered_tasks(described)
+        if self._tasks is None and time.monotonic() >= self._ask_tasks_at:
+            self._tasks = await self._model.call("tasks", model=self.key)
+            self._ask_tasks_at = time.monotonic() + _UNKNOWN_TASKS_SECONDS
+        return self._tasks
 
     async def description(self) -> dict[str, Any]:
         """Returns the model's description, which says how to read a body. It waits for the model's first load."""
@@ -89,7 +109,7 @@ class ModelClient:
 
     async def _through_dispatcher(self, packed: PackedRequest) -> list[bytes]:
         try:
-            return await self._model.call("predict", requests=[packed])
+            return await self._model.call("predict", requests=[(*packed, self.key) if self.key else packed])
         except asyncio.CancelledError:
             self._left.append(packed[0])  # Ending the call is not enough, since others wait for the same batch.
             if not self._withdrawing or self._withdrawing.done():

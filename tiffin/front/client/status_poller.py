@@ -20,36 +20,47 @@ _STATUS_TIMEOUT_SECONDS = 10
 
 
 class StatusPoller:
-    def __init__(self, model: ModelService, own_url: str | None, has_key: bool, on_poll: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        model: ModelService,
+        own_url: str | None,
+        has_key: bool,
+        on_poll: Callable[[], None],
+        on_status: Callable[[Status], None],
+    ) -> None:
         self._model = model
         self._own_url = own_url
         self._has_key = has_key
         self._on_poll = on_poll
+        self._on_status = on_status
+        self.is_reachable = False
         self.status: Status | None = None
         self.state: Readiness = "loading"
         self._poller = asyncio.create_task(self._poll())
 
     async def known_status(self) -> Status:
-        return self.status or await self._ask()
+        return self.status or await self.fresh_status()
 
     def stop(self) -> None:
         self._poller.cancel()
 
-    async def _ask(self) -> Status:
+    async def fresh_status(self) -> Status:
         try:
             async with asyncio.timeout(_STATUS_TIMEOUT_SECONDS):
                 status = Status(**await self._model.call("status"))
         except TimeoutError:
             raise Unavailable("the model service does not answer") from None
-        self.status = status
+        self.status, self.is_reachable = status, True
+        self._on_status(status)
         return status
 
     async def _poll(self) -> None:
         while True:
             try:
-                status = await self._ask()
+                status = await self.fresh_status()
             except Exception as error:
                 logger.debug("No status from the model service: %r", error)
+                self.is_reachable = False
                 self.state = "unavailable" if self.status else "loading"
             else:
                 if status.state == "ready" and self.state != "ready" and self._own_url:
@@ -72,7 +83,7 @@ class StatusPoller:
 
     def _announce(self, status: Status) -> None:
         if not (loaded := status.loaded):
-            names = ", ".join(status.listed or [status.model_id])
+            names = ", ".join(status.names)
             logger.info("Ready: %s, loaded by the first request. %s Open %s/ui", names, self._reach(), self._own_url)
             return
         example, url = loaded["example"], self._own_url

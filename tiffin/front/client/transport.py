@@ -59,7 +59,7 @@ class HttpTransport:
 
     async def stream(self, api: str = "stream", **arguments: Any) -> AsyncGenerator[bytes, None]:
         requests = [arguments["request"]] if "request" in arguments else arguments.get("requests", ())
-        is_large = sum(len(payload) for _, _, payload in requests) > _LARGE_BYTES
+        is_large = sum(len(request[2]) for request in requests) > _LARGE_BYTES
         body = list(pack_in_pieces(arguments)) if is_large else [pack(arguments)]
         headers: dict[str, str] = {}
         propagate.inject(headers)

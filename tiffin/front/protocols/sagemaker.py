@@ -35,7 +35,7 @@ _MAX_MEGABYTES = 100  # This is SageMaker's limit for all calls in flight togeth
 
 async def ping(http: HttpRequest) -> Response:
     """SageMaker's probe."""
-    return Response(status_code=200 if http.app.state.gateway.state == "ready" else 503)
+    return Response(status_code=200 if http.app.state.gateway.pinned_state == "ready" else 503)
 
 
 @json_route()
