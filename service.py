@@ -11,12 +11,11 @@ import bentoml
 
 from tiffin import metrics
 from tiffin.config.catalog import DispatchedRequest
-from tiffin.config.prompts import read_templates
 from tiffin.config.settings import GPU_BATCH_SIZE, read_settings, settings_or_defaults
-from tiffin.config.watched_file import WatchedFile
 from tiffin.front import monitoring
-from tiffin.front.app import build_app, route_tasks
+from tiffin.front.app import build_app
 from tiffin.front.gateway import Gateway
+from tiffin.front.prompt_file import follow_prompts
 from tiffin.front.siblings import Siblings
 from tiffin.host.pool import Pool
 from tiffin.jobs.batches import Batches
@@ -130,13 +129,10 @@ class Front:
         model = glue.connect(self.model, settings)
         siblings = Siblings(settings.tiffin_run_dir, glue.worker_number())
         leads = siblings.worker == 0  # Only the first front announces, reads the prompts and runs the stored batches.
-        app.state.templates = {}
         if path := settings.tiffin_prompts:
-            parse, adopt = partial(read_templates, path), partial(setattr, app.state, "templates")
-            prompts = WatchedFile("TIFFIN_PROMPTS", path, parse, adopt, settings.tiffin_run_dir)
-            self.watch = asyncio.create_task(prompts.watch(leads))
+            self.watch = asyncio.create_task(follow_prompts(app, path, settings.tiffin_run_dir).watch(leads))
         own_url = Front.url if leads else None  # type: ignore[attr-defined]
-        self.gateway = app.state.gateway = Gateway(model, settings, own_url, siblings, route_tasks(app))
+        self.gateway = app.state.gateway = Gateway(model, settings, own_url, siblings)
         self.batches = app.state.batches = Batches(app, Store(settings.data_dir, settings.api_key), leads)
         self.beat = asyncio.create_task(watchdog.keep_beating(settings))
         shutdown.drain_first(settings, self.gateway.admission.drain)

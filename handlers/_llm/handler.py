@@ -11,10 +11,12 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from tiffin.config.prompts import read_templates
+from tiffin.config.watched_file import last_good
 from tiffin.errors import BadInput, PastContext, StartupError, quoted
 from tiffin.messages import Reply, Request
 from tiffin.runner.generation import Assignment
 from tiffin.runner.handler import Item, State
+from tiffin.runner.prompt_check import config_fault
 
 from .._generation import DEFAULT_NEW_TOKENS, GenerateParameters
 from .._intercepted import InterceptedHandler
@@ -93,11 +95,10 @@ class LanguageHandler(InterceptedHandler[State]):
         # Media placeholders are never generated: if its cohort were prefilled again, one would be read as an image.
         places = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
         self._placeholder_bias = {each: -math.inf for each in places if each and each < self.vocabulary.size}
-        for name, prompt in read_templates(settings.tiffin_prompts).items():
-            try:
-                LanguageParameters.parse(dict(prompt.default_config))
-            except BadInput as error:
-                raise StartupError(f"TIFFIN_PROMPTS: {name}.default_config: {error}") from None
+        if prompts := settings.tiffin_prompts:  # The file itself may have been spoilt since the server started.
+            templates = read_templates(prompts, last_good("TIFFIN_PROMPTS", settings.tiffin_run_dir))
+            if fault := config_fault({name: each.default_config for name, each in templates.items()}):
+                raise StartupError(fault)
 
     def describe(self) -> dict[str, Any]:
         path = self.path

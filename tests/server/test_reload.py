@@ -13,9 +13,9 @@ import pytest
 from tests.helpers.jobs import jsonl, read_jsonl, request_line
 from tests.helpers.puppet import calls, puppet
 from tests.helpers.servers import call, get, processes, serving
-from tests.support import eventually
+from tests.support import SMOL, eventually
 from tiffin.config.settings import Settings
-from tiffin.front.app import build_app, route_tasks
+from tiffin.front.app import build_app
 from tiffin.front.client.transport import InProcess
 from tiffin.front.gateway import Gateway
 from tiffin.front.model_paths import ModelPaths
@@ -62,7 +62,7 @@ async def served(folder, **models):
         await until(lambda: list(gateway.poller.status.keys.values()) != before)
 
     pool.identity = identity
-    gateway = app.state.gateway = Gateway(InProcess(pool), settings, route_tasks=route_tasks(app))
+    gateway = app.state.gateway = Gateway(InProcess(pool), settings)
     app.state.batches = Batches(app, Store(folder / "data"))
     client = httpx.AsyncClient(transport=httpx.ASGITransport(ModelPaths(app, app)), base_url="http://localhost")
     client.change, client.pool, client.gateway = change, pool, gateway
@@ -128,6 +128,7 @@ async def test_a_replaced_model_finishes_what_was_accepted_for_it(tmp_path):
         assert (await answerer(client, "/"), calls(new).count("load")) == ("new", 1)
 
 
+@pytest.mark.slow
 @asynchronous
 async def test_a_batch_keeps_its_model_through_reloads(tmp_path, monkeypatch):
     monkeypatch.setattr("tiffin.config.settings._DEFAULT_BATCH_SIZE", 2)  # One row is in flight at a time.
@@ -161,6 +162,7 @@ async def test_several_models_that_can_answer_are_listed_and_none_is_loaded(tmp_
     models = {"own": puppet(tmp_path / "own"), "broken": tmp_path / "nothing", **models}
     async with served(tmp_path, **models) as client:
         for refused in (
+            await client.post("/tokenize", json={"inputs": "a"}),
             await client.post("/v1/embeddings", json={"input": "a"}),
             await start_batch(client, [{"input": "a"}], "/v1/embeddings"),
         ):
@@ -171,6 +173,41 @@ async def test_several_models_that_can_answer_are_listed_and_none_is_loaded(tmp_
         assert (await client.gateway.client_that_answers(["sentence-embeddings"])).name == "e2"
         await client.change(broken=models["broken"], e2=models["e2"])
         assert (await client.gateway.client_that_answers(["sentence-embeddings"])).name == "broken"
+
+
+@asynchronous
+async def test_each_chat_protocol_lists_the_models_that_can_answer(tmp_path):
+    chats = {x: outline(tmp_path / x, "LlamaForCausalLM", tokenizer_config={"chat_template": "x"}) for x in "ab"}
+    said = {"messages": [{"role": "user", "content": "Hi"}]}
+    bodies = {
+        **dict.fromkeys(("/v1/chat/completions", "/v1/messages"), said | {"max_tokens": 1}),
+        **dict.fromkeys(("/v1/messages/count_tokens", "/tokenize"), said),
+        **{key: {"input": "Hi"} for key in ("/v1/responses", "/v1/responses/input_tokens")},
+    }
+    async with served(tmp_path, base=outline(tmp_path / "base", "LlamaForCausalLM"), **chats) as client:
+        for path, body in bodies.items():
+            refused = await client.post(path, json=body)
+            assert (refused.status_code, "several can answer it (a, b)" in refused.text) == (400, True), path
+
+
+@pytest.mark.slow
+def test_a_language_model_loads_beside_a_prompts_file_that_was_refused(tmp_path):
+    def spoil(text, times):
+        path.write_text(text)
+        eventually(lambda: server.log.count("stays in use") == times)
+
+    def generated():
+        answer = call(server, {"messages": [{"role": "user", "content": "Hi"}]}, "/v2/models/short/infer")
+        return answer.json["output"]["usage"]["completion_tokens"]
+
+    (path := tmp_path / "prompts.yaml").write_text("short: {default_config: {max_new_tokens: 1}}")
+    with serving("", TIFFIN_MODELS=SMOL, TIFFIN_PROMPTS=str(path)) as server:
+        spoil("short: {default_config: {max_new_token: 2}}", 1)
+        assert "short.default_config: unknown parameter 'max_new_token'" in server.log
+        spoil("short: [", 2)
+        assert generated() == 1
+        path.write_text("short: {default_config: {max_new_tokens: 2}}")
+        eventually(lambda: generated() == 2)
 
 
 @pytest.mark.slow

@@ -12,23 +12,81 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch.nn import Sigmoid
 
 from benchmarks.servers import ROOT
+from tests.helpers.api_document import tried_examples
+from tests.helpers.browser import Page, chromium
 from tests.helpers.other_clients import run_client
-from tests.helpers.servers import KEY, call, get, metric, serving
+from tests.helpers.servers import KEY, call, get, metric, send, serving
 from tests.support import MINILM, close_to, eventually
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY, TEXTS = "What do pandas eat?", ["The zoo opened in 1932.", "Pandas eat bamboo."]
 RANKED = {"query": QUERY, "texts": TEXTS}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "temperature": 0}
+RESPONSE = {"input": "Hi", "max_output_tokens": 3, "temperature": 0}
+
+
+def access_line(server, request_id):
+    return eventually(lambda: next((x for x in server.log.splitlines() if "status=" in x and request_id in x), None))
 
 
 def test_a_request_with_no_model_goes_to_the_one_that_can_answer(several):
     assert call(several, {"input": "tea"}, "/v1/embeddings").json["model"] == "embedder"
     assert call(several, {"query": QUERY, "documents": TEXTS}, "/v1/rerank").json["model"] == "reranker"
-    assert call(several, CHAT, "/v1/chat/completions").json["model"] == "chat"
+    assert call(several, {"query": QUERY, "documents": TEXTS}, "/v2/rerank").json["model"] == "reranker"
+    for body, path in ((CHAT, "/v1/chat/completions"), (CHAT, "/v1/messages"), (RESPONSE, "/v1/responses")):
+        assert call(several, body, path).json["model"] == "chat"
     assert [each["index"] for each in call(several, RANKED, "/rerank").json] == [1, 0]
     refused = call(several, {"prompt": "A cat"}, "/v1/images/generations")
     assert (refused.status, "HF_TASK=text-to-image" in refused.json["error"]["message"]) == (400, True)
+
+
+def test_a_conversation_is_tokenized_by_the_chat_model_and_a_text_by_the_default(several):
+    count, said = call(several, CHAT, "/v1/chat/completions").json["usage"]["prompt_tokens"], CHAT["messages"]
+    assert call(several, {"messages": said}, "/tokenize").json["count"] == count
+    assert call(several, {"messages": said}, "/v1/messages/count_tokens").json["input_tokens"] == count
+    assert call(several, {"input": "Hi"}, "/v1/responses/input_tokens").json["input_tokens"] == count
+    assert call(several, {"prompt": "tea"}, "/tokenize").json["tokens"] == [101, 5572, 102]
+
+
+def test_a_models_path_has_its_own_document_and_each_example_works(several):
+    for name in ("reranker", "chat"):
+        assert get(several, f"/models/{name}/info").json["models"] == {name: "loaded"}
+    ranking = {"/", "/rerank", "/v1/rerank", "/v2/rerank", "/v1/score", "/tokenize", "/detokenize"}
+    assert tried_examples(several, "/models/reranker") == ranking
+    chat = {"/", "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages/count_tokens"}
+    assert tried_examples(several, "/models/chat") > chat
+
+
+def test_a_models_path_has_the_servers_routes_and_shows_no_other_model(several):
+    stored = call(several, RESPONSE, "/models/chat/v1/responses").json["id"]
+    paths = f"""/ /health /ping /healthz /livez /readyz /metrics /stats /execution-parameters /ui /ui/icon.svg /docs
+        /static_content/swagger-ui.css /v1/files /v1/batches /v1/models/chat /v1/responses/{stored}"""
+    assert [path for path in paths.split() if get(several, f"/models/chat{path}").status != 200] == []
+    assert [each["id"] for each in get(several, "/models/chat/v1/models").json["data"]] == ["chat"]
+    for body, path in ((None, "/v1/models/reranker"), (None, "/info?model=reranker"), (RANKED, "/models/reranker")):
+        answer = call(several, body, f"/models/chat{path}")
+        assert (answer.status, b"the path is for the model chat" in answer.body) == (404, True)
+
+
+def test_a_browser_gets_the_pages_under_any_name_without_the_key(several):
+    for page in ("ui", "docs", "ui/playground.js"):
+        found = {httpx.get(f"{several.url}{prefix}/{page}").text for prefix in ("", "/models/chat", "/models/a/b")}
+        assert found == {get(several, f"/{page}").body.decode()}
+    assert {httpx.get(f"{several.url}/models/chat{path}").status_code for path in ("/docs.json", "/info", "")} == {401}
+    assert httpx.post(f"{several.url}/models/chat/ui").status_code == 401
+    bare = httpx.get(f"{several.url}/models/chat", headers={**several.headers, "Accept": "text/html"})
+    assert bare.next_request.url == f"{several.url}/models/chat/"
+
+
+@pytest.mark.slow
+def test_the_playground_under_a_models_path_is_that_models(several):
+    with chromium() as driver:
+        page = Page(driver, several, "/models/reranker/ui")
+        page.fill("#key input", KEY)
+        page.one("#key button").click()
+        eventually(lambda: page.texts("#about")[0].startswith("reranker · sentence-ranking"))
+        assert (page.send(), page.all("#choice")[0].is_displayed()) == ("", False)
+        assert f"{several.url}/models/reranker/" in page.texts("#snippets")[0]
 
 
 def test_inference_client_takes_a_models_path(several, smol_reference):
@@ -58,6 +116,8 @@ def test_errors_under_a_models_path_have_their_routes_shape(several):
     ):
         answer = call(several, {}, path)
         assert (answer.status, words in answer.json["error"]["message"]) == (status, True)
+    assert call(several, {}, "/models/other/v1/messages").json["error"]["type"] == "not_found_error"
+    assert "there is no model" in call(several, {}, "/models/other/v2/rerank").json["message"]
     assert "there is no model 'other'" in get(several, "/models/other/health").json["error"]
     # Without the key, a listed name looks like any other.
     assert {httpx.get(f"{several.url}/models/{name}/health").status_code for name in ("chat", "other")} == {401}
@@ -83,10 +143,27 @@ def test_metrics_and_stats_count_each_model_apart(several):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_text_access_line_ends_with_the_model_and_the_tokens(several, stream):
     usage = call(several, CHAT, "/v1/chat/completions").json["usage"]
-    request_id = call(several, {**CHAT, "stream": stream}, "/v1/chat/completions").headers["X-Request-Id"]
     note = f"model=chat,input_tokens={usage['prompt_tokens']},output_tokens={usage['completion_tokens']}"
-    eventually(lambda: request_id in several.log)
-    assert f"ms ({note}) (request_id={request_id}" in several.log
+    for body, path in ((CHAT, "/v1/chat/completions"), (CHAT, "/v1/messages"), (RESPONSE, "/v1/responses")):
+        request_id = call(several, {**body, "stream": stream}, path).headers["X-Request-Id"]
+        assert f"ms ({note}) (request_id=" in access_line(several, request_id), path
+
+
+def test_a_stream_that_is_left_has_its_tokens_so_far_in_the_log(several):
+    body = {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 900, "min_new_tokens": 900}, "stream": True}
+    connection = send(several, body, "/models/chat")
+    with connection.getresponse() as response:
+        response.readline()
+    connection.close()
+    line = access_line(several, response.headers["X-Request-Id"])
+    assert 0 < int(re.search(r"\(model=chat,input_tokens=4,output_tokens=(\d+)\)", line)[1]) < 900
+
+
+def test_a_callers_text_cannot_forge_an_access_line(several):
+    for body, path in (({"inputs": "a", "model": 'x")\nforged'}, "/embed"), ({}, "/models/x%22)%0Aforged/embed")):
+        line = access_line(several, call(several, body, path).headers["X-Request-Id"])
+        assert json.loads(re.search(r'reason=(".*")\) \(request_id', line)[1]).startswith("there is no model '...'")
+    assert "\nforged" not in several.log
 
 
 def test_the_dashboard_names_only_metrics_and_labels_that_exist(several):

@@ -1,5 +1,6 @@
 """These test a model's path, its tasks before it is loaded, and what a refusal leaves in the log."""
 
+import asyncio
 import json
 
 import pytest
@@ -30,6 +31,15 @@ from tiffin.runner.survey import expected_tasks
 def test_the_longest_name_that_leaves_a_route_is_the_model(path, split):
     found = ModelPaths(None, build_app(Settings()))._routed(path, ["org", "org/a", "org/embed", "org/v1", "/srv/m"])
     assert next(iter(found), None) == split
+
+
+def test_the_operators_own_route_may_start_as_a_models_path_does():
+    async def inner(scope, *_):
+        reached.append(scope)
+
+    reached, scope = [], {"type": "http", "method": "POST", "path": "/models/m:predict"}
+    asyncio.run(ModelPaths(inner, build_app(Settings(tiffin_predict_route=scope["path"])))(scope, None, None))
+    assert reached == [scope]
 
 
 @pytest.mark.parametrize(

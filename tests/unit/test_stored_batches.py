@@ -31,7 +31,7 @@ LINES = jsonl([request_line("a", "/predict", inputs=1)])
 def files_of(folder, key=None, caller="127.0.0.1", name="localhost"):
     """Serves the routes alone, with the key's own check left out."""
     app = build_app(settings := Settings(tiffin_api_key=key), ROUTES)
-    app.state.gateway = SimpleNamespace(settings=settings, default=None, admission=SimpleNamespace(stopping=False))
+    app.state.gateway = SimpleNamespace(settings=settings, own_client=None, admission=SimpleNamespace(stopping=False))
     app.state.batches = SimpleNamespace(store=storing.Store(folder, key))
     return TestClient(app, f"http://{name}", client=(caller, 5000))
 

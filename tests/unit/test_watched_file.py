@@ -1,5 +1,6 @@
 """A changed file is adopted once it is whole and valid, and by every worker alike."""
 
+import asyncio
 from functools import partial
 
 import pytest
@@ -20,7 +21,7 @@ def watched(path, run_dir=None):
 
 def poll(file, times):
     for _ in range(times):
-        file.look(file.read())
+        asyncio.run(file.look())
 
 
 def test_a_file_that_is_still_growing_is_not_adopted(tmp_path):

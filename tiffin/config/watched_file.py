@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -31,12 +32,17 @@ class WatchedFile(Generic[Value]):
         parse: Callable[[bytes], Value],
         adopt: Callable[[Value], None],
         run_dir: Path | None = None,
+        check: Callable[[Value], None] = lambda _: None,
     ) -> None:
-        """`adopt` gets each good version, the first of them at once. Raises StartupError if there is none."""
+        """`adopt` gets each good version, the first of them at once. Raises StartupError if there is none.
+
+        `check` may take its time to refuse a later version, since it runs on a thread.
+        """
         self._variable = variable
         self._path = path
         self._parse = parse
         self._adopt = adopt
+        self._check = check
         self._run_dir = run_dir
         self._versions = 0
         self._adopted = b""
@@ -52,20 +58,14 @@ class WatchedFile(Generic[Value]):
             await asyncio.sleep(POLL_SECONDS)
             try:
                 if leads or not self._run_dir:
-                    self.look(await asyncio.to_thread(self.read))  # A network's file system may be slow.
+                    await self.look()
                 self.catch_up()
             except Exception as error:
                 logger.error("The last good %s stays in use: %s", self._variable, one_line(error))
 
-    def read(self) -> bytes | str:
-        """Reads by the path each time, which also follows a link that has been swapped."""
-        try:
-            return config_bytes(self._variable, self._path)
-        except StartupError as error:
-            return str(error)
-
-    def look(self, found: bytes | str) -> None:
+    async def look(self) -> None:
         """Acts once on what has been found twice in a row, since a file that is still being written may parse."""
+        found = await asyncio.to_thread(self._read)  # A network's file system may be slow.
         is_steady, self._seen = found == self._seen, found
         if not is_steady or found == self._judged:
             return
@@ -73,6 +73,7 @@ class WatchedFile(Generic[Value]):
         if isinstance(found, str):
             raise StartupError(found)
         if found != self._adopted:
+            await asyncio.to_thread(self._check, self._parse(found))
             self._publish(found)
         logger.info("Reloaded %s=%s", self._variable, self._path)
 
@@ -80,6 +81,13 @@ class WatchedFile(Generic[Value]):
         """Adopts the versions that have been published since the last call."""
         while (copy := self._next_copy()) and copy.exists():
             self._take(copy.read_bytes())
+
+    def _read(self) -> bytes | str:
+        """Reads by the path each time, which also follows a link that has been swapped."""
+        try:
+            return config_bytes(self._variable, self._path)
+        except StartupError as error:
+            return str(error)
 
     def _publish(self, data: bytes) -> None:
         if not (copy := self._next_copy()):
@@ -97,4 +105,16 @@ class WatchedFile(Generic[Value]):
         self._versions += 1
 
     def _next_copy(self) -> Path | None:
-        return self._run_dir and self._run_dir / f"{self._variable}-{self._versions}"
+        return self._run_dir and _copy(self._run_dir, self._variable, self._versions)
+
+
+def last_good(variable: str, run_dir: Path | None) -> bytes | None:
+    """Returns the version that the server uses, or None if it has kept none."""
+    if not run_dir:
+        return None
+    copies = list(takewhile(Path.exists, (_copy(run_dir, variable, number) for number in count())))
+    return copies[-1].read_bytes() if copies else None
+
+
+def _copy(run_dir: Path, variable: str, number: int) -> Path:
+    return run_dir / f"{variable}-{number}"

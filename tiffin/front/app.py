@@ -21,16 +21,17 @@ from tiffin.front.protocols.responses import routes as responses
 from tiffin.front.protocols.responses.store import ResponseStore
 from tiffin.front.reference import openapi
 
-# These models list their tokens too, so as the default they must not be passed over for another model's tokenizer.
-_OTHER_TEXT_ENCODERS = (
-    "feature-extraction", "fill-mask", "multi-vector-embeddings", "question-answering", "token-classification",
-    "zero-shot-classification",
-)  # fmt: skip
+_ENVELOPES: dict[str, Envelope] = {
+    "/v1/messages": anthropic.envelope,
+    "/v1/": routes.envelope,
+    "/v2/embed": cohere.envelope,
+    "/v2/rerank": cohere.envelope,
+}
 _MODEL_BEFORE_VERSION = re.compile(r"^/models/.+(?=/v\d/)")
 
 
 def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlette:
-    """The routes expect a Gateway in `app.state.gateway`, and the prompts in `app.state.templates`."""
+    """The routes expect a Gateway in `app.state.gateway`."""
     posted = {
         "/": toolkit.predict,
         "/predict": toolkit.predict,
@@ -77,18 +78,9 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
     )
     app.state.settings = settings
     app.state.responses = ResponseStore(settings)
-    app.state.endpoint_tasks = {route.endpoint: _tasks(route) for route in app.routes if isinstance(route, Route)}
+    app.state.tasks_of = openapi.tasks_of
+    app.state.templates = {}
     return app
-
-
-def route_tasks(app: Starlette) -> dict[str, tuple[str, ...]]:
-    """Returns, by path, the tasks whose models answer a route."""
-    return {route.path: tasks for route in app.routes if isinstance(route, Route) and (tasks := _tasks(route))}
-
-
-def _tasks(route: Route) -> tuple[str, ...]:
-    tasks = note.tasks if (note := openapi._NOTES.get(route.endpoint)) else ()
-    return tasks + _OTHER_TEXT_ENCODERS if route.path.endswith("tokenize") else tasks
 
 
 async def _no_such_route(http: Request, error: Exception) -> Response:
@@ -101,6 +93,5 @@ def error_response(path: str, message: str, status: int, headers: Mapping[str, s
     """Writes the error for a request that reaches no route."""
     own_note().reason = message
     path = _MODEL_BEFORE_VERSION.sub("", path)
-    envelopes: dict[str, Envelope] = {"/v1/messages": anthropic.envelope, "/v1/": routes.envelope}
-    envelope = next((each for start, each in envelopes.items() if path.startswith(start)), plain_envelope)
+    envelope = next((each for start, each in _ENVELOPES.items() if path.startswith(start)), plain_envelope)
     return JSONResponse(envelope(message, status), status, headers)

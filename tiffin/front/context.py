@@ -17,11 +17,11 @@ from tiffin import errors
 from tiffin.front.access import own_note
 from tiffin.front.admission import CountedBody, Ticket
 from tiffin.front.disconnects import KEEPS_WORKING
-from tiffin.front.gateway import Gateway, listed_as, no_such_model, pin
+from tiffin.front.gateway import Gateway, listed_as, no_such_model, other_than_pinned, pin
 from tiffin.front.media_urls import fetch_media
 from tiffin.front.responses.events import EventStream, event
 from tiffin.front.responses.results import PIECE_BYTES, json_pieces, to_json
-from tiffin.messages import ANSWER_BYTES, MAX_RESULT_BYTES, Blob, Choice, Reply, Request
+from tiffin.messages import ANSWER_BYTES, MAX_RESULT_BYTES, Blob, Reply, Request
 from tiffin.system import logs
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class RequestContext:
         self.http = http
         self.gateway: Gateway = http.app.state.gateway
         self.pin = pin.get()
-        self.client = self.pin.client if self.pin else self.gateway.default
+        self.client = self.gateway.own_client
         self._note = own_note()
         self.reply = Reply()
         self._row: JobRow | None = http.scope.get("state", {}).get("row")  # It is set if the caller is a batch job.
@@ -90,8 +90,8 @@ class RequestContext:
             if not isinstance(value, EventStream):
                 ticket.close()
 
-    async def choose_model(self, name: str | None) -> None:
-        """Picks the model that a body names, or else one that can answer the route.
+    async def choose_model(self, name: str | None, tasks: tuple[str, ...] = ()) -> None:
+        """Picks the model that a body names, or else one that answers any of the tasks, by default the route's.
 
         A lone model takes any name, since clients must send their vendor's. So does the model in the path.
         """
@@ -99,14 +99,14 @@ class RequestContext:
         if not listed:
             return
         if not self.pin:
-            tasks = self.http.app.state.endpoint_tasks.get(self.http.scope.get("endpoint"), ())
+            tasks = tasks or self.http.app.state.tasks_of(self.http.scope["endpoint"])
             self.client = await (self.gateway.client_for(name) if name else self.gateway.client_that_answers(tasks))
         elif name and self.pin.named is not None:
             if not (found := listed_as(name, self.pin.named)):
                 raise no_such_model(name, self.pin.named)
             self.client = self.pin.named[found]
         elif name and (found := listed_as(name, listed)) not in (None, self.client.name):
-            raise errors.BadInput(f"the path is for the model {self.client.name}, and the request names {found}")
+            raise errors.BadInput(other_than_pinned(self.client.name, found))
         self._note.model = self.client.name
 
     async def model_name(self) -> str:
@@ -230,13 +230,9 @@ class RequestContext:
         self._note.output_tokens += reply.output_tokens
 
     def _note_stream(self, replies: list[Reply]) -> None:
-        """Counts as the pieces come, because a stream that is cut short never gets the last reply's totals."""
-        note = self._note
-        for reply in replies:
-            if isinstance(piece := reply.result, Choice):
-                note.input_tokens, note.output_tokens = piece.prompt_tokens, note.output_tokens + len(piece.ids)
-            if not reply.more and not reply.error:
-                note.input_tokens, note.output_tokens = reply.tokens, reply.output_tokens
+        """Each reply has the counts so far, so a stream that is cut short has them too."""
+        if counted := [reply for reply in replies if not reply.error]:
+            self._note.input_tokens, self._note.output_tokens = counted[-1].tokens, counted[-1].output_tokens
 
     def _count_queue_time(self, reply: Reply, asked: float) -> None:
         self._queue_seconds = max(0.0, time.perf_counter() - asked - reply.compute_seconds)

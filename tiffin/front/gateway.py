@@ -31,15 +31,8 @@ pin: ContextVar[Pin | None] = ContextVar("pin", default=None)
 
 class Gateway:
     def __init__(
-        self,
-        model: ModelService,
-        settings: Settings,
-        own_url: str | None = None,
-        siblings: Siblings | None = None,
-        route_tasks: Mapping[str, tuple[str, ...]] | None = None,
+        self, model: ModelService, settings: Settings, own_url: str | None = None, siblings: Siblings | None = None
     ) -> None:
-        """`route_tasks` has, by path, the tasks whose models answer a route."""
-        self.route_tasks = route_tasks or {}
         self.model = model
         self.settings = settings
         self.siblings = siblings or Siblings()
@@ -66,6 +59,11 @@ class Gateway:
         return "unavailable" if state == "failed" else "loading" if state == "restarting" else "ready"
 
     @property
+    def own_client(self) -> ModelClient:
+        """Returns the client of the model that the request is pinned to, or else the default's."""
+        return pinned.client if (pinned := pin.get()) else self.default
+
+    @property
     def clients(self) -> list[ModelClient]:
         return list(self._clients.values())
 
@@ -75,8 +73,16 @@ class Gateway:
         self.siblings.put(FROZEN, any(guard.frozen for guard in guards))
         self.siblings.put(REFUSING, not all(guard.accepting for guard in guards))
 
+    async def visible_names(self) -> list[str]:
+        """Under a model's path, the server shows only that model."""
+        return [pinned.client.name] if (pinned := pin.get()) else (await self.poller.known_status()).names
+
     async def find_model(self, name: str) -> str:
         """Returns the model's name as it is listed."""
+        if pinned := pin.get():
+            if not listed_as(name, [pinned.client.name]):
+                raise NotFound(other_than_pinned(pinned.client.name, quoted(name, 100)))
+            return pinned.client.name
         status = await self.poller.known_status()
         if status.keys and not listed_as(name, status.names):  # It may have been added since the last poll.
             status = await self.poller.fresh_status()
@@ -85,7 +91,8 @@ class Gateway:
         raise no_such_model(name, status.names)
 
     async def client_for(self, name: str) -> ModelClient:
-        return self.client_of(await self.find_model(name))
+        found = await self.find_model(name)
+        return self.own_client if pin.get() else self.client_of(found)
 
     def client_of(self, name: str) -> ModelClient:
         """Takes a name that the last status lists."""
@@ -151,6 +158,10 @@ class Gateway:
 def listed_as(name: str, names: Collection[str]) -> str | None:
     """Returns the name as it is listed. A folder's first slash may have been lost in a URL's path."""
     return next((candidate for candidate in (name, "/" + name) if candidate in names), None)
+
+
+def other_than_pinned(pinned: str, named: str) -> str:
+    return f"the path is for the model {pinned}, and the request names {named}"
 
 
 def no_such_model(name: str, names: Iterable[str]) -> NotFound:

@@ -23,6 +23,7 @@ from tiffin.system import logs
 access_log = logging.getLogger("bentoml.access")  # BentoML's users look for it under this name.
 
 _REQUEST_ID = re.compile(rb"[\w.:/=+-]{1,128}")
+_PAGE_OF_A_MODEL = re.compile(f"/models/.+?({'|'.join(re.escape(path) for path in OPEN_PATHS if path[-1] != '/')})")
 _MAX_LABELLED_PATHS = 200
 _OWN_HEADERS = ("X-Request-Id", "X-Batch-Size", "X-Truncated", "X-Output-Truncated", "Server-Timing", "Retry-After")
 
@@ -111,6 +112,9 @@ class RequireKey:
         is_open = scope.get("method") in ("GET", "HEAD") and scope["path"] in self._open
         if scope["type"] == "lifespan" or is_open or any(map(self._opens, scope["headers"])):
             return await self._app(scope, receive, send)
+        if scope["method"] in ("GET", "HEAD") and (page := _PAGE_OF_A_MODEL.fullmatch(scope["path"])):
+            # A page is the same under any name, listed or not, so this gives no name away.
+            return await self._app({**scope, "path": page[1]}, receive, send)
         message = "this server needs its API key, as in the header Authorization: Bearer KEY"
         return await error_response(scope["path"], message, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 

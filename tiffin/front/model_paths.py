@@ -1,9 +1,12 @@
 """Serves every route under /models/{name}/ too."""
 
 from collections.abc import Iterable
+from urllib.parse import quote
 
 from starlette.applications import Starlette
-from starlette.routing import Match
+from starlette.datastructures import Headers
+from starlette.responses import RedirectResponse
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tiffin.errors import TiffinError, Unavailable
@@ -35,10 +38,13 @@ class ModelPaths:
     def __init__(self, app: ASGIApp, front: Starlette) -> None:
         self._app = app
         self._front = front
+        # TIFFIN_PREDICT_ROUTE and Vertex AI's routes may start with the prefix too.
+        self._own_paths = {route.path for route in front.routes if isinstance(route, Route)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         root = scope.get("root_path", "")
-        if scope["type"] != "http" or not (path := scope["path"].removeprefix(root)).startswith(_PREFIX):
+        path = scope["path"].removeprefix(root) if scope["type"] == "http" else ""
+        if not path.startswith(_PREFIX) or path in self._own_paths:
             return await self._app(scope, receive, send)
         gateway: Gateway = self._front.state.gateway
         try:
@@ -46,6 +52,9 @@ class ModelPaths:
         except TiffinError as error:
             status, headers = (503, {"Retry-After": "1"}) if isinstance(error, Unavailable) else (404, None)
             return await error_response(path, str(error), status, headers)(scope, receive, send)
+        if not rest and scope["method"] == "GET" and "text/html" in Headers(scope=scope).get("accept", ""):
+            # The playground's links are relative, so its address must end with a slash.
+            return await RedirectResponse(f"./{quote(path.rpartition('/')[2])}/")(scope, receive, send)
         note, root = own_note(), root + path.removesuffix(rest)
         note.model, note.route = name, rest or "/"
         token = pin.set(Pin(gateway.client_of(name)))
@@ -56,9 +65,10 @@ class ModelPaths:
 
     async def _split(self, path: str, gateway: Gateway) -> tuple[str, str]:
         status = await gateway.poller.known_status()
-        if status.keys and not self._routed(path, status.names):  # It may have been added since the last poll.
+        if not (found := self._routed(path, status.names)) and status.keys:  # It may be newer than the last poll.
             status = await gateway.poller.fresh_status()
-        if found := self._routed(path, status.names) or splits(path, status.names):
+            found = self._routed(path, status.names)
+        if found := found or splits(path, status.names):
             return found[0]
         raise no_such_model(self._unknown_name(path), status.names)
 

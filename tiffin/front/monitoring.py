@@ -27,6 +27,7 @@ async def info(context: RequestContext) -> dict[str, Any]:
     if (asked := context.http.query_params.get("model")) or context.pin:
         client = await gateway.client_for(asked) if asked else context.client
         name, loaded = client.name, await client.description()
+    states = {each: state for each, state in status.listed.items() if each == name or not context.pin}
     return {
         "status": gateway.pinned_state,
         "version": __version__,
@@ -35,7 +36,7 @@ async def info(context: RequestContext) -> dict[str, Any]:
         **{key: value for key, value in loaded.items() if key != "parameter_schema"},  # /docs.json has the schema.
         "workers": status.workers,
         "max_wait_ms": status.max_wait_ms,
-        **({"models": status.listed} if status.listed else {}),
+        **({"models": states} if status.listed else {}),
     }
 
 

@@ -71,7 +71,7 @@ class Pool:
             name, key, own = self._default
             self._hosts[Target(key)] = Host(name, name, own, worker, self, stays_loaded=True)
         self._chores = [asyncio.create_task(self._keep_tidy())]
-        if self._file:
+        if self._file and unattended:  # An offline job keeps the models that it began with.
             self._chores.append(asyncio.create_task(self._file.watch(leads=worker == 0)))
 
     async def status(self) -> dict[str, Any]:

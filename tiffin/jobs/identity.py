@@ -38,16 +38,16 @@ class Identities:
         return self._known[key][1]
 
 
-async def models_of(batch: Json, gateway: Gateway, store: Store) -> dict[str, str]:
-    """Returns the digest of each model that the batch's lines use.
+async def models_of(batch: Json, tasks: tuple[str, ...], gateway: Gateway, store: Store) -> dict[str, str]:
+    """Returns the digest of each model that the batch's lines use. `tasks` are those of its endpoint.
 
     It sets the batch's `model` to the one for lines that name none, so that no later list can send them elsewhere.
     """
-    status, tasks = await gateway.poller.known_status(), gateway.route_tasks.get(batch["endpoint"], ())
+    status = await gateway.poller.known_status()
     if not status.listed:
         return {batch["model"]: (await _identity(gateway, batch["model"]))["digest"]}
     if pinned := pin.get():
-        batch["pinned_to_model"], clients = True, [pinned.client]
+        clients = [pinned.client]
     elif OWN_TASK in tasks:  # Such a route does not read a body's `model`.
         clients = [gateway.default]
     else:
@@ -63,7 +63,7 @@ def pin_of(batch: Json, private: Json, gateway: Gateway, status: Status) -> Pin:
     """Returns the batch's models as they are in the latest status. Its lines keep them through any reload."""
     named = {name: gateway.client_of(name) for name in private.get("models", ()) if name in status.names}
     own = gateway.client_of(batch["model"]) if batch["model"] in status.names else gateway.default
-    return Pin(own, None if batch.get("pinned_to_model") else named)
+    return Pin(own, None if private.get("pinned") else named)
 
 
 async def obstacle(batch: Json, private: Json, gateway: Gateway) -> str | None:

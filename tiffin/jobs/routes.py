@@ -20,7 +20,7 @@ from tiffin.front.bodies.fields import Fields
 from tiffin.front.bodies.forms import spooled_form
 from tiffin.front.context import NEVER_A_PAGE, RequestContext, json_route
 from tiffin.front.protocols.openai.routes import envelope
-from tiffin.front.reference.openapi import takes
+from tiffin.front.reference.openapi import takes, tasks_of
 from tiffin.jobs.identity import models_of
 from tiffin.jobs.openai_lines import ENDPOINTS
 from tiffin.jobs.store import DAY, MAX_STORED_BYTES, RETENTION_SECONDS, Store, new_id, now
@@ -178,8 +178,9 @@ async def _create(context: RequestContext, store: Store) -> Json:
         "request_counts": {"total": 0, "completed": 0, "failed": 0},
     }
     await asyncio.to_thread(store.owned, "file", body.input_file_id)
-    models = await models_of(batch, context.gateway, store)
-    private = {"output_seconds": body.output_expires_after.seconds, "models": models}
+    tasks = next(tasks_of(route.endpoint) for route in context.http.app.routes if route.path == body.endpoint)
+    models = await models_of(batch, tasks, context.gateway, store)
+    private = {"output_seconds": body.output_expires_after.seconds, "models": models, "pinned": bool(context.pin)}
     await asyncio.to_thread(store.add_batch, batch, private)
     context.http.app.state.batches.wake()
     return batch

@@ -89,7 +89,8 @@ class GenerationRequests:
             self._fail(request_id, error)
             return
         if assignment.event:
-            self._on_reply(request_id, Reply(more=True, truncated=assignment.reply.truncated))
+            reply = assignment.reply
+            self._on_reply(request_id, Reply(more=True, tokens=reply.tokens, truncated=reply.truncated))
         self._finish_if_whole(request_id, entry)
 
     def cancel(self, request_id: int) -> None:
@@ -163,7 +164,8 @@ class GenerationRequests:
         if reply.output_bytes > MAX_RESULT_BYTES:
             raise TooLarge(f"the result would be larger than {MAX_RESULT_BYTES >> 20} MiB; ask for less")
         if assignment.event:
-            self._on_reply(request_id, Reply(assignment.event(piece), more=True))
+            event = assignment.event(piece)
+            self._on_reply(request_id, Reply(event, tokens=reply.tokens, output_tokens=reply.output_tokens, more=True))
         elif (whole := entry.choices.setdefault(piece.index, piece)) is not piece:
             whole.extend(piece)
         if piece.finish:

@@ -39,6 +39,11 @@ def custom_handlers() -> Any:
     return _module("_custom.loading")
 
 
+def language_parameters() -> Any:
+    """Returns the class that checks a language model's parameters."""
+    return _module("_llm.parameters").LanguageParameters
+
+
 def _own_handlers(name: str) -> list[tuple[str, type[Handler[Any]]]]:
     if _TRANSLATION.fullmatch(name):
         return [(name, handler) for _, handler in _own_handlers("translation")]

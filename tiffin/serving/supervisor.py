@@ -17,6 +17,7 @@ from pathlib import Path
 from tiffin.config.catalog import read_catalog
 from tiffin.config.prompts import read_templates
 from tiffin.config.settings import RUN_DIR_VARIABLE, Settings, read_settings
+from tiffin.config.watched_file import WatchedFile
 from tiffin.errors import StartupError
 from tiffin.serving.watchdog import watch_workers
 from tiffin.system import logs
@@ -36,6 +37,8 @@ def prepare(address: tuple[str, int] | None) -> None:
     run_dir = Path(tempfile.mkdtemp(prefix="tiffin-"))
     (run_dir / "pid").write_text(str(os.getpid()))
     (run_dir / "metrics").mkdir()
+    if prompts := settings.tiffin_prompts:  # A model service with no front beside it needs a good copy too.
+        WatchedFile("TIFFIN_PROMPTS", prompts, bytes, lambda _: None, run_dir)
     os.environ[RUN_DIR_VARIABLE] = str(run_dir)
     atexit.register(_finish, run_dir)
     logs.use(logs.Formatter(settings, "cli"), "bentoml", "circus")

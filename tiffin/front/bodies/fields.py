@@ -33,8 +33,12 @@ class Fields(BaseModel):
     async def read_for(cls, context: RequestContext, takes_media: bool = False) -> Self:
         """Reads the body, and points the request context at the model that the body names."""
         body = await cls.read(context.http, takes_media)
-        await context.choose_model(body.model)
+        await context.choose_model(body.model, body.tasks())
         return body
+
+    def tasks(self) -> tuple[str, ...]:
+        """Returns the tasks whose models can answer this body, if those are fewer than its route's."""
+        return ()
 
     @property
     def rest(self) -> dict[str, Any]:

@@ -14,7 +14,11 @@ from tiffin.front.protocols.openai import routes
 from tiffin.front.reference.openapi import takes
 from tiffin.messages import Json, Request, TokenIds
 
-_TASKS = ("sentence-embeddings", "sparse-embeddings", "sentence-ranking", "text-classification", "text-generation")
+_TASKS = (
+    "feature-extraction", "fill-mask", "multi-vector-embeddings", "question-answering", "sentence-embeddings",
+    "sentence-ranking", "sparse-embeddings", "text-classification", "text-generation", "token-classification",
+    "zero-shot-classification",
+)  # fmt: skip
 
 
 class _TokenizeBody(Fields):
@@ -25,6 +29,9 @@ class _TokenizeBody(Fields):
     messages: list[dict[str, Any]] | None = Field(None, min_length=1)
     add_special_tokens: bool = True
     return_token_strs: bool = False
+
+    def tasks(self) -> tuple[str, ...]:
+        return ("chat",) if self.messages else ()
 
 
 class _DetokenizeBody(Fields):

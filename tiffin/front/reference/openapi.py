@@ -12,7 +12,7 @@ from starlette.routing import Route
 from tiffin import __version__
 from tiffin.formats.media_types import FORM_TYPE
 from tiffin.front.context import Endpoint
-from tiffin.front.gateway import Gateway
+from tiffin.front.gateway import Gateway, pin
 from tiffin.front.reference import task_schema
 from tiffin.messages import JSON, Json
 
@@ -50,6 +50,10 @@ def takes(
         return endpoint
 
     return note
+
+
+def tasks_of(endpoint: Callable[..., Any]) -> tuple[str, ...]:
+    return note.tasks if (note := _NOTES.get(endpoint)) else ()
 
 
 async def document(http: HttpRequest) -> Response:
@@ -90,7 +94,7 @@ def _operation(route: Route, gateway: Gateway, schemas: Json) -> Json:
     }
     if not (note := _NOTES.get(route.endpoint)):
         return operation
-    if OWN_TASK in note.tasks and not route.param_convertors and (model := gateway.default.described):
+    if OWN_TASK in note.tasks and not route.param_convertors and (model := gateway.own_client.described):
         return operation | _task_operation(model, schemas)
     schema = task_schema.shared(note.body.model_json_schema(ref_template=task_schema.REFERENCE), schemas)
     if note.media_type == FORM_TYPE:
@@ -125,6 +129,8 @@ def _group(route: Route, gateway: Gateway) -> str:
 
 def _models(gateway: Gateway) -> dict[str, Json | None]:
     """Returns the models by name, the default first, each with its description if it has been loaded."""
+    if pinned := pin.get():
+        return {pinned.client.name: pinned.client.described}
     status = gateway.poller.status
     known = {client.target.model: client.described for client in gateway.clients if not client.target.task}
     default, *others = (status.listed or [status.model_id]) if status else [""]

@@ -124,8 +124,7 @@ async def images(context: RequestContext) -> dict[str, Any]:
 @json_route(envelope)
 async def models(context: RequestContext) -> dict[str, Any]:
     """The models that this server has."""
-    status = await context.gateway.poller.known_status()
-    return {"object": "list", "data": list(map(_model_object, status.listed or [status.model_id]))}
+    return {"object": "list", "data": list(map(_model_object, await context.gateway.visible_names()))}
 
 
 @json_route(envelope)
