@@ -7,6 +7,15 @@ from jsonschema import Draft202012Validator
 from tests.helpers.api_document import tried_examples
 from tests.helpers.servers import call, get
 
+TOKENS = {"/tokenize", "/detokenize"}
+CHATS = {
+    "/v1/chat/completions",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/responses",
+    "/v1/responses/input_tokens",
+}
+
 
 def test_the_document_has_each_route_with_its_body(classifier):
     paths = get(classifier, "/docs.json").json["paths"]
@@ -20,9 +29,9 @@ def test_the_document_has_each_route_with_its_body(classifier):
 @pytest.mark.parametrize(
     ("name", "more"),
     [
-        ("classifier", {"/tokenize"}),
-        ("embedder", {"/tokenize", "/embed", "/v1/embeddings", "/v2/embed"}),
-        ("chat_server", {"/v1/chat/completions", "/v1/completions"}),
+        ("classifier", TOKENS),
+        ("embedder", {*TOKENS, "/embed", "/v1/embeddings", "/v2/embed"}),
+        ("chat_server", {*TOKENS, *CHATS, "/v1/completions"}),
         ("transcriber", set()),
         ("image_classifier", set()),
     ],

@@ -75,7 +75,7 @@ def test_refusals(embedder):
     with pytest.raises(openai.BadRequestError, match="purpose"):
         client.files.create(file=b"x", purpose="fine-tune")
     with pytest.raises(openai.BadRequestError, match="endpoint must be"):
-        create(client, b"x", "/v1/responses")
+        create(client, b"x", "/v1/moderations")
     with pytest.raises(openai.NotFoundError):
         client.batches.create(input_file_id="../index.sqlite", endpoint=EMBEDDINGS, completion_window="24h")
     with pytest.raises(openai.NotFoundError):
