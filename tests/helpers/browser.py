@@ -6,7 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.select import Select
 
 from tests.support import eventually
 
@@ -15,6 +17,8 @@ FLAGS = (
     "--disable-component-update", "--disable-sync", "--disable-dev-shm-usage",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )  # fmt: skip
+MARKUP = "<img src=x onerror=alert(1)> </pre><script>alert(2)</script>"
+SIZES = {"desktop": (1200, 800), "phone": (390, 664)}
 
 
 @contextmanager
@@ -36,10 +40,16 @@ def chromium():
 
 class Page:
     def __init__(self, driver, server, path="/ui", width=1200, height=800):
-        self.driver = driver
+        self.driver, self.width = driver, width
+        # A new tab has neither the key nor the drafts of the test before.
+        driver.switch_to.new_window("tab")
+        tab = driver.current_window_handle
+        for other in set(driver.window_handles) - {tab}:
+            driver.switch_to.window(other)
+            driver.close()
+        driver.switch_to.window(tab)
         metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600}
         driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-        driver.get("about:blank")
         driver.get_log("browser")
         driver.get(server.url + path)
 
@@ -58,8 +68,28 @@ class Page:
         # The driver cannot type an emoji.
         self.driver.execute_script("arguments[0].value = arguments[1]", self.one(selector), text)
 
+    def value(self, selector):
+        return self.one(selector).get_property("value")
+
+    def choose_model(self, name):
+        Select(self.one("#models")).select_by_value(name)
+        self.one("#send")
+
+    def give_key(self, key):
+        self.one("[type=password]").send_keys(key, Keys.ENTER)
+
+    def in_view(self, selector):
+        """Says whether all of it is on the screen."""
+        code = "const box = arguments[0].getBoundingClientRect(); return box.top >= 0 && box.bottom <= innerHeight"
+        return self.driver.execute_script(code, self.one(selector))
+
+    def fits(self):
+        """Says whether the page needs no scrolling sideways. A phone would zoom out instead, and widen its window."""
+        return self.driver.execute_script("return document.documentElement.scrollWidth") <= self.width
+
     def set_parameters(self, text):
-        self.one("#request summary").click()
+        if not self.all("#parameters[open]"):
+            self.one("#parameters summary").click()
         self.fill("#more", text)
 
     def send(self):

@@ -10,6 +10,14 @@ export function make(tag, properties = {}, ...children) {
   return node;
 }
 
+// This is a mistake in what the user typed or chose, and the control that holds it.
+export class Mistake extends Error {
+  constructor(message, control) {
+    super(message);
+    this.control = control;
+  }
+}
+
 export const percent = (share) => `${(100 * share).toFixed(2)}%`;
 
 export const rounded = (number) => (number >= 10 ? Math.round(number).toString() : number.toFixed(1));

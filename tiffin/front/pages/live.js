@@ -52,7 +52,7 @@ async function totals() {
   }
 }
 
-// Sends the request alone, then many times over, and says how the two compare.
+// Sends the request alone, then many times over, and says how the two compare if any shared a pass.
 export async function burst(request, count, signal) {
   const whole = request.json?.stream ? { ...request, json: { ...request.json, stream: false } } : request;
   async function timed(requests, lanes) {
@@ -68,9 +68,16 @@ export async function burst(request, count, signal) {
     await Promise.all(Array.from({ length: lanes }, lane));
     return { each: (performance.now() - started) / requests, largest: Math.max(...sizes) };
   }
+  await timed(1, 1); // A model's first answer is slow, which would flatter the burst.
   const [alone, together] = [await timed(Math.ceil(count / 12), 1), await timed(count, LANES)];
+  const sent = `${count} requests, ${LANES} at a time,`;
+  // A request of several inputs is a batch even alone. With no sharing, any gain would be the network's.
+  if (together.largest <= alone.largest) {
+    const { summary } = await (await call("stats", { signal })).json();
+    return `${sent} made no larger batch than one alone. Of all its requests so far, the server says: ${summary}`;
+  }
   return (
-    `${count} requests, ${LANES} at a time, ran in passes of up to ${together.largest}: ` +
+    `${sent} ran in passes of up to ${together.largest}: ` +
     `an answer every ${rounded(together.each)} ms, against ${rounded(alone.each)} ms one by one. ` +
     "For more clients than a browser allows, run tiffin bench."
   );

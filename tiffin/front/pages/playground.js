@@ -1,137 +1,120 @@
-// Wires up the page, which describes the model, shows its fields, sends the request and draws the answer.
+// Wires up the page, which describes the model, shows its form, sends the request and shows the answer.
 
-import { byId, make, media, rounded } from "./dom.js";
-import { isChat, makeFields, parameterNames } from "./form.js";
+import * as answer from "./answer.js";
+import { Chat } from "./chat.js";
+import { byId, make } from "./dom.js";
+import { CHAT_PATH, chatForm, FIRST_MESSAGE, parameterNames, taskForm } from "./form.js";
 import { burst, keepPlotting } from "./live.js";
-import { describe, events, hasKey, post } from "./server.js";
+import { keepOnLeaving, memory } from "./memory.js";
+import { describe, hasKey, post } from "./server.js";
 import { snippets } from "./snippets.js";
-import { draw } from "./views.js";
 
-const MOST_JSON_CHARACTERS = 50_000;
-const CUT_SHORT = "a token limit stopped the output";
 const BURST = { light: 60, slow: 12 };
+const BURST_TOKENS = 32;
 
 const server = await describe();
-let model, readRequest, sending, bursting, opening;
-let turns = [];
+const forms = new Map(); // A form that has been opened keeps its nodes, and so a chosen file.
+let model, form, sending, bursting, opening;
 
 async function open(name) {
   opening?.abort();
   bursting?.abort();
   const { signal } = (opening = new AbortController());
-  clear();
   document.querySelector("main").hidden = true;
+  byId("models").value = memory.model = name;
+  await stop();
   const described = await describe(name, signal).catch(() => undefined); // The page's header shows any error.
-  const fields = described && (await makeFields(described, name === server.model_id));
-  if (!fields || signal.aborted) return;
-  [model, readRequest] = [described, fields.read];
+  const opened = described && (await formOf(described));
+  if (!opened || signal.aborted) return;
+  keepDraft();
+  [model, form] = [described, opened];
   byId("about").textContent = `${model.model_id} · ${model.task} · ${model.engine} on ${model.device}`;
-  byId("fields").replaceChildren(...fields.nodes);
+  byId("fields").replaceChildren(...form.nodes);
+  for (const control of controls()) control.value = form.kept.draft[control.name] ?? control.value;
   byId("snippets").replaceChildren(make("small", {}, "Send a request to see its curl and Python."));
-  byId("burst-result").textContent = "";
-  byId("more").value = "{}";
-  byId("restart").hidden = !isChat(model);
+  byId("burst-result").textContent = byId("names").textContent = "";
+  byId("mode").hidden = !(model.chats && model.takes_media);
+  byId("restart").hidden = !form.chat;
+  answer.reset(form.chat);
   document.querySelector("main").hidden = false;
-  byId("names").textContent = "";
-  const names = await parameterNames(model, name === server.model_id).catch(() => []);
+  answer.scrollToEnd();
+  const names = await parameterNames(model, name === server.model_id, form.chat).catch(() => []);
   if (names.length && !signal.aborted) byId("names").textContent = `This task takes ${names.join(", ")}.`;
 }
 
-function clear() {
-  sending?.abort();
-  turns = [];
-  byId("answer").replaceChildren();
-  byId("error").textContent = byId("served").textContent = "";
-  byId("raw").hidden = true;
+// A model that chats and also reads images has two forms.
+async function formOf(described) {
+  const isChat = described.chats && (!described.takes_media || memory.chatting);
+  const key = `${isChat ? "chat" : described.task} ${described.model_id}`;
+  if (!forms.has(key)) {
+    const kept = (memory.forms[key] ??= { draft: { more: "{}" }, turns: [] });
+    const chat = isChat ? new Chat(kept.turns, () => send(true)) : undefined;
+    const made = chat ? chatForm(described, chat) : await taskForm(described, described.model_id === server.model_id);
+    forms.set(key, { ...made, kept, chat });
+  }
+  return forms.get(key);
 }
 
-async function send() {
+const controls = () => [...byId("request").querySelectorAll("[name]:not([type=file])")];
+
+function keepDraft() {
+  if (form) form.kept.draft = Object.fromEntries(controls().map((control) => [control.name, control.value]));
+}
+
+function send(onlyResults = false) {
   if (sending) return;
-  sending = new AbortController();
-  byId("error").textContent = byId("served").textContent = "";
+  const controller = new AbortController();
+  sending = { controller, ended: exchange(onlyResults, controller.signal).finally(() => (sending = undefined)) };
+}
+
+// It returns once the stopped request can no longer write to the page.
+async function stop() {
+  sending?.controller.abort();
+  await sending?.ended;
+}
+
+async function exchange(onlyResults, signal) {
+  answer.reset(form.chat); // Otherwise the last answer would seem to be this request's.
   setBusy(true);
-  let streamed = false;
   try {
-    const request = readRequest(turns);
+    const request = form.read(onlyResults);
     byId("snippets").replaceChildren(...snippets(request, hasKey()));
+    byId("served").textContent = "Waiting for the answer…";
+    revealAnswer();
     const started = performance.now();
-    const response = await post(request, sending.signal);
-    streamed = response.headers.get("Content-Type")?.startsWith("text/event-stream");
-    byId("answer-title").scrollIntoView({ block: matchMedia("(max-width: 48rem)").matches ? "center" : "nearest" });
-    const notes = streamed ? await showStream(response, request, started) : await showWhole(response, request);
-    byId("served").textContent = served(response.headers, performance.now() - started, notes);
+    const response = await post(request, signal);
+    request.onAccepted?.();
+    byId("served").textContent = await answer.show(response, request, form.chat, started);
   } catch (error) {
-    if (!streamed && !isChat(model)) clear(); // Otherwise the last answer would seem to be this request's.
-    if (error.name === "AbortError") byId("served").textContent = "Stopped.";
-    else byId("error").textContent = error.message;
+    byId("served").textContent = error.name === "AbortError" ? "Stopped." : "";
+    if (error.name !== "AbortError") showError(error);
   } finally {
-    sending = undefined;
     setBusy(false);
   }
 }
 
+// In one column, the answer lies below the form, and needs room to grow.
+function revealAnswer() {
+  byId("answer-title").scrollIntoView({ block: matchMedia("(max-width: 48rem)").matches ? "start" : "nearest" });
+}
+
+function showError({ message, control }) {
+  byId("error").textContent = message;
+  if (control?.closest("details")) control.closest("details").open = true;
+  control?.focus();
+  byId("error").scrollIntoView({ block: "nearest" });
+}
+
 function setBusy(busy) {
-  if (!busy && document.activeElement === byId("stop")) byId("send").focus();
+  if (!busy && document.activeElement === byId("stop")) byId("send").focus({ preventScroll: true });
   byId("answer").ariaBusy = byId("send").ariaDisabled = String(busy); // A disabled button would lose the focus.
   byId("stop").hidden = !busy;
 }
 
-async function showWhole(response, request) {
-  const blob = await response.blob();
-  byId("raw").hidden = true;
-  if (/^(image|audio)\//.test(blob.type)) return void byId("answer").replaceChildren(media(blob, "The answer"));
-  const text = await blob.text();
-  const answer = blob.type.includes("json") ? JSON.parse(text) : undefined;
-  const listing = (answer === undefined ? text : JSON.stringify(answer, null, 2)) || "(empty)";
-  const shown = listing.length > MOST_JSON_CHARACTERS ? `${listing.slice(0, MOST_JSON_CHARACTERS)}\n…` : listing;
-  const nodes = answer !== undefined && drawn(answer, request);
-  byId("answer").replaceChildren(...(nodes || [make("pre", {}, shown)]));
-  byId("raw").hidden = !nodes;
-  byId("raw").querySelector("pre").textContent = shown;
-}
-
-function drawn(answer, request) {
-  try {
-    return draw(answer, request);
-  } catch {
-    return undefined; // Custom code may use a known key for something else.
-  }
-}
-
-// Shows a streamed answer as it arrives, and returns notes on its timing and its end.
-async function showStream(response, { json }, started) {
-  const [pane, reply] = [byId("answer"), make("span")];
-  byId("raw").hidden = true;
-  if (json.messages) {
-    pane.append(make("p", { className: "turn user", dir: "auto" }, json.messages.at(-1).content));
-    pane.append(make("p", { className: "turn", dir: "auto" }, reply));
-    document.querySelector("[name=message]").value = "";
-  } else {
-    pane.replaceChildren(make("p", { className: "text", dir: "auto" }, make("small", {}, json.inputs), reply));
-  }
-  const [chat, notes] = [turns, []];
-  try {
-    for await (const { choices, token } of events(response)) {
-      reply.append(choices?.[0]?.delta.content ?? (token && !token.special ? token.text : ""));
-      pane.scrollTop = pane.scrollHeight;
-      if (!notes.length && reply.textContent) notes.push(`begun in ${rounded(performance.now() - started)} ms`);
-      if (choices?.[0]?.finish_reason === "length") notes.push(CUT_SHORT);
-    }
-    return notes;
-  } finally {
-    // The turn is kept after Stop too, since the page shows what was generated.
-    if (json.messages) chat.push(json.messages.at(-1), { role: "assistant", content: reply.textContent });
-  }
-}
-
-function served(headers, milliseconds, more = []) {
-  const notes = [`${rounded(milliseconds)} ms`, ...more];
-  const computed = headers.get("Server-Timing")?.match(/compute;dur=([\d.]+)/); // A stream lacks this header.
-  if (computed) notes.push(`${rounded(Number(computed[1]))} ms in the model`);
-  if (headers.has("X-Batch-Size")) notes.push(`in a batch of ${headers.get("X-Batch-Size")}`);
-  if (headers.has("X-Truncated")) notes.push("the input was too long, and was cut");
-  if (headers.has("X-Output-Truncated")) notes.push(CUT_SHORT);
-  return notes.join(" · ");
+async function newChat() {
+  await stop();
+  form.chat.clear();
+  answer.reset(form.chat);
 }
 
 async function sendBurst() {
@@ -141,10 +124,10 @@ async function sendBurst() {
   result.textContent = "Sending…";
   try {
     // A chat's box is empty after each turn, so a burst sends the example.
-    const chat = { model: model.model_id, messages: model.example.inputs, max_tokens: 32 };
-    const request = isChat(model) ? { path: "v1/chat/completions", json: chat } : readRequest();
+    const joke = { model: model.model_id, messages: [{ role: "user", content: FIRST_MESSAGE }], max_tokens: BURST_TOKENS };
+    const request = form.chat ? { path: CHAT_PATH, json: joke } : form.read();
     const found = await burst(request, model.slow ? BURST.slow : BURST.light, bursting.signal);
-    result.textContent = isChat(model) ? `Each asked for a joke of ${chat.max_tokens} tokens. ${found}` : found;
+    result.textContent = form.chat ? `Each asked for a joke of ${BURST_TOKENS} tokens. ${found}` : found;
   } catch (error) {
     result.textContent = error.name === "AbortError" ? "" : error.message;
   }
@@ -156,25 +139,41 @@ async function reloadIfChanged() {
   const now = await describe();
   const changed = (key) => server[key] && now[key] && server[key] !== now[key];
   if (changed("model_id") || changed("task")) location.reload();
+  else listModels(now);
+}
+
+function listModels({ models = {} }) {
+  const names = Object.keys(models);
+  byId("models").replaceChildren(...names.map((name) => make("option", { value: name }, name)));
+  byId("models").value = memory.model;
+  byId("choice").hidden = names.length < 2;
+}
+
+function onCtrlEnter(node, act) {
+  node.onkeydown = (event) => {
+    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    act();
+  };
 }
 
 byId("request").onsubmit = (event) => {
   event.preventDefault();
   send();
 };
-byId("request").onkeydown = (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
-    event.preventDefault();
-    send();
-  }
-};
-byId("stop").onclick = () => sending?.abort();
-byId("restart").onclick = clear;
+onCtrlEnter(byId("request"), () => byId("request").requestSubmit());
+onCtrlEnter(byId("answer"), () => form.chat?.awaitsResults() && send(true));
+byId("stop").onclick = stop;
+byId("restart").onclick = newChat;
 byId("burst").onclick = sendBurst;
 byId("models").onchange = (event) => open(event.target.value);
+byId("chatting").checked = memory.chatting;
+byId("chatting").onchange = (event) => {
+  memory.chatting = event.target.checked;
+  open(memory.model);
+};
 
-const names = Object.keys(server.models ?? {});
-byId("models").append(...names.map((name) => make("option", { value: name }, name)));
-byId("choice").hidden = names.length < 2;
+listModels(server);
+keepOnLeaving(keepDraft);
 keepPlotting(() => (byId("away").textContent = "The server does not answer."), reloadIfChanged);
-open(server.model_id);
+open(Object.hasOwn(server.models ?? {}, memory.model) ? memory.model : server.model_id);

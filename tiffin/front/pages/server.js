@@ -17,6 +17,8 @@ export async function call(path, options = {}) {
   throw Object.assign(new Error(`${response.status}: ${error?.message ?? error}`), { status: response.status });
 }
 
+export const typeOf = (file) => file.type || "application/octet-stream";
+
 // A request is { path, accept, json } or { path, accept, file, parameters }.
 export function post({ path, accept, json, file, parameters }, signal) {
   const headers = accept ? { Accept: accept } : {};
@@ -28,6 +30,8 @@ export function post({ path, accept, json, file, parameters }, signal) {
     body = new FormData();
     body.append("file", file);
     body.append("parameters", JSON.stringify(parameters));
+  } else {
+    headers["Content-Type"] = typeOf(file);
   }
   return call(path, { method: "POST", headers, body, signal });
 }

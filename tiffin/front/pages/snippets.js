@@ -1,6 +1,9 @@
 // Shows a request as curl and Python. Each quotes whatever was typed, and names the key's variable, never the key.
 
 import { make } from "./dom.js";
+import { typeOf } from "./server.js";
+
+export const KEY_IN_CURL = '-H "Authorization: Bearer $TIFFIN_API_KEY"';
 
 const inShell = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
 const outputName = (accept) => `answer.${accept.split("/")[1]}`;
@@ -16,7 +19,7 @@ function inPython(value) {
 
 function curl(url, { accept, json, file, parameters }, keyed) {
   const parts = [`curl ${json?.stream ? "-N " : ""}${inShell(url)}`];
-  if (keyed) parts.push('-H "Authorization: Bearer $TIFFIN_API_KEY"');
+  if (keyed) parts.push(KEY_IN_CURL);
   if (accept) parts.push(`-H 'Accept: ${accept}' -o ${outputName(accept)}`);
   if (!file) {
     parts.push("-H 'Content-Type: application/json'", `-d ${inShell(JSON.stringify(json))}`);
@@ -28,8 +31,6 @@ function curl(url, { accept, json, file, parameters }, keyed) {
   }
   return parts.join(" \\\n  ");
 }
-
-const typeOf = (file) => file.type || "application/octet-stream";
 
 function python(url, { accept, json, file, parameters }, keyed) {
   const headers = [

@@ -1,13 +1,13 @@
 // Draws an answer by its shape. An answer of no known shape is shown as JSON.
 
 import { make, media, percent } from "./dom.js";
+import { isText } from "./fields.js";
 
 const MOST_BARS = 50;
 const MOST_CELLS = 96;
 const MOST_ROWS = 32;
 const HUES = [28, 205, 140, 285, 350, 55, 175, 245];
 
-const isText = (value) => typeof value === "string";
 const allHave = (value, ...keys) =>
   Array.isArray(value) && value.length > 0 && value.every((each) => keys.every((key) => each?.[key] !== undefined));
 const paired = (labels, scores) => labels.map((label, at) => [label, scores[at]]);
@@ -24,7 +24,7 @@ export function draw(answer, request) {
   if (image && allHave(list, "box")) return [boxes(list, image), scoreBars(list)];
   if (allHave(list, "mask")) return [gallery(list.map((each) => [each.label, each.mask]))];
   if (isText(answer?.depth)) return [gallery([["Depth", answer.depth]])];
-  if (isText(text) && allHave(list, "start", "end")) return [highlighted(text, list), scoreBars(list, text)];
+  if (isText(text) && allHave(list, "start", "end")) return spansOf(text, list);
   if (inputs?.texts && allHave(list, "index")) return [bars(list.map((x) => [inputs.texts[x.index], x.score]))];
   if (allHave(list, "score") && list.every((each) => labelOf(each) !== undefined)) return [scoreBars(list)];
   if (answer?.labels && answer.scores) return [bars(paired(answer.labels, answer.scores))];
@@ -75,6 +75,29 @@ function colours() {
     node.style.setProperty("--hue", known.get(label));
     return node;
   };
+}
+
+function spansOf(text, found) {
+  const spans = allHave(found, "entity_group") ? wholeWords(text, found) : found;
+  const note = `The answer has ${found.length} pieces. Those of one word are joined here, under the first one's label.`;
+  return [highlighted(text, spans), scoreBars(spans, text), spans.length < found.length ? make("small", {}, note) : ""];
+}
+
+// The strategy "simple" starts a new entity in the middle of a word wherever the model tags a piece as a beginning.
+function wholeWords(text, pieces) {
+  const wordStarts = new Set();
+  let offset = 0;
+  for (const { segment } of new Intl.Segmenter(undefined, { granularity: "word" }).segment(text)) {
+    wordStarts.add(offset);
+    offset += Array.from(segment).length;
+  }
+  const joined = [];
+  for (const piece of pieces) {
+    const last = joined.at(-1);
+    if (piece.start > 0 && last?.end === piece.start && !wordStarts.has(piece.start)) last.end = piece.end;
+    else joined.push({ ...piece });
+  }
+  return joined;
 }
 
 function highlighted(text, spans) {

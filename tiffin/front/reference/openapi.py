@@ -14,6 +14,7 @@ from tiffin.formats.media_types import FORM_TYPE
 from tiffin.front.context import Endpoint
 from tiffin.front.gateway import Gateway, pin
 from tiffin.front.reference import task_schema
+from tiffin.front.reference.form_schema import form_content
 from tiffin.messages import JSON, Json
 
 OWN_TASK = "own"
@@ -66,6 +67,7 @@ async def document(http: HttpRequest) -> Response:
             paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, gateway, schemas)
     for name, model in list(_models(gateway).items())[1:]:
         unknown = paths["/models/{id}"]["post"] | {"parameters": [], "summary": "Its task shows once it is loaded"}
+        unknown["x-unloaded-model"] = name  # The page offers to load it.
         own = _task_operation(model, schemas) if model else unknown
         paths[f"/models/{name.lstrip('/')}"] = {"post": own | {"tags": [_FITTING]}}
     for path, summary in _OF_BENTOML.items():
@@ -97,13 +99,13 @@ def _operation(route: Route, gateway: Gateway, schemas: Json) -> Json:
     if OWN_TASK in note.tasks and not route.param_convertors and (model := gateway.own_client.described):
         return operation | _task_operation(model, schemas)
     schema = task_schema.shared(note.body.model_json_schema(ref_template=task_schema.REFERENCE), schemas)
+    # If no loaded model answers the route, the example names none, and the server finds the one that can.
+    names = _models_for(gateway, note.tasks) if len(_models(gateway)) > 1 else []
+    example = ({"model": names[0]} if names and "model" in schema.get("properties", {}) else {}) | (note.example or {})
     if note.media_type == FORM_TYPE:
-        schema["properties"]["file"] = {"type": "string", "format": "binary"}
-        schema["required"] = [*schema.get("required", ()), "file"]
-    content: Json = {"schema": schema}
-    if note.example:
-        names = _models_for(gateway, note.tasks) or list(_models(gateway))
-        content["example"] = ({"model": names[0]} if len(_models(gateway)) > 1 else {}) | note.example
+        content = form_content(schema, example)
+    else:
+        content = {"schema": schema} | ({"example": example} if note.example else {})
     return operation | {"requestBody": {"required": True, "content": {note.media_type: content}}}
 
 

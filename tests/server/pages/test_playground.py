@@ -1,4 +1,4 @@
-"""The pages are used in a real browser."""
+"""The playground is used in a real browser."""
 
 import json
 import os
@@ -9,33 +9,19 @@ import sys
 import httpx
 import pytest
 from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.support.select import Select
 from transformers import pipeline
 
 from tests.helpers import sentence_models
-from tests.helpers.browser import Page, chromium
+from tests.helpers.browser import MARKUP, Page
 from tests.helpers.completions import user
 from tests.helpers.files import MEDIA
 from tests.helpers.in_process import front
 from tests.helpers.jobs import echo_model
 from tests.helpers.servers import KEY, call, frozen, get, serving
-from tests.support import DETR, GPT2, MINILM, NER, SQUAD, SST2, Loaded, close_to, eventually
+from tests.support import DETR, GPT2, MARCO, MINILM, NER, SQUAD, SST2, Loaded, close_to, eventually
 from tiffin import samples
 
-MARKUP = "<img src=x onerror=alert(1)> </pre><script>alert(2)</script>"
 QUOTES = 'It\'s "lovely", $(touch pwned) `touch pwned` \\ 東京\nand !!'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as driver:
-        yield driver
-
-
-@pytest.fixture(autouse=True)
-def metrics_folder(monkeypatch, tmp_path_factory):
-    """A front in this process needs the folder for /stats."""
-    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path_factory.mktemp("metrics")))
 
 
 def run_snippets(page, folder, **env):
@@ -232,30 +218,20 @@ def test_each_kind_of_vector_is_drawn(browser, tmp_path, name):
     assert page.complaints() == []
 
 
-def give_key(page, key):
-    page.one("[type=password]").send_keys(key, Keys.ENTER)
-
-
-@pytest.fixture
-def keyless(browser, several):
-    Page(browser, several, "/health")
-    browser.execute_script("sessionStorage.clear()")
-
-
-def test_it_asks_for_the_key_and_serves_each_of_several_models(browser, several, keyless, smol_reference, tmp_path):
+def test_it_asks_for_the_key_and_serves_each_of_several_models(browser, several, smol_reference, tmp_path):
     page = Page(browser, several, "/ui/")
-    give_key(page, "wrong")
+    page.give_key("wrong")
     eventually(lambda: page.texts("#about") == ["That key was refused."])
-    give_key(page, KEY)
+    page.give_key(KEY)
     assert page.send() == "" and page.texts("#answer p")[0].startswith("384 numbers")
     assert KEY not in browser.page_source
     assert all("embeddings" in printed for printed in run_snippets(page, tmp_path, TIFFIN_API_KEY=KEY))
 
-    Select(page.one("#models")).select_by_value("reranker")
+    page.choose_model("reranker")
     page.one("[name=query]")
     assert page.send() == "" and page.texts(".bars span") == ["Pandas eat bamboo.", "The zoo opened in 1932."]
 
-    Select(page.one("#models")).select_by_value("chat")
+    page.choose_model("chat")
     turns = []
     for message in (f"Repeat this: {MARKUP}", "And the capital of Italy?"):
         for name, value in {"message": message, "temperature": "0", "max_tokens": "24"}.items():
@@ -270,20 +246,131 @@ def test_it_asks_for_the_key_and_serves_each_of_several_models(browser, several,
 
 
 @pytest.mark.slow
-def test_the_reference_shows_the_routes_though_the_model_cannot_load(browser, tmp_path):
-    with serving("", TIFFIN_MODELS=str(tmp_path / "none")) as server:
-        page = Page(browser, server, "/docs")
-        assert page.one(".opblock-summary") and eventually(lambda: "could not be loaded" in page.texts("#about")[0])
+def test_a_name_is_one_highlight(visit, loaded):
+    text = "Zoë Müller and Søren 🎉 met Chloé at Nestlé."
+    wanted = pipeline("token-classification", NER, device="cpu")(text, aggregation_strategy="first")
+    with front(loaded(NER)) as server:
+        page = visit(server)
+        page.fill("[name=inputs]", text)
+        assert page.send() == ""
+        assert page.texts("mark") == [text[each["start"] : each["end"]] for each in wanted] and len(wanted) == 4
+        assert page.texts(".bars span") == [f"{each['word']} · {each['entity_group']}" for each in wanted]
+        page.fill("[name=aggregation_strategy]", "none")
+        assert page.send() == "" and page.texts("mark")[:2] == ["Zo", "ë"]
 
 
-def test_the_reference_runs_its_example_with_the_key(browser, several, keyless):
-    assert get(several, "/info?model=embedder").status == 200  # Else the page is drawn twice.
-    page = Page(browser, several, "/docs")
-    give_key(page, KEY)
-    page.one(".opblock-summary-control").click()
-    assert "sentence-embeddings" in page.one(".opblock-summary").text
-    page.one(".try-out__btn").click()
-    page.one(".execute").click()
-    assert page.one(".live-responses-table tbody .response-col_status").text == "200"
-    assert '"embeddings"' in page.one(".live-responses-table .microlight").text
-    assert [each for each in page.complaints() if "401" not in each] == []
+def posts(page):
+    """Returns how many requests for the model have been answered since the page opened."""
+    fetched = page.driver.execute_script("return performance.getEntriesByType('resource').map((each) => each.name)")
+    return sum(url.endswith("/predict") for url in fetched)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "names"), [(NER, ["inputs"]), (SQUAD, ["question", "context"]), (MARCO, ["texts"])])
+def test_a_blank_input_is_asked_for(visit, loaded, model, names):
+    with front(loaded(model)) as server:
+        page = visit(server)
+        assert page.send() == ""
+        for name in names:
+            page.fill(f"[name={name}]", " \n")
+            assert page.send() == f"Write something in “{name}” first." and page.in_view("#error")
+            assert page.texts("#answer, #served") == ["", ""]
+            assert page.driver.switch_to.active_element == page.one(f"[name={name}]")
+            page.fill(f"[name={name}]", "Tea")
+        assert posts(page) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("server", "wanted", "other"), [("image_classifier", "an image", "audio"), ("transcriber", "a recording", "image")]
+)
+def test_a_file_of_another_kind_is_named(request, visit, tmp_path, server, wanted, other):
+    page = visit(request.getfixturevalue(server))
+    for name in ("notes.txt", "notes.json", "notes"):
+        (tmp_path / name).write_text("Buy milk, and eggs!")
+    for file in (tmp_path / "notes.txt", tmp_path / "notes.json", samples.FILES[other].path):
+        page.one("[name=file]").send_keys(str(file))
+        assert page.texts(".preview") == [page.send()] == [f"{file.name} is not {wanted}."] and page.in_view("#error")
+    (tmp_path / "none.png").touch()
+    page.one("[name=file]").send_keys(str(tmp_path / "none.png"))
+    assert page.send() == "none.png is empty." and posts(page) == 0
+
+    # Where the name says nothing, the server looks inside.
+    page.one("[name=file]").send_keys(str(tmp_path / "notes"))
+    assert page.send().startswith("400") and "base64" not in page.texts("#error")[0]
+    (tmp_path / "good").write_bytes(samples.FILES["image" if other == "audio" else "audio"].path.read_bytes())
+    page.one("[name=file]").send_keys(str(tmp_path / "good"))
+    assert page.send() == ""
+
+
+@pytest.mark.slow
+def test_the_last_answer_goes_while_the_next_is_awaited(visit, transcriber):
+    page = visit(transcriber)
+    assert page.send() == ""
+    (first,) = page.texts("#answer .text")
+    page.one("[name=file]").send_keys(str(MEDIA / "station.mp3"))
+    with frozen(transcriber):
+        page.one("#send").click()
+        assert page.texts("#answer, #served") == ["", "Waiting for the answer…"] and not page.all("#raw:not([hidden])")
+        assert page.in_view("#served") and page.in_view("#stop")
+    assert page.answered() == "" and page.texts("#answer .text") != [first] and page.in_view("#answer")
+
+
+@pytest.fixture(scope="module")
+def unbatched():
+    with serving(SST2, TIFFIN_MAX_BATCH_SIZE="1") as server:
+        yield server
+
+
+@pytest.mark.slow
+def test_a_burst_that_is_not_batched_claims_no_gain(visit, unbatched):
+    page = visit(unbatched)
+    page.one("#burst").click()
+    said = eventually(lambda: "requests" in (text := page.texts("#burst-result")[0]) and text)
+    assert said.endswith(get(unbatched, "/stats").json["summary"]) and "TIFFIN_MAX_BATCH_SIZE" in said
+    assert " ms" not in said
+
+
+@pytest.mark.slow
+def test_the_model_the_drafts_and_the_chat_are_kept(visit, several):
+    page = visit(several)
+    page.give_key(KEY)
+    page.fill("[name=inputs]", "A draft to embed")
+    page.choose_model("chat")
+    drafts = {"[name=system]": "Be brief.", "[name=max_tokens]": "6", "[name=temperature]": "0"}
+    for selector, text in drafts.items():
+        page.fill(selector, text)
+    assert page.send() == ""
+    drafts["[name=message]"] = "And anoth"
+    page.fill("[name=message]", "And anoth")
+    page.set_parameters('{"seed": 7}')
+    turns = page.texts(".turn")
+
+    def assert_kept():
+        assert {selector: page.value(selector) for selector in drafts} == drafts and page.value("#models") == "chat"
+        assert page.texts(".turn") == turns and page.all("#more")[0].get_property("value") == '{"seed": 7}'
+
+    for go_back in (page.driver.back, lambda: page.one("nav a").click()):
+        page.one("header a").click()
+        page.one(".opblock")
+        go_back()
+        assert_kept()
+    page.driver.refresh()
+    assert_kept()
+    page.choose_model("embedder")
+    assert page.value("[name=inputs]") == "A draft to embed" and not page.all(".turn")
+    assert page.send() == ""
+    page.choose_model("chat")
+    assert_kept()
+    assert page.send() == "" and turns[0] in page.texts("#curl")[0]
+    turns = page.texts(".turn")
+    assert len(turns) == 4
+
+    # The first page in the tab's history has not seen the last turn.
+    page.driver.back()
+    page.one(".opblock")
+    page.driver.back()
+    eventually(lambda: page.texts(".turn") == turns)
+    page.one("#restart").click()
+    page.driver.refresh()
+    assert page.one("#send") and not page.all(".turn")
