@@ -4,16 +4,32 @@ import json
 import shlex
 
 import pytest
-from selenium.webdriver import ActionChains
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 
+from tests.helpers.browser import MARKUP
 from tests.helpers.completions import user
 from tests.helpers.in_process import front
+from tests.helpers.scripted import FORECAST, GREETING, GREETING_THOUGHT, THOUGHT, scripted_model
 from tests.helpers.servers import call, frozen
 from tests.helpers.vision_language import tiny_vision_language_model
 from tests.support import Loaded, eventually
 
 pytestmark = pytest.mark.slow
+
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    return Loaded(scripted_model(tmp_path_factory.mktemp("scripted")), tiffin_engine="torch")
+
+
+@pytest.fixture
+def agent(visit, scripted):
+    """This is the page of a model that reasons and calls tools."""
+    with front(scripted) as server:
+        yield visit(server)
 
 
 def fill(page, **values):
@@ -107,3 +123,64 @@ def test_a_model_that_reads_images_also_chats(visit, tmp_path):
         page.one("#chatting").click()
         page.set_parameters('{"max_new_tokens": 2}')
         assert page.send() == "" and page.all("#answer .text") and not page.all(".turn")
+
+
+def offer_weather(page):
+    page.one("#tools summary").click()
+    fill(page, tools=json.dumps([WEATHER]), temperature=0)
+
+
+def test_reasoning_is_folded_above_the_answer(agent):
+    fill(agent, temperature=0)
+    assert agent.send() == "" and agent.texts(".content") == [GREETING]
+    assert agent.texts(".reasoning p") == [GREETING_THOUGHT] and GREETING_THOUGHT not in agent.one("#answer").text
+    agent.one(".reasoning summary").click()
+    assert agent.one(".reasoning p").text == GREETING_THOUGHT and agent.fits()
+
+    fill(agent, message="Again")
+    agent.set_parameters('{"chat_template_kwargs": {"enable_thinking": false}}')
+    assert agent.send() == "" and agent.texts(".content") == [GREETING] * 2 and len(agent.all(".reasoning")) == 1
+    assert sent(agent)["messages"][1] == {
+        "role": "assistant",
+        "content": GREETING,
+        "reasoning_content": GREETING_THOUGHT,
+    }
+    assert agent.complaints() == []
+
+
+def test_a_call_is_shown_and_its_result_goes_back(agent):
+    offer_weather(agent)
+    assert agent.send() == "" and agent.texts(".reasoning p, .call b") == [THOUGHT, "weather"]
+    assert json.loads(agent.texts(".call pre")[0]) == {"city": "Oslo"} and agent.in_view(".results") and agent.fits()
+    agent.one(".results").click()
+    assert agent.answered() == "Write the result of each call first." and agent.in_view(".call textarea")
+    agent.driver.switch_to.active_element.send_keys(MARKUP)
+
+    agent.driver.refresh()
+    assert agent.value(".call textarea") == MARKUP
+    agent.one(".call textarea").send_keys(Keys.CONTROL, Keys.ENTER)
+    assert agent.answered() == "" and json.loads(agent.texts(".content")[-1]) == FORECAST
+    _, asked, result = sent(agent)["messages"]
+    (made,) = asked["tool_calls"]
+    assert made["function"] == {"name": "weather", "arguments": agent.texts(".call pre")[0]}
+    assert result == {"role": "tool", "tool_call_id": made["id"], "content": MARKUP}
+    assert not agent.one(".call textarea").is_enabled() and not any(x.is_displayed() for x in agent.all(".results"))
+    assert not agent.all("main img, main script") and agent.complaints() == []
+
+
+@pytest.mark.parametrize("limit", [2, 10, 50], ids=["in the reasoning", "in the call", "with no result"])
+def test_the_chat_goes_on_after_a_turn_that_was_left_open(agent, limit):
+    offer_weather(agent)
+    fill(agent, max_tokens=limit)
+    assert agent.send() == "" and ("token limit" in agent.texts("#served")[0]) == (limit < 50)
+    assert ("incomplete" in agent.texts("#answer")[0]) == (limit == 10)
+    fill(agent, message="Never mind", tools="", max_tokens="")
+    assert agent.send() == "" and agent.texts(".content")[-1] == GREETING
+    assert [each["role"] for each in sent(agent)["messages"]] == ["user", "assistant", "user"]
+    assert "tool_calls" not in sent(agent)["messages"][1]
+
+
+def test_the_example_tool_is_accepted(agent):
+    agent.one("#tools summary").click()
+    agent.one("#example-tool").click()
+    assert agent.send() == "" and sent(agent)["tools"][0]["function"]["name"] == "get_weather"
