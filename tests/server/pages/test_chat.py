@@ -100,8 +100,7 @@ def test_a_stream_is_followed_only_from_its_end(visit, chat_server):
     page.one(".content")
     grow()
     assert left_below() < 2 and page.in_view("#answer")
-    wheel(-2000)
-    eventually(lambda: pane.get_property("scrollTop") == 0)
+    eventually(lambda: wheel(-2000) or pane.get_property("scrollTop") == 0)
     grow()
     assert pane.get_property("scrollTop") == 0
     with frozen(chat_server):

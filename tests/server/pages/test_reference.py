@@ -10,7 +10,7 @@ from tests.helpers.browser import Page
 from tests.helpers.completions import user
 from tests.helpers.files import MEDIA
 from tests.helpers.servers import KEY, call, get, serving
-from tests.support import eventually
+from tests.support import MINILM, eventually
 
 
 def open_route(page, path):
@@ -61,6 +61,21 @@ def test_a_recordings_form_works_as_it_is_filled(visit, transcriber, path):
 
 
 @pytest.mark.slow
+def test_each_chat_protocol_has_an_example_that_runs(visit, chat_server, smol_reference):
+    page, wanted = visit(chat_server, "/docs"), smol_reference.text(user("Hello"), 32)
+    for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses"):
+        status, body = execute(page, open_route(page, path))
+        assert status == "200" and json.dumps(wanted) in body, body
+
+    part = '.opblock-tag-section:has([data-tag="For this model"]) .opblock-get:has([data-path="/v1/responses/{id}"]) '
+    page.one(part + ".opblock-summary-control").click()
+    page.one(part + ".try-out__btn").click()
+    page.one(part + "input").send_keys(json.loads(body)["id"])
+    assert json.loads(execute(page, part)[1]) == json.loads(body)
+    assert page.fits() and page.complaints() == []
+
+
+@pytest.mark.slow
 def test_the_form_for_a_batchs_file_works_as_it_is_filled(visit, embedder, tmp_path):
     line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": user("Hi")}}
     (file := tmp_path / "requests.jsonl").write_text(json.dumps(line))
@@ -90,14 +105,12 @@ def test_the_key_is_never_shown_and_the_document_can_be_had(visit, several, tmp_
 
 
 @pytest.mark.slow
-def test_the_examples_work_before_their_models_are_loaded(visit):
-    with serving("", TIFFIN_MODELS="examples/retrieval/models.yaml") as server:
-        assert get(server, "/info?model=embedder").status == 200
+def test_a_model_can_be_loaded_to_see_its_examples(visit, tiny_classifier):
+    with serving("", TIFFIN_MODELS=f"{MINILM},{tiny_classifier}") as server:
+        assert get(server, f"/info?model={MINILM}").status == 200
         page = visit(server, "/docs")
-        for path, key in {"/v1/chat/completions": "choices", "/v1/rerank": "results"}.items():
-            status, body = execute(page, open_route(page, path))
-            assert status == "200" and json.loads(body)[key], body
-
-        next(each for each in page.all("#unloaded button") if each.text == "sparse").click()
-        eventually(lambda: "sparse" not in page.texts("#unloaded button"))
-        assert execute(page, open_route(page, "/models/sparse"))[0] == "200"
+        assert page.one("#unloaded button").text == str(tiny_classifier) and page.fits()
+        page.one("#unloaded button").click()
+        eventually(lambda: not page.all("#unloaded button"))
+        status, body = execute(page, open_route(page, f"/models{tiny_classifier}"))
+        assert status == "200" and "label" in body

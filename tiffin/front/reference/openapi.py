@@ -65,6 +65,8 @@ async def document(http: HttpRequest) -> Response:
     for route in (route for route in http.app.routes if route.include_in_schema):
         for method in route.methods - {"HEAD"}:
             paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, gateway, schemas)
+    for operation in paths["/v1/responses/{id}"].values():  # They belong beside the route that stores a response.
+        operation["tags"] = paths["/v1/responses"]["post"]["tags"]
     for name, model in list(_models(gateway).items())[1:]:
         unknown = paths["/models/{id}"]["post"] | {"parameters": [], "summary": "Its task shows once it is loaded"}
         unknown["x-unloaded-model"] = name  # The page offers to load it.
