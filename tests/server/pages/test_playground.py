@@ -374,3 +374,15 @@ def test_the_model_the_drafts_and_the_chat_are_kept(visit, several):
     page.one("#restart").click()
     page.driver.refresh()
     assert page.one("#send") and not page.all(".turn")
+
+
+@pytest.mark.slow
+def test_a_burst_quotes_the_stats_of_its_own_model(browser, tmp_path):
+    (models := tmp_path / "models.yaml").write_text(f"a: {MINILM}\nb: {{HF_MODEL_ID: {SST2}, TIFFIN_MAX_BATCH_SIZE: 1}}")
+    with serving("", TIFFIN_MODELS=str(models)) as server:
+        page = Page(browser, server)
+        page.one("#send")
+        page.choose_model("b")
+        page.one("#burst").click()
+        said = eventually(lambda: "requests" in (text := page.texts("#burst-result")[0]) and text)
+        assert said.endswith(get(server, "/models/b/stats").json["summary"]) and "Nothing is batched" in said

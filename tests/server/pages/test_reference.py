@@ -9,8 +9,9 @@ import pytest
 from tests.helpers.browser import Page
 from tests.helpers.completions import user
 from tests.helpers.files import MEDIA
+from tests.helpers.scripted import scripted_model
 from tests.helpers.servers import KEY, call, get, serving
-from tests.support import MINILM, eventually
+from tests.support import MARCO, MINILM, eventually
 
 
 def open_route(page, path):
@@ -114,3 +115,25 @@ def test_a_model_can_be_loaded_to_see_its_examples(visit, tiny_classifier):
         eventually(lambda: not page.all("#unloaded button"))
         status, body = execute(page, open_route(page, f"/models{tiny_classifier}"))
         assert status == "200" and "label" in body
+
+
+@pytest.mark.slow
+def test_the_examples_work_before_their_models_are_loaded(visit, tmp_path):
+    chats = [str(scripted_model(tmp_path / name)) for name in ("first", "second")]
+    with serving("", TIFFIN_MODELS=",".join([MINILM, MARCO, *chats]), TIFFIN_ENGINE="torch") as server:
+        assert get(server, f"/info?model={MINILM}").status == 200
+        page = visit(server, "/docs")
+        for path, key in {"/v1/chat/completions": "choices", "/v1/rerank": "results", "/v2/rerank": "results"}.items():
+            status, body = execute(page, open_route(page, path))
+            assert status == "200" and json.loads(body)[key], body
+
+
+@pytest.mark.slow
+def test_the_reference_under_a_models_path_calls_that_model(visit, several):
+    assert get(several, "/info?model=reranker").status == 200
+    page = visit(several, "/models/reranker/docs")
+    page.give_key(KEY)
+    status, body = execute(page, part := open_route(page, "/"))
+    assert status == "200" and "score" in body and f"{several.url}/models/reranker/'" in page.texts(part + ".curl")[0]
+    page.one("nav a").click()
+    assert page.send() == "" and page.texts("#about")[0].startswith("reranker")

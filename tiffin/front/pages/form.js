@@ -23,7 +23,7 @@ const mapValues = (object, change) =>
 export async function taskForm(model, isDefault) {
   const nodes = [];
   const { inputs, parameters: defaults = {} } = model.example;
-  const path = isDefault ? "predict" : `models/${pathOf(model.model_id)}`;
+  const path = isDefault ? "predict" : pathOf(model);
   if (model.custom_code) {
     const readFile = model.takes_media && (await fileField(nodes, "", "the body"));
     const body = labelled(nodes, codeBox("body", 4, JSON.stringify({ inputs })), "JSON");
@@ -104,8 +104,10 @@ function fields(nodes, examples, options) {
 }
 
 // A name with . or .. segments is encoded whole, because a browser would resolve them.
-const pathOf = (name) =>
-  /(^|\/)\.\.?(\/|$)/.test(name) ? encodeURIComponent(name) : name.split("/").map(encodeURIComponent).join("/");
+export function pathOf({ model_id: name }) {
+  const hasDots = /(^|\/)\.\.?(\/|$)/.test(name);
+  return `models/${hasDots ? encodeURIComponent(name) : name.split("/").map(encodeURIComponent).join("/")}`;
+}
 
 const orNothing = (object) => (Object.values(object).some((value) => value !== undefined) ? object : undefined);
 

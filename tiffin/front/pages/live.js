@@ -53,7 +53,7 @@ async function totals() {
 }
 
 // Sends the request alone, then many times over, and says how the two compare if any shared a pass.
-export async function burst(request, count, signal) {
+export async function burst(request, count, statsPath, signal) {
   const whole = request.json?.stream ? { ...request, json: { ...request.json, stream: false } } : request;
   async function timed(requests, lanes) {
     const [started, sizes] = [performance.now(), []];
@@ -73,7 +73,7 @@ export async function burst(request, count, signal) {
   const sent = `${count} requests, ${LANES} at a time,`;
   // A request of several inputs is a batch even alone. With no sharing, any gain would be the network's.
   if (together.largest <= alone.largest) {
-    const { summary } = await (await call("stats", { signal })).json();
+    const { summary } = await (await call(statsPath, { signal })).json();
     return `${sent} made no larger batch than one alone. Of all its requests so far, the server says: ${summary}`;
   }
   return (

@@ -3,7 +3,7 @@
 import * as answer from "./answer.js";
 import { Chat } from "./chat.js";
 import { byId, make } from "./dom.js";
-import { CHAT_PATH, chatForm, FIRST_MESSAGE, parameterNames, taskForm } from "./form.js";
+import { CHAT_PATH, chatForm, FIRST_MESSAGE, parameterNames, pathOf, taskForm } from "./form.js";
 import { burst, keepPlotting } from "./live.js";
 import { keepOnLeaving, memory } from "./memory.js";
 import { describe, hasKey, post } from "./server.js";
@@ -126,7 +126,8 @@ async function sendBurst() {
     // A chat's box is empty after each turn, so a burst sends the example.
     const joke = { model: model.model_id, messages: [{ role: "user", content: FIRST_MESSAGE }], max_tokens: BURST_TOKENS };
     const request = form.chat ? { path: CHAT_PATH, json: joke } : form.read();
-    const found = await burst(request, model.slow ? BURST.slow : BURST.light, bursting.signal);
+    const statsPath = byId("choice").hidden ? "stats" : `${pathOf(model)}/stats`;
+    const found = await burst(request, model.slow ? BURST.slow : BURST.light, statsPath, bursting.signal);
     result.textContent = form.chat ? `Each asked for a joke of ${BURST_TOKENS} tokens. ${found}` : found;
   } catch (error) {
     result.textContent = error.name === "AbortError" ? "" : error.message;

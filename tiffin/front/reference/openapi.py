@@ -1,7 +1,9 @@
 """The OpenAPI document, made from the routes themselves, the classes that check their bodies, and the loaded task."""
 
+import asyncio
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -10,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tiffin import __version__
+from tiffin.errors import Unavailable
 from tiffin.formats.media_types import FORM_TYPE
 from tiffin.front.context import Endpoint
 from tiffin.front.gateway import Gateway, pin
@@ -28,6 +31,7 @@ _RESPONSES: Json = {
 }
 _KEYS = {"bearer": {"type": "http", "scheme": "bearer"}, "key": {"type": "apiKey", "in": "header", "name": "X-API-Key"}}
 _OF_BENTOML = {"/livez": "Liveness", "/healthz": "Liveness", "/readyz": "Readiness", "/metrics": "Prometheus metrics"}
+_SURVEY_SECONDS = 10
 _FOR_THE_CLOUDS = ("/score", "/invocations", "/ping", "/execution-parameters")
 
 
@@ -58,13 +62,14 @@ def tasks_of(endpoint: Callable[..., Any]) -> tuple[str, ...]:
 
 
 async def document(http: HttpRequest) -> Response:
-    """Returns the OpenAPI document. It loads no model, so it knows only the tasks of those that have been loaded."""
+    """Returns the OpenAPI document. It loads no model, so it has only the bodies of those that have been loaded."""
     gateway: Gateway = http.app.state.gateway
     paths: dict[str, Json] = {}
     schemas: Json = {}
+    unloaded = await _unloaded_tasks(gateway)
     for route in (route for route in http.app.routes if route.include_in_schema):
         for method in route.methods - {"HEAD"}:
-            paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, gateway, schemas)
+            paths.setdefault(route.path_format, {})[method.lower()] = _operation(route, gateway, unloaded, schemas)
     for operation in paths["/v1/responses/{id}"].values():  # They belong beside the route that stores a response.
         operation["tags"] = paths["/v1/responses"]["post"]["tags"]
     for name, model in list(_models(gateway).items())[1:]:
@@ -86,7 +91,7 @@ async def document(http: HttpRequest) -> Response:
     return JSONResponse(found)
 
 
-def _operation(route: Route, gateway: Gateway, schemas: Json) -> Json:
+def _operation(route: Route, gateway: Gateway, unloaded: dict[str, set[str]], schemas: Json) -> Json:
     operation: Json = {
         "tags": [_group(route, gateway)],
         "summary": (inspect.getdoc(route.endpoint) or "").partition("\n")[0],
@@ -101,8 +106,8 @@ def _operation(route: Route, gateway: Gateway, schemas: Json) -> Json:
     if OWN_TASK in note.tasks and not route.param_convertors and (model := gateway.own_client.described):
         return operation | _task_operation(model, schemas)
     schema = task_schema.shared(note.body.model_json_schema(ref_template=task_schema.REFERENCE), schemas)
-    # If no loaded model answers the route, the example names none, and the server finds the one that can.
     names = _models_for(gateway, note.tasks) if len(_models(gateway)) > 1 else []
+    names += [name for name, tasks in unloaded.items() if tasks & set(note.tasks)]
     example = ({"model": names[0]} if names and "model" in schema.get("properties", {}) else {}) | (note.example or {})
     if note.media_type == FORM_TYPE:
         content = form_content(schema, example)
@@ -139,6 +144,19 @@ def _models(gateway: Gateway) -> dict[str, Json | None]:
     known = {client.target.model: client.described for client in gateway.clients if not client.target.task}
     default, *others = (status.listed or [status.model_id]) if status else [""]
     return {default: known[""], **{name: known.get(name) for name in others}}
+
+
+async def _unloaded_tasks(gateway: Gateway) -> dict[str, set[str]]:
+    """Returns the tasks of those of several models that are not loaded, so that an example can name one."""
+    models = _models(gateway)
+    clients = [gateway.client_of(name) for name, model in models.items() if not model and len(models) > 1]
+    found: dict[str, set[str]] = {}
+    # The document is worth having even while the model service or the Hub does not answer.
+    with suppress(Unavailable, TimeoutError):
+        async with asyncio.timeout(_SURVEY_SECONDS):
+            for client in clients:
+                found[client.name] = set(await client.tasks() or ())
+    return found
 
 
 def _models_for(gateway: Gateway, tasks: tuple[str, ...]) -> list[str]:
