@@ -7,10 +7,11 @@ envs:
   - {name: HF_MODEL_ID, value: sentence-transformers/all-MiniLM-L6-v2}
 services:
   Front:
-    instance_type: cpu.2
-    scaling: {min_replicas: 1, max_replicas: 4}
-    config_overrides:
-      traffic: {concurrency: 512}
+    # Replicas share no disk, so a second would not find the first one's files, batches and stored responses.
+    instance_type: cpu.4
+    scaling: {min_replicas: 1, max_replicas: 1}
+    envs:
+      - {name: TIFFIN_FRONT_WORKERS, value: "4"}
   Model:
     instance_type: gpu.l4.1
     scaling: {min_replicas: 1, max_replicas: 8}

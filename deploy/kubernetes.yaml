@@ -1,9 +1,9 @@
-# Each pod runs both services. Set `image` to the name that you pushed the image under.
+# This is one pod, which runs both services. Set `image` to the name that you pushed the image under.
+# Several pods must share a data folder. kustomization.yaml adds that, and can add a GPU.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: tiffin}
 spec:
-  replicas: 2
   selector:
     matchLabels: {app: tiffin}
   template:

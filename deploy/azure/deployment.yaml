@@ -1,5 +1,5 @@
+# Pass the endpoint's name with --endpoint-name.
 name: blue
-endpoint_name: tiffin
 model: azureml:my-model@latest  # For a model from the Hub, remove this line and set HF_MODEL_ID.
 environment:
   image: tiffin:cpu  # Set this to the name that you pushed the image under.

@@ -33,6 +33,7 @@ def stored_batch(store):
     batch = {"id": storing.new_id("batch"), "status": "in_progress", "model": "model", "input_file_id": path.name}
     batch |= {
         "object": "batch",
+        "endpoint": "/predict",
         "expires_at": storing.now() + 3600,
         "request_counts": {"total": 1, "completed": 0, "failed": 0},
     }

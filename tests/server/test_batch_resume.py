@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import random
 import resource
 import shutil
@@ -116,6 +117,30 @@ def test_ray_with_an_actor_that_dies(tmp_path):
     (tmp_path / "model" / "handler.py").write_text("raise OSError('no weights')")
     job = start(*arguments, "--ray", "local", "--replace")
     assert ("no weights" in job.communicate()[1], job.returncode) == (True, 2)
+
+
+BATCH_MATES = """
+import time
+
+class EndpointHandler:
+    def __init__(self, path): pass
+    def __call__(self, body): return self.tiffin_batch([body])[0]
+    def tiffin_batch(self, bodies):
+        time.sleep(0.5)
+        return [sorted({body["inputs"] // 256 for body in bodies})] * len(bodies)
+"""
+
+
+@pytest.mark.slow
+def test_a_ray_actor_fills_a_batch_from_two_blocks(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "handler.py").write_text(BATCH_MATES)
+    (tmp_path / "in.jsonl").write_text(jsonl({"inputs": number} for number in range(1024)))
+    files = ("--model", tmp_path / "model", "-i", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl")
+    env = os.environ | {"TIFFIN_MAX_BATCH_SIZE": "100", "PYTHONWARNINGS": "always"}
+    said = start(*files, "--ray", "local", env=env).communicate()[1]
+    assert "ray_remote_args" not in said
+    assert max(len(row["output"]) for row in read_jsonl((tmp_path / "out.jsonl").read_text())) > 1
 
 
 def test_the_jobs_of_the_last_release_open_whole(batch, tmp_path, monkeypatch):

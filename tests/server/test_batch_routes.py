@@ -12,7 +12,7 @@ from tests.helpers.batches import EMBEDDINGS, create, ended, results, slow_lines
 from tests.helpers.completions import user
 from tests.helpers.jobs import echo_model, jsonl, request_line
 from tests.helpers.openai_client import client_of
-from tests.helpers.servers import call, get, processes, serving
+from tests.helpers.servers import KEY, call, get, processes, serving
 from tests.support import MINILM, close_to, eventually
 from tiffin.config.settings import Settings
 from tiffin.jobs import store as storing
@@ -34,7 +34,9 @@ def test_a_batch_from_upload_to_results(embedder):
     good, (bad,) = results(client, batch.output_file_id), results(client, batch.error_file_id)
     assert [line["custom_id"] for line in good] == [line["custom_id"] for line in lines]
     vectors = [line["response"]["body"]["data"][0]["embedding"] for line in good]
-    assert vectors == close_to(SentenceTransformer(MINILM, device="cpu").encode(texts))
+    assert vectors == close_to((reference := SentenceTransformer(MINILM, device="cpu")).encode(texts))
+    tokens = sum(map(len, reference.tokenizer(texts)["input_ids"]))
+    assert (batch.usage.input_tokens, batch.usage.output_tokens, batch.usage.total_tokens) == (tokens, 0, tokens)
     assert (bad["custom_id"], bad["response"]["status_code"]) == ("bad", 400)
     assert "input must be" in bad["response"]["body"]["error"]["message"]
 
@@ -97,6 +99,16 @@ def test_a_chat_batch(chat_server, smol_reference):
     ]
     assert said == [smol_reference.text(chat, 5) for chat in chats]
 
+    lines = [
+        request_line(str(at), "/v1/responses", input=x, temperature=0, max_output_tokens=5)
+        for at, x in enumerate(chats)
+    ]
+    same = ended(client, create(client, lines, "/v1/responses"))
+    bodies = [line["response"]["body"] for line in results(client, same.output_file_id)]
+    assert [body["output"][0]["content"][0]["text"] for body in bodies] == said
+    read, written = (sum(body["usage"][name] for body in bodies) for name in ("input_tokens", "output_tokens"))
+    assert {(x.usage.input_tokens, x.usage.output_tokens) for x in (batch, same)} == {(read, written)}
+
 
 @pytest.mark.slow
 def test_a_kill_a_cancel_and_an_expiry(tmp_path):
@@ -129,6 +141,28 @@ def test_a_kill_a_cancel_and_an_expiry(tmp_path):
             assert sorted(int(line["custom_id"]) for line in good + rest) == list(range(300))
             assert len(good) == batch.request_counts.completed
     assert not list((tmp_path / "data" / "content").glob("batch_*"))
+
+
+@pytest.mark.slow
+def test_two_servers_share_a_data_folder(tmp_path):
+    model, env = echo_model(tmp_path / "model"), {"TIFFIN_DATA_DIR": str(tmp_path / "data"), "TIFFIN_API_KEY": KEY}
+    lines = slow_lines(400)
+    with serving(model, **env) as one, serving(model, **env) as two:
+        first, second = (client_of(each).with_options(api_key=KEY) for each in (one, two))
+        file = first.files.create(file=jsonl(lines).encode(), purpose="batch")
+        assert [each.id for each in second.files.list()] == [file.id]
+        assert second.files.content(file.id).text == jsonl(lines)
+        batch = second.batches.create(input_file_id=file.id, endpoint="/predict", completion_window="24h")
+        eventually(lambda: first.batches.retrieve(batch.id).request_counts.completed > 20)
+
+        one.headers = two.headers = {"X-API-Key": KEY}
+        (worker,) = (each for each in (one, two) if get(each, "/stats").json["items"])
+        for process in [worker.process, *processes(worker, "front")]:
+            process.kill()
+        survivor = second if worker is one else first
+        assert survivor.batches.retrieve(batch.id).status == "in_progress"
+        answers = results(survivor, ended(survivor, batch).output_file_id)
+        assert [line["response"]["body"] for line in answers] == [{"echo": at} for at in range(400)]
 
 
 def test_a_batch_whose_journal_is_broken_holds_up_no_other(tmp_path):

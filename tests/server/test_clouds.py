@@ -86,9 +86,9 @@ def test_vertex_ai(bento, bucket, tiny_classifier, pipeline):
         assert predict(instances=[]).json == {"predictions": []}
         assert predict(inputs="raw").json == close_to(pipeline("raw"))
         for body, words in [
-            ({"instances": ["fine", 7]}, "instances[1]"),
-            ({"instances": ["fine", {"b64": "R3JlZW4gdGVh"}]}, 'instances[1]: "b64"'),
-            ({"instances": ["fine", {"inputs": "a", "parameters": 5}]}, "instances[1]"),
+            ({"instances": [7]}, "instances[0]"),
+            ({"instances": [{"b64": "R3JlZW4gdGVh"}, 7]}, 'instances[0]: "b64"'),
+            ({"instances": [{"inputs": "a", "parameters": 5}]}, "instances[0]"),
             ({"instances": "text"}, '"instances"'),
             ({"instances": ["a"], "parameters": []}, '"parameters"'),
         ]:
@@ -163,10 +163,11 @@ def test_a_sagemaker_batch_transform(bento, tiny_classifier, pipeline, tmp_path)
         assert [lines(each)[0] for each in cut] == close_to(results)
         assert invoke(server, records[1], "application/json").status == 400
         wanted = close_to([pipeline("one"), pipeline("two, three")])
-        for text in ('one\n"two, three"\n', '\ufeffinputs\r\none\r\n"two, three"'):
+        for text, header in (('one\n"two, three"\n', []), ('\ufeffinputs\r\none\r\n"two, three"', ["output"])):
             assert lines(invoke(server, text, "text/csv")) == wanted
             table = invoke(server, text, "text/csv", "text/csv").body.decode()
-            assert [json.loads(cell) for [cell] in csv.reader(io.StringIO(table))] == wanted
+            *above, one, two = (cell for [cell] in csv.reader(io.StringIO(table)))
+            assert above == header and [json.loads(one), json.loads(two)] == wanted
 
         body = b'one\nInputs\n""\n"open\ntwo, three\nbad \xff\nshut"\n'
         results = lines(call(server, body, "/invocations", {"Content-Type": "text/csv"}))

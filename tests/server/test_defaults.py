@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.servers import BENTOML, Server
 from tests.helpers.jobs import echo_model
+from tests.helpers.platforms import invoke_endpoint
 from tests.helpers.servers import call, get, processes, running
 from tests.support import MINILM, SST2, close_to, eventually
 
@@ -78,8 +79,8 @@ def test_each_route_for_embeddings_cuts_as_the_server_that_it_replaces(embedder)
 
 
 def test_a_cut_reaches_sagemakers_callers(embedder):
-    headers = call(embedder, {"inputs": LONG}, "/invocations").headers
-    assert headers["X-Amzn-SageMaker-Custom-Attributes"] == "truncated=1"
+    _, attributes = invoke_endpoint(embedder, LONG.encode(), "text/plain")
+    assert attributes.pop("request_id") and attributes == {"batch_size": "1", "truncated": "1"}
     as_lines = {"Content-Type": "text/plain", "Accept": "application/jsonlines"}
     lines = call(embedder, f"tea\n{LONG}".encode(), "/invocations", as_lines).body.splitlines()
     assert [b'"truncated":true' in line for line in lines] == [False, True]

@@ -2,18 +2,15 @@
 
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
 import openai
 import psutil
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from benchmarks.servers import Server
+from tests.helpers.collector import collecting
 from tests.helpers.puppet import calls, puppet
 from tests.helpers.servers import KEY, call, get, metric, processes, receive, send, serving
 from tests.support import MINILM, SST2, T5, close_to, eventually
@@ -23,22 +20,8 @@ ORIGIN = "https://app.example"
 
 @pytest.fixture(scope="module")
 def collector():
-    """Stands in for an OpenTelemetry collector."""
-    spans = []
-
-    class Collect(BaseHTTPRequestHandler):
-        def do_POST(self):
-            sent = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))
-            for group in sent.resource_spans:
-                service = next(x.value.string_value for x in group.resource.attributes if x.key == "service.name")
-                spans.extend((service, span) for scope in group.scope_spans for span in scope.spans)
-            self.send_response(200)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Collect) as listener:
-        threading.Thread(target=listener.serve_forever, daemon=True).start()
-        yield SimpleNamespace(url=f"http://127.0.0.1:{listener.server_port}", spans=spans)
-        listener.shutdown()
+    with collecting() as started:
+        yield started
 
 
 @pytest.fixture(scope="module")

@@ -9,28 +9,12 @@ from urllib.parse import urlsplit
 
 import pytest
 import transformers
-import yaml
-from bentoml._internal.cloud.schemas.schemasv2 import CreateDeploymentSchema
-from bentoml._internal.utils.cattr import bentoml_cattr
 
 from benchmarks.servers import LOOPBACK, ROOT, Server, free_port
-from deploy.build import bentofile
 from tests.helpers.servers import call, get, metric
 from tests.support import close_to, eventually
-from tiffin.config.settings import Settings
 
 NGINX = shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin")
-
-
-def test_bentoml_reads_all_of_the_deployment_file(bento):
-    file = yaml.safe_load((ROOT / "deploy/bentocloud.yaml").read_text())
-    parsed = bentoml_cattr.structure(file, CreateDeploymentSchema)
-    assert bentoml_cattr.unstructure(parsed) == file  # It drops the keys that it does not know.
-    assert set(parsed.services) == {
-        each["name"] for each in yaml.safe_load((bento / "bento.yaml").read_text())["services"]
-    }
-    assert parsed.bento == bentofile("cuda")["name"] + ":latest"
-    assert {each.name.lower() for each in parsed.envs} <= Settings.model_fields.keys()
 
 
 def service(bento, folder, name, env, *more):

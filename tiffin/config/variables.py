@@ -281,8 +281,15 @@ class TraceSettings(SettingsGroup):
     """The collector's full URL for traces. It overrides `OTEL_EXPORTER_OTLP_ENDPOINT`"""
     otel_exporter_otlp_protocol: str = "http/protobuf"
     """`http/protobuf` or `grpc`. `grpc` needs the package `opentelemetry-exporter-otlp-proto-grpc`"""
+    otel_exporter_otlp_traces_protocol: str | None = None
+    """The protocol for traces. It overrides `OTEL_EXPORTER_OTLP_PROTOCOL`"""
+    otel_traces_sampler: str | None = None
+    """`always_on`, `always_off` or `traceidratio`. With the prefix `parentbased_`, a caller's `traceparent` decides
+    where there is one. If unset, `parentbased_traceidratio`"""
     otel_traces_sampler_arg: str = ""  # Its form depends on the sampler.
-    """The fraction of requests to trace, among those with no `traceparent`. If unset, all"""
+    """The fraction of requests that a `traceidratio` sampler traces. If unset, all"""
+    otel_traces_exporter: str = "otlp"
+    """`none` turns traces off"""
     otel_sdk_disabled: str = ""
     """`true` turns traces off"""
 

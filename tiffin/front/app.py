@@ -14,7 +14,7 @@ from tiffin.errors import quoted
 from tiffin.front import monitoring, pages
 from tiffin.front.access import own_note
 from tiffin.front.context import Envelope, plain_envelope
-from tiffin.front.protocols import cohere, prompt, sagemaker, tei, tokens, toolkit, vertex
+from tiffin.front.protocols import azure, cohere, prompt, sagemaker, tei, tokens, toolkit, vertex
 from tiffin.front.protocols.anthropic import routes as anthropic
 from tiffin.front.protocols.openai import audio, routes, text
 from tiffin.front.protocols.responses import routes as responses
@@ -35,7 +35,7 @@ def build_app(settings: Settings, more_routes: Sequence[Route] = ()) -> Starlett
     posted = {
         "/": toolkit.predict,
         "/predict": toolkit.predict,
-        "/score": toolkit.predict,
+        "/score": azure.score,
         "/invocations": sagemaker.invocations,
         "/v1/chat/completions": text.chat,
         "/v1/completions": text.completions,

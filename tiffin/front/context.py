@@ -253,8 +253,6 @@ class RequestContext:
         }
         if self.reply.truncated:
             headers["X-Truncated"] = str(self.reply.truncated)
-            if self.http.scope["path"].endswith("/invocations"):  # SageMaker passes on no other header.
-                headers["X-Amzn-SageMaker-Custom-Attributes"] = f"truncated={self.reply.truncated}"
         if self.reply.unfinished:
             headers["X-Output-Truncated"] = str(self.reply.unfinished)
         if value is None:  # Custom code may return nothing.

@@ -19,6 +19,7 @@ from tiffin.jobs.identity import obstacle, pin_of
 from tiffin.jobs.in_flight import Answers, InFlightRows
 from tiffin.jobs.journal import Journal
 from tiffin.jobs.store import OPEN, Store, now
+from tiffin.jobs.usage import batch_usage
 from tiffin.messages import Json
 
 logger = logging.getLogger(__name__)
@@ -177,6 +178,7 @@ class Batches:
         files = [self.store.file_object(ids[x], f"{name}_{x}.jsonl", "batch_output", keep_seconds) for x in ids]
         counts = {"total": total, "completed": done - failed, "failed": failed + total - done}
         fields = {"status": status, "request_counts": counts, **{f"{kind}_file_id": ids[kind] for kind in ids}}
+        fields["usage"] = batch_usage(batch["endpoint"], journal)
         return self.store.update(name, lambda _: fields, files)
 
 

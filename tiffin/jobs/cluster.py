@@ -89,7 +89,14 @@ class RayAnswerer:
         blocks = [ray.put(_table([block])) for block in iter(lambda: take(rows, _BLOCK_ROWS), [])]
         blocks = blocks or [ray.put(_table([[]]))]
         size = min(actors, len(blocks))
-        pool = ray.data.ActorPoolStrategy(min_size=1, max_size=size, initial_size=size)
+        # By default, Ray restarts a dead actor and retries its blocks without limit.
+        pool = ray.data.ActorPoolStrategy(
+            min_size=1,
+            max_size=size,
+            initial_size=size,
+            max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE,
+            enable_true_multi_threading=True,  # Without it, Ray still calls the actor with one block at a time.
+        )
         return ray.data.from_arrow_refs(blocks).map_batches(
             _Actor,
             fn_constructor_args=(settings,),
@@ -98,9 +105,6 @@ class RayAnswerer:
             compute=pool,
             num_cpus=cpus,
             num_gpus=gpus,
-            max_concurrency=_BLOCKS_AT_ONCE,
-            max_restarts=-1,
-            max_task_retries=-1,
         )
 
     def _actor_resources(self, nodes: list[dict[str, float]]) -> tuple[int, float, int]:

@@ -176,6 +176,7 @@ async def _create(context: RequestContext, store: Store) -> Json:
         "expires_at": created + window,
         **dict.fromkeys(("output_file_id", "error_file_id", "errors", *(f"{status}_at" for status in _STATUSES))),
         "request_counts": {"total": 0, "completed": 0, "failed": 0},
+        "usage": None,
     }
     await asyncio.to_thread(store.owned, "file", body.input_file_id)
     tasks = next(tasks_of(route.endpoint) for route in context.http.app.routes if route.path == body.endpoint)

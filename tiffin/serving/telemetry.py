@@ -34,15 +34,23 @@ def set_up_tracing(settings: Settings) -> None:
     """Reads OpenTelemetry's variables at the start, because a decorator's value would be frozen into the bento."""
     tracing = BentoMLContainer.tracing
     endpoint = settings.otel_exporter_otlp_traces_endpoint or settings.otel_exporter_otlp_endpoint
-    if not endpoint or settings.otel_sdk_disabled.lower() == "true" or tracing.exporter_type.get():
-        return None
-    protocol = "grpc" if settings.otel_exporter_otlp_protocol == "grpc" else "http"
+    is_off = settings.otel_sdk_disabled.lower() == "true" or settings.otel_traces_exporter.lower() == "none"
+    if not endpoint or is_off or tracing.exporter_type.get():
+        return
+    wanted = settings.otel_exporter_otlp_traces_protocol or settings.otel_exporter_otlp_protocol
+    protocol = "grpc" if wanted.lower() == "grpc" else "http"
     try:
         importlib.import_module(f"opentelemetry.exporter.otlp.proto.{protocol}")
     except ImportError:
-        return logger.warning("No traces are sent: install opentelemetry-exporter-otlp-proto-%s", protocol)
+        logger.warning("No traces are sent: install opentelemetry-exporter-otlp-proto-%s", protocol)
+        return
     rate = settings.otel_traces_sampler_arg
     tracing.exporter_type.set("otlp")
     tracing.otlp.set({"protocol": protocol, protocol: {}})  # The exporter reads the endpoint itself.
     tracing.sample_rate.set(min(1, float(rate)) if re.fullmatch(r"\d+\.?\d*|\.\d+", rate) else 1)
-    return tracing.excluded_urls.set([f"{path}$" for path in (*middleware.probes(settings), *_UNTRACED)])
+    tracing.excluded_urls.set([f"{path}$" for path in (*middleware.probes(settings), *_UNTRACED)])
+    if settings.otel_traces_sampler:
+        from opentelemetry.sdk.trace import TracerProvider
+
+        # BentoML always passes a sampler of its own, and only a provider that is given none reads the variable.
+        BentoMLContainer.tracer_provider.get().sampler = TracerProvider(shutdown_on_exit=False).sampler

@@ -24,7 +24,7 @@ _TYPE_BY_SUFFIX = {
 
 
 async def read_request(http: HttpRequest, content_type: str, takes_media: bool) -> Body:
-    limit = body_limit(takes_media)
+    limit = body_limit(http, takes_media)
     if media_type(content_type).name == FORM_TYPE:
         return _form_body(await read_form(http, limit), takes_media)
     require_readable(content_type, takes_media)
@@ -33,7 +33,7 @@ async def read_request(http: HttpRequest, content_type: str, takes_media: bool) 
 
 async def read_text(http: HttpRequest, takes_media: bool = False) -> str:
     charset = media_type(http.headers.get("content-type", "")).parameters.get("charset")
-    return decode_text(await read_body(http, body_limit(takes_media)), charset)
+    return decode_text(await read_body(http, body_limit(http, takes_media)), charset)
 
 
 def _form_body(form: Form, takes_media: bool) -> Body:

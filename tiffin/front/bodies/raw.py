@@ -8,9 +8,13 @@ from starlette.requests import Request as HttpRequest
 from tiffin.errors import TooLarge, UnreadableType, quoted
 from tiffin.messages import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES
 
+TRANSFORM_MB = 100  # A SageMaker batch transform may send this much, in one call or in all of its calls in flight.
 
-def body_limit(takes_media: bool) -> int:
-    return MAX_MEDIA_BODY_BYTES if takes_media else MAX_BODY_BYTES
+
+def body_limit(http: HttpRequest, takes_media: bool) -> int:
+    if takes_media:
+        return MAX_MEDIA_BODY_BYTES
+    return TRANSFORM_MB << 20 if http.app.state.settings.sagemaker_batch else MAX_BODY_BYTES
 
 
 async def body_chunks(http: HttpRequest, limit: int) -> AsyncGenerator[bytes, None]:

@@ -2,9 +2,11 @@
 
 import asyncio
 import csv
+import functools
 import io
 from collections.abc import Iterable
 from contextlib import suppress
+from enum import Enum
 from typing import Any
 
 import orjson
@@ -19,18 +21,27 @@ from tiffin.formats.jsons import json_value
 from tiffin.formats.media_types import MediaType, answer_type, media_type
 from tiffin.formats.tables import csv_record, is_fixed_header
 from tiffin.formats.text import decode_text
-from tiffin.front.bodies.raw import read_body
-from tiffin.front.context import RequestContext, json_route, model_route
+from tiffin.front.bodies.raw import TRANSFORM_MB, body_limit, read_body
+from tiffin.front.context import Endpoint, RequestContext, json_route, model_route
 from tiffin.front.protocols import toolkit
+from tiffin.front.protocols.records import answer_each
 from tiffin.front.reference.openapi import OWN_TASK, takes
-from tiffin.front.responses.results import marked, to_json
-from tiffin.messages import JSON, MAX_INPUTS, Blob, Reply, Request
+from tiffin.front.responses.results import to_json
+from tiffin.messages import JSON, MAX_INPUTS, Blob, Request
+from tiffin.system import logs
 
 _CSV = "text/csv"
 _ANSWER_TYPES = (JSON, *JSON_LINES_TYPES, _CSV)
 # These tasks multiply the work: one returns a vector for each token, and the other runs a pass for each label.
 _MULTIPLYING_TASKS = ("feature-extraction", "zero-shot-classification")
-_MAX_MEGABYTES = 100  # This is SageMaker's limit for all calls in flight together.
+_ATTRIBUTES = {"X-Batch-Size": "batch_size", "X-Truncated": "truncated", "X-Output-Truncated": "output_truncated"}
+
+
+class _Filler(Enum):
+    """The output for a line that is not a record. A job that joins inputs to outputs needs a line for every line."""
+
+    HEADER = b"output"
+    BLANK = b"null"
 
 
 async def ping(http: HttpRequest) -> Response:
@@ -47,15 +58,31 @@ async def execution_parameters(context: RequestContext) -> dict[str, Any]:
     settings, model = context.gateway.settings, await context.description()
     slow = model["slow"] or model["task"] in _MULTIPLYING_TASKS
     calls = settings.sagemaker_max_concurrent_transforms
-    megabytes = settings.sagemaker_max_payload_in_mb or max(1, min(6 if slow else 1, _MAX_MEGABYTES // (calls or 1)))
+    megabytes = settings.sagemaker_max_payload_in_mb or max(1, min(6 if slow else 1, TRANSFORM_MB // (calls or 1)))
     return {
-        "MaxConcurrentTransforms": calls or max(1, min(16 if slow else 2, _MAX_MEGABYTES // megabytes)),
+        "MaxConcurrentTransforms": calls or max(1, min(16 if slow else 2, TRANSFORM_MB // megabytes)),
         "BatchStrategy": settings.sagemaker_batch_strategy or ("SINGLE_RECORD" if slow else "MULTI_RECORD"),
         "MaxPayloadInMB": megabytes,
     }
 
 
+def _with_custom_attributes(endpoint: Endpoint) -> Endpoint:
+    """Repeats our headers in the only one that SageMaker passes on to a caller."""
+
+    @functools.wraps(endpoint)
+    async def wrapped(http: HttpRequest) -> Response:
+        response = await endpoint(http)
+        values = {name: response.headers.get(header) for header, name in _ATTRIBUTES.items()}
+        values["request_id"] = logs.request_id.get()
+        attributes = ",".join(f"{name}={value}" for name, value in values.items() if value)
+        response.headers["X-Amzn-SageMaker-Custom-Attributes"] = attributes
+        return response
+
+    return wrapped
+
+
 @takes(toolkit.InputsBody, tasks=(OWN_TASK,))
+@_with_custom_attributes
 @model_route()
 async def invocations(context: RequestContext) -> Any:
     """SageMaker's predictions."""
@@ -71,9 +98,12 @@ async def invocations(context: RequestContext) -> Any:
     name = content_type.name
     has_records = name in (*JSON_LINES_TYPES, *CSV_TYPES, "text/plain")
     if (has_records or name == JSON) if settings.sagemaker_batch else (has_records and accept in JSON_LINES_TYPES):
-        body = await read_body(http)
+        body = await read_body(http, body_limit(http, model["takes_media"]))
+        in_batch = settings.sagemaker_batch
+        # SageMaker joins only CSV to CSV, and JSON to JSON.
+        may_join = in_batch and name != "text/plain" and (name in CSV_TYPES) == (accept == _CSV)
         # A thread leaves the event loop free while it reads many records.
-        records = await asyncio.to_thread(_records, body, content_type, model["task"], settings.sagemaker_batch)
+        records = await asyncio.to_thread(_records, body, content_type, model["task"], in_batch, may_join)
         results = await _answer_each(context, records, model)
         if accept == _CSV:
             return Blob(_csv([result.decode()] for result in results), _CSV)
@@ -84,24 +114,28 @@ async def invocations(context: RequestContext) -> Any:
     return Blob(_table(orjson.loads(result)) if accept == _CSV else result + b"\n", accept)
 
 
-def _records(body: bytes, content_type: MediaType, task: str, in_batch: bool) -> list[Any]:
+def _records(body: bytes, content_type: MediaType, task: str, in_batch: bool, may_join: bool) -> list[Any]:
     """Reads each line alone, so that it does not matter where the file was split. A bad record becomes its error."""
     name, charset = content_type.name, content_type.parameters.get("charset")
     with suppress(BadInput):
         body, charset = decode_text(body, charset).encode(), None
     if name in CSV_TYPES and not in_batch:
         return decode_body(body, name, takes_media=False)["inputs"]
-    if name == JSON:
+    if name == JSON and b"\n" in body.strip():
         with suppress(BadInput):  # A file that was not split may be one request on many lines.
             return [json_value(decode_text(body, charset), "the body")]
     if max(body.count(b"\n"), body.count(b"\r")) > MAX_INPUTS:
-        raise TooLarge(f"a call may hold {MAX_INPUTS} records; lower MaxPayloadInMB")
-    lines = [line for line in body.splitlines() if line.strip()]
+        raise TooLarge(f"a call may hold {MAX_INPUTS} records; lower MaxPayloadInMB, or send single records")
+    # SageMaker counts line feeds, so a carriage return inside a record must not add a line.
+    lines = body.removesuffix(b"\n").split(b"\n") if may_join and b"\n" in body else body.splitlines()
     columns = ("question", "context") if task == "question-answering" else ("inputs",)
-    if name in CSV_TYPES and lines and is_fixed_header(lines[0].decode(errors="replace"), columns):
-        del lines[0]
+    first = next((index for index, line in enumerate(lines) if line.strip()), None)
 
-    def record(line: bytes) -> Any:
+    def record(index: int, line: bytes) -> Any:
+        if not line.strip():
+            return _Filler.BLANK
+        if index == first and name in CSV_TYPES and is_fixed_header(line.decode(errors="replace"), columns):
+            return _Filler.HEADER
         try:
             text = decode_text(line, charset)
             if name in CSV_TYPES:
@@ -110,28 +144,19 @@ def _records(body: bytes, content_type: MediaType, task: str, in_batch: bool) ->
         except BadInput as error:
             return error
 
-    return list(map(record, lines))
+    records = (record(index, line.removesuffix(b"\r")) for index, line in enumerate(lines))
+    return [each for each in records if may_join or not isinstance(each, _Filler)]
 
 
 async def _answer_each(context: RequestContext, records: list[Any], model: dict[str, Any]) -> list[bytes]:
-    """Answers each record. A bad one gets its error in its place, since a refusal would fail the rest of its file."""
-    read, requests, refused = toolkit.record_reader(context.http, model, {}), [], {}
+    """Returns one line of output for each record."""
+    read, asked = toolkit.record_reader(context.http, model, {}), [x for x in records if not isinstance(x, _Filler)]
+    results, lines = iter(await answer_each(context, asked, read, "records")), []
     for index, record in enumerate(records):
-        try:
-            if isinstance(record, BadInput):
-                raise record
-            requests.append(read(record))
-        except BadInput as error:
-            refused[index] = Reply(error=error)
-    answered, results = iter(await context.ask_each(requests)), []
-    replies = [refused.get(index) or next(answered) for index in range(len(records))]
-    if replies and all(reply.error for reply in replies):  # Otherwise a job of the wrong format would complete.
-        raise BadInput(f"all {len(replies)} records of the call failed; the first: {replies[0].error}")
-    for index, reply in enumerate(replies):
-        results.append(_as_json({"error": str(reply.error)} if reply.error else marked(reply)))
+        lines.append(record.value if isinstance(record, _Filler) else _as_json(next(results)))
         if index % 256 == 255:
             await asyncio.sleep(0)
-    return results
+    return lines
 
 
 def _unstreamed(request: Request) -> Request:

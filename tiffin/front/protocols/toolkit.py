@@ -71,7 +71,7 @@ async def read(http: HttpRequest, model: dict[str, Any], body: Body | None = Non
     content_type = http.headers.get("content-type") or settings.default_content_type
 
     if model["reads"] == "raw":
-        request = Request(Blob(await read_body(http, body_limit(model["takes_media"])), content_type))
+        request = Request(Blob(await read_body(http, body_limit(http, model["takes_media"])), content_type))
     else:
         if body is None:
             body = await read_request(http, content_type, model["takes_media"])

@@ -9,8 +9,8 @@ from tiffin.formats.bodies import parameters_of
 from tiffin.front.bodies.parsing import read_request
 from tiffin.front.context import RequestContext, model_route
 from tiffin.front.protocols import toolkit
+from tiffin.front.protocols.records import answer_each
 from tiffin.front.reference.openapi import takes
-from tiffin.front.responses.results import marked
 from tiffin.messages import MAX_INPUTS
 
 
@@ -36,17 +36,11 @@ async def predict(context: RequestContext) -> Any:
         raise BadInput('the body needs a list named "instances", as in {"instances": ["a text"]}')
     if len(instances) > MAX_INPUTS:
         raise TooLarge(f"a request may hold {MAX_INPUTS} instances, and this has {len(instances)}")
-    requests = []
-    for index, instance in enumerate(instances):
-        try:
-            requests.append(read(_unwrapped(instance, model["takes_media"])))
-        except BadInput as error:
-            raise type(error)(f"instances[{index}]: {error}") from None
-    replies = await context.ask_each(requests)
-    for index, reply in enumerate(replies):
-        if reply.error:
-            raise type(reply.error)(f"instances[{index}]: {reply.error}")
-    return {"predictions": list(map(marked, replies))}
+    # A batch prediction job calls as an endpoint does, so one bad instance must never fail the 63 beside it.
+    predictions = await answer_each(
+        context, instances, lambda instance: read(_unwrapped(instance, model["takes_media"])), "instances"
+    )
+    return {"predictions": predictions}
 
 
 def _unwrapped(instance: Any, takes_media: bool) -> Any:
