@@ -30,6 +30,7 @@ python:
     - "jinja2>=3.1.6"
     - "llguidance>=1.3"
     - "llvmlite>=0.44"
+    - "ml-dtypes>=0.5"
     - "msgpack>=1.1"
     - "numba>=0.61"
     - "numpy>=1.26"

@@ -51,14 +51,19 @@ class GenerateParameters(Parameters):
     seed: Seed | None = None
 
     def generate_options(self, model: Any, default: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Returns the options for `generate`.
+        vocabulary = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+        return self.options_for(getattr(model, "generation_config", None), vocabulary, default)
+
+    def options_for(
+        self, settings: Any, vocabulary: int | None, default: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Returns the options for `generate`, given the model's generation config.
 
         The caller's win over the task's `default`, and those over the model's. If none says otherwise, generation is
         greedy and stops at 256 tokens.
         """
         own = self.given(*GenerateParameters.model_fields.keys() - {"seed"})
-        require_known_tokens(own, getattr(model.config.get_text_config(decoder=True), "vocab_size", None))
-        settings = getattr(model, "generation_config", None)
+        require_known_tokens(own, vocabulary)
         options = {
             "num_beams": getattr(settings, "num_beams", None) or 1,
             "do_sample": bool(getattr(settings, "do_sample", False)),

@@ -67,7 +67,7 @@ class EncoderHandler(Handler[State]):
     @cached_property
     def library_tokenizer(self) -> Any:
         """Loads the library's tokenizer on first use, because that imports transformers."""
-        return load_part(self.source, "tokenizer")
+        return load_part(self.source, "tokenizer", self.facts.tokenizer_class)
 
     def compute(self, items: Sequence[Item]) -> list[Any]:
         return _reduced(items, self.encoder.run(_unwrapped(items)))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 from pydantic import Field
@@ -16,10 +15,9 @@ from tiffin.runner.handler import Item
 
 from ._inputs import Given, each_input, in_groups, string, strings, unlisted
 from ._parameters import Parameters
+from ._tagging import Entity, Tagger, without_overlaps
 from ._text import Reduced, softmax
 from ._windows import TokenWindow, WindowHandler, read_tokens, windows
-
-Entity = dict[str, Any]
 
 _DEFAULT_STRIDE = 128
 
@@ -53,13 +51,7 @@ class TokenClassification(WindowHandler[EntityState]):
 
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
-        from transformers.pipelines.token_classification import AggregationStrategy, TokenClassificationPipeline
-
-        # Entities are grouped by the library's own code, which needs only the labels and the tokenizer.
-        self._strategies = AggregationStrategy
-        self._library = TokenClassificationPipeline.__new__(TokenClassificationPipeline)
-        self._library.tokenizer = self.tokenizer
-        self._library.model = SimpleNamespace(config=SimpleNamespace(id2label=dict(enumerate(self.facts.labels))))
+        self._tagger = Tagger(self.tokenizer, self.facts.labels)
         self._room = self.layout.default_limit - len(self.layout.single) + 1
 
     def describe(self) -> dict[str, Any]:
@@ -93,19 +85,11 @@ class TokenClassification(WindowHandler[EntityState]):
                 yield self.item(Reduced(tokens, read))
 
     def _entities(
-        self, text: str, window: TokenWindow, start: int, name: str, ignored: list[str], logits: Floats
+        self, text: str, window: TokenWindow, start: int, strategy: Aggregation, ignored: list[str], logits: Floats
     ) -> list[Entity]:
-        tokens, strategy = window.tokens, self._strategies(name)
-        scores = softmax(logits[start : start + len(tokens)])
-        ids, offsets = [token.id for token in tokens], [(token.start, token.end) for token in tokens]
-        candidates = self._library.gather_pre_entities(text, ids, scores, offsets, [0] * len(ids), strategy)
-        for candidate in candidates:
-            candidate["index"] += start + window.first
-        return [
-            {**entity, "score": float(entity["score"])}
-            for entity in self._library.aggregate(candidates, strategy)
-            if entity.get("entity", entity.get("entity_group")) not in ignored
-        ]
+        scores = softmax(logits[start : start + len(window.tokens)])
+        found = self._tagger.entities(text, window.tokens, scores, strategy, start + window.first)
+        return [entity for entity in found if entity.get("entity", entity.get("entity_group")) not in ignored]
 
     def finish(self, state: EntityState, outputs: list[list[Entity]]) -> Any:
         return unlisted(list(map(self._joined, in_groups(outputs, state.window_counts))), state.single)
@@ -115,6 +99,6 @@ class TokenClassification(WindowHandler[EntityState]):
         if len(found) < 2 or not entities:
             return entities
         if "index" not in entities[0]:
-            return self._library.aggregate_overlapping_entities(entities)
+            return without_overlaps(entities)
         surest = {entity["index"]: entity for entity in sorted(entities, key=lambda entity: entity["score"])}
         return [surest[index] for index in sorted(surest)]

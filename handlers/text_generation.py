@@ -1,7 +1,8 @@
 """Serves text-generation. The engine generates most texts; beam search and the like go to the library's `generate`."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -24,6 +25,8 @@ _ENGINE_ONLY = (
     "ignore_eos", "presence_penalty", "frequency_penalty", "logit_bias", "grammar", "details", "decoder_input_details",
 )  # fmt: skip
 _MAX_LIBRARY_SEQUENCES = 16
+_AWAITS_MODEL = "awaits the library's model"
+_POLL_SECONDS = 0.001
 
 
 class TextGeneration(LanguageHandler[GenerationRequest]):
@@ -32,18 +35,37 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
     example_parameters: ClassVar = {"max_new_tokens": 32}
     parameters = LanguageParameters
 
+    _loading: Future[Any] | None = None
+
     def load(self, source: ModelSource) -> None:
-        from tiffin.engines.generation.load import load_causal_model
-        from tiffin.engines.pipelines.generation import GenerationBatching
+        from tiffin.engines.exports.checks import CheckCache
         from tiffin.engines.tokenization.layouts import require_vocabulary
         from tiffin.engines.tokenization.parts import load_part
 
-        tokenizer = load_part(source, "tokenizer")
+        checks = CheckCache(source, "decoder")
+        passed = checks.read()
+        tokenizer = load_part(source, "tokenizer", passed.tokenizer_class if passed else None)
         require_vocabulary(tokenizer, source.folder)
         template = ChatTemplate(tokenizer.chat_template, tokenizer.apply_chat_template)
-        self.start_engine(load_causal_model(source), tokenizer, template)
+        if passed:
+            from tiffin.engines.generation.reopened import ReopenedModel
+
+            self._reopened = ReopenedModel(source, passed)
+            self.start_engine(self._reopened.path, tokenizer, template)
+            return
+
+        from tiffin.engines.generation.load import load_causal_model
+
+        self.start_engine(load_causal_model(source, checks), tokenizer, template)
+        self._batch_the_librarys_calls()
+        if self.path.engine == "numba":
+            checks.write(tokenizer, asdict(self.path.facts))
+
+    def _batch_the_librarys_calls(self) -> None:
+        from tiffin.engines.pipelines.generation import GenerationBatching
+
         pads = self.path.batching == "any" and not getattr(self.path.batcher, "rotary_switch", 0)
-        self.batching = GenerationBatching(self.path.model, tokenizer, pads)
+        self.batching = GenerationBatching(self.path.model, self.tokenizer, pads)
 
     def example(self, task: str) -> Any:
         return [{"role": "user", "content": "Tell me a joke."}] if self.chats else self.tasks[task]
@@ -111,7 +133,31 @@ class TextGeneration(LanguageHandler[GenerationRequest]):
             raise BadInput(f"{whose}{option} cannot be combined with {others[0]}")
         if state.draws > _MAX_LIBRARY_SEQUENCES:
             raise BadInput(f"with {option}, num_return_sequences may be at most {_MAX_LIBRARY_SEQUENCES}")
-        return (self.start(partial(self._search, state, at)) for at in range(len(state.inputs))), state
+        searches = (partial(self._search, state, at) for at in range(len(state.inputs)))
+        return (self.start(each) if self.path.model else Item(each, 1, _AWAITS_MODEL) for each in searches), state
+
+    def compute(self, items: Sequence[Item]) -> list[Any]:
+        if items[0].key != _AWAITS_MODEL:
+            return super().compute(items)
+        if not self.path.model:
+            self._await_library_model()
+        return [self._started(item.data) for item in items]
+
+    def _await_library_model(self) -> None:
+        """Loads it on another thread, because that takes seconds, in which the streams must go on."""
+        self._loading = self._loading or ThreadPoolExecutor(1).submit(self._reopened.load_library_model)
+        while self.between_tokens and wait([self._loading], _POLL_SECONDS).not_done:
+            self.between_tokens()
+        loading, self._loading = self._loading, None
+        self.path.model = loading.result()
+        self.step_during_passes_of(self.path.model)
+        self._batch_the_librarys_calls()
+
+    def _started(self, search: Callable[[Notes], Any]) -> Item | Exception:
+        try:
+            return self.start(search)
+        except Exception as error:
+            return error
 
     def _search(self, state: GenerationRequest, at: int, notes: Notes) -> list[Choice]:
         import torch

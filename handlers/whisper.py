@@ -4,15 +4,18 @@ import re
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from functools import cache, partial
 from itertools import compress, groupby
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from tiffin.engines.model import ModelSource
+from tiffin.engines.pipelines.options import require_consistent
 from tiffin.engines.tokenization.parts import load_part
 from tiffin.errors import BadInput, quoted
 from tiffin.hub.files import read_json
@@ -23,6 +26,11 @@ from tiffin.runner.plan import slow_costs
 from ._intercepted import seeded
 from ._seams import Passage, joined, timed_tokens
 from ._transcripts import Clip, Recognizer, SpeechParameters, spans
+
+if TYPE_CHECKING:
+    from tiffin.engines.exports.checks import CheckCache, PassedCheck
+    from tiffin.engines.whisper.greedy import GreedyWhisper
+    from tiffin.engines.whisper.library import LibraryWhisper
 
 _WINDOW_SIZE = 1000  # A window costs as much as this many tokens, so a batch on a CPU holds eight.
 # Whisper makes up words for silence. A no-speech probability above this drops them only if the sound is steady too,
@@ -71,26 +79,56 @@ class WhisperRecognition(Recognizer):
     def __init__(self, source: ModelSource) -> None:
         from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-        from tiffin.engines.pipelines.whisper import Whisper
-        from tiffin.engines.torch.pretrained import load_model
+        from tiffin.engines.exports.checks import CheckCache
 
-        self._model = load_model(source, ["AutoModelForSpeechSeq2Seq"])
-        self._tokenizer, self._extractor = load_part(source, "tokenizer"), load_part(source, "feature_extractor")
-        self._whisper = Whisper(self._model, self._tokenizer, source)
-        self._names, self._codes = LANGUAGES, TO_LANGUAGE_CODE
-        self.rate = self._extractor.sampling_rate
+        self._source, self._names, self._codes = source, LANGUAGES, TO_LANGUAGE_CODE
+        self._library: LibraryWhisper | None = None
+        self._greedy: GreedyWhisper | None = None
+        checks = CheckCache(source, "seq2seq")
+        if passed := checks.read():
+            self._reopen(passed)
+        else:
+            self._load_library(checks)
+            if self._greedy:
+                checks.write(self._tokenizer, asdict(self._facts))
+        self._settings = SimpleNamespace(**self._facts.generation_config)
+        self.rate = self._facts.rate
         self.costs = slow_costs(source.device)
 
+    def _reopen(self, passed: "PassedCheck") -> None:
+        from tiffin.engines.cpu.seq2seq import Seq2SeqNetwork
+        from tiffin.engines.exports.checkpoint import CheckpointTensors
+        from tiffin.engines.whisper.greedy import GreedyWhisper
+        from tiffin.engines.whisper.windows import WhisperFacts
+
+        source = self._source
+        self._facts = WhisperFacts(**passed.facts)
+        self._tokenizer = load_part(source, "tokenizer", passed.tokenizer_class)
+        tensors = CheckpointTensors(source.weights, passed.places)
+        network = Seq2SeqNetwork(passed.specs, tensors, source.threads, source.quantized)
+        self._greedy = GreedyWhisper(network, self._facts, self._tokenizer)
+
+    def _load_library(self, checks: "CheckCache | None" = None) -> "LibraryWhisper":
+        """After a start that has skipped the check, the first request that needs the library waits for this."""
+        from tiffin.engines.whisper.library import LibraryWhisper
+
+        self._library = library = LibraryWhisper(self._source, checks)
+        self._facts, self._tokenizer = library.facts, library.tokenizer
+        if native := library.tuned.native:
+            from tiffin.engines.whisper.greedy import GreedyWhisper
+
+            self._greedy = GreedyWhisper(native.network, self._facts, self._tokenizer)
+        return library
+
     def describe(self) -> dict[str, Any]:
-        return {**self._whisper.tuned.describe(), "batch_sharing": "any"}
+        engine = self._library.tuned.describe() if self._library else {"engine": "numba", "engine_reason": None}
+        return {**engine, "batch_sharing": "any"}
 
     def check(self, parameters: WhisperParameters) -> None:
         if parameters.return_timestamps == "char":
             raise BadInput('Whisper has no timestamps for characters; return_timestamps may be true or "word"')
-        if (parameters.chunk_length_s or 0) > self._extractor.chunk_length:
-            raise BadInput(
-                f"chunk_length_s may be at most {self._extractor.chunk_length}, which is all that Whisper hears"
-            )
+        if (parameters.chunk_length_s or 0) > self._facts.seconds:
+            raise BadInput(f"chunk_length_s may be at most {self._facts.seconds}, which is all that Whisper hears")
         if (parameters.num_return_sequences or 1) > 1:
             raise BadInput("a recording has one transcript; leave out num_return_sequences")
         if parameters.no_speech_threshold is not None and parameters.logprob_threshold is None:
@@ -98,7 +136,8 @@ class WhisperRecognition(Recognizer):
         if parameters.prompt and (mark := _SPECIAL_TOKEN.search(parameters.prompt)):
             raise BadInput(f"the prompt may not hold one of Whisper's own tokens, such as {quoted(mark[0])}")
         self._language(parameters)
-        self._whisper.require_consistent(parameters.generate_options(self._model))
+        options = parameters.options_for(self._settings, self._facts.vocabulary_size)
+        require_consistent((self._facts.generation_config | options).get)
 
     def _forced(self, parameters: WhisperParameters, tokens: dict[str, int]) -> str | None:
         """Returns the token that forced_decoder_ids names. That is how transformers 4 set the language and the task."""
@@ -107,11 +146,11 @@ class WhisperRecognition(Recognizer):
 
     def _language(self, parameters: WhisperParameters) -> str | None:
         if not parameters.language:
-            return self._forced(parameters, getattr(self._model.generation_config, "lang_to_id", {}))
+            return self._forced(parameters, getattr(self._settings, "lang_to_id", {}))
         # A region, as in en-US, is dropped.
         name = parameters.language.lower().strip("<|>").replace("_", "-").partition("-")[0]
         token = f"<|{self._codes.get(name, name)}|>"
-        known = self._model.generation_config.lang_to_id if self._whisper.multilingual else ["<|en|>"]
+        known = self._settings.lang_to_id if self._facts.multilingual else ["<|en|>"]
         if token not in known:
             raise BadInput(
                 f"this model does not know the language {quoted(parameters.language)}; use a code, such as en"
@@ -120,25 +159,23 @@ class WhisperRecognition(Recognizer):
 
     def cut(self, pieces: Iterator[Samples], parameters: WhisperParameters) -> Iterator[AudioWindow]:
         # A cut in a pause needs no overlap, which saves a third of the work.
-        seconds = parameters.chunk_length_s or self._extractor.chunk_length
+        seconds = parameters.chunk_length_s or self._facts.seconds
         return self.overlapping(pieces, seconds, parameters, find_end=partial(find_pause, rate=self.rate))
 
     def window_item(self, window: AudioWindow, clip: Clip) -> Item:
         parameters = clip.parameters
-        options = parameters.generate_options(self._model) | parameters.given("prompt", *_UNBATCHED)
+        options = parameters.options_for(self._settings, self._facts.vocabulary_size) | parameters.given(
+            "prompt", *_UNBATCHED
+        )
         options |= {"language": self._language(parameters), "return_timestamps": bool(parameters.return_timestamps)}
-        if self._whisper.multilingual:
-            options["task"] = (
-                parameters.task or self._forced(parameters, self._model.generation_config.task_to_id) or "transcribe"
-            )
+        if self._facts.multilingual:
+            options["task"] = parameters.task or self._forced(parameters, self._settings.task_to_id) or "transcribe"
         if parameters.temperatures or parameters.given(*_THRESHOLDS):
             options["temperature"] = tuple(parameters.temperatures or [parameters.temperature or 0.0])
         # Word timestamps are aligned over the steps of a batch's longest row, so such a window is not batched.
         if words := parameters.return_timestamps == "word":
             options |= {"return_token_timestamps": True, "return_segments": True}
-        features = self._extractor(
-            window.samples, sampling_rate=self.rate, return_tensors="pt", return_attention_mask=True
-        )
+        features = self._facts.spectrogram(window.samples)
         # A caller who sets the library's own threshold gets the library's judgement.
         may_be_silent = parameters.no_speech_threshold is None and is_steady(window.samples, self.rate)
         place = (window.start, len(window.samples), window.left)
@@ -149,8 +186,7 @@ class WhisperRecognition(Recognizer):
     def compute(self, items: Sequence[Item]) -> list[dict[str, Any]]:
         options, clip = items[0].data.options, items[0].data.clip
         scored = [clip.detailed or item.data.may_be_silent for item in items]
-        with seeded(clip.parameters.seed):
-            results = self._whisper.transcribe([item.data.features for item in items], options, scored)
+        results = self._transcribe([item.data.features for item in items], options, scored, clip.parameters.seed)
         for item, result in zip(items, results, strict=True):
             item.unfinished = result.pop("unfinished")
             if item.data.may_be_silent and result["no_speech_prob"] > _NO_SPEECH:
@@ -160,6 +196,20 @@ class WhisperRecognition(Recognizer):
                 name: each / self.rate for name, each in zip(("start", "seconds", "left"), item.data.place, strict=True)
             }
         return results
+
+    def _transcribe(
+        self, windows: list[Any], options: dict[str, Any], scored: list[bool], seed: int | None
+    ) -> list[dict[str, Any]]:
+        found: list[Any] = [None] * len(windows)
+        if self._greedy and self._greedy.takes(options):
+            found = self._greedy.transcribe(windows, options, scored)
+        if left := [at for at, result in enumerate(found) if result is None]:
+            library = self._library or self._load_library()
+            with seeded(seed):
+                results = library.transcribe([windows[at] for at in left], options, [scored[at] for at in left])
+            for at, result in zip(left, results, strict=True):
+                found[at] = result
+        return found
 
     def transcript(self, clip: Clip, outputs: list[Any]) -> dict[str, Any]:
         parameters = clip.parameters
@@ -191,8 +241,8 @@ class WhisperRecognition(Recognizer):
         return details
 
     def _decoded(self, outputs: list[Any], timestamps: bool | str, with_language: bool) -> dict[str, Any]:
-        zero = self._model.generation_config.no_timestamps_token_id + 1
-        precision = self._extractor.chunk_length / self._model.config.max_source_positions
+        zero = self._facts.first_timestamp
+        precision = self._facts.seconds / self._facts.source_positions
         options = {"return_timestamps": timestamps, "return_language": with_language, "time_precision": precision}
         windows = (_passage(output, zero, precision) for output in outputs)
         passages = joined(windows, cache(partial(self._spelling, zero)), zero)

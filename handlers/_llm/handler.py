@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tiffin.engines.generation.answers.markup import Start
     from tiffin.engines.generation.answers.parser import AnswerRules
     from tiffin.engines.generation.grammar import Guide
-    from tiffin.engines.generation.paths import GenerationPath
+    from tiffin.engines.generation.path import GenerationPath
     from tiffin.engines.generation.sequence_state import Options, Prompt, SequenceState
 
 
@@ -71,34 +71,36 @@ class LanguageHandler(InterceptedHandler[State]):
     _engine_ran = 0.0
 
     def start_engine(self, path: "GenerationPath", tokenizer: Any, template: ChatTemplate) -> None:
-        from torch.nn import ModuleList
-
         from tiffin.engines.generation.engine import Engine
         from tiffin.engines.generation.vocabulary import Vocabulary
 
-        model, settings = path.model, self.source.settings
+        facts, settings = path.facts, self.source.settings
         self.path, self.tokenizer, self.template, self.chats = path, tokenizer, template, bool(template.source)
         self.library_tokenizer = tokenizer
         self.engine = Engine(path.batcher, self.source.max_batch_size, settings.tiffin_max_wait_ms / 1000)
-        self.vocabulary = Vocabulary(tokenizer, path.vocabulary_size)
+        self.vocabulary = Vocabulary(tokenizer, facts.vocabulary_size)
         self.max_characters = _MAX_CHARACTERS_PER_TOKEN * path.context
-        default = (getattr(model.config, "task_specific_params", None) or {}).get("text-generation", {})
-        own = {name: getattr(model.generation_config, name, None) for name in GenerateParameters.model_fields}
-        stated = {name: value for name, value in {**own, **default}.items() if value is not None}
+        own = {name: facts.generation_config.get(name) for name in GenerateParameters.model_fields}
+        stated = {name: value for name, value in {**own, **facts.task_defaults}.items() if value is not None}
         self.defaults = {"top_k": _LIBRARY_TOP_K, **stated}
         if self.defaults.get("max_length") == _LIBRARY_MAX_LENGTH:
             del self.defaults["max_length"]
-        model.register_forward_pre_hook(self._before_forward)
-        stacks = (each for each in model.modules() if isinstance(each, ModuleList))
-        for layer in (layer for stack in stacks for layer in stack):
-            layer.register_forward_pre_hook(self._before_layer)
+        if path.model:
+            self.step_during_passes_of(path.model)
         # Media placeholders are never generated: if its cohort were prefilled again, one would be read as an image.
-        places = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
-        self._placeholder_bias = {each: -math.inf for each in places if each and each < self.vocabulary.size}
+        self._placeholder_bias = {each: -math.inf for each in facts.placeholders if each < self.vocabulary.size}
         if prompts := settings.tiffin_prompts:  # The file itself may have been spoilt since the server started.
             templates = read_templates(prompts, last_good("TIFFIN_PROMPTS", settings.tiffin_run_dir))
             if fault := config_fault({name: each.default_config for name, each in templates.items()}):
                 raise StartupError(fault)
+
+    def step_during_passes_of(self, model: Any) -> None:
+        from torch.nn import ModuleList
+
+        model.register_forward_pre_hook(self._before_forward)
+        stacks = (each for each in model.modules() if isinstance(each, ModuleList))
+        for layer in (layer for stack in stacks for layer in stack):
+            layer.register_forward_pre_hook(self._before_layer)
 
     def describe(self) -> dict[str, Any]:
         path = self.path

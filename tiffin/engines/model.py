@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tiffin.config.settings import Settings
-from tiffin.engines.tokenization.tokens import Role
+from tiffin.engines.tokenization.tokens import Role, TokenizerPath
 
 IMAGE_CLASSIFIER = "AutoModelForImageClassification"
 PROMPT_ROLES: dict[str, Role] = {"query": "query", "document": "document", "passage": "document", "corpus": "document"}
@@ -77,6 +77,7 @@ class Facts:
     similarity: str | None = None
     # A Router model maps each role that it has a route for to the first role with that route. "" is no role.
     routes: dict[str, str] = field(default_factory=dict)
+    tokenizer_class: TokenizerPath | None = None
 
     def prompt_of(self, role: str | None) -> str:
         """Returns the prompt that `encode_query`, `encode_document` or, for no role, `encode` would use."""

@@ -29,6 +29,9 @@ class ModelTensors(Mapping[str, Any]):
         flipped = part == "weight" and type(self.find(module)).__name__ == "Conv1D"
         return self.find(name).T if flipped else self.find(name)
 
+    def are_tied(self, first: str, second: str) -> bool:
+        return self.find(first) is self.find(second)
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._roots[-1].state_dict())
 

@@ -187,6 +187,7 @@ class Spec:
             name = part if isinstance(part, str) else part.name
             yield from (part.weight_name if isinstance(part, Norm) else f"{name}.weight", f"{name}.bias")
         yield from filter(None, [self.embeddings.positions])
+        yield from (f"{name}.{part}" for name in self.embeddings.convolutions for part in ("weight", "bias"))
 
 
 def activation(name: str) -> Activation:

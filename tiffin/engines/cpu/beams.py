@@ -59,6 +59,10 @@ class Beams:
 
     def decode(self, ids: Array) -> Array:
         """Takes the same number of new tokens for each row, and returns the logits after each row's last one."""
+        return self.decode_all(ids)[ids.shape[1] - 1 :: ids.shape[1]]
+
+    def decode_all(self, ids: Array) -> Array:
+        """Returns the logits after every new token, row after row."""
         stack, (rows, count) = self._stack, ids.shape
         positions = np.arange(self._length, self._length + count, dtype=np.int32)
         self._length += count
@@ -77,8 +81,7 @@ class Beams:
             start += size
         cross = {"cross_cache": self._cross.cache, "cross_tables": self._cross.sequences.tables}
         own = {"cache": self._cache, "tables": self._tables, "slots": slots.ravel(), "spans": spans}
-        logits = stack.run(x=x, positions=positions, cross_spans=stack.spans(cross_spans), **cross, **own)
-        return logits[count - 1 :: count]
+        return stack.run(x=x, positions=positions, cross_spans=stack.spans(cross_spans), **cross, **own)
 
     def keep(self, rows: list[int]) -> None:
         """Keeps only these rows. A row that is named twice gets its own copy of the block that is not yet full."""

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import torch
+import numpy as np
 
 from tiffin.engines.architectures.spec import Dense, Spec
 from tiffin.engines.cpu.embedders import TokenEmbedder
 from tiffin.engines.cpu.kernels.features import LANES
 from tiffin.engines.cpu.matrices import pack
-from tiffin.engines.cpu.shared_weights import copy_other_parameters, share
 from tiffin.engines.cpu.stack import Stack
 from tiffin.engines.encoder import Floats
+from tiffin.engines.exports.checkpoint import CheckpointTensors
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.layout import CacheLayout
 from tiffin.engines.generation.paged import PackedStep
@@ -20,20 +20,28 @@ assert BLOCK_TOKENS == LANES
 
 
 class NativeDecoder:
-    def __init__(self, model: Any, spec: Spec, layout: CacheLayout, threads: int, quantized: bool) -> None:
-        """Packs the model's weights. Afterwards the torch model computes in float32 from those same weights."""
-        tensors, (head,) = ModelTensors(model), spec.head.steps
-        assert isinstance(head, Dense) and spec.embeddings.words
+    def __init__(
+        self, tensors: ModelTensors | CheckpointTensors, spec: Spec, layout: CacheLayout, threads: int, quantized: bool
+    ) -> None:
+        (head,), table = spec.head.steps, f"{spec.embeddings.words}.weight"
+        assert isinstance(head, Dense)
         self._stack = stack = Stack(spec, tensors, threads, quantized, True, [each.layers for each in layout.groups])
-        table = tensors.find(spec.embeddings.words)
-        tied = table.weight is tensors.find(head.name).weight
-        words = stack.matrices[head.name] if tied else pack([(table.weight, None)], quantized)
-        share(table, words, threads, spec.embeddings.scale)
-        for name, matrix in stack.matrices.items():
-            share(tensors.find(name), matrix, threads)
-        copy_other_parameters(model)
+        tied = tensors.are_tied(table, f"{head.name}.weight")
+        self._words = words = stack.matrices[head.name] if tied else pack([(tensors[table], None)], quantized)
+        self._threads = threads
         self._embedder = TokenEmbedder(spec.embeddings, tensors, words.look_up)
         self._cache = stack.new_cache(layout.blocks)
+
+    def share_weights(self, model: Any) -> None:
+        """Makes the library's model drop its own weights, and compute in float32 from the packed ones."""
+        from tiffin.engines.cpu.shared_weights import copy_other_parameters, share
+
+        tensors, embeddings = ModelTensors(model), self._stack.spec.embeddings
+        assert embeddings.words
+        share(tensors.find(embeddings.words), self._words, self._threads, embeddings.scale)
+        for name, matrix in self._stack.matrices.items():
+            share(tensors.find(name), matrix, self._threads)
+        copy_other_parameters(model)
 
     def forward(self, step: PackedStep) -> Floats:
         stack = self._stack
@@ -48,6 +56,6 @@ class NativeDecoder:
             "wanted": step.wanted[:, None],
         }
         if step.images:
-            x[step.images.places, : stack.spec.hidden] = torch.cat(step.images.rows).numpy()
+            x[step.images.places, : stack.spec.hidden] = np.concatenate(step.images.rows)
             given["horizons"] = step.images.horizons
         return stack.run(x=x, spans=spans, wanted_spans=spans, cache=self._cache, **given)

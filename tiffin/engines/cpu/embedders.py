@@ -39,7 +39,9 @@ class SoundEmbedder:
     def __init__(self, embeddings: Embeddings, tensors: Mapping[str, Any], threads: int) -> None:
         assert embeddings.positions
         layers = [(tensors[f"{name}.weight"], tensors[f"{name}.bias"]) for name in embeddings.convolutions]
-        matrices = (pack([(weight.transpose(1, 2).flatten(1), bias)]) for weight, bias in layers)
+        matrices = (
+            pack([(floats(weight).transpose(0, 2, 1).reshape(len(weight), -1), bias)]) for weight, bias in layers
+        )
         self._layers = [Linear(matrix, threads, codes.GELU) for matrix in matrices]
         self._positions = floats(tensors[embeddings.positions])
 

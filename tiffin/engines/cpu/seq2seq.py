@@ -1,97 +1,47 @@
-"""Puts the native engine under an encoder-decoder model of transformers, whose `generate` still sets the rules."""
+"""An encoder-decoder model on the native engine. This imports no torch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from transformers.modeling_outputs import BaseModelOutput
 
-from tiffin.engines import probes
-from tiffin.engines.architectures.spec import Dense, Spec, Unsupported
+from tiffin.engines.architectures.spec import Spec
 from tiffin.engines.cpu.beams import Beams, CrossAttentionCache, CrossAttentionProjector
 from tiffin.engines.cpu.bidirectional import BidirectionalPass, Sequences
 from tiffin.engines.cpu.embedders import SoundEmbedder, TokenEmbedder
-from tiffin.engines.cpu.shared_weights import share
+from tiffin.engines.cpu.matrices import Array
 from tiffin.engines.cpu.stack import Stack
-from tiffin.engines.tensors import ModelTensors
 
 
-class NativeSeq2Seq:
-    def __init__(self, model: Any, specs: tuple[Spec, Spec], threads: int, quantized: bool) -> None:
-        """Checks the engine and then takes the model over. If this raises, the model is unchanged."""
-        (encoder, decoder), tensors = specs, ModelTensors(model)
+class Seq2SeqNetwork:
+    def __init__(self, specs: Sequence[Spec], tensors: Mapping[str, Any], threads: int, quantized: bool) -> None:
+        encoder, decoder = specs
         self._encoding = BidirectionalPass(Stack(encoder, tensors, threads, quantized, wanted_only=False))
-        self._stack = Stack(decoder, tensors, threads, quantized, False, [range(len(decoder.layers))])
-        self._projector = CrossAttentionProjector(self._stack, tensors, threads, quantized)
-        self._takes_audio = bool(encoder.embeddings.convolutions)
+        self.decoder = Stack(decoder, tensors, threads, quantized, False, [range(len(decoder.layers))])
+        self.projector = CrossAttentionProjector(self.decoder, tensors, threads, quantized)
+        self.matrices = self._encoding.stack.matrices | self.decoder.matrices | self.projector.matrices
+        self.takes_audio = bool(encoder.embeddings.convolutions)
         self._source_embedder = (
             SoundEmbedder(encoder.embeddings, tensors, threads)
-            if self._takes_audio
+            if self.takes_audio
             else TokenEmbedder(encoder.embeddings, tensors)
         )
         self._embedder = TokenEmbedder(decoder.embeddings, tensors)
-        self._last: tuple[torch.Tensor, CrossAttentionCache] | None = None
-        self._check(model, 0.25 if quantized else 1e-3)
-        # The model adds such a bias itself, so its module must not.
-        outside = {step.name for step in decoder.head.steps if isinstance(step, Dense) and step.outside_bias}
-        for name, matrix in (self._encoding.stack.matrices | self._stack.matrices | self._projector.matrices).items():
-            share(tensors.find(name), replace(matrix, bias=0 * matrix.bias) if name in outside else matrix, threads)
-        model.get_encoder().forward = self._encode
 
-    def beams(self, states: torch.Tensor, mask: torch.Tensor | None, rows_each: int) -> Beams:
-        """Starts decoding. The encoder's states and their mask have a row for each row of the decoder."""
-        if not self._last or self._last[0] is not states:
-            self._last = None
-            own = zip(states[::rows_each].numpy(), _lengths(states, mask)[::rows_each], strict=True)
-            self._last = states, self._projector.project([each[:length] for each, length in own])
-        return Beams(self._stack, self._embedder, self._last[1], rows_each)
-
-    @contextmanager
-    def searching(self) -> Iterator[None]:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # Idle threads of torch would spin and take cores from ours.
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
-            self._last = None
-
-    def _encode(self, input_ids: Any = None, attention_mask: Any = None, input_features: Any = None, **_: Any) -> Any:
-        given = input_features if input_ids is None else input_ids
-        embedder = self._source_embedder
+    def encode(self, sources: Sequence[Array]) -> list[Array]:
+        """Takes spectrograms, or token ids without padding, and returns the encoder's states for each."""
+        embedder, stack = self._source_embedder, self._encoding.stack
         if isinstance(embedder, SoundEmbedder):
-            embedded = [embedder.embed(each) for each in given.numpy()]
+            embedded = [embedder.embed(each) for each in sources]
         else:
-            rows = zip(given.numpy(), _lengths(given, attention_mask), strict=True)
-            embedded = [embedder.embed(ids[:length], np.arange(length), np.array([length])) for ids, length in rows]
-        stack, lengths = self._encoding.stack, [len(each) for each in embedded]
-        states = np.zeros((len(given), lengths[0] if self._takes_audio else given.shape[1], stack.width), np.float32)
+            embedded = [embedder.embed(ids, np.arange(len(ids)), np.array([len(ids)])) for ids in sources]
+        lengths, states = [len(each) for each in embedded], []
         for group in Sequences(lengths).groups():
             x, sequences = stack.rows(sum(lengths[group])), Sequences(lengths[group])
             np.concatenate(embedded[group], out=x[:, : stack.width])
-            encoded = np.split(self._encoding.run(x, sequences), sequences.starts[1:])
-            for target, own in zip(states[group], encoded, strict=True):
-                target[: len(own)] = own
-        return BaseModelOutput(last_hidden_state=torch.from_numpy(states))
+            # The next run may reuse the result's memory.
+            states += np.split(self._encoding.run(x, sequences).copy(), sequences.starts[1:])
+        return states
 
-    @torch.no_grad()
-    def _check(self, model: Any, tolerance: float) -> None:
-        config, rng = model.config, torch.Generator().manual_seed(0)
-        source, target = torch.randint(3, min(config.vocab_size, self._stack.width, 1000), (2, 1, 18), generator=rng)
-        if self._takes_audio:
-            source = torch.rand(1, config.num_mel_bins, 2 * config.max_source_positions, generator=rng)
-        wanted = model(source, decoder_input_ids=target).logits[0, -1].numpy()
-        with self.searching():
-            beams = self.beams(self._encode(source)[0], None, 1)
-            beams.decode(target[:, :-1].numpy())
-            got = beams.decode(target[:, -1:].numpy())
-        if not probes.logits_agree(got, wanted, tolerance):
-            raise Unsupported("the native engine's logits differ from the model's own")
-
-
-def _lengths(rows: torch.Tensor, mask: torch.Tensor | None) -> list[int]:
-    """Returns each row's length without its padding, which is on the right."""
-    return [rows.shape[1]] * len(rows) if mask is None else mask.sum(1).tolist()
+    def beams(self, cross: CrossAttentionCache, rows_each: int = 1) -> Beams:
+        return Beams(self.decoder, self._embedder, cross, rows_each)

@@ -50,7 +50,7 @@ class _Interrupted(NoExport):
 @contextmanager
 def exported(source: ModelSource, recipe: Recipe, kind: ExportKind) -> Iterator[Path]:
     """Yields the folder of a checked export, which may be gone after the block."""
-    key = Path(kind, _cache_key(source, recipe))
+    key = Path(kind, cache_key(source, recipe, ("cuda", "generation", "neuron", "pipelines", "whisper")))
     baked = source.folder / BAKED_CACHE / key
     kept = source.settings.cache_dir / key
     # A damaged export is checked again under the lock, and reported once.
@@ -110,13 +110,11 @@ def release(library: str) -> str:
     return version(library).partition("+")[0]
 
 
-def _cache_key(source: ModelSource, recipe: Recipe) -> str:
-    """Hashes all that shapes an export: the model's bytes, the libraries, and the engines' own code."""
+def cache_key(source: ModelSource, recipe: object, skipped: tuple[str, ...]) -> str:
+    """Hashes the model's bytes, the libraries' versions, and the engines' own code outside the `skipped` folders."""
     engines = Path(__file__).parent.parent
     paths = (path.relative_to(engines) for path in engines.rglob("*.py"))
-    code = sorted(
-        path.as_posix() for path in paths if path.parts[0] not in ("cuda", "generation", "neuron", "pipelines")
-    )
+    code = sorted(path.as_posix() for path in paths if path.parts[0] not in skipped)
     # transformers prefers safetensors, whichever format was downloaded last.
     models = {folder: model_files(folder) for folder in (source.folder, source.weights)}
     options = (recipe, source.settings.hf_trust_remote_code, list(map(release, LIBRARIES)))

@@ -1,7 +1,7 @@
 """The part of an export that turns text into tokens. Reading it needs no torch, and rarely needs transformers."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,9 @@ from pydantic import TypeAdapter
 from tokenizers import Tokenizer as RustTokenizer
 
 from tiffin.engines.encoder import TokenEncoder
-from tiffin.engines.model import Facts, ModelSource, from_pretrained_options
+from tiffin.engines.model import Facts, ModelSource
 from tiffin.engines.tokenization.layouts import rust_copy
+from tiffin.engines.tokenization.parts import class_path, load_part
 from tiffin.engines.tokenization.tokens import RustSplit, Split, Tokenizer, TokenLayout, library_split
 
 FACTS = "facts.json"
@@ -20,7 +21,8 @@ _LAYOUT = TypeAdapter(TokenLayout)
 
 
 def write_text_side(encoder: TokenEncoder, library_tokenizer: Any, folder: Path) -> None:
-    stored = {"facts": asdict(encoder.facts), "layout": asdict(encoder.tokenizer.layout)}
+    facts = replace(encoder.facts, tokenizer_class=class_path(library_tokenizer))
+    stored = {"facts": asdict(facts), "layout": asdict(encoder.tokenizer.layout)}
     (folder / FACTS).write_text(json.dumps(stored))
     if backend := rust_copy(library_tokenizer):
         backend.save(str(folder / _RUST_TOKENIZER))
@@ -30,14 +32,12 @@ def write_text_side(encoder: TokenEncoder, library_tokenizer: Any, folder: Path)
 
 def read_text_side(folder: Path, source: ModelSource) -> tuple[Facts, Tokenizer]:
     stored = json.loads((folder / FACTS).read_text())
-    facts = Facts(**stored["facts"])
-    return facts, Tokenizer(_split(folder, source), _LAYOUT.validate_python(stored["layout"]), facts.max_tokens)
+    facts, layout = TypeAdapter(Facts).validate_python(stored["facts"]), _LAYOUT.validate_python(stored["layout"])
+    return facts, Tokenizer(_split(folder, source, facts.tokenizer_class), layout, facts.max_tokens)
 
 
-def _split(folder: Path, source: ModelSource) -> Split:
+def _split(folder: Path, source: ModelSource, known_class: str | None) -> Split:
     if not (folder / _LIBRARY_TOKENIZER).is_dir():
         return RustSplit(RustTokenizer.from_file(str(folder / _RUST_TOKENIZER)))
-
-    from transformers import AutoTokenizer
-
-    return library_split(AutoTokenizer.from_pretrained(folder / _LIBRARY_TOKENIZER, **from_pretrained_options(source)))
+    saved = replace(source, folder=folder / _LIBRARY_TOKENIZER, base=None)
+    return library_split(load_part(saved, "tokenizer", known_class))

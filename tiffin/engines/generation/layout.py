@@ -34,6 +34,11 @@ class CacheLayout:
         return max(len(group.layers) for group in self.groups)
 
     @property
+    def tokens(self) -> int:
+        """Counts the tokens that fit if no window frees a block."""
+        return self.blocks // len(self.groups) * BLOCK_TOKENS
+
+    @property
     def places(self) -> dict[int, tuple[int, int]]:
         """Maps each layer to its group, and to its place in that group's blocks."""
         return {layer: (at, place) for at, group in enumerate(self.groups) for place, layer in enumerate(group.layers)}

@@ -10,12 +10,14 @@ from safetensors import safe_open
 from tiffin.engines.architectures.spec import Spec, Unsupported
 from tiffin.engines.cpu import support as cpu
 from tiffin.engines.cuda.support import fall_back_to_torch, prepare_triton, wants_triton
+from tiffin.engines.exports.checks import CheckCache
 from tiffin.engines.fallback import fallback_reason
 from tiffin.engines.generation import paths
 from tiffin.engines.generation.check import Reference, make_reference
-from tiffin.engines.generation.paths import GenerationPath
+from tiffin.engines.generation.path import GenerationPath, stated_positions
 from tiffin.engines.generation.reasons import describe_text_model, paging_obstacle
 from tiffin.engines.model import ModelSource
+from tiffin.engines.tensors import ModelTensors
 from tiffin.engines.torch.modules import require_pageable
 from tiffin.engines.torch.pretrained import load_config, load_model
 from tiffin.engines.torch.text_part import text_part
@@ -28,11 +30,11 @@ logger = logging.getLogger(__name__)
 _SAFE_HALF_ERROR = 0.02  # This is a share of the logits' spread. Models trained in bfloat16 have about this much.
 
 
-def load_causal_model(source: ModelSource) -> GenerationPath:
+def load_causal_model(source: ModelSource, checks: CheckCache) -> GenerationPath:
     if source.settings.tiffin_engine == "onnx":
         raise StartupError("TIFFIN_ENGINE=onnx is not for language models; use auto or torch")
     config = load_config(source)
-    return paths.compiled_path(source, config) if source.static_shape else _fastest_path(source, config, None)
+    return paths.compiled_path(source, config) if source.static_shape else _fastest_path(source, config, None, checks)
 
 
 def load_vision_language_model(source: ModelSource, processor: Any) -> GenerationPath:
@@ -44,14 +46,14 @@ def load_vision_language_model(source: ModelSource, processor: Any) -> Generatio
     return replace(path, tower_engine=towers.engine, reason="; ".join(filter(None, reasons)) or None)
 
 
-def _fastest_path(source: ModelSource, config: Any, processor: Any) -> GenerationPath:
+def _fastest_path(source: ModelSource, config: Any, processor: Any, checks: CheckCache | None = None) -> GenerationPath:
     """Tries each path in turn. Only a model that will be given images has a `processor`."""
     if obstacle := paging_obstacle(source, config, reads_images=bool(processor)):
         return paths.general_path(source, _load(source, processor), obstacle)
     reason = None
     if source.device == "cpu" and not wants_triton(source):
         try:
-            return _native_path(source, processor, _native_spec(source, config))
+            return _native_path(source, processor, _native_spec(source, config), checks)
         except Exception as error:
             reason = fallback_reason(error, "the native step failed its check")
     return _paged_or_general(source, processor, reason)
@@ -61,14 +63,21 @@ def _load(source: ModelSource, processor: Any, dtype: str | None = None) -> Any:
     return load_model(source, ["AutoModelForImageTextToText" if processor else "AutoModelForCausalLM"], dtype=dtype)
 
 
-def _native_path(source: ModelSource, processor: Any, spec: Spec) -> GenerationPath:
+def _native_path(source: ModelSource, processor: Any, spec: Spec, checks: CheckCache | None) -> GenerationPath:
+    model = load_as_stored(source, processor, spec)
+    if checks:
+        checks.locate([spec], ModelTensors(model))
+    return paths.native_path(source, model, spec, _reference(source, model, processor))
+
+
+def load_as_stored(source: ModelSource, processor: Any, spec: Spec) -> Any:
     """Loads the weights as they are stored, so that those to be packed are never held as float32."""
     model = _load(source, processor, _stored_dtype(source))
     for parameter in set(model.parameters()) - set(text_part(model).parameters()):
         parameter.data = parameter.data.float()
     if hasattr(table := model.get_input_embeddings(), "embed_scale"):  # The load has rounded Gemma's scale.
         table.embed_scale = torch.tensor(spec.embeddings.scale)
-    return paths.native_path(source, model, spec, _reference(source, model, processor))
+    return model
 
 
 def _paged_or_general(source: ModelSource, processor: Any, reason: str | None) -> GenerationPath:
@@ -120,7 +129,7 @@ def _reloaded(source: ModelSource, processor: Any, halved: Any) -> Any:
 
 
 def _reference(source: ModelSource, model: Any, processor: Any) -> Reference:
-    return make_reference(model, paths.stated_positions(model), source.device != "cpu", processor)
+    return make_reference(model, stated_positions(model), source.device != "cpu", processor)
 
 
 def _native_spec(source: ModelSource, config: Any) -> Spec:

@@ -1,22 +1,21 @@
 """Builds each path, or way to run a language model. A path that fails its check raises."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tiffin.engines.architectures.spec import Spec, Unsupported
 from tiffin.engines.cuda import support as cuda
-from tiffin.engines.generation.batcher import Batcher, PlacedImages, Sampler
+from tiffin.engines.generation.batcher import Sampler
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.check import DECODED, Reference, check_path, make_probe
 from tiffin.engines.generation.general import GeneralBatcher
-from tiffin.engines.generation.images import place_images
 from tiffin.engines.generation.layout import CacheLayout
-from tiffin.engines.generation.memory import plan_cache, prefill_budget
+from tiffin.engines.generation.memory import plan_cache, prefill_budget, windows_of
 from tiffin.engines.generation.paged import PagedBatcher, PagedNetwork
+from tiffin.engines.generation.path import GenerationPath, LanguageFacts, stated_positions
 from tiffin.engines.generation.reasons import describe_text_model
 from tiffin.engines.generation.sampling import HostSampler
 from tiffin.engines.generation.scheduler import StepScheduler
@@ -31,36 +30,16 @@ from tiffin.engines.torch.text_part import text_part
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_POSITIONS = 8192  # This applies to a model that states no limit.
 _INT8_TOLERANCE = 0.25
 _GENERAL_TOLERANCES = {4: 1e-3, 2: 0.25}  # The key is the size of a weight in bytes.
-
-
-@dataclass
-class GenerationPath:
-    model: Any
-    batcher: Batcher
-    context: int
-    cache_tokens: int
-    name: str
-    engine: str = "torch"
-    reason: str | None = None  # This says why no faster path serves.
-    batching: str = "any"
-    tower_engine: str | None = None  # This is set if a tower's output goes to the paged decoder.
-
-    @property
-    def vocabulary_size(self) -> int:
-        return self.model.config.get_text_config(decoder=True).vocab_size
-
-    def place_images(self, ids: list[int], media: dict[str, Any]) -> PlacedImages:
-        return place_images(self.model, ids, media) if self.tower_engine else PlacedImages()
 
 
 def native_path(source: ModelSource, model: Any, spec: Spec, reference: Reference) -> GenerationPath:
     from tiffin.engines.cpu.decoder import NativeDecoder
 
-    layout = _layout(source, model, _described_windows(spec))
-    network = NativeDecoder(text_part(model), spec, layout, source.threads, source.quantized)
+    layout = plan_cache(source, model, windows_of(spec))
+    network = NativeDecoder(ModelTensors(text := text_part(model)), spec, layout, source.threads, source.quantized)
+    network.share_weights(text)
     tolerance = _INT8_TOLERANCE if source.quantized else reference.tolerance
     return replace(
         _checked(source, model, network, HostSampler(), layout, reference, tolerance), name="native", engine="numba"
@@ -68,7 +47,7 @@ def native_path(source: ModelSource, model: Any, spec: Spec, reference: Referenc
 
 
 def torch_path(source: ModelSource, model: Any, reference: Reference, reason: str | None) -> GenerationPath:
-    layout = _layout(source, model, attention_windows(text := text_part(model)), state_bytes(text))
+    layout = plan_cache(source, model, attention_windows(text := text_part(model)), state_bytes(text))
     network = TorchDecoder(text, layout)
     return replace(
         _checked(source, model, network, HostSampler(), layout, reference, reference.tolerance), reason=reason
@@ -86,11 +65,15 @@ def triton_path(source: ModelSource, model: Any, reference: Reference) -> Genera
     try:
         cuda.require_supported(spec := describe_text_model(model.config))
     except Unsupported as error:
-        layout, name, reason = _layout(source, model, attention_windows(text), state_bytes(text)), "paged", str(error)
+        layout, name, reason = (
+            plan_cache(source, model, attention_windows(text), state_bytes(text)),
+            "paged",
+            str(error),
+        )
         network = TritonModules(text, sampler.drawn, layout)
     else:
         weights = DeviceWeights(spec, ModelTensors(text), model.device, model.dtype, positions)
-        layout, name, reason = _layout(source, model, _described_windows(spec)), "native", None
+        layout, name, reason = plan_cache(source, model, windows_of(spec)), "native", None
         network = CudaDecoder(spec, weights, sampler.drawn, layout, layout.longest(positions))
     path = _checked(source, model, network, sampler, layout, reference, reference.tolerance, overlaps=True)
     # Copies of one text end in turn, so that a step runs at each size that has a graph.
@@ -110,7 +93,7 @@ def general_path(source: ModelSource, model: Any, reason: str, tries_triton: boo
         except Exception as error:
             reason = f"{reason}, and {cuda.fall_back_to_torch(source, error)}"
     layers = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 1)
-    layout = _layout(source, model, dict.fromkeys(range(layers)))
+    layout = plan_cache(source, model, dict.fromkeys(range(layers)))
     blocks, context = layout.blocks, layout.longest(stated_positions(model))
     filler = max(0, getattr(model.generation_config, "pad_token_id", None) or 0)
     batcher = GeneralBatcher(model, sampler, filler, blocks * BLOCK_TOKENS, context, source.max_batch_size)
@@ -122,7 +105,17 @@ def general_path(source: ModelSource, model: Any, reason: str, tries_triton: boo
             break
         except Exception:
             logger.debug("A batch failed its check", exc_info=True)
-    return GenerationPath(model, batcher, context, blocks * BLOCK_TOKENS, "general", "torch", reason, batcher.batching)
+    return GenerationPath(
+        model,
+        LanguageFacts.of(model),
+        batcher,
+        context,
+        blocks * BLOCK_TOKENS,
+        "general",
+        "torch",
+        reason,
+        batcher.batching,
+    )
 
 
 def compiled_path(source: ModelSource, config: Any) -> GenerationPath:
@@ -132,25 +125,7 @@ def compiled_path(source: ModelSource, config: Any) -> GenerationPath:
     shape = compiled.neuron_config
     rows, context = shape.batch_size, min(shape.sequence_length, shape.max_context_length)
     batcher = SlotBatcher(compiled, rows, config.get_text_config(decoder=True).vocab_size)
-    return GenerationPath(model, batcher, context, rows * context, "compiled")
-
-
-def stated_positions(model: Any) -> int:
-    config = model.config.get_text_config(decoder=True)
-    stated = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "context_length"))
-    return next((each for each in stated if isinstance(each, int) and each > 0), _DEFAULT_POSITIONS)
-
-
-def _described_windows(spec: Spec) -> dict[int, int | None]:
-    return {at: layer.mixer.back for at, layer in enumerate(spec.layers)}
-
-
-def _layout(source: ModelSource, model: Any, backs: Mapping[int, int | None], slot_bytes: int = 0) -> CacheLayout:
-    positions = stated_positions(model)
-    layout = plan_cache(source, model, positions, backs, slot_bytes)
-    if (context := layout.longest(positions)) < positions:
-        logger.warning("The cache holds %d of the model's %d positions; raise TIFFIN_KV_CACHE_MB", context, positions)
-    return layout
+    return GenerationPath(model, LanguageFacts.of(model), batcher, context, rows * context, "compiled")
 
 
 def _device_sampler(source: ModelSource, model: Any) -> Any:
@@ -181,5 +156,13 @@ def _checked(
     context, budget = layout.longest(stated_positions(model)), prefill_budget(source)
     trial = batcher(min(max(len(probe.prompt) for probe in reference.probes) // 2 | 1, budget))
     check_path(trial, [(probe, DECODED) for probe in reference.probes], tolerance, context)
-    tokens = max(context, layout.blocks // len(layout.groups) * BLOCK_TOKENS)
-    return GenerationPath(model, batcher(budget), context, tokens, "paged", tower_engine="torch" if tower else None)
+    tokens = max(context, layout.tokens)
+    return GenerationPath(
+        model,
+        LanguageFacts.of(model),
+        batcher(budget),
+        context,
+        tokens,
+        "paged",
+        tower_engine="torch" if tower else None,
+    )

@@ -1,6 +1,6 @@
 """Batches calls to a model's `generate`."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from tiffin.engines.model import ModelSource
 from tiffin.engines.pipelines import search
 from tiffin.engines.pipelines.batching import Batching, text_padding
 from tiffin.engines.pipelines.intercept import ModelCall
+from tiffin.engines.pipelines.options import OTHER_SETTINGS, is_off, listed, require_consistent
 from tiffin.engines.pipelines.tuning import Tuned, tune
 from tiffin.errors import BadInput
 
@@ -79,7 +80,7 @@ class GenerationBatching(Batching):
 
     def _ends(self, call: ModelCall) -> torch.Tensor:
         """Returns the tokens that end a row or pad it."""
-        own = [*search.listed(self._setting(call, "eos_token_id")), self._setting(call, "pad_token_id")]
+        own = [*listed(self._setting(call, "eos_token_id")), self._setting(call, "pad_token_id")]
         return torch.tensor([token for token in own + self._tokenizer_ends if token is not None], dtype=torch.long)
 
     def _prompt_length(self, call: ModelCall) -> int:
@@ -100,14 +101,14 @@ class GenerationBatching(Batching):
         return call.method == "generate" and bool(self._setting(call, "do_sample"))
 
     def _invoke(self, call: ModelCall) -> Any:
-        if self._own_search and call.method == "generate" and all(self._is_off(call, x) for x in search.OTHER_SETTINGS):
+        if self._own_search and call.method == "generate" and all(self._is_off(call, x) for x in OTHER_SETTINGS):
             native = self.tuned.native
             with native.searching() if native else nullcontext():
                 return self.methods["generate"](**call.arguments, custom_generate=search.searcher(native))
         return super()._invoke(call)
 
     def _is_off(self, call: ModelCall, name: str) -> bool:
-        return search.is_off(name, self._setting(call, name))
+        return is_off(name, self._setting(call, name))
 
     def _unpadded(self, call: ModelCall, output: Any, padded_by: int) -> Any:
         if not _is_token_ids(output):
@@ -117,16 +118,6 @@ class GenerationBatching(Batching):
         generated = (~torch.isin(output.cpu(), self._ends(call))).any(0).nonzero()
         length = max(int(generated[-1]) + 1 if len(generated) else 0, min(self._prompt_length(call), output.shape[1]))
         return output[:, : length + 1]
-
-
-def require_consistent(setting: Callable[[str], Any]) -> None:
-    """Refuses options that are each in range, and that `generate` cannot combine."""
-    beams, sequences = setting("num_beams") or 1, setting("num_return_sequences") or 1
-    if sequences > beams and (beams > 1 or not setting("do_sample")):
-        raise BadInput(f"num_return_sequences={sequences} needs as many num_beams, or do_sample with one beam")
-    for name in ("forced_bos_token_id", "forced_eos_token_id"):
-        if (forced := set(search.listed(setting(name)))) and forced <= set(setting("suppress_tokens") or ()):
-            raise BadInput(f"{name} forces a token that suppress_tokens forbids")
 
 
 def _is_token_ids(output: Any) -> bool:

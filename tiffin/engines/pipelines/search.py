@@ -17,29 +17,13 @@ from transformers import (
 )
 from transformers.modeling_outputs import BaseModelOutput
 
+from tiffin.engines.pipelines.options import listed
+
 if TYPE_CHECKING:
     from tiffin.engines.cpu.beams import Beams
-    from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
-
-# If any of these settings is on, the library's own search runs.
-OTHER_SETTINGS = (
-    "do_sample", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty", "guidance_scale", "num_beam_groups",
-    "penalty_alpha", "stop_strings", "cache_implementation", "max_time",
-)  # fmt: skip
+    from tiffin.engines.pipelines.native_seq2seq import NativeSeq2Seq
 
 _IMPOSSIBLE = -1e9
-
-
-def is_off(name: str, value: Any) -> bool:
-    """Says whether a setting of `generate` has no effect."""
-    if value is None or name.endswith("threshold"):
-        return value is None
-    return bool(value == (1 if name.endswith(("repetition_penalty", "groups", "scale")) else 0))
-
-
-def listed(ids: int | list[int] | None) -> list[int]:
-    """Returns a setting such as `eos_token_id` as a list, whether it is None, one id or several."""
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
 class _TorchRows:

@@ -10,11 +10,13 @@ from tiffin.engines.architectures.families import describe_seq2seq
 from tiffin.engines.architectures.spec import Unsupported
 from tiffin.engines.choice import reason_against_native
 from tiffin.engines.cpu.support import prepare_kernels
+from tiffin.engines.exports.checks import CheckCache
 from tiffin.engines.fallback import fallback_reason
 from tiffin.engines.model import ModelSource
+from tiffin.engines.tensors import ModelTensors
 
 if TYPE_CHECKING:
-    from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
+    from tiffin.engines.pipelines.native_seq2seq import NativeSeq2Seq
 
 
 class Tuned(NamedTuple):
@@ -25,7 +27,7 @@ class Tuned(NamedTuple):
         return {"engine": "numba" if self.native else "torch", "engine_reason": self.reason}
 
 
-def tune(model: Any, source: ModelSource | None) -> Tuned:
+def tune(model: Any, source: ModelSource | None, checks: CheckCache | None = None) -> Tuned:
     """Speeds the model up in place. Its linear layers can still be called, but their weights can no longer be read."""
     try:
         if not source:
@@ -35,9 +37,14 @@ def tune(model: Any, source: ModelSource | None) -> Tuned:
         specs = describe_seq2seq(model.config.to_dict())
         prepare_kernels(source)
 
-        from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
+        from tiffin.engines.cpu.seq2seq import Seq2SeqNetwork
+        from tiffin.engines.pipelines.native_seq2seq import NativeSeq2Seq
 
-        return Tuned(NativeSeq2Seq(model, specs, source.threads, source.quantized))
+        tensors = ModelTensors(model)
+        if checks:
+            checks.locate(list(specs), tensors)
+        network = Seq2SeqNetwork(specs, tensors, source.threads, source.quantized)
+        return Tuned(NativeSeq2Seq(model, network, source.threads, source.quantized))
     except Exception as error:
         reason = fallback_reason(error, "the native engine failed its check", 200)
     if not hasattr(model, "hf_device_map"):

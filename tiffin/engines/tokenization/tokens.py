@@ -8,7 +8,9 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import StringConstraints
 
 from tiffin.engines.tokenization.templates import SECOND_TEXT, Filled, fill, template_key
 from tiffin.errors import BadInput
@@ -23,6 +25,9 @@ Split = Callable[[str, bool], list[int]]
 FrameTemplate = list[tuple[int, int]]
 FIRST, SECOND = -1, -2
 UNPOOLED = 2  # In a mask, this marks a prompt's token that the model reads and the pooling leaves out.
+# A stored path of a class may come with a model's files, so it can name only a tokenizer of the library's own.
+TOKENIZER_PATH = r"^transformers(\.models\.\w+)?\.tokenization_\w+:\w+$"
+TokenizerPath = Annotated[str, StringConstraints(pattern=TOKENIZER_PATH)]
 
 MAX_CHARACTERS_READ = 1 << 20
 # Tokens next to a cut in the text may differ from the whole text's. WordPiece's longest word is 100.

@@ -1,4 +1,4 @@
-"""Runs Whisper on a batch of windows."""
+"""Transcribes with the library's `generate`, which has timestamps, beams and sampling, and runs on any device."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from tiffin.engines.exports.checks import CheckCache
 from tiffin.engines.model import ModelSource
-from tiffin.engines.pipelines.generation import require_consistent
-from tiffin.engines.pipelines.search import OTHER_SETTINGS, is_off, searcher
+from tiffin.engines.pipelines.options import OTHER_SETTINGS, is_off
+from tiffin.engines.pipelines.search import searcher
 from tiffin.engines.pipelines.tuning import tune
+from tiffin.engines.tokenization.parts import load_part
+from tiffin.engines.torch.pretrained import load_model
+from tiffin.engines.whisper.windows import Spectrogram, WhisperFacts
 
 if TYPE_CHECKING:
-    from tiffin.engines.cpu.seq2seq import NativeSeq2Seq
+    from tiffin.engines.pipelines.native_seq2seq import NativeSeq2Seq
 
-_START_TOKENS = 4  # A transcript starts with tokens for the start, the language, the task and timestamps.
 # These options need the library's search, because ours returns only tokens.
 _LIBRARY_OPTIONS = (
     *OTHER_SETTINGS, "return_token_timestamps", "condition_on_prev_tokens",
@@ -23,29 +26,28 @@ _LIBRARY_OPTIONS = (
 )  # fmt: skip
 
 
-class Whisper:
-    def __init__(self, model: Any, tokenizer: Any, source: ModelSource) -> None:
-        self._model = model
-        self._tokenizer = tokenizer
+class LibraryWhisper:
+    def __init__(self, source: ModelSource, checks: CheckCache | None = None) -> None:
+        self._model = model = load_model(source, ["AutoModelForSpeechSeq2Seq"])
+        self.tokenizer = load_part(source, "tokenizer")
+        self.facts = WhisperFacts.of(model, load_part(source, "feature_extractor"))
         self._settings = model.generation_config
-        self.multilingual = bool(getattr(self._settings, "is_multilingual", False))
-        self.tuned = tune(model, source)
+        self.tuned = tune(model, source, checks)
 
     @torch.no_grad()
     def transcribe(
-        self, windows: Sequence[Any], options: dict[str, Any], scored: Sequence[bool]
+        self, windows: Sequence[Spectrogram], options: dict[str, Any], scored: Sequence[bool]
     ) -> list[dict[str, Any]]:
         """Returns the tokens and language of each window, in the form that the tokenizer's `_decode_asr` takes."""
-        model, options = self._model, dict(options)
-        features = torch.cat([each["input_features"] for each in windows]).to(model.device, model.dtype)
-        mask = torch.cat([each["attention_mask"] for each in windows]).to(model.device)
-        if prompt := options.pop("prompt", None):
-            marker, *ids = self._tokenizer.get_prompt_ids(prompt).tolist()
-            most = model.config.max_target_positions // 2 - 1
-            options["prompt_ids"] = torch.tensor([marker, *ids[-most:]], device=model.device)
-        room = model.config.max_target_positions - _START_TOKENS - len(options.get("prompt_ids", ()))
-        max_length = options.pop("max_length", None)
-        limit = options["max_new_tokens"] = min(options.get("max_new_tokens") or max_length or room, room)
+        model = self._model
+        features = torch.from_numpy(np.stack([each.features for each in windows])).to(model.device, model.dtype)
+        heard = np.arange(features.shape[-1]) < np.array([[each.frames] for each in windows])
+        mask = torch.from_numpy(heard).to(model.device, torch.int32)
+        prompt, limit = self.facts.prompt_and_limit(options, self.tokenizer)
+        options = {name: value for name, value in options.items() if name not in ("prompt", "max_length")}
+        options["max_new_tokens"] = limit
+        if prompt:
+            options["prompt_ids"] = torch.tensor(prompt, device=model.device)
 
         is_plain = "temperature" not in options and all(self._is_off(options, name) for name in _LIBRARY_OPTIONS)
         native = self.tuned.native if is_plain else None
@@ -53,7 +55,7 @@ class Whisper:
             options["custom_generate"] = searcher(native)
         with self._encoding_once(), native.searching() if native else nullcontext():
             languages = self._languages(features, options.pop("language", None), native)
-            if self.multilingual:
+            if self.facts.multilingual:
                 options["language"] = languages
             output = model.generate(features, attention_mask=mask, **options)
             results = [self._row(output, row, languages[row], limit) for row in range(len(features))]
@@ -63,17 +65,14 @@ class Whisper:
                     results[row] |= self._scores(encoded[row, None], results[row], options.get("task") or "transcribe")
         return results
 
-    def require_consistent(self, options: dict[str, Any]) -> None:
-        require_consistent(lambda name: options.get(name, getattr(self._settings, name, None)))
-
     def _is_off(self, options: dict[str, Any], name: str) -> bool:
         return is_off(name, options.get(name, getattr(self._settings, name, None)))
 
     def _languages(self, features: torch.Tensor, given: str | None, native: "NativeSeq2Seq | None") -> list[str]:
-        if given or not self.multilingual:
+        if given or not self.facts.multilingual:
             return [given or "<|en|>"] * len(features)
         if not native:
-            return self._tokenizer.convert_ids_to_tokens(self._model.detect_language(features).tolist())
+            return self.tokenizer.convert_ids_to_tokens(self._model.detect_language(features).tolist())
         beams = native.beams(self._model.get_encoder()(features)[0], None, 1)
         logits = beams.decode(np.full((len(features), 1), self._settings.decoder_start_token_id))
         names, ids = zip(*self._settings.lang_to_id.items(), strict=True)
@@ -90,16 +89,14 @@ class Whisper:
 
     def _scores(self, encoded: torch.Tensor, result: dict[str, Any], task: str) -> dict[str, float]:
         """Scores a transcript by running the decoder over it once more, which costs one step."""
-        start = ["<|startoftranscript|>", *([result["language"], f"<|{task}|>"] if self.multilingual else [])]
-        transcript = [*result["tokens"][0].tolist(), self._settings.eos_token_id]
-        ids = self._tokenizer.convert_tokens_to_ids(start) + transcript
+        start = self.facts.start(self.tokenizer, result["language"], task)
+        ids = [*start, *result["tokens"][0].tolist(), self._settings.eos_token_id]
         tokens = torch.tensor(ids[: self._model.config.max_target_positions], device=encoded.device)
         logits = self._model(encoder_outputs=(encoded,), decoder_input_ids=tokens[None, :-1]).logits[0].float()
         log_probabilities = logits.log_softmax(-1)
-        no_speech = self._settings.no_timestamps_token_id - 1
         return {
             "avg_logprob": float(log_probabilities.gather(1, tokens[1:, None])[len(start) - 1 :].mean()),
-            "no_speech_prob": float(log_probabilities[0, no_speech].exp()),
+            "no_speech_prob": float(log_probabilities[0, self.facts.no_speech].exp()),
         }
 
     @contextmanager

@@ -1,0 +1,1 @@
+"""Runs Whisper on batches of windows."""
