@@ -378,7 +378,9 @@ def test_the_model_the_drafts_and_the_chat_are_kept(visit, several):
 
 @pytest.mark.slow
 def test_a_burst_quotes_the_stats_of_its_own_model(browser, tmp_path):
-    (models := tmp_path / "models.yaml").write_text(f"a: {MINILM}\nb: {{HF_MODEL_ID: {SST2}, TIFFIN_MAX_BATCH_SIZE: 1}}")
+    (models := tmp_path / "models.yaml").write_text(
+        f"a: {MINILM}\nb: {{HF_MODEL_ID: {SST2}, TIFFIN_MAX_BATCH_SIZE: 1}}"
+    )
     with serving("", TIFFIN_MODELS=str(models)) as server:
         page = Page(browser, server)
         page.one("#send")
