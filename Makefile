@@ -8,7 +8,7 @@ CLIENTS_VENV = $(VENV)-clients
 DEFAULT_MODEL = distilbert/distilbert-base-uncased-finetuned-sst-2-english
 NAMED_MODEL = $$HF_MODEL_ID$$HF_MODEL_DIR$$TIFFIN_MODELS$$AIP_STORAGE_URI$$AZUREML_MODEL_DIR
 
-.PHONY: serve test test-unit test-models test-server test-all test-neuron lint docs bench gpu-check bento
+.PHONY: serve test test-unit test-models test-server test-all test-neuron lint docs bench gpu-check bento container-check
 
 serve: $(VENV)/runnable
 	@[ -n "$(NAMED_MODEL)" ] || export HF_MODEL_ID=$(DEFAULT_MODEL); \
@@ -46,36 +46,39 @@ bench: $(VENV)/installed
 bento: $(VENV)/installed
 	$(BIN)/bentoml build $(ARGS)
 
-# bento-cpu, bento-cuda and bento-neuron. MODEL and TASK put a model in it.
+# bento-cpu, bento-cuda, bento-cuda12 and bento-neuron. MODEL and TASK put a model in it.
 bento-%: $(VENV)/installed
 	$(BIN)/python -m deploy.build $* --model "$$MODEL" --task "$$TASK" --base-image "$$BASE_IMAGE" --index "$$INDEX"
 
 container-%: bento-%
-	$(BIN)/bentoml containerize tiffin-server-$*:latest --opt platform=linux/amd64 -t tiffin:$* $(ARGS)
+	$(BIN)/python -m deploy.image $* --tool "$$TOOL" $(ARGS)
+
+container-check: $(VENV)/installed
+	$(BIN)/python -m deploy.check --tool "$$TOOL" --base-image "$$BASE_IMAGE" $(ARGS)
 
 gpu-check: $(VENV)/installed
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-define install
+INSTALL = $(BIN)/uv pip install --python $(BIN)/python -c constraints.txt $(EDITABLE)
+
+$(BIN)/uv:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Tiffin needs Python 3.11 or later: set PYTHON')"
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -c constraints.txt $(EDITABLE) ".[$(EXTRAS)]"
-endef
+	$(BIN)/python -m pip install -q -c constraints.txt uv
 
-# A first `make serve` does not wait for the tools of development.
-$(VENV)/runnable: EXTRAS = google,tracing
-$(VENV)/runnable: pyproject.toml constraints.txt
-	$(install)
+# A first `make serve` does not wait for the tools of development, or for CUDA on a machine with no NVIDIA driver.
+$(VENV)/runnable: pyproject.toml constraints.txt | $(BIN)/uv
+	@$(INSTALL) ".[google,tracing]" --torch-backend auto || \
+		{ echo "Trying torch from the default index, with CUDA"; $(INSTALL) ".[google,tracing]"; }
 	touch $@
 
-$(VENV)/installed: EXTRAS = dev
-$(VENV)/installed: pyproject.toml constraints.txt
-	$(install)
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) ".[dev]"
 	touch $(VENV)/runnable $@
 
-$(CLIENTS_VENV)/installed: tests/clients.txt
+$(CLIENTS_VENV)/installed: tests/clients.txt | $(BIN)/uv
 	$(PYTHON) -m venv --clear $(CLIENTS_VENV)
-	$(CLIENTS_VENV)/bin/python -m pip install -r $<
+	$(BIN)/uv pip install --python $(CLIENTS_VENV)/bin/python -r $<
 	touch $@
 
 # It starts as links to the first's files, so that only what differs is installed.

@@ -66,6 +66,6 @@ python:
     - "tqdm>=4.66"
     - "transformers>=4.57.1,<6"
     - "uvicorn>=0.35"
-    - "uvloop>=0.21"
+    - "uvloop>=0.21; sys_platform != 'win32'"
     - "webencodings>=0.5"
     - "yarl>=1.9"

@@ -15,6 +15,7 @@ import yaml
 
 from tiffin.config.settings import BAKED_MODEL_DIR, BAKED_SETTINGS, Settings, offline_settings
 from tiffin.engines.exports.cache import BAKED_CACHE, LIBRARIES, NAMES, release
+from tiffin.engines.exports.checks import CHECKS
 from tiffin.errors import StartupError, TiffinError
 from tiffin.hub.custom import find_custom_code
 from tiffin.hub.fetch import base_model_folder, model_folder
@@ -26,10 +27,13 @@ ROOT = Path(__file__).parent.parent
 BAKED = BAKED_MODEL_DIR.name
 
 _KEPT_SETTINGS = {"hf_model_id", "hf_task", "hf_revision", "hf_trust_remote_code", "ignore_custom_handler"}
+# torch brings CUDA with it. Google's machines mount the driver at this path.
+_NVIDIA = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}
+# UV_TORCH_BACKEND has uv take that build of torch from PyTorch's own index.
 _VARIABLES = {
-    "cpu": {"UV_TORCH_BACKEND": "cpu"},  # With this, uv installs the image's torch without CUDA.
-    # torch brings CUDA with it. Google's machines mount the driver at this path.
-    "cuda": {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"},
+    "cpu": {"UV_TORCH_BACKEND": "cpu"},
+    "cuda": _NVIDIA,
+    "cuda12": {**_NVIDIA, "UV_TORCH_BACKEND": "cu126"},
     "neuron": {},
 }
 
@@ -67,7 +71,7 @@ def bake(model: str, task: str | None, folder: Path, exports: bool) -> None:
     if exports and not code:
         load_handler(settings.model_copy(update={"hf_model_dir": folder, "tiffin_cache_dir": folder / BAKED_CACHE}))
         for path in (*(folder / BAKED_CACHE).glob("*/*.lock"), *(folder / BAKED_CACHE).glob("*")):
-            if path.name not in NAMES:  # The rest, such as machine code for this CPU, is not baked.
+            if path.name not in (*NAMES, CHECKS):  # The rest, such as machine code for this CPU, is not baked.
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
     stated = settings.model_dump(include=_KEPT_SETTINGS)
     stated |= {"hf_model_id": original.name} if Path(model).is_dir() else {}

@@ -1,5 +1,6 @@
 """Tiffin serves Hugging Face models. In Python, the names in `__all__` are public, and the modules are private."""
 
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,9 @@ __all__ = [
     "ScoringRequestOutput",
     "SparseEmbeddingOutput",
 ]
+
+if sys.platform == "win32":
+    raise SystemExit("Tiffin does not run on Windows itself; install it in WSL, or use its container")
 
 # A wheel holds handlers/ inside this package. In a checkout or a bento it lies beside it.
 if not (Path(__file__).parent / "handlers").is_dir():

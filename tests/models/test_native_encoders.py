@@ -125,7 +125,7 @@ def spoil_the_head(monkeypatch, _):
 
 
 def break_numba(monkeypatch, _):
-    monkeypatch.setattr(support, "keep_machine_code_in", lambda _: pickle.loads(b"half"))
+    monkeypatch.setattr(support, "_products_are_right", functools.cache(lambda: pickle.loads(b"half")))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import pytest
 from filelock import FileLock
 
 from benchmarks.servers import ROOT
-from tests.helpers.jobs import echo_model, read_jsonl, saved_rows, start
+from tests.helpers.jobs import echo_model, jsonl, read_jsonl, saved_rows, start
 from tests.support import eventually
 
 

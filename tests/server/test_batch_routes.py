@@ -34,7 +34,8 @@ def test_a_batch_from_upload_to_results(embedder):
     good, (bad,) = results(client, batch.output_file_id), results(client, batch.error_file_id)
     assert [line["custom_id"] for line in good] == [line["custom_id"] for line in lines]
     vectors = [line["response"]["body"]["data"][0]["embedding"] for line in good]
-    assert vectors == close_to((reference := SentenceTransformer(MINILM, device="cpu")).encode(texts))
+    reference = SentenceTransformer(MINILM, device="cpu")
+    assert vectors == close_to(reference.encode(texts))
     tokens = sum(map(len, reference.tokenizer(texts)["input_ids"]))
     assert (batch.usage.input_tokens, batch.usage.output_tokens, batch.usage.total_tokens) == (tokens, 0, tokens)
     assert (bad["custom_id"], bad["response"]["status_code"]) == ("bad", 400)

@@ -39,7 +39,8 @@ def require_valid(objects):
         import json, os
         from kubernetes_validate import utils
         objects = json.loads(os.environ["OBJECTS"])
-        print(json.dumps([utils.validate(x, v, strict=True) for x in objects for v in ("1.28", utils.latest_version())]))
+        versions = ("1.28", utils.latest_version())
+        print(json.dumps([utils.validate(each, version, strict=True) for each in objects for version in versions]))
     """
     assert len(run_client(script, OBJECTS=json.dumps(objects))) == 2 * len(objects) > 0
 

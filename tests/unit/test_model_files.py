@@ -26,7 +26,7 @@ def test_a_demonstration_is_not_taken_for_hooks(tmp_path, name, source, found):
 
 
 def test_progress_is_logged_in_megabytes(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(progress, "_INTERVAL_SECONDS", 0.01)
+    monkeypatch.setattr("tiffin.system.progress._INTERVAL_SECONDS", 0.01)
     caplog.set_level("INFO", "tiffin")
     (tmp_path / "earlier").write_bytes(os.urandom(10**6))
     with progress.logged_progress(tmp_path, 5 * 10**6):

@@ -1,32 +1,16 @@
 """Logs a download's progress in bytes. huggingface_hub shows that only on a terminal."""
 
-import logging
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-logger = logging.getLogger(__name__)
-
-_INTERVAL_SECONDS = 5.0
+from tiffin.system.progress import logged_regularly
 
 
-@contextmanager
-def logged_progress(storage: Path, total_bytes: int) -> Iterator[None]:
+def logged_progress(storage: Path, total_bytes: int) -> AbstractContextManager[None]:
     """Watches `storage` grow, which works whichever transport fills it."""
     before = _stored_bytes(storage)
     of_total = f" of {total_bytes / 1e6:.0f}" if total_bytes else ""  # A mirror may not give sizes.
-    done = threading.Event()
-
-    def report() -> None:
-        while not done.wait(_INTERVAL_SECONDS):
-            logger.info("Downloaded %.0f%s MB", (_stored_bytes(storage) - before) / 1e6, of_total)
-
-    threading.Thread(target=report, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
+    return logged_regularly(lambda: f"Downloaded {(_stored_bytes(storage) - before) / 1e6:.0f}{of_total} MB")
 
 
 def _stored_bytes(folder: Path) -> int:

@@ -10,9 +10,11 @@ import numpy as np
 
 from tiffin.engines.architectures.spec import Spec, Unsupported
 from tiffin.engines.cpu.kernels.codes import GROUP
+from tiffin.engines.cpu.precompiled import precompiled_kernels
 from tiffin.engines.machine_code import machine_code_folder
 from tiffin.engines.model import ModelSource
 from tiffin.errors import one_line
+from tiffin.system.progress import logged_wait
 
 logger = logging.getLogger(__name__)
 
@@ -30,11 +32,8 @@ def require_supported(spec: Spec) -> None:
 def prepare_kernels(source: ModelSource) -> None:
     """Compiles the kernels if need be, or raises Unsupported if they cannot serve. Call it before importing them."""
     try:
-        from tiffin.engines.cpu.kernels.features import FEATURES, IS_ARM
-
-        if not IS_ARM and not {"avx2", "fma", "f16c"} <= FEATURES:
-            raise Unsupported("the native engine needs AVX2 or 64-bit Arm")
-        keep_machine_code_in(source.settings.cache_dir)
+        if not _products_are_right.cache_info().currsize:  # Otherwise this process has loaded the kernels already.
+            _load_kernels(source.settings.cache_dir)
         if not _products_are_right():
             raise Unsupported("the compiled matrix product disagrees with numpy")
     except Unsupported:
@@ -45,12 +44,21 @@ def prepare_kernels(source: ModelSource) -> None:
         raise Unsupported(f"the kernels failed with {one_line(error, 200)}; deleting {folder} may help") from None
 
 
+def _load_kernels(cache_dir: Path) -> None:
+    with precompiled_kernels() as are_precompiled, logged_wait("Compiling the kernels"):
+        from tiffin.engines.cpu.kernels.features import FEATURES, IS_ARM
+
+        if not IS_ARM and not {"avx2", "fma", "f16c"} <= FEATURES:
+            raise Unsupported("the native engine needs AVX2 or 64-bit Arm")
+        if not are_precompiled:
+            keep_machine_code_in(cache_dir)
+        _products_are_right()
+
+
 def keep_machine_code_in(cache_dir: Path) -> None:
     """Names numba's cache by a hash of all our sources, because numba notices changes only in an entry point's file."""
     import numba
 
-    if _products_are_right.cache_info().currsize:  # This process has loaded the kernels already.
-        return
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     folder = cache_dir / "native" / hashlib.sha256(sources).hexdigest()[:32]
     numba.config.CACHE_DIR = str(machine_code_folder(folder))

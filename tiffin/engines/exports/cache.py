@@ -23,6 +23,7 @@ from tiffin.errors import StartupError, one_line
 from tiffin.hub.files import list_folder, model_files
 from tiffin.system import child
 from tiffin.system.folders import build_once, is_built
+from tiffin.system.progress import logged_wait
 
 logger = logging.getLogger(__name__)
 
@@ -161,7 +162,8 @@ def _require_due(attempts: Path) -> None:
 def _export(source: ModelSource, recipe: Recipe, kind: ExportKind, folder: Path) -> None:
     """Exports in a process of its own, which may crash or hang, and takes torch's memory with it when it ends."""
     logger.info("Making the %s export of %s; later starts will reuse it", NAMES[kind], source.settings.model_name)
-    verdict = _run_exporter(source, recipe, kind, folder)
+    with logged_wait("Exporting and checking the model"):
+        verdict = _run_exporter(source, recipe, kind, folder)
     # These failures say nothing about the model and may not happen again, so they are not cached.
     if "interruption" in verdict:
         raise _Interrupted(verdict["interruption"])
