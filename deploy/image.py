@@ -55,8 +55,8 @@ def build_images(tool: str, variant: str, image: str, options: Sequence[str] = (
             (file := Path(empty, "Dockerfile")).write_text(text)
             # SageMaker and Azure ML read Docker's format, and Podman and buildah would write OCI's.
             own = ["--format", "docker"] * (tool != "docker")
-            command = [tool, "build", "--platform", "linux/amd64", *own, *options, "-f", file, "-t", tag, context]
-            subprocess.run(command, check=True)
+            command = [tool, "build", "--platform", "linux/amd64", *own, *options]
+            subprocess.run([*command, "-f", file, "-t", tag, context], check=True)
 
 
 def main() -> None:

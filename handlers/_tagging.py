@@ -32,7 +32,7 @@ class Tagger:
         ]
         by_word = strategy not in ("none", "simple")
         begins = [not (by_word and self._continues(text, *each)) for each in zip(tokens, spellings, strict=True)]
-        units = []
+        units: list[Entity] = []
         for start, end in _runs(begins):
             row = _row_of_word(scores[start:end], strategy)
             word = self._tokenizer.convert_tokens_to_string(spellings[start:end]) if by_word else spellings[start]

@@ -1,5 +1,6 @@
 """Every architecture and head that the native engine runs gives its library's answers."""
 
+import functools
 import pickle
 import resource
 import subprocess

@@ -114,3 +114,20 @@ def test_a_clean_venv_runs_the_bento_and_then_the_package_from_git(tiny_classifi
     run(venv / "bin/python", *PIP, f"git+{ROOT.as_uri()}")
     assert_the_command_serves(venv / "bin/tiffin", tmp_path / "work", tiny_classifier, PYTHONPATH="")
     shutil.rmtree(venv)  # It takes gigabytes.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("system", ["aarch64-apple-darwin", "aarch64-manylinux_2_28", "x86_64-pc-windows-msvc"])
+def test_every_dependency_has_a_wheel_for(system):
+    """On Windows the install must pass too, so that the command can say where Tiffin runs."""
+    options = ("--python-platform", system, "--only-binary", ":all:", "--extra", "google", "--extra", "tracing")
+    command = (sys.executable, "-m", "uv", "pip", "compile", "-q", "pyproject.toml", "-c", "constraints.txt", *options)
+    assert "\ntorch==" in run(*command, cwd=ROOT, env=os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"})
+
+
+@pytest.mark.slow
+def test_uvx_serves_from_a_git_url(tiny_classifier, tmp_path):
+    uvx = Path(sys.executable).with_name("uvx")
+    (command := tmp_path / "tiffin").write_text(f'#!/bin/sh\nexec {uvx} -q --from git+{ROOT.as_uri()} tiffin "$@"')
+    command.chmod(0o755)
+    assert_the_command_serves(command, tmp_path / "work", tiny_classifier, PYTHONPATH="")

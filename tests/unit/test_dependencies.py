@@ -1,6 +1,7 @@
 """The wheel and the bento declare all that we import."""
 
 import ast
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions, version
@@ -41,3 +42,10 @@ def test_every_package_that_we_import_is_declared():
     assert "torch" in outside
     assert not {name for name in outside if not declared & set(map(canonicalize_name, providers.get(name, [name])))}
     assert f"bentoml=={version('bentoml')}" in project["dependencies"]
+
+
+def test_windows_gets_one_line_that_points_elsewhere():
+    program = "import pathlib, sys; sys.platform = 'win32'; import tiffin.cli"
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "WSL" in line and "container" in line

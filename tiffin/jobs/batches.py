@@ -177,8 +177,8 @@ class Batches:
         ids = batch_files.write_results(self.store, batch, journal, status) if total else {}
         files = [self.store.file_object(ids[x], f"{name}_{x}.jsonl", "batch_output", keep_seconds) for x in ids]
         counts = {"total": total, "completed": done - failed, "failed": failed + total - done}
-        fields = {"status": status, "request_counts": counts, **{f"{kind}_file_id": ids[kind] for kind in ids}}
-        fields["usage"] = batch_usage(batch["endpoint"], journal)
+        fields: Json = {"status": status, "request_counts": counts, "usage": batch_usage(batch["endpoint"], journal)}
+        fields |= {f"{kind}_file_id": ids[kind] for kind in ids}
         return self.store.update(name, lambda _: fields, files)
 
 
