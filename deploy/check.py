@@ -20,9 +20,9 @@ from tiffin.config.settings import offline_settings
 from tiffin.hub.fetch import model_folder
 
 _BAKED = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_MOUNTED = "cross-encoder/ms-marco-MiniLM-L6-v2"  # Its answers differ from the baked model's, so a mix-up shows.
 _TEXT = "I love this product"
-_CPU, _CUDA = "tiffin-check:cpu", "tiffin-check:cuda"
+_NAME = "tiffin-check"
+_CPU, _CUDA = f"{_NAME}:cpu", f"{_NAME}:cuda"
 _ENTRYPOINT = "/home/bentoml/bento/env/docker/entrypoint.sh"
 _BENTOML_USER = 1034
 _VERTEX_ROUTE = "/v1/endpoints/1/deployedModels/2"
@@ -123,6 +123,14 @@ def _fault(case: Case, seen: dict[str, Any], wanted: dict[str, Any]) -> str | No
     return next((fault for fault, is_there in faults.items() if is_there), None)
 
 
+def _relabelled_model(folder: Path) -> Path:
+    """Copies the baked model with other labels, so that an answer shows which of the two has served."""
+    original = model_folder(offline_settings(hf_model_id=_BAKED, hf_model_dir=None))
+    shutil.copytree(original, folder, copy_function=shutil.copyfile)
+    (config := folder / "config.json").write_text(config.read_text().replace("POSITIVE", "GOOD"))
+    return folder
+
+
 def _output(*command: str) -> str:
     return subprocess.check_output(command, text=True).strip()
 
@@ -138,23 +146,22 @@ def main() -> None:
     parser.add_argument("--base-image", help="(default: Python's, on Debian)")
     parser.add_argument("--only", choices=("cpu", "cuda"), help="check one image")
     given, options = parser.parse_known_args()
-    tool, passed = given.tool or first_tool(), []
+    tool, variants = given.tool or first_tool(), [given.only] if given.only else ["cpu", "cuda"]
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory(prefix="tiffin-") as scratch:
         os.environ["BENTOML_HOME"] = scratch  # The user's own newest bentos stay the newest.
-        original = model_folder(offline_settings(hf_model_id=_MOUNTED, hf_model_dir=None))
-        model = shutil.copytree(original, Path(scratch, "model"), copy_function=shutil.copyfile)
-        if given.only != "cuda":
-            build(bentofile("cpu", given.base_image), _BAKED, None, exports=True)
-            build_images(tool, "cpu", _CPU, options)
+        for variant in variants:
+            build(bentofile(variant, given.base_image), _BAKED if variant == "cpu" else None, None, exports=True)
+            build_images(tool, variant, f"{_NAME}:{variant}", options)
+        model, passed = _relabelled_model(Path(scratch, "model")), []
+        if "cpu" in variants:
             print(f"built   The CPU image, with {_BAKED}: {_size(tool, _CPU)}", flush=True)
             passed += [check(tool, case, model) for case in _CASES]
-        if given.only != "cpu":
-            build(bentofile("cuda", given.base_image), None, None, exports=False)
-            build_images(tool, "cuda", _CUDA, options)
+        if "cuda" in variants:
             print(f"built   The CUDA image: {_size(tool, _CUDA)}", flush=True)
             print("ok     ", run_in(tool, _CUDA_CASE, model, ["python", "/check/triton_probe.py"]), flush=True)
             passed.append(check(tool, _CUDA_CASE, model))
-    raise SystemExit(not all(passed))
+    raise SystemExit(0 if all(passed) else 1)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ _LAST_STEPS = """
 USER root
 RUN cd src && python -m compileall -q service.py tiffin handlers{kernels}
 USER bentoml
+# BentoML cannot start unless it can write to its home, and the root may be read-only.
+ENV BENTOML_HOME=/tmp/bentoml
 """
 _KERNELS = " && python -m tiffin.engines.cpu.precompiled"
 # SageMaker expects root, and sets SAGEMAKER_BIND_TO_PORT only for an image with this label.
