@@ -248,7 +248,8 @@ def test_it_asks_for_the_key_and_serves_each_of_several_models(browser, several,
 @pytest.mark.slow
 def test_a_name_is_one_highlight(visit, loaded):
     text = "Zoë Müller and Søren 🎉 met Chloé at Nestlé."
-    wanted = pipeline("token-classification", NER, device="cpu")(text, aggregation_strategy="first")
+    tag = pipeline("token-classification", NER, device="cpu")
+    wanted = tag(text, aggregation_strategy="first")
     with front(loaded(NER)) as server:
         page = visit(server)
         page.fill("[name=inputs]", text)
@@ -256,7 +257,7 @@ def test_a_name_is_one_highlight(visit, loaded):
         assert page.texts("mark") == [text[each["start"] : each["end"]] for each in wanted] and len(wanted) == 4
         assert page.texts(".bars span") == [f"{each['word']} · {each['entity_group']}" for each in wanted]
         page.fill("[name=aggregation_strategy]", "none")
-        assert page.send() == "" and page.texts("mark")[:2] == ["Zo", "ë"]
+        assert page.send() == "" and page.texts("mark") == [text[each["start"] : each["end"]] for each in tag(text)]
 
 
 def posts(page):

@@ -20,7 +20,7 @@ def _field(field: Json, example: object) -> Json:
         kinds = [kind for kind in field["anyOf"] if kind != {"type": "null"}]
         rest = {key: value for key, value in field.items() if key != "anyOf" and value is not None}
         field = rest | (kinds[0] if len(kinds) == 1 else {"anyOf": kinds})
-    if example is not None:
+    if (example := field.get("const", example)) is not None:
         return field | {"example": example}
-    is_free_text = field.get("type") == "string" and not field.keys() & {"enum", "const"}
+    is_free_text = field.get("type") == "string" and "enum" not in field
     return field | {"example": ""} if is_free_text and not field.get("default") else field
