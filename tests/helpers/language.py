@@ -1,6 +1,7 @@
 """These build tiny language models, and give transformers' own answers for them."""
 
 import functools
+import uuid
 
 import tokenizers
 import torch
@@ -51,6 +52,8 @@ def tiny_language_model(folder, class_name, dtype=torch.float32, tokenizer=None,
     sizes = {"hidden_size": 64, "intermediate_size": 72, "num_key_value_heads": 2, "head_dim": 16}
     ends = {"bos_token_id": 1, "eos_token_id": tokenizer.eos_token_id}
     config = {name: value for name, value in {**sizes, **ends, **changes}.items() if value != "unset"}
+    # Otherwise a start would skip the check, and torch, if an earlier test or run had loaded the same model.
+    config["unlike_any_other"] = uuid.uuid4().hex
     tiny_models.save(folder, class_name, tokenizer, **config)
     add_noise(getattr(transformers, class_name).from_pretrained(folder)).to(dtype).save_pretrained(folder)
     return folder

@@ -215,7 +215,7 @@ def test_each_kind_of_vector_is_drawn(browser, tmp_path, name):
         else:
             page.one("[name=file]").send_keys(str(samples.FILES["image"].path))
             assert page.send() == "" and len(page.all(".vector i")) == 8 and "clock.png" in page.texts("#curl")[0]
-    assert page.complaints() == []
+        assert page.complaints() == []
 
 
 def test_it_asks_for_the_key_and_serves_each_of_several_models(browser, several, smol_reference, tmp_path):
