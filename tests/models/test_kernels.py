@@ -106,7 +106,7 @@ AVX = "+64bit,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+avx,+fma,+f16c"
 @pytest.mark.parametrize(
     "features",
     [
-        "+avx2",
+        pytest.param("+avx2", marks=pytest.mark.slow),
         pytest.param("+avx2,+avxvnni", marks=pytest.mark.slow),
         pytest.param("+avx2,+avx512f,+avx512bw,+avx512vl", marks=pytest.mark.slow),
         pytest.param("+avx", marks=pytest.mark.slow, id="the portable code that Arm gets"),

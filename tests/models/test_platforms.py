@@ -9,7 +9,7 @@ import transformers
 from tests.helpers.in_process import front
 from tests.helpers.platforms import MB, batch_predict, invoke_endpoint, score, transform
 from tests.helpers.servers import call
-from tests.support import Loaded, close_to
+from tests.support import T5, Loaded, close_to
 
 JSON_LINES = "application/jsonlines"
 STRATEGIES = ("MULTI_RECORD", "SINGLE_RECORD")
@@ -68,12 +68,12 @@ def test_a_transform_may_send_all_that_sagemaker_allows(measurer):
     with front(Loaded(measurer, sagemaker_batch=True)) as server:
         job = {"MaxPayloadInMB": 100, "MaxConcurrentTransforms": 1, "BatchStrategy": "MULTI_RECORD"}
         assert [int(output) for _, output in transform(server, record * 10, JSON_LINES, **job)] == [10 * MB - 3] * 10
-        headers = {"Content-Type": JSON_LINES, "Content-Length": str(100 * MB + 1)}
+        headers = {"Content-Type": JSON_LINES, "Content-Length": str((100 << 20) + 1)}
         assert call(server, b"", "/invocations", headers).status == 413
 
 
-def test_a_cut_output_reaches_an_endpoints_caller(tiny):
-    with front(Loaded(tiny("t5"), "summarization")) as server:
+def test_a_cut_output_reaches_an_endpoints_caller(loaded):
+    with front(loaded(T5, "summarization")) as server:
         body = json.dumps({"inputs": "Green tea", "parameters": {"max_new_tokens": 2, "min_new_tokens": 2}}).encode()
         assert invoke_endpoint(server, body)[1] == {"batch_size": "1", "output_truncated": "1"}
 
