@@ -68,7 +68,7 @@ def test_a_transform_may_send_all_that_sagemaker_allows(measurer):
     with front(Loaded(measurer, sagemaker_batch=True)) as server:
         job = {"MaxPayloadInMB": 100, "MaxConcurrentTransforms": 1, "BatchStrategy": "MULTI_RECORD"}
         assert [int(output) for _, output in transform(server, record * 10, JSON_LINES, **job)] == [10 * MB - 3] * 10
-        headers = {"Content-Type": JSON_LINES, "Content-Length": str((100 << 20) + 1)}
+        headers = {"Content-Type": JSON_LINES, "Content-Length": str(256 * MB + 1)}  # A handler may take media.
         assert call(server, b"", "/invocations", headers).status == 413
 
 
