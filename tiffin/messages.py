@@ -200,6 +200,8 @@ class GenerationReport:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     first_token_times: list[float] = field(default_factory=list)
     token_gaps: list[float] = field(default_factory=list)
 

@@ -62,6 +62,8 @@ class _GenerationMetrics:
             Counter("tiffin_prompt_tokens", "Tokens of prompts", _MODEL),
             Counter("tiffin_prefix_hit_tokens", "Tokens of prompts that were found in the KV cache", _MODEL),
             Counter("tiffin_output_tokens", "Tokens generated", _MODEL),
+            Counter("tiffin_draft_tokens", "Tokens computed as a guess", _MODEL),
+            Counter("tiffin_accepted_draft_tokens", "Guessed tokens that saved a step", _MODEL),
             Counter("tiffin_preemptions", "Sequences preempted", _MODEL),
         )
         self._levels = _labelled(
@@ -77,10 +79,12 @@ class _GenerationMetrics:
             first.observe(seconds)
         for seconds in report.token_gaps:
             gap.observe(seconds)
-        prompt, cached, output, preemptions = self._counts(model)
+        prompt, cached, output, drafted, accepted, preemptions = self._counts(model)
         prompt.inc(report.prompt_tokens)
         cached.inc(report.cached_tokens)
         output.inc(report.output_tokens)
+        drafted.inc(report.drafted_tokens)
+        accepted.inc(report.accepted_tokens)
         preemptions.inc(report.preemptions)
         latest, (running, waiting, cache) = self._latest[model], self._levels(model)
         latest[runner] = report

@@ -107,6 +107,19 @@ def test_parameters_stops_and_preemption_with_a_step_in_flight(llama):
     assert got[2].ids == choices(model, [seeded])[0].ids != reference.tokens(third, 4)
 
 
+def test_a_draft_is_computed_by_a_decode_graph(llama, monkeypatch):
+    (model, reference), (ids,), sizes = llama, prompts(13), []
+    wanted, replay = reference.tokens(ids, 9), Graphs.replay
+    guessed = [*ids, *wanted[:5], wanted[5] + 1, *wanted[6:]]
+
+    def draft(decoding, _):
+        return {each: guessed[each.length : each.max_length - 1][:3] for each in decoding}
+
+    monkeypatch.setattr(model.handler.path.batcher._scheduler, "_drafter", draft)
+    monkeypatch.setattr(Graphs, "replay", lambda graphs, size: sizes.append(size) or replay(graphs, size))
+    assert choices(model, [completion(ids, 9)])[0].ids == wanted and sizes == [4, 4, 4]
+
+
 def test_beam_search_runs_on_the_shared_weights(llama):
     (model, reference), (ids,) = llama, prompts(5)
     assert choices(model, [completion(ids, 4, num_beams=3)])[0].ids == reference.tokens(ids, 4, num_beams=3)

@@ -1,5 +1,6 @@
 """The engine schedules prefill and decode over a network that only remembers which token is in which slot."""
 
+import random
 from functools import reduce
 from types import SimpleNamespace
 
@@ -67,7 +68,7 @@ class FakeDevice:
                 hashes.append(last)
             if self.layout.states:
                 self.states[step.states[chunk, 1]] = last
-        return [hashes[at] % 3 for at in step.wanted]
+        return np.array([hashes[at] % 3 for at in step.wanted])
 
     def _read(self, step, chunk, group):
         """Returns the hash of the text before a chunk, from the slots in the group's window."""
@@ -87,7 +88,7 @@ class FakeDevice:
         return []
 
     def sample(self, logits, rows):
-        live = [(row, logit) for row, logit in zip(rows, logits, strict=True) if row]
+        live = [(row, logit) for row, logit in zip(rows, logits.tolist(), strict=True) if row]
         self.drawn = [logit for row, logit in live if row.draws]
         return lambda: [Sample(*row, logit) for row, logit in live]
 
@@ -119,12 +120,26 @@ class Echo:
 
 
 def engine_of(
-    blocks=2000, running=64, budget=64, overlaps=False, most_tokens=float("inf"), groups=FULL, states=0, **options
-):
+    blocks=2000, running=64, budget=64, overlaps=False, most_tokens=float("inf"), groups=FULL, states=0, drafter=None,
+    **options,
+):  # fmt: skip
     device = FakeDevice(layout := CacheLayout(blocks, groups, max(budget, 20), states), most_tokens)
-    device.scheduler = StepScheduler(layout, running, budget)
+    device.scheduler = StepScheduler(layout, running, budget, drafter)
     batcher = PagedBatcher(device, device, device.scheduler, overlaps, device)
     return Engine(batcher, running, **options), device
+
+
+def guessing(rng):
+    """Makes a drafter whose tokens are mostly right. Some are wrong, and a few would make the pass fail."""
+
+    def draft(sequence):
+        picture = sequence.placed.images[0].digest[0] if sequence.placed.images else 0
+        tokens = [picture if token == IMAGE else token for token in sequence.tokens]
+        for _ in range(min(rng.randrange(22), sequence.max_length - len(tokens) - 1)):
+            tokens.append(rng.choices([digest(tokens), 1, POISON], [200, 20, 1])[0])
+        return tokens[sequence.length :]
+
+    return lambda decoding, _: {sequence: draft(sequence) for sequence in decoding}
 
 
 def step(engine):
@@ -166,14 +181,15 @@ ARRIVAL = st.builds(
     st.sampled_from([(None,), (None, 3, 3), (17,), (33, None)]),
     st.sampled_from([0, 0, 3, 7, 30]),
     st.booleans(),
+    st.none() | st.integers(0, 99).map(lambda seed: guessing(random.Random(seed))),
 )
 def test_everyone_sees_their_own_context_and_ends(
-    overlaps, arrivals, spare, running, budget, most_tokens, backs, states, two_way
+    overlaps, arrivals, spare, running, budget, most_tokens, backs, states, two_way, drafter
 ):
     groups = tuple(LayerGroup((layer,), back) for layer, back in enumerate(backs))
     longest = max(each.shared + each.image + len(each.own) + each.count + each.stops for each in arrivals)
     blocks = spare + CacheLayout(0, groups, max(budget, 20)).blocks_needed(longest)
-    engine, device = engine_of(blocks, running, budget, overlaps, most_tokens, groups, states)
+    engine, device = engine_of(blocks, running, budget, overlaps, most_tokens, groups, states, drafter)
     staying = []
     for each in arrivals:
         image = [IMAGE] * (min(each.image, most_tokens) if two_way else each.image)
@@ -191,7 +207,7 @@ def test_everyone_sees_their_own_context_and_ends(
     for state, each in staying:
         assert state.generated == each.count
         assert not each.scored or state.positions == set(range(len(state.sequence.tokens) - 1))
-    most = budget + 20 * two_way
+    most = budget + 20 * two_way + 20 * running * bool(drafter)
     assert all(len(counts) <= running and sum(n for n in counts if n > 1) <= most for counts in device.steps)
     assert device.faults == [] and device.scheduler._cache.states.available == states
     report = engine.report()
@@ -202,6 +218,22 @@ def answered(engine, prompt, count=1, **options):
     engine.add(state := Echo(prompt, count, **options), "caller")
     finish(engine)
     return state.sequence
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_right_drafts_save_passes_and_their_tokens_become_a_prefix(overlaps):
+    def foresee(decoding, _):
+        (sequence,) = decoding or [None]
+        tokens = list(sequence.tokens) if sequence else []
+        while sequence and len(tokens) < min(sequence.length + 9, sequence.max_length - 1):
+            tokens.append(digest(tokens))
+        return {each: tokens[each.length :] for each in decoding}
+
+    engine, device = engine_of(overlaps=overlaps, drafter=foresee)
+    first = answered(engine, [5] * 8, 41)
+    report = engine.report()
+    assert device.steps == [[8], [10], [10], [10], [10]] and (report.drafted_tokens, report.accepted_tokens) == (36, 36)
+    assert answered(engine, [*first.tokens, 5]).reused == 48 and device.faults == []
 
 
 def test_windowed_layers_let_a_cache_hold_a_longer_sequence():

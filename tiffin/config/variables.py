@@ -77,6 +77,8 @@ class SpeedSettings(SettingsGroup):
     that decode at once. 1 turns [batching](batching.md) off. If unset, 64, or 256 on an NVIDIA GPU"""
     tiffin_max_wait_ms: float = Field(default=0, ge=0, le=60_000)
     """How many milliseconds a light request, or an idle language model, waits for its batch to fill. At most 60,000"""
+    tiffin_speculate: bool = True
+    """0 turns off a language model's [speculative decoding](language-models.md#speculative-decoding)"""
     tiffin_precision: Annotated[Literal["auto", "int8", "float32", "float16", "bfloat16"], _ANY_CASE] = "auto"
     """On a CPU, `int8` is [faster, and changes the answers a little](#precision). On a GPU, set `float32`, `float16` or
     `bfloat16`, or `auto` uses half precision [where that is safe](accelerators.md#precision)"""

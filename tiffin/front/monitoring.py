@@ -82,6 +82,9 @@ async def stats(context: RequestContext) -> dict[str, Any]:
         "mean_compute_ms": mean("tiffin_compute_seconds", 1000),
         "padding_percent": round(100 * padding / (padding + totals["tiffin_input_tokens_total"] or 1), 1),
     }
+    if drafted := totals["tiffin_draft_tokens_total"]:
+        numbers["draft_tokens"] = int(drafted)
+        numbers["accepted_draft_percent"] = round(100 * totals["tiffin_accepted_draft_tokens_total"] / drafted, 1)
     status = await gateway.poller.known_status()
     described = client.described or {}
     return {"summary": _summary(numbers, {"max_batch_size": status.max_batch_size, **described}), **numbers}

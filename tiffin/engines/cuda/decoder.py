@@ -9,7 +9,7 @@ from tiffin.engines.architectures.forward import forward
 from tiffin.engines.architectures.spec import Dense, Spec
 from tiffin.engines.cuda.graphs import Graphs
 from tiffin.engines.cuda.ops import CudaOps, DeviceBatch, heads_of
-from tiffin.engines.cuda.steps import WORDS_PER_ROW, decodes, fill_in_flight, upload_step
+from tiffin.engines.cuda.steps import WORDS_PER_ROW, as_decode, decodes, fill_in_flight, upload_step
 from tiffin.engines.cuda.transfers import Section, upload_sections
 from tiffin.engines.cuda.weights import DeviceWeights
 from tiffin.engines.generation.blocks import BLOCK_TOKENS, blocks_for
@@ -49,8 +49,9 @@ class CudaDecoder:
 
     def forward(self, step: PackedStep) -> torch.Tensor:
         count = len(step.wanted)
-        if decodes(step) and (rows := next((size for size in self._sizes if size >= count), 0)):
-            self._upload(step, rows)
+        wants_all = count == len(step.ids) and not step.images
+        if wants_all and (rows := next((size for size in self._sizes if size >= count), 0)):
+            self._upload(step if decodes(step) else as_decode(step), rows)
             return self._graphs.replay(rows)[:count]
         return self._run(upload_step(step, self._heads, self._cache[0]), step.images)[:count]
 

@@ -15,6 +15,15 @@ def decodes(step: PackedStep) -> bool:
     return len(step.ids) == len(step.counts) == len(step.wanted) and not step.images
 
 
+def as_decode(step: PackedStep) -> PackedStep:
+    """Gives each token of a draft a row of its own, which shares its sequence's block table.
+
+    A layer writes all rows to the KV cache before any attends, so a row sees the tokens that were drafted before it.
+    """
+    starts = step.table_starts.repeat(step.counts)
+    return step._replace(counts=np.ones_like(starts), lengths=step.positions + 1, table_starts=starts)
+
+
 def upload_step(
     step: PackedStep, heads: Heads, like: torch.Tensor, rows: int = 0, fixed: torch.Tensor | None = None
 ) -> list[DeviceBatch]:

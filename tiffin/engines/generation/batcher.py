@@ -121,7 +121,7 @@ class Sample(NamedTuple):
 
 class Sampler(Protocol):
     def sample(self, logits: Any, rows: list[LogitsRow | None]) -> Callable[[], list[Sample]]:
-        """Starts the work, and returns a function that waits for it. It may overwrite the logits."""
+        """Starts the work, and returns a function that waits for it. It may overwrite the rows that it samples."""
 
 
 Announce = Callable[[list[Sequence]], None]
@@ -137,6 +137,8 @@ class StepResult(NamedTuple):
     sequences: int
     tokens: int
     padding: int = 0
+    drafted: int = 0
+    accepted: int = 0  # This counts the tokens of earlier drafts that were right.
 
 
 class Occupancy(NamedTuple):

@@ -44,6 +44,10 @@ class Probe:
     placed: PlacedImages = field(default_factory=PlacedImages)
     exact: bool = True  # This says that the logits were computed in float32.
 
+    def draft(self, decoding: list[Sequence], _: int) -> dict[Sequence, list[int]]:
+        """Drafts the answer itself, for sequences of this probe."""
+        return {each: (self.prompt + self.answer)[each.length : each.max_length - 1] for each in decoding}
+
 
 @dataclass(frozen=True)
 class Reference:

@@ -66,6 +66,8 @@ class Engine:
         self._idle = False
         started = self._clock()
         stepped = self._batcher.step(lambda sequences: announce(self._owners(sequences)))
+        self._report.drafted_tokens += stepped.drafted
+        self._report.accepted_tokens += stepped.accepted
         found, owners = [], self._owners(stepped.computed)
         for sample in stepped.samples:
             if not (member := self._members.get(sample.sequence)):

@@ -1,4 +1,4 @@
-"""Decides how many tokens the KV cache may hold, and how many a step may prefill."""
+"""Decides how many tokens the KV cache may hold, and how many a step may prefill or draft."""
 
 import logging
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 from tiffin.engines.architectures.spec import Spec
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
+from tiffin.engines.generation.drafts import Drafter, NgramDrafter, StepCosts
 from tiffin.engines.generation.holdings import SLOTS_PER_SEQUENCE
 from tiffin.engines.generation.layout import CacheLayout, group_layers
 from tiffin.engines.generation.path import stated_positions
@@ -20,6 +21,10 @@ logger = logging.getLogger(__name__)
 _CPU_PREFILL_TOKENS = 64
 _GPU_PREFILL_TOKENS = 2048
 
+_CPU_COSTS = StepCosts(fixed_tokens=7, least_probability=0.2, max_tokens=24)
+# A step with a draft does not overlap the next one, so a GPU takes only likely tokens, though it has room for more.
+_GPU_COSTS = StepCosts(fixed_tokens=64, least_probability=0.5, max_tokens=64)
+
 _MAX_DEFAULT_CPU_BYTES = 4 << 30
 _GPU_SHARE = 0.85  # The rest is for CUDA graphs, beam searches and fragments.
 _GPU_SHARE_AMONG_MODELS = 0.7  # A model that loads later needs room for its weights.
@@ -29,6 +34,14 @@ _BYTES_PER_PREFILL_FEATURE = 64  # This covers the widest activations, which are
 
 def prefill_budget(source: ModelSource) -> int:
     return _CPU_PREFILL_TOKENS if source.device == "cpu" else _GPU_PREFILL_TOKENS
+
+
+def drafter(source: ModelSource) -> Drafter | None:
+    if not source.settings.tiffin_speculate:
+        return None
+    if source.device == "cpu":
+        return NgramDrafter(_CPU_COSTS)
+    return NgramDrafter(_GPU_COSTS._replace(max_tokens=min(_GPU_COSTS.max_tokens, source.max_batch_size)))
 
 
 def kv_width(config: Any) -> int:

@@ -52,6 +52,14 @@ class PackedStep(NamedTuple):
     rotary: Int32s | None = None  # With M-RoPE, these three rows take the place of `positions` in the rotation.
 
 
+class _OpenDraft(NamedTuple):
+    """The rest of a draft that has been computed, and has been right so far."""
+
+    sequence: Sequence
+    tokens: tuple[int, ...]
+    row: int  # If the first of the tokens is right, this row of the logits predicts the one after it.
+
+
 class PagedNetwork(Protocol):
     def forward(self, step: PackedStep) -> Any:
         """Writes the tokens to the KV cache, and returns a row of logits for each wanted token, on the device."""
@@ -66,6 +74,8 @@ class PagedBatcher:
     """Batches over a paged KV cache. With `overlaps`, the next pass starts before this step's tokens reach the host.
 
     That pass is sampled only in the next call, when stops, grammars and cancellations have seen those tokens.
+
+    For the same reason, a draft's logits are sampled a token at a time, in steps that run no pass.
     """
 
     def __init__(
@@ -82,6 +92,8 @@ class PagedBatcher:
         self._overlaps = overlaps
         self._tower = tower
         self._ahead: tuple[list[Chunk], Any] | None = None  # This holds a pass that has started, and its logits.
+        self._drafts: list[_OpenDraft] = []
+        self._draft_logits: Any = None
 
     def add(self, sequence: Sequence) -> None:
         self._scheduler.add(sequence)
@@ -95,7 +107,9 @@ class PagedBatcher:
         return self._scheduler.occupancy()
 
     def step(self, announce: Announce = announce_nothing) -> StepResult:
-        failed = []
+        if self._drafts and (accepted := self._follow_drafts()):
+            return StepResult(accepted, [], 0, 0, accepted=len(accepted))
+        failed, self._draft_logits = [], None
         if self._tower:
             if not self._ahead:
                 self._scheduler.admit()
@@ -105,20 +119,46 @@ class PagedBatcher:
         announce(sequences := [chunk.sequence for chunk in chunks])
 
         def start(whole: list[Chunk]) -> list[_Awaited]:
-            result, draws = self._start(whole)
-            if self._overlaps:
-                self._start_next(draws, announce)
-            return [result]
+            try:
+                result, draws = self._start(whole)
+            except Exception as error:
+                exit_if_device_is_lost(error)
+                if not any(chunk.draft for chunk in whole):
+                    raise
+            else:
+                if self._overlaps and not self._drafts:  # After a draft, the next step's positions are not known yet.
+                    self._start_next(draws, announce)
+                return [result]
+            return self._retry(whole)
 
         started = run_isolating(chunks, start, self._failed, shrink=_first_half, retry=self._retry)
         samples = failed + [each for wait in started for each in wait()]
-        return StepResult(samples, sequences, len(chunks), sum(chunk.end - chunk.start for chunk in chunks))
+        tokens, drafted = sum(chunk.end - chunk.start for chunk in chunks), sum(len(chunk.draft) for chunk in chunks)
+        return StepResult(samples, sequences, len(chunks), tokens, drafted=drafted)
+
+    def _follow_drafts(self) -> list[Sample]:
+        """Samples the next token of each sequence whose last one was as drafted."""
+        runs = self._scheduler.runs
+        right = [x for x in self._drafts if runs(x.sequence) and x.sequence.tokens[-1] == x.tokens[0]]
+        self._drafts = [_OpenDraft(sequence, tokens[1:], row + 1) for sequence, tokens, row in right if tokens[1:]]
+        if not right:
+            return []
+        for draft in right:
+            self._scheduler.accept(draft.sequence)
+        rows = [LogitsRow(draft.sequence, len(draft.sequence.tokens)) for draft in right]
+        try:
+            return self.sampler.sample(self._draft_logits[[draft.row for draft in right]], list(rows))()
+        except Exception as error:
+            exit_if_device_is_lost(error)
+            return [Sample(*row, error) for row in rows]
 
     def _retry(self, chunks: list[Chunk]) -> list[_Awaited]:
-        return [self._start(running)[0]] if (running := self._still_running(chunks)) else []
+        """Runs without drafts, so that no request fails for a guess."""
+        running = [chunk.without_draft() for chunk in self._still_running(chunks)]
+        return [self._start(running)[0]] if running else []
 
     def _failed(self, chunks: list[Chunk], error: Exception) -> list[_Awaited]:
-        samples = [Sample(chunk.sequence, chunk.end, error) for chunk in self._still_running(chunks)]
+        samples = [Sample(chunk.sequence, chunk.end - len(chunk.draft), error) for chunk in self._still_running(chunks)]
         return [lambda: samples]
 
     def _still_running(self, chunks: list[Chunk]) -> list[Chunk]:
@@ -128,14 +168,18 @@ class PagedBatcher:
     def _start(self, chunks: list[Chunk]) -> tuple[_Awaited, list[Sequence]]:
         ahead, self._ahead = self._ahead, None
         logits = ahead[1] if ahead else self._network.forward(pack_step(chunks))
-        runs = self._scheduler.runs
-        rows = [
-            LogitsRow(chunk.sequence, position + 1) if runs(chunk.sequence) else None
-            for chunk in chunks
-            for position in range(chunk.first_wanted, chunk.end)
-        ]
+        rows: list[LogitsRow | None] = []
+        drafts = []
+        for chunk in chunks:
+            runs, positions = self._scheduler.runs(chunk.sequence), range(chunk.first_wanted, chunk.without_draft().end)
+            rows += [LogitsRow(chunk.sequence, position + 1) if runs else None for position in positions]
+            if chunk.draft:
+                drafts.append(_OpenDraft(chunk.sequence, chunk.draft, len(rows)))
+                rows += [None] * len(chunk.draft)
         result = self.sampler.sample(logits, rows)
         self._scheduler.advance(chunks)
+        if drafts:
+            self._drafts, self._draft_logits = drafts, logits
         return result, [row.sequence for row in rows if row and row.draws]
 
     def _start_next(self, draws: list[Sequence], announce: Announce) -> None:
@@ -154,6 +198,7 @@ class PagedBatcher:
 
 def _first_half(chunk: Chunk) -> list[Chunk]:
     """Halves a prefill chunk that does not fit the memory. The rest runs in a later step."""
+    chunk = chunk.without_draft()
     middle = (chunk.start + chunk.end) // 2
     for image in chunk.sequence.images_in(middle, middle):
         if image.two_way:
@@ -163,10 +208,11 @@ def _first_half(chunk: Chunk) -> list[Chunk]:
 
 def pack_step(chunks: list[Chunk]) -> PackedStep:
     ids: list[int] = []
-    for sequence, start, end, *_ in chunks:
+    for sequence, start, end, *_, draft in chunks:
         ids += sequence.tokens[start:end]
-        if end > len(sequence.tokens):
+        if end - len(draft) > len(sequence.tokens):
             ids.append(-sequence.in_flight)
+        ids += draft
     columns = [(chunk.start, chunk.end, chunk.first_wanted, blocks_for(chunk.end), *chunk.states) for chunk in chunks]
     starts, ends, first_wanted, blocks, *states = np.array(columns, np.int32).T
     groups, sizes = len(chunks[0].tables), blocks.tolist()

@@ -11,9 +11,10 @@ from tiffin.engines.cuda import support as cuda
 from tiffin.engines.generation.batcher import Sampler
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.check import DECODED, Reference, check_path, make_probe
+from tiffin.engines.generation.drafts import Drafter
 from tiffin.engines.generation.general import GeneralBatcher
 from tiffin.engines.generation.layout import CacheLayout
-from tiffin.engines.generation.memory import plan_cache, prefill_budget, windows_of
+from tiffin.engines.generation.memory import drafter, plan_cache, prefill_budget, windows_of
 from tiffin.engines.generation.paged import PagedBatcher, PagedNetwork
 from tiffin.engines.generation.path import GenerationPath, LanguageFacts, stated_positions
 from tiffin.engines.generation.reasons import describe_text_model
@@ -81,6 +82,10 @@ def triton_path(source: ModelSource, model: Any, reference: Reference) -> Genera
     ends = [1 + sum(size > copy for size in sizes) for copy in range(sizes[-1])]
     every_size = PagedBatcher(network, sampler, StepScheduler(layout, most, most * len(reference.short.prompt)), True)
     check_path(every_size, [(reference.short, end) for end in ends], reference.tolerance, path.context)
+    if source.settings.tiffin_speculate:  # A step with a draft runs as a graph whose rows share a block table.
+        scheduler = StepScheduler(layout, most, prefill_budget(source), reference.short.draft)
+        drafting = PagedBatcher(network, sampler, scheduler, True)
+        check_path(drafting, [(reference.short, DECODED)], reference.tolerance, path.context)
     return replace(path, name=name, engine="triton", reason=reason)
 
 
@@ -150,8 +155,9 @@ def _checked(
     """Returns a paged path after a check that prefills long prompts in chunks that end in a block, beside a decode."""
     tower = ImageTower(model) if any(probe.media for probe in reference.probes) else None
 
-    def batcher(budget: int) -> PagedBatcher:
-        return PagedBatcher(network, sampler, StepScheduler(layout, source.max_batch_size, budget), overlaps, tower)
+    def batcher(budget: int, drafts: Drafter | None = None) -> PagedBatcher:
+        scheduler = StepScheduler(layout, source.max_batch_size, budget, drafts)
+        return PagedBatcher(network, sampler, scheduler, overlaps, tower)
 
     context, budget = layout.longest(stated_positions(model)), prefill_budget(source)
     trial = batcher(min(max(len(probe.prompt) for probe in reference.probes) // 2 | 1, budget))
@@ -160,7 +166,7 @@ def _checked(
     return GenerationPath(
         model,
         LanguageFacts.of(model),
-        batcher(budget),
+        batcher(budget, drafter(source)),
         context,
         tokens,
         "paged",

@@ -5,7 +5,7 @@ from typing import Any
 from tiffin.engines.cpu.decoder import NativeDecoder
 from tiffin.engines.exports.checkpoint import CheckpointTensors
 from tiffin.engines.exports.checks import PassedCheck
-from tiffin.engines.generation.memory import plan_native_cache, prefill_budget
+from tiffin.engines.generation.memory import drafter, plan_native_cache, prefill_budget
 from tiffin.engines.generation.paged import PagedBatcher
 from tiffin.engines.generation.path import GenerationPath, LanguageFacts
 from tiffin.engines.generation.sampling import HostSampler
@@ -22,7 +22,7 @@ class ReopenedModel:
         )
         self._source, self._spec = source, spec
         self._network = NativeDecoder(tensors, spec, layout, source.threads, source.quantized)
-        scheduler = StepScheduler(layout, source.max_batch_size, prefill_budget(source))
+        scheduler = StepScheduler(layout, source.max_batch_size, prefill_budget(source), drafter(source))
         batcher, context = PagedBatcher(self._network, HostSampler(), scheduler), layout.longest(facts.positions)
         self.path = GenerationPath(None, facts, batcher, context, max(context, layout.tokens), "native", "numba")
 

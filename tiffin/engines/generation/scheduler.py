@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tiffin.engines.generation.batcher import Occupancy, PromptImage, Sequence
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
+from tiffin.engines.generation.drafts import Drafter
 from tiffin.engines.generation.fairness import FairShare
 from tiffin.engines.generation.holdings import SLOTS_PER_SEQUENCE, Holding, Holdings
 from tiffin.engines.generation.layout import CacheLayout
@@ -27,6 +28,10 @@ class Chunk(NamedTuple):
     first_wanted: int  # The positions from here to `end` need logits.
     tables: "list[array[int]]"
     states: tuple[int, int]  # The recurrent state is read from the first slot, and written to the second.
+    draft: tuple[int, ...] = ()  # The chunk ends with these guesses, which are not among the sequence's tokens.
+
+    def without_draft(self) -> "Chunk":
+        return self._replace(end=self.end - len(self.draft), draft=()) if self.draft else self
 
 
 @dataclass(eq=False, slots=True)
@@ -49,8 +54,11 @@ class _Entry(Holding):
 class StepScheduler:
     """Plans steps. No sequence may outgrow the whole cache, and the oldest is never preempted, so each one finishes."""
 
-    def __init__(self, layout: CacheLayout, max_running: int, prefill_budget: int) -> None:
+    def __init__(
+        self, layout: CacheLayout, max_running: int, prefill_budget: int, drafter: Drafter | None = None
+    ) -> None:
         self._layout = layout
+        self._drafter = None if layout.states else drafter  # A recurrent state cannot take a wrong guess back.
         self._cache = Holdings(layout)
         self._max_running = min(max_running, layout.states // SLOTS_PER_SEQUENCE) if layout.states else max_running
         self._prefill_budget = prefill_budget
@@ -96,7 +104,7 @@ class StepScheduler:
         return urgent if urgent or (beside_others and self._turns % _BACKGROUND_TOWER_STEPS) else awaited
 
     def plan(self) -> list[Chunk]:
-        """Takes one token of each sequence that decodes, and a budget's worth of prefill."""
+        """Takes one token of each sequence that decodes, a budget's worth of prefill, and the drafts that pay."""
         self.admit()
         entries, budget = self._oldest_first(), self._prefill_budget
         if urgent := [entry for entry in entries if not entry.sequence.background]:
@@ -106,15 +114,31 @@ class StepScheduler:
         counts = {entry: 1 for entry in entries if entry.pending == 1 and _clear_of_images(entry, 1)}
         prefilling = [entry for entry in entries if entry.pending > 1]
         counts |= self._share_prefill_budget([x for x in prefilling if not x.sequence.background] or prefilling, budget)
-        return [entry.chunk(count) for entry, count in counts.items()]
+        chunks = [entry.chunk(count) for entry, count in counts.items()]
+        if not self._drafter:
+            return chunks
+        decoding = [x.sequence for x in counts if x.pending == 1 and x.computed >= x.sequence.prompt_length]
+        drafts = self._drafter(decoding, sum(counts.values()))
+        return [self._with_draft(x, drafts[x.sequence]) if x.sequence in drafts else x for x in chunks]
+
+    def _with_draft(self, chunk: Chunk, draft: list[int]) -> Chunk:
+        """Adds the draft if the cache has room for it. No sequence is preempted for a guess."""
+        draft = draft[: self._layout.chunk_tokens - 1]
+        if not self._cache.grow(self._running[chunk.sequence], end := chunk.end + len(draft)):
+            return chunk
+        return chunk._replace(end=end, draft=tuple(draft))
 
     def advance(self, chunks: list[Chunk]) -> None:
         """Records that the chunks are computed, or that the device will have computed them before any later step."""
         for chunk in chunks:
             if entry := self._running.get(chunk.sequence):
-                self._cache.advance(entry, chunk.end)
+                self._cache.advance(entry, chunk.end - len(chunk.draft))
                 if encoded := entry.sequence.encoded:
                     entry.sequence.encoded = {image: rows for image, rows in encoded.items() if image.end > chunk.end}
+
+    def accept(self, sequence: Sequence) -> None:
+        """Records that the sequence's last token is computed already, because it was drafted."""
+        self._cache.advance(self._running[sequence], len(sequence.tokens))
 
     def _oldest_first(self) -> list[_Entry]:
         return sorted(self._running.values(), key=lambda entry: entry.sequence.number)
