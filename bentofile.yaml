@@ -24,6 +24,7 @@ python:
     - "defusedxml>=0.7"
     - "diffusers>=0.39"
     - "filelock>=3.13"
+    - "gguf>=0.19"
     - "greenlet>=3.1"
     - "httptools>=0.6.3"
     - "huggingface-hub>=0.36"

@@ -193,12 +193,15 @@ def main() -> None:
     parser.add_argument("--scenarios", nargs="+", choices=list(SCENARIOS), default=list(SCENARIOS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer", action="append", default=[], metavar="[NAME=]URL", help="of /v1/completions")
+    parser.add_argument(
+        "--gguf", metavar="FILE", help="the model for Tiffin; transformers' `generate` is then left out"
+    )
     parser.add_argument("--openvino", metavar="GGUF", help="the model for OpenVINO GenAI, which you install")
     arguments = parser.parse_args()
-    with Server({"HF_MODEL_ID": arguments.model}) as server:
+    with Server({"HF_MODEL_ID": arguments.gguf or arguments.model}) as server:
         server.wait_until_ready()
         library = Library(arguments.model)
-        libraries: dict[str, Generate] = {"generate": library.generate}
+        libraries: dict[str, Generate] = {} if arguments.gguf else {"generate": library.generate}
         if arguments.openvino:
             libraries["OpenVINO"] = OpenVino(arguments.openvino).generate
         peers = [peer.rpartition("=") for peer in arguments.peer]

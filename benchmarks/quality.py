@@ -1,7 +1,8 @@
-"""Measures how far TIFFIN_PRECISION=int8 moves the answers from the libraries' float32."""
+"""Measures how far TIFFIN_PRECISION=int8 and int4 move the answers from the libraries' float32."""
 
 import argparse
 import math
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -15,36 +16,45 @@ from benchmarks.tables import row
 from tiffin.messages import Request, TokenIds
 from tiffin.samples.texts import distinct_texts, prose
 
-_INT8 = {"hf_device": "cpu", "tiffin_precision": "int8"}
+_PRECISIONS = ("int8", "int4")
+_TEXTS = 1000
+_WINDOWS = 16
 _WINDOW = 256
 
 
-def cosines(model: str, count: int) -> Any:
-    texts = list(islice(distinct_texts(0), count))
-    ours = InProcessModel(model, _INT8).answer([Request(texts, {"normalize": True})])[0]["embeddings"]
-    return (ours * SentenceTransformer(model, device="cpu").encode(texts, normalize_embeddings=True)).sum(axis=1)
+def _answers(model: str, precision: str, requests: list[Request]) -> Any:
+    return InProcessModel(model, {"hf_device": "cpu", "tiffin_precision": precision}).answer(requests)
 
 
-def equal_labels(model: str, count: int) -> float:
-    texts = list(islice(distinct_texts(0), count))
-    theirs = transformers.pipeline("text-classification", model, device="cpu")(texts)
-    ours = InProcessModel(model, _INT8).answer([Request(texts)])[0]
-    return float(np.mean([one["label"] == other["label"] for one, other in zip(ours, theirs, strict=True)]))
+def cosines(model: str) -> Iterator[str]:
+    texts = list(islice(distinct_texts(0), _TEXTS))
+    theirs = SentenceTransformer(model, device="cpu").encode(texts, normalize_embeddings=True)
+    for precision in _PRECISIONS:
+        found = (_answers(model, precision, [Request(texts, {"normalize": True})])[0]["embeddings"] * theirs).sum(
+            axis=1
+        )
+        yield f"Mean cosine {found.mean():.4f}; the least {found.min():.4f}"
 
 
-def perplexities(model: str, windows: int) -> tuple[float, float]:
-    """Returns our perplexity with int8, and the library's in float32."""
+def equal_labels(model: str) -> Iterator[str]:
+    texts = list(islice(distinct_texts(0), _TEXTS))
+    theirs = transformers.pipeline("text-classification", model, device="cpu")(texts, batch_size=4)
+    for precision in _PRECISIONS:
+        pairs = zip(_answers(model, precision, [Request(texts)])[0], theirs, strict=True)
+        yield f"{np.mean([one['label'] == other['label'] for one, other in pairs]):.1%} equal labels"
+
+
+def perplexities(model: str) -> Iterator[str]:
     ids = transformers.AutoTokenizer.from_pretrained(model).encode(prose(), verbose=False)
-    texts = [ids[start : start + _WINDOW] for start in range(0, len(ids), _WINDOW)][:windows]
-    parameters = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
-    answers = InProcessModel(model, _INT8).answer(
-        [Request(TokenIds(text), dict(parameters), detailed=True) for text in texts]
-    )
-    ours = -np.mean([token.logprob for (choice,) in answers for token in choice.prompt[1:]])
+    texts = [ids[start : start + _WINDOW] for start in range(0, len(ids), _WINDOW)][:_WINDOWS]
     reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
-        theirs = np.mean([float(reference(x, labels=x).loss) for x in torch.tensor(texts)[:, None]])
-    return math.exp(ours), math.exp(theirs)
+        theirs = math.exp(np.mean([float(reference(x, labels=x).loss) for x in torch.tensor(texts)[:, None]]))
+    parameters = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
+    for precision in _PRECISIONS:
+        answers = _answers(model, precision, [Request(TokenIds(x), dict(parameters), detailed=True) for x in texts])
+        ours = math.exp(-np.mean([token.logprob for (choice,) in answers for token in choice.prompt[1:]]))
+        yield f"Perplexity {ours:.2f} against {theirs:.2f}: {ours / theirs - 1:+.1%}"
 
 
 def main() -> None:
@@ -55,15 +65,15 @@ def main() -> None:
     )
     parser.add_argument("--generators", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
     arguments = parser.parse_args()
-    row("Model", "With int8", header=True)
-    for model in arguments.embedders:
-        found = cosines(model, 2000)
-        row(model, f"cosine {found.mean():.4f} on average, and at least {found.min():.4f}, on 2,000 texts")
-    for model in arguments.classifiers:
-        row(model, f"{equal_labels(model, 2000):.2%} equal labels on 2,000 texts")
-    for model in arguments.generators:
-        ours, theirs = perplexities(model, 32)
-        row(model, f"perplexity {ours:.2f} against {theirs:.2f} ({ours / theirs - 1:+.2%}) on {32 * _WINDOW:,} tokens")
+    row("Model", *_PRECISIONS, header=True)
+    kinds = (
+        (cosines, arguments.embedders),
+        (equal_labels, arguments.classifiers),
+        (perplexities, arguments.generators),
+    )
+    for measure, models in kinds:
+        for model in models:
+            row(model, *measure(model))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import yaml
 from tiffin.config.settings import BAKED_MODEL_DIR, BAKED_SETTINGS, Settings, offline_settings
 from tiffin.engines.exports.cache import BAKED_CACHE, LIBRARIES, NAMES, release
 from tiffin.engines.exports.checks import CHECKS
+from tiffin.engines.gguf.folder import folder_for
 from tiffin.errors import StartupError, TiffinError
 from tiffin.hub.custom import find_custom_code
 from tiffin.hub.fetch import base_model_folder, model_folder
@@ -58,7 +59,8 @@ def bentofile(variant: str, base_image: str | None = None, index: str | None = N
 
 def bake(model: str, task: str | None, folder: Path, exports: bool) -> None:
     settings = offline_settings(hf_model_id=model, hf_model_dir=None, hf_task=task, hf_device="cpu", hf_device_map=None)
-    original = model_folder(settings)
+    if (original := model_folder(settings)).is_file():
+        original = folder_for(original, settings)
     if code := find_custom_code(original, settings):
         require_trust(code.file, original, settings)
     _copy_model(original, folder, settings)
@@ -74,7 +76,7 @@ def bake(model: str, task: str | None, folder: Path, exports: bool) -> None:
             if path.name not in (*NAMES, CHECKS):  # The rest, such as machine code for this CPU, is not baked.
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
     stated = settings.model_dump(include=_KEPT_SETTINGS)
-    stated |= {"hf_model_id": original.name} if Path(model).is_dir() else {}
+    stated |= {"hf_model_id": Path(model).absolute().name} if Path(model).exists() else {}
     (folder / BAKED_SETTINGS).write_text(json.dumps(stated))
     for path in folder.rglob("*"):  # The image runs as another user than the builder.
         path.chmod(0o755 if path.is_dir() else 0o644)

@@ -105,7 +105,7 @@ class WhisperRecognition(Recognizer):
         self._facts = WhisperFacts(**passed.facts)
         self._tokenizer = load_part(source, "tokenizer", passed.tokenizer_class)
         tensors = CheckpointTensors(source.weights, passed.places)
-        network = Seq2SeqNetwork(passed.specs, tensors, source.threads, source.quantized)
+        network = Seq2SeqNetwork(passed.specs, tensors, source.threads, source.bits)
         self._greedy = GreedyWhisper(network, self._facts, self._tokenizer)
 
     def _load_library(self, checks: "CheckCache | None" = None) -> "LibraryWhisper":

@@ -49,7 +49,7 @@ def _declare_serve(commands: Any) -> None:
     )
     serve.set_defaults(run=_serve)
     add = serve.add_argument
-    add("model", nargs="?", metavar="MODEL", help="a model on the Hub, or a folder (default: HF_MODEL_ID)")
+    add("model", nargs="?", metavar="MODEL", help="a model on the Hub, a folder or a GGUF file (default: HF_MODEL_ID)")
     add("--task", help="as HF_TASK (default: inferred)")
     add("--port", type=int, help="(default: PORT, or 3000)")
     add("--host", help="the address to listen on (default: loopback; all in our images and on the clouds)")

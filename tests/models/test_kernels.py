@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -25,6 +26,8 @@ from tiffin.engines.cpu.matrices import pack  # noqa: E402
 from tiffin.engines.cpu.ops import ACTIVATIONS  # noqa: E402
 from tiffin.engines.cpu.program import Linear  # noqa: E402
 from tiffin.engines.cpu.stack import Stack  # noqa: E402
+from tiffin.engines.gguf.quants import PACKED  # noqa: E402
+from tiffin.engines.gguf.tensors import StoredRows  # noqa: E402
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -51,7 +54,7 @@ def test_a_product_is_right_and_each_row_is_the_same_alone(sizes, dtype, threads
     x, weight, bias = torch.randn(rows, depth), torch.randn(columns, depth), torch.randn(columns)
     weight = dequantized(weight, depth) if quantized else weight.to(dtype).float()
     x = dequantized(x, codes.GROUP) if quantized else x
-    matrix = pack([(weight, bias)], quantized)
+    matrix = pack([(weight, bias)], 8 * quantized)
     assert matrix.storage == STORAGE.get(dtype, codes.INT8)
     got = Linear(matrix, threads)(x.numpy())
     np.testing.assert_allclose(got, (x.double() @ weight.double().T + bias).numpy(), atol=1e-3)
@@ -59,12 +62,42 @@ def test_a_product_is_right_and_each_row_is_the_same_alone(sizes, dtype, threads
     np.testing.assert_allclose(matrix.look_up(np.arange(columns)), weight.numpy(), atol=1e-6)
 
 
-@pytest.mark.parametrize("quantized", [False, True])
-def test_a_nan_stays_in_its_own_row(quantized):
-    x = np.ones((3, 20), np.float32)
+@given(
+    st.integers(1, 14),
+    st.sampled_from([256, 768]),
+    st.integers(3, 70),
+    st.sampled_from(list(PACKED)),
+    st.integers(1, 3),
+)
+def test_a_product_of_ggml_blocks_is_that_of_the_gguf_packages_weights(rows, depth, columns, kind, threads):
+    rng, (weights, size) = np.random.default_rng(rows), gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks = rng.integers(0, 256, (columns * depth // weights, size), np.uint8)
+    blocks[::3] = 255 * (blocks[::3] > 20)  # The highest levels would overflow a sum of 16 bits first.
+    # The scales are powers of two, so that their products with a K type's small scales are exact in float16.
+    halves = {"Q6_K": [104], "Q4_0": [0], "Q5_0": [0], "Q8_0": [0]}.get(kind, [0, 1])
+    blocks.view(np.float16)[:, halves] = rng.choice([-(2**-12), 2**-13, 2**-14], (len(blocks), len(halves)))
+    weight = gguf.dequantize(data := blocks.reshape(columns, -1), gguf.GGMLQuantizationType[kind])
+    x, bias = dequantized(torch.tensor(rng.normal(size=(rows, depth))), codes.BLOCK).numpy(), rng.normal(size=columns)
+    x[0] = 1
+    matrix = pack([(StoredRows(kind, data, depth), bias)])
+    got = Linear(matrix, threads)(x)
+    np.testing.assert_allclose(got, x @ weight.T + bias, atol=1e-3)
+    assert (Linear(matrix, 1)(x[-1:]) == got[-1]).all()
+    np.testing.assert_allclose(matrix.look_up(np.arange(columns)[None]), weight[None], atol=1e-7)
+
+
+def test_four_bits_lose_less_than_ggmls_q4_1():
+    weight, kind = np.random.default_rng(0).normal(size=(40, 96)).astype(np.float32), gguf.GGMLQuantizationType.Q4_1
+    ours, theirs = pack([(weight, None)], 4).look_up(np.arange(40)), gguf.dequantize(gguf.quantize(weight, kind), kind)
+    assert np.linalg.norm(ours - weight) < np.linalg.norm(theirs - weight)
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+def test_a_nan_stays_in_its_own_row(bits):
+    x = np.ones((3, 32), np.float32)
     x[1, 0] = np.nan
-    got = Linear(pack([(np.ones((4, 20), np.float32), None)], quantized), 2)(x)
-    np.testing.assert_allclose(got, [[20] * 4, [np.nan] * 4, [20] * 4], rtol=1e-6)
+    got = Linear(pack([(np.ones((4, 32), np.float32), None)], bits), 2)(x)
+    np.testing.assert_allclose(got, [[32] * 4, [np.nan] * 4, [32] * 4], rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "swish"])

@@ -259,10 +259,14 @@ def test_baking_does_not_turn_downloaded_code_into_the_operators(hub, here, tmp_
     assert read_settings().ignore_custom_handler
 
 
-def test_a_repository_with_only_gguf_weights_is_told_so(hub, here):
-    hub.publish("acme/small", {"README.md": b"", "model-Q4_K_M.gguf": b"GGUF"})
-    with pytest.raises(StartupError, match="only as GGUF"):
-        here(hf_model_id="acme/small")
+def test_only_the_named_gguf_file_is_fetched(hub, here):
+    files = {f"tea-{kind}.gguf": kind.encode() for kind in ("Q4_K_M", "Q8_0", "Q2_K")}
+    hub.publish("acme/small", {"README.md": b"", "config.json": b"{}", **files})
+    for ending, kind in ((":q8_0", "Q8_0"), ("", "Q4_K_M"), (":Q8_0", "Q8_0")):
+        assert model_folder(read_settings(hf_model_id=f"acme/small{ending}")).read_text() == kind
+    assert hub.downloads == ["tea-Q8_0.gguf", "tea-Q4_K_M.gguf"]
+    with pytest.raises(StartupError, match="no GGUF file for Q6_K"):
+        here(hf_model_id="acme/small:Q6_K")
 
 
 def test_the_shards_that_an_index_names_are_downloaded_and_baked(hub, here, tmp_path):

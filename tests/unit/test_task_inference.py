@@ -74,8 +74,7 @@ def test_a_sentence_model_of_an_unknown_type_stops_the_start(tmp_path, task):
         load_handler(Settings(hf_model_dir=tmp_path, hf_task=task))
 
 
-@pytest.mark.parametrize("task", [None, "text-generation"])
-def test_a_folder_with_only_gguf_weights_is_told_so(tmp_path, task):
+def test_a_gguf_file_is_only_for_text_generation(tmp_path):
     (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
-    with pytest.raises(StartupError, match="only as GGUF"):
-        load_handler(Settings(hf_model_dir=tmp_path, hf_task=task))
+    with pytest.raises(StartupError, match="only for text-generation"):
+        load_handler(Settings(hf_model_dir=tmp_path, hf_task="sentence-embeddings"))

@@ -37,7 +37,7 @@ class ModelSettings(SettingsGroup):
     """The model"""
 
     hf_model_id: str | None = None
-    """A model's id on the Hub, or a folder"""
+    """A model's id on the Hub, a folder, or [a GGUF file](language-models.md#gguf)"""
     hf_model_dir: Path | None = None
     """A folder that holds the model, or [to download it into](#which-model)"""
     hf_task: str | None = None
@@ -79,9 +79,9 @@ class SpeedSettings(SettingsGroup):
     """How many milliseconds a light request, or an idle language model, waits for its batch to fill. At most 60,000"""
     tiffin_speculate: bool = True
     """0 turns off a language model's [speculative decoding](language-models.md#speculative-decoding)"""
-    tiffin_precision: Annotated[Literal["auto", "int8", "float32", "float16", "bfloat16"], _ANY_CASE] = "auto"
-    """On a CPU, `int8` is [faster, and changes the answers a little](#precision). On a GPU, set `float32`, `float16` or
-    `bfloat16`, or `auto` uses half precision [where that is safe](accelerators.md#precision)"""
+    tiffin_precision: Annotated[Literal["auto", "int8", "int4", "float32", "float16", "bfloat16"], _ANY_CASE] = "auto"
+    """On a CPU, `int8` and `int4` are [faster, and change the answers](#precision). On a GPU, set `float32`, `float16`
+    or `bfloat16`, or `auto` uses half precision [where that is safe](accelerators.md#precision)"""
     tiffin_engine: Annotated[Literal["auto", "onnx", "torch", "triton"], _ANY_CASE] = "auto"
     """The [engine](architecture.md#engines): `auto`, `onnx`, `torch` or `triton`. `auto` takes the fastest one that
     passes its check. With `onnx`, the start fails if the model cannot be exported"""

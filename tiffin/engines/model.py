@@ -32,14 +32,14 @@ class ModelSource:
         return self.base or self.folder
 
     @property
-    def quantized(self) -> bool:
-        """Says whether the weights are to be int8, which applies only if the native engine runs the model."""
-        return self.settings.tiffin_precision == "int8"
+    def bits(self) -> int:
+        """Returns the bits to quantize the weights to, or 0. It applies only if the native engine runs the model."""
+        return {"int8": 8, "int4": 4}.get(self.settings.tiffin_precision, 0)
 
     @property
     def may_halve(self) -> bool:
         """Says whether float32 weights may become float16, if the start's check finds that safe."""
-        return self.device.startswith("cuda") and self.settings.tiffin_precision in ("auto", "int8")
+        return self.device.startswith("cuda") and self.settings.tiffin_precision in ("auto", "int8", "int4")
 
     @property
     def max_batch_size(self) -> int:

@@ -21,6 +21,7 @@ QUERY = TokenOptions(prompt="Topic: ", role="query")
 MAX_TOKENS = 600
 # An answer's error may be this share of the size of a typical answer.
 TOLERANCES = {"float32": 5e-4, "float16": 1e-2, "bfloat16": 8e-2}
+QUANTIZED_TOLERANCES = {8: 0.25, 4: 0.7}  # The key is the bits of a weight. Unrelated answers differ by 1.4.
 
 
 class Mismatch(ArithmeticError):

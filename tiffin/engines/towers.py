@@ -17,11 +17,11 @@ from tiffin.engines.cpu import support as cpu
 from tiffin.engines.cuda import support as cuda
 from tiffin.engines.fallback import fallback_reason
 from tiffin.engines.model import ModelSource
-from tiffin.engines.probes import TOLERANCES, Mismatch
+from tiffin.engines.probes import QUANTIZED_TOLERANCES, TOLERANCES, Mismatch
 from tiffin.engines.tensors import ModelTensors
 
 _FIRST_TOKEN_READERS = ("ViTForImageClassification",)
-_TOLERANCES = {**TOLERANCES, "int8": 0.25}
+_TOLERANCES = {**TOLERANCES, "int8": QUANTIZED_TOLERANCES[8], "int4": QUANTIZED_TOLERANCES[4]}
 
 
 class TowerNetwork(Protocol):
@@ -111,7 +111,7 @@ def _builders(
     if not cuda.wants_triton(source):
         from tiffin.engines.cpu.tower import NativeTower
 
-        return [partial(NativeTower, spec, tensors, source.threads, source.quantized, first_only)]
+        return [partial(NativeTower, spec, tensors, source.threads, source.bits, first_only)]
 
     from tiffin.engines.cuda.tower import CudaTower
 

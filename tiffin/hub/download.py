@@ -14,10 +14,10 @@ from tiffin.config.settings import Settings
 from tiffin.errors import StartupError, one_line, quoted
 from tiffin.hub.custom import candidates, find_custom_code
 from tiffin.hub.files import has_weights, needed_files, with_shards
+from tiffin.hub.gguf import pick_gguf, shards_of, split_quantization
 from tiffin.hub.manifest import Manifest
 from tiffin.hub.progress import logged_progress
 from tiffin.hub.trust import Untrusted
-from tiffin.hub.unserved import refuse_gguf
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,9 @@ def ask_hub(settings: Settings, model_id: str) -> Manifest:
             if not settings.hf_trust_remote_code:
                 raise Untrusted(model_id, code)
             return Manifest(model_id, revision, str(info.sha), sizes, {})  # Custom code may read any of the files.
+        if gguf := pick_gguf(sizes, split_quantization(settings.hf_model_id or "")[1], model_id):
+            files = {name: sizes.pop(name, 0) for name in shards_of(gguf)}
+            return Manifest(model_id, revision, str(info.sha), files, sizes)
         with tempfile.TemporaryDirectory(prefix="tiffin-") as scratch:
             find = partial(one_file, settings, model_id, str(info.sha), scratch)
             needed = with_shards(needed_files(sizes, settings.hf_framework), sizes, find)
@@ -47,7 +50,6 @@ def ask_hub(settings: Settings, model_id: str) -> Manifest:
         raise _hub_failure(settings, model_id, error) from None
     files = {name: sizes[name] for name in needed}
     if not has_weights(files):
-        refuse_gguf(sizes, model_id)
         kind = "safetensors" if settings.hf_framework == "safetensors" else "PyTorch or safetensors"
         raise StartupError(f"{model_id} has no {kind} weights")
     left_out = {name: size for name, size in sizes.items() if name not in files}

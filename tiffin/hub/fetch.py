@@ -1,4 +1,4 @@
-"""Turns the settings into a folder that holds a whole model."""
+"""Turns the settings into a folder that holds a whole model, or into a GGUF file."""
 
 import logging
 from contextlib import suppress
@@ -11,12 +11,13 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from tiffin.config.settings import DEFAULT_MODEL_DIR, Settings
+from tiffin.config.settings import DEFAULT_MODEL_DIR, Settings, users_path
 from tiffin.errors import StartupError, quoted
 from tiffin.hub.clouds import cloud_folder
 from tiffin.hub.custom import candidates, find_custom_code, is_serving_code
 from tiffin.hub.download import ask_hub, disk_failure, download, wanted_revision
-from tiffin.hub.files import has_weights, is_empty, model_files, read_json
+from tiffin.hub.files import has_weights, is_empty, list_folder, model_files, read_json
+from tiffin.hub.gguf import pick_gguf, split_quantization
 from tiffin.hub.manifest import FOLDER_MANIFEST, Manifest, cache_manifest
 from tiffin.hub.trust import Untrusted
 
@@ -26,7 +27,37 @@ _LOCK = ".tiffin-download.lock"
 
 
 def model_folder(settings: Settings) -> Path:
-    model_id, folder = settings.hf_model_id, settings.hf_model_dir
+    """Returns the model's folder or, for a model in GGUF, its file."""
+    return _named_gguf(settings) or _gguf_or(_whole_folder(settings), settings)
+
+
+def folder_at_hand(settings: Settings) -> Path | None:
+    """Does the same if that takes no download. A cached copy may be older than the Hub's."""
+    if file := _named_gguf(settings):
+        return file
+    folder = _folder_at_hand(settings)
+    with suppress(StartupError):  # The cache may hold only another quantization.
+        return folder and _gguf_or(folder, settings)
+    return None
+
+
+def _named_gguf(settings: Settings) -> Path | None:
+    named = str(settings.hf_model_dir or settings.hf_model_id)
+    if not named.lower().endswith(".gguf") or (path := users_path(named)).is_dir():
+        return None
+    if not path.is_file() and (settings.hf_model_dir or named.startswith((".", "/", "~")) or "/" not in named):
+        raise StartupError(f"there is no file {path}")
+    return path if path.is_file() else None
+
+
+def _gguf_or(folder: Path, settings: Settings) -> Path:
+    quantization = split_quantization(settings.hf_model_id or "")[1]
+    name = not find_custom_code(folder, settings) and pick_gguf(list_folder(folder), quantization, settings.model_name)
+    return folder / name if name else folder
+
+
+def _whole_folder(settings: Settings) -> Path:
+    model_id, folder = split_quantization(settings.hf_model_id or "")[0], settings.hf_model_dir
     if not model_id:
         from_cloud = None if folder and not is_empty(folder) else cloud_folder(settings)
         return _given_folder(from_cloud or folder or DEFAULT_MODEL_DIR, settings)
@@ -42,9 +73,8 @@ def model_folder(settings: Settings) -> Path:
         raise disk_failure(settings, model_id, error) from None
 
 
-def folder_at_hand(settings: Settings) -> Path | None:
-    """Returns the model's folder if that takes no download. A cached copy may be older than the Hub's."""
-    model_id, folder = settings.hf_model_id, settings.hf_model_dir
+def _folder_at_hand(settings: Settings) -> Path | None:
+    model_id, folder = split_quantization(settings.hf_model_id or "")[0], settings.hf_model_dir
     if folder and not is_empty(folder):
         manifest = Manifest.read(folder / FOLDER_MANIFEST)
         return None if model_id and manifest and manifest.missing(folder) else folder
@@ -209,5 +239,5 @@ def _whole_snapshot(repo: Path, settings: Settings) -> Path | None:
     modules_known = any((folder / "modules.json").exists() for folder in (snapshot, repo / ".no_exist" / commit))
     if (settings.hf_task or "").endswith(("-embeddings", "sentence-similarity")) and not modules_known:
         return None
-    whole = has_weights(model_files(snapshot, settings.hf_framework))
+    whole = has_weights(model_files(snapshot, settings.hf_framework)) or any(snapshot.rglob("*.gguf"))
     return snapshot if whole or (snapshot.is_dir() and find_custom_code(snapshot, settings)) else None

@@ -24,6 +24,7 @@ _SAFETENSORS = re.compile(rf"(adapter_|diffusion_pytorch_)?model{_SHARD}\.safete
 _PICKLED = re.compile(rf"(pytorch|adapter|diffusion_pytorch)_model{_SHARD}\.bin(\.index\.json)?")
 # Some diffusers repositories have only half-precision weights.
 _HALF = re.compile(rf"(diffusion_pytorch_)?model(\.fp16{_SHARD}\.safetensors|\.safetensors\.index\.fp16\.json)")
+_LINKED_GGUF = re.compile(r"weights-\d+\.gguf")  # A folder that we make for a GGUF file has these links.
 _INDEX = re.compile(r".*\.(safetensors|bin|h5|msgpack)\.index(\.\w+)?\.json")
 
 
@@ -43,7 +44,7 @@ def needed_files(names: Iterable[str], framework: str) -> list[str]:
         needed += [p for p in paths if p.suffix not in _UNUSED_SUFFIXES and not _INDEX.fullmatch(p.name)]
         # A CTC model decodes with the language model in this folder.
         needed += [p for p in paths if p.parent.name == "language_model" and p.suffix == ".bin"]
-        for weights in (*formats, _HALF):
+        for weights in (*formats, _HALF, _LINKED_GGUF):
             if found := [p for p in paths if weights.fullmatch(p.name)]:
                 needed += found
                 break

@@ -1,10 +1,9 @@
 """Names the models that we cannot serve for a task, which would otherwise fail obscurely or answer wrongly."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 from tiffin.errors import StartupError, quoted
-from tiffin.hub.files import has_weights, list_folder, read_json
+from tiffin.hub.files import read_json
 from tiffin.hub.sentence_types import TASK_BY_TYPE, sentence_type
 
 _SERVED_TYPES = ("SentenceTransformer", "CrossEncoder", *TASK_BY_TYPE)
@@ -14,7 +13,6 @@ _OTHER_TASKS = {"SparseEncoder": ("fill-mask",), "MultiVectorEncoder": ("sentenc
 
 def refuse_unserved(folder: Path, model_name: str, task: str | None) -> None:
     """Refuses a model of the wrong type, whose modules the library would drop, or fill up with random numbers."""
-    refuse_gguf(list_folder(folder), model_name)
     kind = sentence_type(folder)
     named = f"{model_name} is a sentence-transformers model of the type {quoted(kind)}"
     if kind not in _SERVED_TYPES and task != "fill-mask":
@@ -27,14 +25,6 @@ def refuse_unserved(folder: Path, model_name: str, task: str | None) -> None:
             raise StartupError(f"{named}, so it cannot run {task}; leave the task unset, or set HF_TASK={own}")
     elif task in TASK_BY_TYPE.values() and not (task == "sparse-embeddings" and _is_plain_masked_lm(folder)):
         raise StartupError(f"{model_name} has no trained layers for {task}; check HF_TASK")
-
-
-def refuse_gguf(names: Collection[str], model_name: str) -> None:
-    if not has_weights(names) and any(name.lower().endswith(".gguf") for name in names):
-        raise StartupError(
-            f"{model_name} has its weights only as GGUF, which Tiffin does not read; "
-            "serve the model that it was converted from, with safetensors or PyTorch weights"
-        )
 
 
 def _is_plain_masked_lm(folder: Path) -> bool:

@@ -30,8 +30,8 @@ def fingerprint(description: dict[str, Any], settings: Settings) -> Fingerprint:
     """Returns a digest that is equal for models that give the same answers, wherever they are stored."""
     folder = Path(description["model_dir"])
     chosen = [(name, getattr(settings, name)) for name in _SHAPING]
-    if description.get("precision") == "int8":
-        chosen.append(("precision", "int8"))
+    if (precision := description.get("precision")) in ("int8", "int4"):
+        chosen.append(("precision", precision))
     chosen += [("auto_truncate", True)] * settings.tiffin_auto_truncate
     embeds = description["task"] == "sentence-embeddings"
     modules = module_classes(folder) if embeds else []

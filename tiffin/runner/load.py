@@ -12,6 +12,7 @@ from tiffin import samples
 from tiffin.config.settings import Settings
 from tiffin.engines.cuda.support import wants_triton
 from tiffin.engines.devices import pick_device
+from tiffin.engines.gguf.folder import folder_for
 from tiffin.engines.model import ModelSource
 from tiffin.engines.neuron.choice import static_shape
 from tiffin.errors import StartupError
@@ -85,21 +86,23 @@ def load_handler(
 def _folder_and_code(settings: Settings) -> tuple[Path, CustomCode | None]:
     script = find_azure_script(settings) or find_sagemaker_script(settings)
     if not script:
-        folder = model_folder(settings)
+        if (folder := model_folder(settings)).is_file():
+            return folder_for(folder, settings), None
         require_program(folder, settings)
         return folder, find_custom_code(folder, settings)
     if script.kind == "script" and not (settings.hf_model_id or settings.hf_model_dir or settings.azureml_model_dir):
         return script.file.parent, script
     # The operator's script serves, so a repository's own code needs no trust: it never runs.
     ignores = bool(settings.hf_model_id) and not settings.hf_trust_remote_code
-    return model_folder(settings.model_copy(update={"ignore_custom_handler": ignores})), script
+    found = model_folder(settings.model_copy(update={"ignore_custom_handler": ignores}))
+    return found.parent if found.is_file() else found, script
 
 
 def _precision(source: ModelSource, engine: str | None) -> str:
     """Returns TIFFIN_PRECISION if it has an effect."""
     wanted = source.settings.tiffin_precision
-    if wanted == "int8" and engine != "numba":
-        reason = "only the native engine has int8, and it does not run this model"
+    if source.bits and engine != "numba":
+        reason = f"only the native engine has {wanted}, and it does not run this model"
     elif wanted.endswith("16") and source.device == "cpu" and source.settings.tiffin_engine != "triton":
         reason = "a CPU computes in float32"
     else:

@@ -47,6 +47,8 @@ def expected_tasks(settings: Settings) -> set[str]:
             if not settings.hf_task:
                 raise
             return _tasks_of(settings.hf_task, [Path(scratch)]) | ({"chat"} if _may_chat(settings.hf_task) else set())
+        if folder.suffix.lower() == ".gguf" and not folder.is_dir():  # Nearly all of these have a chat template.
+            return {"text-generation", "chat"}
         if find_custom_code(folder, settings):
             return set()
         base = outline_folder(of_base, scratch) if (of_base := base_settings(folder, settings)) else None

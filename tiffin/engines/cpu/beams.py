@@ -23,14 +23,14 @@ class CrossAttentionCache(NamedTuple):
 
 
 class CrossAttentionProjector:
-    def __init__(self, stack: Stack, tensors: Mapping[str, Any], threads: int, quantized: bool) -> None:
+    def __init__(self, stack: Stack, tensors: Mapping[str, Any], threads: int, bits: int) -> None:
         self._stack, self._program, spec = stack, Program(threads), stack.spec
         self.matrices: dict[str, Matrix] = {}
         heads, size = stack.attention.kv_heads, stack.attention.head_size
         cache = {"cache": Columns("cache"), "key_heads": heads, "head_size": size}
         for layer, cross in enumerate(each.cross for each in spec.layers):
             assert cross
-            matrix, starts, parts = merge(tensors, cross.qkv[1:], quantized)
+            (matrix,), starts, parts = merge(tensors, cross.qkv[1:], bits)
             self.matrices |= parts
             both = Columns("projected", matrix.columns, rows_of="x")
             self._program.multiply(both, Columns("x", spec.hidden), matrix)

@@ -7,13 +7,14 @@ import numpy as np
 from tiffin.engines.architectures.spec import Dense, Spec
 from tiffin.engines.cpu.embedders import TokenEmbedder
 from tiffin.engines.cpu.kernels.features import LANES
-from tiffin.engines.cpu.matrices import pack
+from tiffin.engines.cpu.matrices import pack, table_bits
 from tiffin.engines.cpu.stack import Stack
 from tiffin.engines.encoder import Floats
 from tiffin.engines.exports.checkpoint import CheckpointTensors
 from tiffin.engines.generation.blocks import BLOCK_TOKENS
 from tiffin.engines.generation.layout import CacheLayout
 from tiffin.engines.generation.paged import PackedStep
+from tiffin.engines.gguf.tensors import GgufTensors
 from tiffin.engines.tensors import ModelTensors
 
 assert BLOCK_TOKENS == LANES
@@ -21,13 +22,20 @@ assert BLOCK_TOKENS == LANES
 
 class NativeDecoder:
     def __init__(
-        self, tensors: ModelTensors | CheckpointTensors, spec: Spec, layout: CacheLayout, threads: int, quantized: bool
+        self,
+        tensors: ModelTensors | CheckpointTensors | GgufTensors,
+        spec: Spec,
+        layout: CacheLayout,
+        threads: int,
+        bits: int,
     ) -> None:
         (head,), table = spec.head.steps, f"{spec.embeddings.words}.weight"
         assert isinstance(head, Dense)
-        self._stack = stack = Stack(spec, tensors, threads, quantized, True, [each.layers for each in layout.groups])
+        if isinstance(tensors, GgufTensors):
+            tensors.log_unpacked(by_native_engine=True)
+        self._stack = stack = Stack(spec, tensors, threads, bits, True, [each.layers for each in layout.groups])
         tied = tensors.are_tied(table, f"{head.name}.weight")
-        self._words = words = stack.matrices[head.name] if tied else pack([(tensors[table], None)], quantized)
+        self._words = words = stack.matrices[head.name] if tied else pack([(tensors[table], None)], table_bits(bits))
         self._threads = threads
         self._embedder = TokenEmbedder(spec.embeddings, tensors, words.look_up)
         self._cache = stack.new_cache(layout.blocks)

@@ -29,7 +29,7 @@ _FUNCTIONS: dict[HeadFunction, _Step] = {
 
 class CpuHead:
     def __init__(self, head: Head, tensors: Mapping[str, Any], threads: int) -> None:
-        """A head decides labels, so it is never int8."""
+        """A head decides labels, so it is never quantized."""
         self._head = head
         self._token_steps, self._steps = (_built(each, tensors, threads) for each in (head.token_steps, head.steps))
 

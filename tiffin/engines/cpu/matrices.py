@@ -1,15 +1,17 @@
-"""Weights in the layout that the kernels read: panels of a few columns, as floats of 32 or 16 bits, or as int8."""
+"""Weights in the layout that the kernels read: panels of a few columns, as floats, as int8, or in blocks."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tiffin.engines.cpu.kernels.codes import BFLOAT16, FLOAT16, FLOAT32, GROUP, INT8
+from tiffin.engines.cpu import blocks
+from tiffin.engines.cpu.kernels.codes import BFLOAT16, BLOCK, BLOCK_FORMATS, FLOAT16, FLOAT32, GROUP, INT8, Q4_MIN
 from tiffin.engines.cpu.kernels.features import INT8_OFFSET, PANEL_COLUMNS
+from tiffin.engines.gguf.tensors import StoredRows
 
 Array = Any
 
@@ -56,6 +58,8 @@ class Matrix:
 
     def look_up(self, ids: Array) -> Array:
         """Reads the matrix as an embedding table."""
+        if self.storage in BLOCK_FORMATS:
+            return blocks.read_columns(self.storage, self.panels, self.depth, ids)
         (panel, column), count = np.divmod(ids, PANEL_COLUMNS), len(self.panels)
         if self.storage == INT8:
             words = self.panels.reshape(count, -1, PANEL_COLUMNS)[panel, :, column]
@@ -69,40 +73,70 @@ class Matrix:
         return stored.reshape(count, -1, PANEL_COLUMNS)[panel, :, column].astype(np.float32)
 
 
-def pack(parts: Sequence[tuple[Any, Any]], quantized: bool = False) -> Matrix:
-    """Packs (weight, bias) pairs side by side, each from the start of a panel. A weight has a row for each output."""
+def pack(parts: Sequence[tuple[Any, Any]], bits: int = 0) -> Matrix:
+    """Packs (weight, bias) pairs side by side, each from the start of a panel. A weight has a row for each output.
+
+    `bits` is 8 or 4 to quantize. Weights that are in blocks already stay as they are, and must all be of one storage.
+    """
     depth, columns = parts[0][0].shape[1], sum(padded(len(weight)) for weight, _ in parts)
-    storage = INT8 if quantized else _narrowest([weight for weight, _ in parts])
-    column_bytes = {FLOAT32: 4 * depth, INT8: -(-depth // GROUP) * GROUP}.get(storage, 2 * depth)
+    storage = _own_storage(parts[0][0]) or _storage_for([weight for weight, _ in parts], bits)
+    if storage in BLOCK_FORMATS:
+        column_bytes = blocks.column_bytes(storage, depth)
+    else:
+        column_bytes = {FLOAT32: 4 * depth, INT8: -(-depth // GROUP) * GROUP}.get(storage, 2 * depth)
     panels = aligned((columns // PANEL_COLUMNS, PANEL_COLUMNS * column_bytes // 4), np.uint32)
     matrix, start = Matrix(storage, depth, columns, panels, aligned((columns,)), aligned((columns,))), 0
     for weight, bias in parts:
         if bias is not None:
             matrix.bias[start : start + len(weight)] = floats(bias)
         for rows in _pieces(weight):
-            _fill(matrix.part(start, len(rows)), rows)
+            (_fill_blocks if storage in BLOCK_FORMATS else _fill)(matrix.part(start, len(rows)), rows)
             start += padded(len(rows))
     return matrix.part(0, len(parts[0][0])) if len(parts) == 1 else matrix
 
 
+def table_bits(bits: int) -> int:
+    """Returns the bits of a language model's head and embeddings, which lose the most in four."""
+    return 8 if bits else 0
+
+
 class Merged(NamedTuple):
-    """Linear layers that read the same input, as one product."""
+    """Linear layers that read the same input, side by side."""
 
-    whole: Matrix
+    wholes: list[Matrix]  # There is one, unless a GGUF file stores the layers in different types.
     starts: list[int]  # These are the layers' first columns.
-    parts: dict[str, Matrix]  # Each layer's matrix is a view of the whole.
+    parts: dict[str, Matrix]  # Each layer's matrix is a view of a whole.
+
+    @property
+    def columns(self) -> int:
+        return sum(padded(each.columns) for each in self.wholes[:-1]) + self.wholes[-1].columns
 
 
-def merge(tensors: Mapping[str, Any], names: Sequence[str], quantized: bool = False) -> Merged:
+def merge(tensors: Mapping[str, Any], names: Sequence[str], bits: int = 0) -> Merged:
     layers = [(tensors[f"{name}.weight"], tensors.get(f"{name}.bias")) for name in names]
-    whole, widths = pack(layers, quantized), [len(weight) for weight, _ in layers]
-    starts = [0, *accumulate(map(padded, widths[:-1]))]
-    return Merged(whole, starts, dict(zip(names, map(whole.part, starts, widths), strict=True)))
+    wholes, parts = [], []
+    for _, alike in groupby(layers, lambda layer: _own_storage(layer[0])):
+        wholes.append(whole := pack(run := list(alike), bits))
+        widths = [len(weight) for weight, _ in run]
+        parts += map(whole.part, [0, *accumulate(map(padded, widths[:-1]))], widths)
+    starts = [0, *accumulate(padded(part.columns) for part in parts[:-1])]
+    return Merged(wholes, starts, dict(zip(names, parts, strict=True)))
+
+
+def _own_storage(weight: Any) -> int | None:
+    return weight.storage if isinstance(weight, StoredRows) else None
+
+
+def _storage_for(weights: list[Any], bits: int) -> int:
+    if bits == 4 and weights[0].shape[1] % BLOCK == 0:
+        return Q4_MIN
+    return INT8 if bits else _narrowest(weights)
 
 
 def _pieces(weight: Any) -> Any:
     size = _PANELS_AT_ONCE * PANEL_COLUMNS
-    return (floats(weight[start : start + size]) for start in range(0, len(weight), size))
+    pieces = (weight[start : start + size] for start in range(0, len(weight), size))
+    return pieces if _own_storage(weight) else map(floats, pieces)
 
 
 def _narrowest(weights: list[Any]) -> int:
@@ -112,6 +146,13 @@ def _narrowest(weights: list[Any]) -> int:
     with np.errstate(over="ignore"):
         exact = all((rows.astype(np.float16) == rows).all() for weight in weights for rows in _pieces(weight))
     return FLOAT16 if exact else FLOAT32
+
+
+def _fill_blocks(matrix: Matrix, rows: Any) -> None:
+    levels, halves = rows.levels_and_halves() if isinstance(rows, StoredRows) else blocks.to_four_bits(rows)
+    if missing := -len(rows) % PANEL_COLUMNS:
+        levels, halves = (np.pad(each, [(0, missing), *[(0, 0)] * (each.ndim - 1)]) for each in (levels, halves))
+    matrix.panels.view(np.uint8)[...] = blocks.lay_out(matrix.storage, levels, halves).reshape(len(matrix.panels), -1)
 
 
 def _fill(matrix: Matrix, rows: Array) -> None:

@@ -21,7 +21,7 @@ from tiffin.engines.architectures.spec import (
 )
 from tiffin.engines.cpu.kernels import codes
 from tiffin.engines.cpu.kernels.features import LANES
-from tiffin.engines.cpu.matrices import Array, Matrix, Merged, aligned_copy, floats, merge, pack
+from tiffin.engines.cpu.matrices import Array, Matrix, Merged, aligned_copy, floats, merge, pack, table_bits
 from tiffin.engines.cpu.program import Columns, Program
 from tiffin.engines.tensors import dense_tensors
 
@@ -39,7 +39,7 @@ class CpuOps:
     """Records a program that starts from the embedded tokens and ends before an encoder's head."""
 
     def __init__(
-        self, spec: Spec, tensors: Mapping[str, Any], threads: int, quantized: bool, kv_groups: Sequence[Sequence[int]]
+        self, spec: Spec, tensors: Mapping[str, Any], threads: int, bits: int, kv_groups: Sequence[Sequence[int]]
     ) -> None:
         self.program = Program(threads)
         self.matrices: dict[str, Matrix] = {}
@@ -47,7 +47,7 @@ class CpuOps:
         self._kv_places = {layer: (group, at) for group, own in enumerate(kv_groups) for at, layer in enumerate(own)}
         self._spec = spec
         self._tensors = tensors
-        self._quantized = quantized
+        self._bits = bits
         self._biases: dict[DistanceBias, Array] = {}
         self._last_product: Merged
 
@@ -55,12 +55,12 @@ class CpuOps:
         return Columns("x", self._spec.hidden)
 
     def linear(self, x: Columns, names: Sequence[str], residual: Columns | None = None) -> Columns:
-        self._last_product = merged = merge(self._tensors, names, self._quantized)
+        self._last_product = merged = merge(self._tensors, names, self._bits)
         self.matrices |= merged.parts
-        width, rows = merged.whole.columns, x.rows_of or x.name
+        width, rows = merged.columns, x.rows_of or x.name
         name = f"{width} columns for {rows}"
         out = residual or Columns(f"more {name}" if name == x.name else name, width, rows_of=rows)
-        self.program.multiply(out, x, merged.whole, adds=residual is not None)
+        self.program.multiply(out, x, *merged.wholes, adds=residual is not None)
         return out
 
     def split(self, x: Columns, attention: Attention) -> list[Columns]:
@@ -119,7 +119,7 @@ class CpuOps:
         if self._spec.head.pooling:
             return x
         assert isinstance(step, Dense)
-        self.matrices[step.name] = matrix = pack([dense_tensors(step, self._tensors)], self._quantized)
+        self.matrices[step.name] = matrix = pack([dense_tensors(step, self._tensors)], table_bits(self._bits))
         self.program.multiply(logits := Columns("logits", matrix.columns), x, matrix)
         return logits
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,20 +46,31 @@ class Program:
             self._recorded[-1]["joins_next"] = True
         self._recorded.append({"kind": kind, **fields})
 
-    def multiply(self, out: Columns, x: Columns, matrix: Matrix, adds: bool = False) -> None:
-        if x.width != matrix.depth or out.width != matrix.columns:
-            raise ValueError(f"{x} times {matrix.depth} by {matrix.columns} weights cannot make {out}")
-        steps = matrix.depth
-        self._weights += matrix.depth * matrix.columns
-        if matrix.storage == codes.INT8:
-            steps = -(-matrix.depth // codes.GROUP)
-            given, x = x, Columns(f"{x.name} as int8", steps * codes.GROUP_WORDS, rows_of=x.rows_of or x.name)
-            self.add(codes.QUANTIZE, out=x, x=given)
-        last: dict[str, Any] = next((each for each in reversed(self._recorded) if each["kind"] == codes.PRODUCT), {})
-        parts = {"weights": matrix.panels, "bias": matrix.bias, "scales": matrix.scales}
-        out = out.columns(0, padded(out.width))
-        self.add(codes.PRODUCT, out=out, x=x, variant=matrix.storage, depth=steps, adds=adds, **parts)
-        last["upcoming"] = self._recorded[-1]["weights"]  # The previous product ends by prefetching these weights.
+    def multiply(self, out: Columns, x: Columns, *matrices: Matrix, adds: bool = False) -> None:
+        """Multiplies by matrices that lie side by side, each from the start of a panel."""
+        starts = [0, *accumulate(padded(matrix.columns) for matrix in matrices[:-1])]
+        if any(x.width != matrix.depth for matrix in matrices) or out.width != starts[-1] + matrices[-1].columns:
+            raise ValueError(f"{x} times {[(each.depth, each.columns) for each in matrices]} cannot make {out}")
+        forms = (min(matrix.storage, codes.Q4) for matrix in matrices)  # All block storages read the same input.
+        inputs = {form: self._input_for(form, x) for form in dict.fromkeys(forms)}
+        for start, matrix in zip(starts, matrices, strict=True):
+            own, steps = inputs[min(matrix.storage, codes.Q4)]
+            self._weights += matrix.depth * matrix.columns
+            last: dict[str, Any] = next((x for x in reversed(self._recorded) if x["kind"] == codes.PRODUCT), {})
+            parts = {"weights": matrix.panels, "bias": matrix.bias, "scales": matrix.scales}
+            target = out.columns(start, padded(matrix.columns))
+            self.add(codes.PRODUCT, out=target, x=own, variant=matrix.storage, depth=steps, adds=adds, **parts)
+            last["upcoming"] = self._recorded[-1]["weights"]  # The previous product ends by prefetching these weights.
+
+    def _input_for(self, storage: int, x: Columns) -> tuple[Columns, int]:
+        """Quantizes the input if the storage needs that. Also returns the steps of the product's innermost loop."""
+        if storage < codes.INT8:
+            return x, x.width
+        size, words = (codes.GROUP, codes.GROUP_WORDS) if storage == codes.INT8 else (codes.BLOCK, codes.BLOCK_WORDS)
+        steps = -(-x.width // size)
+        quantized = Columns(f"{x.name} in groups of {size}", steps * words, rows_of=x.rows_of or x.name)
+        self.add(codes.QUANTIZE, out=quantized, x=x, variant=storage)
+        return quantized, steps
 
     def run(self, **given: Array) -> None:
         """Runs on the input `x`. Elements must have four bytes, and output rows must be padded to whole panels."""

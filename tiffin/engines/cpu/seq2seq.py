@@ -14,11 +14,11 @@ from tiffin.engines.cpu.stack import Stack
 
 
 class Seq2SeqNetwork:
-    def __init__(self, specs: Sequence[Spec], tensors: Mapping[str, Any], threads: int, quantized: bool) -> None:
+    def __init__(self, specs: Sequence[Spec], tensors: Mapping[str, Any], threads: int, bits: int) -> None:
         encoder, decoder = specs
-        self._encoding = BidirectionalPass(Stack(encoder, tensors, threads, quantized, wanted_only=False))
-        self.decoder = Stack(decoder, tensors, threads, quantized, False, [range(len(decoder.layers))])
-        self.projector = CrossAttentionProjector(self.decoder, tensors, threads, quantized)
+        self._encoding = BidirectionalPass(Stack(encoder, tensors, threads, bits, wanted_only=False))
+        self.decoder = Stack(decoder, tensors, threads, bits, False, [range(len(decoder.layers))])
+        self.projector = CrossAttentionProjector(self.decoder, tensors, threads, bits)
         self.matrices = self._encoding.stack.matrices | self.decoder.matrices | self.projector.matrices
         self.takes_audio = bool(encoder.embeddings.convolutions)
         self._source_embedder = (

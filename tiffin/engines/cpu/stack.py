@@ -31,13 +31,13 @@ class Stack:
         spec: Spec,
         tensors: Mapping[str, Any],
         threads: int,
-        quantized: bool,
+        bits: int,
         wanted_only: bool,
         kv_groups: Sequence[Sequence[int]] = (),
     ) -> None:
         """A decoder lists its layers in `kv_groups`. Each block of the cache then holds the layers of one group."""
         require_supported(spec)
-        ops = CpuOps(spec, tensors, threads, quantized, kv_groups)
+        ops = CpuOps(spec, tensors, threads, bits, kv_groups)
         self._cached_layers = max(map(len, kv_groups), default=1)
         self._result = forward(spec, ops, wanted_only)
         self.spec, self.wanted_only, self.width = spec, wanted_only, self._result.width

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tiffin.engines.architectures.spec import Spec, Unsupported
-from tiffin.engines.cpu.kernels.codes import GROUP
+from tiffin.engines.cpu.kernels.codes import BLOCK
 from tiffin.engines.cpu.precompiled import precompiled_kernels
 from tiffin.engines.machine_code import machine_code_folder
 from tiffin.engines.model import ModelSource
@@ -72,9 +72,12 @@ def _products_are_right() -> bool:
 
     rng = np.random.default_rng(0)
     x, levels = (rng.integers(-127, 128, (rows, 100)).astype(np.float32) for rows in (11, 70))
-    x[:, ::GROUP] = levels[:, 0] = 127  # With these maxima, int8 loses nothing.
-    cases: list[tuple[Any, bool]] = [(levels, True), (levels, False), (levels * 3 / 4, False), (levels / 3, False)]
+    x[:, ::BLOCK] = levels[:, 0] = 127  # With these maxima, quantizing loses nothing.
+    nibbles = (levels % 16)[:, :64]
+    nibbles[:, ::BLOCK], nibbles[:, 1::BLOCK] = 0, 15
+    cases: list[tuple[Any, int]] = [(levels, 8), (nibbles, 4), (levels, 0), (levels * 3 / 4, 0), (levels / 3, 0)]
     return all(
-        np.allclose(Linear(pack([(weights, x[0, :70])], quantized), 1)(x), x @ weights.T + x[0, :70], 1e-5, 1)
-        for weights, quantized in cases
+        np.allclose(Linear(pack([(weights, bias)], bits), 1)(own), own @ weights.T + bias, 1e-5, 1)
+        for weights, bits in cases
+        for own, bias in [(x[:, : weights.shape[1]], x[0, :70])]
     )

@@ -47,11 +47,11 @@ class _MappedTensors(Mapping[str, Array]):
 
 
 class _ExportedNetwork:
-    def __init__(self, folder: Path, threads: int, quantized: bool, layout: TokenLayout) -> None:
+    def __init__(self, folder: Path, threads: int, bits: int, layout: TokenLayout) -> None:
         spec, tensors = STORED_SPEC.validate_json((folder / SPEC_FILE).read_bytes()), _MappedTensors(folder)
         self._head, self._layout = CpuHead(spec.head, tensors, threads), layout
         self._embedder = TokenEmbedder(spec.embeddings, tensors)
-        self._pass = BidirectionalPass(Stack(spec, tensors, threads, quantized, spec.head.reads_one_token))
+        self._pass = BidirectionalPass(Stack(spec, tensors, threads, bits, spec.head.reads_one_token))
 
     def run(self, batch: Sequence[Tokens]) -> list[Floats]:
         stack = self._pass.stack
@@ -64,5 +64,5 @@ class _ExportedNetwork:
 
 def open_native(folder: Path, source: ModelSource) -> NativeEncoder:
     facts, tokenizer = read_text_side(folder, source)
-    network = _ExportedNetwork(folder, source.threads, source.quantized, tokenizer.layout)
+    network = _ExportedNetwork(folder, source.threads, source.bits, tokenizer.layout)
     return NativeEncoder(facts, "numba", tokenizer, network)

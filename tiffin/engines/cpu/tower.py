@@ -13,11 +13,11 @@ from tiffin.engines.tensors import ModelTensors
 
 
 class NativeTower:
-    def __init__(self, spec: Spec, tensors: ModelTensors, threads: int, quantized: bool, first_only: bool) -> None:
-        self.precision = "int8" if quantized else "float32"
+    def __init__(self, spec: Spec, tensors: ModelTensors, threads: int, bits: int, first_only: bool) -> None:
+        self.precision = f"int{bits}" if bits else "float32"
         self._tensors, self._threads = tensors, threads
         self._stacks = [
-            Stack(replace(spec, layers=(layer,)), tensors, threads, quantized, first_only and layer is spec.layers[-1])
+            Stack(replace(spec, layers=(layer,)), tensors, threads, bits, first_only and layer is spec.layers[-1])
             for layer in spec.layers
         ]
         for stack in self._stacks:

@@ -15,6 +15,7 @@ from tiffin.engines.choice import reason_against_native
 from tiffin.engines.cpu.support import prepare_kernels
 from tiffin.engines.exports.cache import BAKED_CACHE, cache_key
 from tiffin.engines.exports.checkpoint import Place, locate
+from tiffin.engines.gguf.tensors import is_gguf
 from tiffin.engines.model import ModelSource
 from tiffin.engines.tokenization.parts import class_path
 from tiffin.engines.tokenization.tokens import TokenizerPath
@@ -42,7 +43,7 @@ class CheckCache:
         # Hashing a large model takes seconds, so it is not done for one that the native engine cannot run.
         is_described = read_json(source.weights / "config.json", {}).get("model_type") in families(role)
         if is_described and not (source.base or source.static_shape or reason_against_native(source)):
-            self._key = Path(CHECKS, cache_key(source, (role, source.quantized), ("cuda", "neuron")))
+            self._key = Path(CHECKS, cache_key(source, (role, source.bits), ("cuda", "neuron")))
 
     def read(self) -> PassedCheck | None:
         """Returns an earlier start's check, if there is one and the kernels run on this machine."""
@@ -58,7 +59,9 @@ class CheckCache:
     def locate(self, specs: list[Spec], loaded: Mapping[str, Any]) -> None:
         """Finds the library's tensors in the model's files. Call it before they are packed."""
         names = (name for spec in specs for name in spec.tensor_names())
-        if self._key and (places := locate(self._source.weights, names, loaded)):
+        if is_gguf(self._source.weights):  # Its folder has an index of its own.
+            self._located = {"specs": specs, "places": {}}
+        elif self._key and (places := locate(self._source.weights, names, loaded)):
             self._located = {"specs": specs, "places": places}
 
     def write(self, tokenizer: Any, facts: dict[str, Any]) -> None:

@@ -16,6 +16,8 @@ from tiffin.engines.generation import paths
 from tiffin.engines.generation.check import Reference, make_reference
 from tiffin.engines.generation.path import GenerationPath, stated_positions
 from tiffin.engines.generation.reasons import describe_text_model, paging_obstacle
+from tiffin.engines.gguf.library import unpacking_model
+from tiffin.engines.gguf.tensors import is_gguf
 from tiffin.engines.model import ModelSource
 from tiffin.engines.tensors import ModelTensors
 from tiffin.engines.torch.modules import require_pageable
@@ -24,6 +26,7 @@ from tiffin.engines.torch.text_part import text_part
 from tiffin.engines.towers import take_over_towers
 from tiffin.errors import StartupError
 from tiffin.system.memory import release_device_memory
+from tiffin.system.progress import logged_wait
 
 logger = logging.getLogger(__name__)
 
@@ -67,11 +70,14 @@ def _native_path(source: ModelSource, processor: Any, spec: Spec, checks: CheckC
     model = load_as_stored(source, processor, spec)
     if checks:
         checks.locate([spec], ModelTensors(model))
-    return paths.native_path(source, model, spec, _reference(source, model, processor))
+    with logged_wait("Checking the model"):
+        return paths.native_path(source, model, spec, _reference(source, model, processor))
 
 
 def load_as_stored(source: ModelSource, processor: Any, spec: Spec) -> Any:
     """Loads the weights as they are stored, so that those to be packed are never held as float32."""
+    if is_gguf(source.weights):
+        return unpacking_model(source.weights)
     model = _load(source, processor, _stored_dtype(source))
     for parameter in set(model.parameters()) - set(text_part(model).parameters()):
         parameter.data = parameter.data.float()

@@ -22,7 +22,9 @@ from tiffin.engines.generation.sampling import HostSampler
 from tiffin.engines.generation.scheduler import StepScheduler
 from tiffin.engines.generation.slots import SlotBatcher
 from tiffin.engines.generation.tower import ImageTower
+from tiffin.engines.gguf.tensors import GgufTensors, is_gguf
 from tiffin.engines.model import ModelSource
+from tiffin.engines.probes import QUANTIZED_TOLERANCES
 from tiffin.engines.tensors import ModelTensors
 from tiffin.engines.torch.delta_net import state_bytes
 from tiffin.engines.torch.modules import attention_windows
@@ -31,7 +33,6 @@ from tiffin.engines.torch.text_part import text_part
 
 logger = logging.getLogger(__name__)
 
-_INT8_TOLERANCE = 0.25
 _GENERAL_TOLERANCES = {4: 1e-3, 2: 0.25}  # The key is the size of a weight in bytes.
 
 
@@ -39,9 +40,11 @@ def native_path(source: ModelSource, model: Any, spec: Spec, reference: Referenc
     from tiffin.engines.cpu.decoder import NativeDecoder
 
     layout = plan_cache(source, model, windows_of(spec))
-    network = NativeDecoder(ModelTensors(text := text_part(model)), spec, layout, source.threads, source.quantized)
+    text, stored = text_part(model), GgufTensors(source.weights) if is_gguf(source.weights) else None
+    network = NativeDecoder(stored or ModelTensors(text), spec, layout, source.threads, source.bits)
     network.share_weights(text)
-    tolerance = _INT8_TOLERANCE if source.quantized else reference.tolerance
+    # The reference has a GGUF file's own weights, so there only the inputs are rounded, to 8 bits.
+    tolerance = QUANTIZED_TOLERANCES.get(source.bits or 8 * bool(stored and stored.are_packed), reference.tolerance)
     return replace(
         _checked(source, model, network, HostSampler(), layout, reference, tolerance), name="native", engine="numba"
     )

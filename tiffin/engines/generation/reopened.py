@@ -10,18 +10,17 @@ from tiffin.engines.generation.paged import PagedBatcher
 from tiffin.engines.generation.path import GenerationPath, LanguageFacts
 from tiffin.engines.generation.sampling import HostSampler
 from tiffin.engines.generation.scheduler import StepScheduler
+from tiffin.engines.gguf.tensors import GgufTensors, is_gguf
 from tiffin.engines.model import ModelSource
 
 
 class ReopenedModel:
     def __init__(self, source: ModelSource, passed: PassedCheck) -> None:
         (spec,), facts = passed.specs, LanguageFacts(**passed.facts)
-        layout, tensors = (
-            plan_native_cache(source, spec, facts.positions),
-            CheckpointTensors(source.weights, passed.places),
-        )
+        layout, folder = plan_native_cache(source, spec, facts.positions), source.weights
+        tensors = GgufTensors(folder) if is_gguf(folder) else CheckpointTensors(folder, passed.places)
         self._source, self._spec = source, spec
-        self._network = NativeDecoder(tensors, spec, layout, source.threads, source.quantized)
+        self._network = NativeDecoder(tensors, spec, layout, source.threads, source.bits)
         scheduler = StepScheduler(layout, source.max_batch_size, prefill_budget(source), drafter(source))
         batcher, context = PagedBatcher(self._network, HostSampler(), scheduler), layout.longest(facts.positions)
         self.path = GenerationPath(None, facts, batcher, context, max(context, layout.tokens), "native", "numba")

@@ -18,11 +18,11 @@ from tiffin.engines.tensors import ModelTensors
 
 
 class NativeSeq2Seq:
-    def __init__(self, model: Any, network: Seq2SeqNetwork, threads: int, quantized: bool) -> None:
+    def __init__(self, model: Any, network: Seq2SeqNetwork, threads: int, bits: int) -> None:
         """Checks the engine and then takes the model over. If this raises, the model is unchanged."""
         self.network, tensors = network, ModelTensors(model)
         self._last: tuple[torch.Tensor, CrossAttentionCache] | None = None
-        self._check(model, 0.25 if quantized else 1e-3)
+        self._check(model, probes.QUANTIZED_TOLERANCES.get(bits, 1e-3))
         # The model adds such a bias itself, so its module must not.
         head = network.decoder.spec.head
         outside = {step.name for step in head.steps if isinstance(step, Dense) and step.outside_bias}

@@ -43,8 +43,8 @@ def tune(model: Any, source: ModelSource | None, checks: CheckCache | None = Non
         tensors = ModelTensors(model)
         if checks:
             checks.locate(list(specs), tensors)
-        network = Seq2SeqNetwork(specs, tensors, source.threads, source.quantized)
-        return Tuned(NativeSeq2Seq(model, network, source.threads, source.quantized))
+        network = Seq2SeqNetwork(specs, tensors, source.threads, source.bits)
+        return Tuned(NativeSeq2Seq(model, network, source.threads, source.bits))
     except Exception as error:
         reason = fallback_reason(error, "the native engine failed its check", 200)
     if not hasattr(model, "hf_device_map"):

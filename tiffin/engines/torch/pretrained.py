@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from tiffin.engines.gguf.tensors import is_gguf
 from tiffin.engines.model import ModelSource, from_pretrained_options, weight_options
 from tiffin.engines.neuron.traced import traced_model
 from tiffin.engines.tokenization.layouts import require_vocabulary
@@ -54,6 +55,8 @@ def load_model(
     with loading(source):
         if source.static_shape:
             return traced_model(source, _model_class(source, config, class_names), config)
+        if is_gguf(source.weights):
+            return _from_gguf(source, dtype or weight_options(source, None)["dtype"])
         adapter = _adapter_weights(source)
         if heads := [each for name, each in adapter.items() if name.endswith(_HEAD_WEIGHTS)]:
             config.num_labels = len(heads[-1])  # The base model may never have had labels.
@@ -78,6 +81,16 @@ def load_model(
     if source.base:
         model = _merged(model, source)
     return (model if source.settings.hf_device_map else model.to(source.device)).eval()
+
+
+def _from_gguf(source: ModelSource, dtype: str) -> Any:
+    from tiffin.engines.gguf.library import unpacked_model
+
+    if source.settings.hf_device_map:
+        raise StartupError("HF_DEVICE_MAP cannot place a GGUF file; set HF_DEVICE")
+    return unpacked_model(source.weights, torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)).to(
+        source.device
+    )
 
 
 def _model_class(source: ModelSource, config: Any, class_names: Sequence[str]) -> Any:

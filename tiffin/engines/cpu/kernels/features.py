@@ -15,5 +15,7 @@ PANEL_VECTORS = 2 if "avx512f" in FEATURES else 1
 PANEL_COLUMNS = PANEL_VECTORS * LANES
 TILE_ROWS = 8 if "avx512f" in FEATURES else 6
 INT8_TILE_ROWS = 6 if "avx512f" in FEATURES else 4
+STRIP_COLUMNS = 16 if "avx512bw" in FEATURES else 8
+STRIP_ROWS = 6 if "avx512bw" in FEATURES else 4
 # VNNI multiplies signed bytes by unsigned ones, so there the weights are stored with this added.
 INT8_OFFSET = 128 if FEATURES & {"avx512vnni", "avxvnni"} else 0

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tiffin.engines.cpu.kernels.attention import attend
-from tiffin.engines.cpu.kernels.codes import ATTEND, COUNTER_PADDING, PRODUCT
-from tiffin.engines.cpu.kernels.products import multiply, row_blocks, share
+from tiffin.engines.cpu.kernels.codes import ATTEND, COUNTER_PADDING, PRODUCT, Q4
+from tiffin.engines.cpu.kernels.products import multiply, multiply_blocks, row_blocks, share
 from tiffin.engines.cpu.kernels.rows import on_row
 from tiffin.engines.cpu.kernels.vectors import count_up, inlined, kernel, read_count, sleep_microseconds, yield_core
 
@@ -39,7 +39,9 @@ def run(operations: Any, operands: Any, counters: Any, threads: int, thread: int
                 if task >= end:
                     break
                 start, stop = share(units, task, tasks)
-                if operation.kind == PRODUCT:
+                if operation.kind == PRODUCT and operation.variant >= Q4:
+                    multiply_blocks(operation, operands, start, stop)
+                elif operation.kind == PRODUCT:
                     upcoming = operands[operation.upcoming]
                     own = upcoming.at + upcoming.rows * thread // threads * upcoming.stride
                     multiply(operation, operands, start, stop, own if task == end - 1 else 0)

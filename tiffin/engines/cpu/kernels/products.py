@@ -2,8 +2,17 @@
 
 from typing import Any
 
-from tiffin.engines.cpu.kernels.codes import BFLOAT16, FLOAT16, FLOAT32, INT8
-from tiffin.engines.cpu.kernels.features import INT8_TILE_ROWS, LANES, PANEL_COLUMNS, PANEL_VECTORS, TILE_ROWS
+from tiffin.engines.cpu.kernels.codes import BFLOAT16, FLOAT16, FLOAT32, INT8, Q4, Q4_MIN, Q5, Q5_MIN, Q6, Q8
+from tiffin.engines.cpu.kernels.features import (
+    INT8_TILE_ROWS,
+    LANES,
+    PANEL_COLUMNS,
+    PANEL_VECTORS,
+    STRIP_COLUMNS,
+    STRIP_ROWS,
+    TILE_ROWS,
+)
+from tiffin.engines.cpu.kernels.strips import strip_product
 from tiffin.engines.cpu.kernels.tiles import tile_product
 from tiffin.engines.cpu.kernels.vectors import inlined, kernel
 
@@ -13,6 +22,7 @@ _LEAST_BLOCK_ROWS = 64
 _float32, _bfloat16, _float16, _int8 = (
     tile_product(storage, PANEL_VECTORS, of_layer=True) for storage in (FLOAT32, BFLOAT16, FLOAT16, INT8)
 )
+_q4, _q4_min, _q5, _q5_min, _q6, _q8 = map(strip_product, (Q4, Q4_MIN, Q5, Q5_MIN, Q6, Q8))
 
 
 @inlined
@@ -57,3 +67,29 @@ def multiply(operation: Any, operands: Any, first: int, last: int, afterwards: i
             else:
                 _int8(*given, PANEL_COLUMNS, LANES, *rest)
             top += rows
+
+
+@kernel
+def multiply_blocks(operation: Any, operands: Any, first: int, last: int) -> None:
+    """Does the same for weights in blocks, a strip at a time."""
+    out, x, weights = operands[operation.out], operands[operation.x], operands[operation.weights]
+    storage, blocks, strips = operation.variant, row_blocks(x), PANEL_COLUMNS // STRIP_COLUMNS
+    for unit in range(first * strips, last * strips):
+        block, strip = divmod(unit, weights.rows * strips)
+        top, bottom = share(x.rows, block, blocks)
+        own, column = weights.at + strip * weights.stride // strips, strip * STRIP_COLUMNS
+        for row in range(top, bottom, STRIP_ROWS):
+            target = (min(STRIP_ROWS, bottom - row), operation.depth, out.at + row * out.stride + column, out.stride)
+            rest = (x.at + row * x.stride, x.stride, own, operation.adds, operands[operation.bias].at + column)
+            if storage == Q4:
+                _q4(*target, *rest)
+            elif storage == Q4_MIN:
+                _q4_min(*target, *rest)
+            elif storage == Q5:
+                _q5(*target, *rest)
+            elif storage == Q5_MIN:
+                _q5_min(*target, *rest)
+            elif storage == Q6:
+                _q6(*target, *rest)
+            else:
+                _q8(*target, *rest)

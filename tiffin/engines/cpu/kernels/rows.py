@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tiffin.engines.cpu.kernels import codes
-from tiffin.engines.cpu.kernels.codes import GROUP, GROUP_WORDS
+from tiffin.engines.cpu.kernels.codes import BLOCK, BLOCK_WORDS, GROUP, GROUP_WORDS
 from tiffin.engines.cpu.kernels.features import INT8_OFFSET, LANES
 from tiffin.engines.cpu.kernels.vectors import (
     Vector,
@@ -106,6 +106,23 @@ def _quantize(out: int, x: int, width: int) -> None:
 
 
 @inlined
+def _quantize_blocks(out: int, x: int, width: int) -> None:
+    for at in range(x, x + width, BLOCK):
+        low, high = load(at), load(at + LANES)
+        top = largest(maximum(maximum(magnitude(low), magnitude(high)), 1e-30))
+        scale = top / f32(127) + total(fma(low, 0, high * 0))  # The sum carries a NaN into the scale.
+        low, high = rounded(maximum(low * (f32(127) / top), -127)), rounded(maximum(high * (f32(127) / top), -127))
+        store_bytes(out, low)
+        store_bytes(out + LANES // 4, high)
+        first, second = total(low), total(high)
+        store_float(out + BLOCK // 4, scale)
+        store_float(out + BLOCK // 4 + 1, scale * (first + second))
+        store_float(out + BLOCK // 4 + 2, scale * first)
+        store_float(out + BLOCK // 4 + 3, scale * second)
+        out += BLOCK_WORDS
+
+
+@inlined
 def _rotate(x: int, half: int, cosines: int) -> None:
     """Rotates one head in place. In memory, the sines follow the cosines."""
     whole = half - half % LANES
@@ -150,6 +167,8 @@ def on_row(operation: Any, operands: Any, row: int) -> None:
             _normalize(out + at, x + at, size, weights.at, bias, operation.number, operation.variant, operation.adds)
     elif kind == codes.ACTIVATE:
         _activate(x, width, operation.variant, operation.gated)
+    elif kind == codes.QUANTIZE and operation.variant != codes.INT8:
+        _quantize_blocks(out, x, width)
     elif kind == codes.QUANTIZE:
         _quantize(out, x, width)
     elif kind == codes.GATHER:

@@ -124,7 +124,7 @@ class _Emitter:
             for start, sums in zip(starts, wholes, strict=True):
                 x = spread(builder, self._read(start, loop.index, I32))
                 for total, factor in zip(sums, factors, strict=True):
-                    builder.store(_add_dots(builder, builder.load(total), factor, x), total)
+                    builder.store(add_dots(builder, builder.load(total), factor, x), total)
         for start, own, sums in zip(starts, wholes, self._sums, strict=True):
             scale = spread(builder, self._read(start, I64(words), FLOAT))
             for whole, total in zip(own, sums, strict=True):
@@ -169,19 +169,20 @@ class _Emitter:
         return builder.load(builder.bitcast(builder.gep(start, [offset]), kind.as_pointer()), align=4)
 
 
-def _add_dots(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
-    """Adds the products of each lane's four bytes. The result is exact on every instruction set."""
+def add_dots(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
+    """Adds the products of each lane's four bytes, in 8 or 16 lanes. The result is exact on every instruction set."""
+    lanes = sums.type.count
 
     def as_bytes(value: Any) -> Any:
         return builder.bitcast(value, ir.VectorType(I8, 4 * value.type.count))
 
     if "avx512vnni" in FEATURES:
-        return call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, sums, as_bytes(weights), as_bytes(x))
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", sums.type, sums, as_bytes(weights), as_bytes(x))
     if "avx2" not in FEATURES:
-        wide = ir.VectorType(I32, 4 * LANES)
+        wide = ir.VectorType(I32, 4 * lanes)
         products = builder.mul(builder.sext(as_bytes(weights), wide), builder.sext(as_bytes(x), wide))
         for start in range(4):
-            sums = builder.add(sums, shuffled(builder, products, products, range(start, 4 * LANES, 4)))
+            sums = builder.add(sums, shuffled(builder, products, products, range(start, 4 * lanes, 4)))
         return sums
 
     def half(start: int) -> Any:
@@ -194,4 +195,4 @@ def _add_dots(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
         pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, left, right)
         return builder.add(own, call(builder, "llvm.x86.avx2.pmadd.wd", own.type, pairs, ir.Constant(shorts, [1] * 16)))
 
-    return shuffled(builder, half(0), half(8), range(LANES))
+    return half(0) if lanes == 8 else shuffled(builder, half(0), half(8), range(lanes))

@@ -1,0 +1,1 @@
+"""Serves language models from llama.cpp's GGUF files."""
