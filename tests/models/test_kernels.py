@@ -47,13 +47,21 @@ def dequantized(values, group):
     return ((padded * (127 / top)).round() * top / 127).flatten(1)[:, : values.shape[1]]
 
 
+def on_levels(rows, depth, group):
+    """Makes inputs that quantizing leaves as they are. Many pairs of levels add up to the most that they may."""
+    first = torch.randint(-127, 128, (rows, -(-depth // group), group // 2))
+    pairs = torch.stack([first, (first.sign() * 127 - first) * torch.randint(-1, 2, first.shape)], -1)
+    pairs[:, :, 0] = torch.tensor([127, 0])
+    return (pairs.flatten(2) * torch.rand(rows, first.shape[1], 1) / 50).flatten(1)[:, :depth]
+
+
 @given(sizes, st.sampled_from([*STORAGE, torch.int8]), st.integers(1, 5))
 def test_a_product_is_right_and_each_row_is_the_same_alone(sizes, dtype, threads):
     (rows, depth, columns), quantized = sizes, dtype == torch.int8
     torch.manual_seed(rows)
     x, weight, bias = torch.randn(rows, depth), torch.randn(columns, depth), torch.randn(columns)
     weight = dequantized(weight, depth) if quantized else weight.to(dtype).float()
-    x = dequantized(x, codes.GROUP) if quantized else x
+    x = on_levels(rows, depth, codes.GROUP) if quantized else x
     matrix = pack([(weight, bias)], 8 * quantized)
     assert matrix.storage == STORAGE.get(dtype, codes.INT8)
     got = Linear(matrix, threads)(x.numpy())
@@ -77,13 +85,20 @@ def test_a_product_of_ggml_blocks_is_that_of_the_gguf_packages_weights(rows, dep
     halves = {"Q6_K": [104], "Q4_0": [0], "Q5_0": [0], "Q8_0": [0]}.get(kind, [0, 1])
     blocks.view(np.float16)[:, halves] = rng.choice([-(2**-12), 2**-13, 2**-14], (len(blocks), len(halves)))
     weight = gguf.dequantize(data := blocks.reshape(columns, -1), gguf.GGMLQuantizationType[kind])
-    x, bias = dequantized(torch.tensor(rng.normal(size=(rows, depth))), codes.BLOCK).numpy(), rng.normal(size=columns)
-    x[0] = 1
+    torch.manual_seed(rows)
+    x, bias = on_levels(rows, depth, codes.BLOCK).numpy(), rng.normal(size=columns)
+    x[0] = np.resize([64 / 127, 63 / 127], depth)
     matrix = pack([(StoredRows(kind, data, depth), bias)])
     got = Linear(matrix, threads)(x)
     np.testing.assert_allclose(got, x @ weight.T + bias, atol=1e-3)
     assert (Linear(matrix, 1)(x[-1:]) == got[-1]).all()
     np.testing.assert_allclose(matrix.look_up(np.arange(columns)[None]), weight[None], atol=1e-7)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_equal_inputs_times_the_largest_weights_do_not_overflow(sign):
+    got = Linear(pack([(np.ones((4, 128), np.float32), None)], 8), 1)(np.full((1, 128), sign, np.float32))
+    np.testing.assert_allclose(got, 128 * sign, rtol=0.01)
 
 
 def test_four_bits_lose_less_than_ggmls_q4_1():
@@ -97,7 +112,7 @@ def test_a_nan_stays_in_its_own_row(bits):
     x = np.ones((3, 32), np.float32)
     x[1, 0] = np.nan
     got = Linear(pack([(np.ones((4, 32), np.float32), None)], bits), 2)(x)
-    np.testing.assert_allclose(got, [[32] * 4, [np.nan] * 4, [32] * 4], rtol=1e-6)
+    np.testing.assert_allclose(got, [[32] * 4, [np.nan] * 4, [32] * 4], rtol=0.01)
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "swish"])

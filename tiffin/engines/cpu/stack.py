@@ -44,7 +44,7 @@ class Stack:
         self.matrices = ops.matrices
         self.attention = spec.layers[0].mixer  # Every layer has the same heads.
         self.program, self._rotaries = ops.program, ops.rotaries
-        self._scores = aligned((threads, 0))
+        self._threads, self._scores = threads, aligned((threads, 0))
 
     def new_cache(self, blocks: int) -> Array:
         rows = 2 * self.attention.kv_heads * self._cached_layers
@@ -56,7 +56,10 @@ class Stack:
 
     def spans(self, sequences: Iterable[tuple[int, int, int, int, int]]) -> Array:
         """Cuts sequences into attention's tasks. Each gives its first token, count, table start and range of keys."""
-        group, most = self.attention.heads // self.attention.kv_heads, codes.SPAN_QUERIES
+        (heads, kv_heads), most = (self.attention.heads, self.attention.kv_heads), codes.SPAN_QUERIES
+        group, sequences = heads // kv_heads, list(sequences)
+        if len(sequences) * kv_heads < self._threads:  # A KV head's queries are split, or some threads would be idle.
+            most = min(most, -(-sum(count for _, count, *_ in sequences) * heads // self._threads) or 1)
         spans = [
             (first * group + at, min(most, count * group - at), *keys)
             for first, count, *keys in sequences

@@ -13,6 +13,8 @@ LAYER_NORM, RMS_NORM, SCALE_ONLY = range(3)
 # Quantized inputs come in groups, each with a scale of its own, so that one outlier spoils few others.
 GROUP = 64
 GROUP_WORDS = GROUP // 4 + 2  # A group holds its bytes, their scale, and a term that cancels the weights' offset.
+# Without VNNI, two neighbours' products are added in 16 bits. So an input's scale keeps their levels' sum within this.
+PAIR_SUM = 128
 BLOCK = 32  # The storages from Q4 on have blocks of this many weights, and their inputs are quantized likewise.
 BLOCK_WORDS = BLOCK // 4 + 4  # A block of input holds its bytes, their scale, their sum, and the sum of each half.
 SPAN_QUERIES = 48  # One task of attention has at most this many queries.

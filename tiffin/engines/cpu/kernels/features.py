@@ -14,8 +14,9 @@ LANES = 16  # A vector has this many lanes on every CPU, so that sums run in the
 PANEL_VECTORS = 2 if "avx512f" in FEATURES else 1
 PANEL_COLUMNS = PANEL_VECTORS * LANES
 TILE_ROWS = 8 if "avx512f" in FEATURES else 6
-INT8_TILE_ROWS = 6 if "avx512f" in FEATURES else 4
+INT8_TILE_ROWS = 6 if "avx512f" in FEATURES else 5
 STRIP_COLUMNS = 16 if "avx512bw" in FEATURES else 8
 STRIP_ROWS = 6 if "avx512bw" in FEATURES else 4
-# VNNI multiplies signed bytes by unsigned ones, so there the weights are stored with this added.
-INT8_OFFSET = 128 if FEATURES & {"avx512vnni", "avxvnni"} else 0
+HAS_VNNI = bool(FEATURES & {"avx512vnni", "avxvnni"})
+# x86 multiplies signed bytes by unsigned ones, so there the weights are stored with this added.
+INT8_OFFSET = 128 if "avx2" in FEATURES else 0

@@ -20,6 +20,7 @@ from tiffin.engines.cpu.kernels.vectors import (
     magnitude,
     maximum,
     minimum,
+    partners,
     rounded,
     splat,
     store,
@@ -89,12 +90,18 @@ def _normalize(out: int, x: int, size: int, scale: int, bias: int, epsilon: floa
 
 
 @inlined
+def _reach(x: Vector) -> Vector:
+    """Returns the sizes that must fit in 127 levels: each value's and, for PAIR_SUM, each pair's."""
+    return maximum(magnitude(x), magnitude(x + partners(x)))
+
+
+@inlined
 def _quantize(out: int, x: int, width: int) -> None:
     for start in range(0, width, GROUP):
         sizes, sums, spoilt = splat(1e-30), splat(0), splat(0)
         for at in range(start, start + GROUP, LANES):
             value = between(load(x + at), 0, width - at, 0)
-            sizes, spoilt = maximum(magnitude(value), sizes), fma(value, 0, spoilt)
+            sizes, spoilt = maximum(_reach(value), sizes), fma(value, 0, spoilt)
         top = largest(sizes)
         for at in range(start, start + GROUP, LANES):
             levels = rounded(maximum(between(load(x + at), 0, width - at, 0) * (f32(127) / top), -127))
@@ -109,7 +116,7 @@ def _quantize(out: int, x: int, width: int) -> None:
 def _quantize_blocks(out: int, x: int, width: int) -> None:
     for at in range(x, x + width, BLOCK):
         low, high = load(at), load(at + LANES)
-        top = largest(maximum(maximum(magnitude(low), magnitude(high)), 1e-30))
+        top = largest(maximum(maximum(_reach(low), _reach(high)), 1e-30))
         scale = top / f32(127) + total(fma(low, 0, high * 0))  # The sum carries a NaN into the scale.
         low, high = rounded(maximum(low * (f32(127) / top), -127)), rounded(maximum(high * (f32(127) / top), -127))
         store_bytes(out, low)

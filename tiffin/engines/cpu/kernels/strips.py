@@ -3,7 +3,6 @@
 A block's levels are unpacked into registers once, and each row of the input is multiplied by them in integers.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -11,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from tiffin.engines.cpu.kernels.codes import BLOCK_FORMATS, BLOCK_WORDS
-from tiffin.engines.cpu.kernels.features import FEATURES, INT8_OFFSET, STRIP_COLUMNS, STRIP_ROWS
+from tiffin.engines.cpu.kernels.features import INT8_OFFSET, STRIP_COLUMNS, STRIP_ROWS
 from tiffin.engines.cpu.kernels.tiles import add_dots
 from tiffin.engines.cpu.kernels.vectors import FLOAT, I8, I32, I64, call, emit_prefetch, instruction, pointer, spread
 
@@ -102,25 +101,12 @@ class _Emitter:
         builder, size = self._builder, 8 // len(terms)
         for part, (scale, minimum) in enumerate(terms):
             pairs = [(levels[at], self._spread(x, at, I32)) for at in range(part * size, (part + 1) * size)]
-            dots = builder.fmul(builder.sitofp(self._dots(pairs), _FLOATS), self._spread(x, _SCALE, FLOAT))
+            whole = add_dots(builder, _INTS(None), pairs, self._format.bits)
+            dots = builder.fmul(builder.sitofp(whole, _FLOATS), self._spread(x, _SCALE, FLOAT))
             total = self._fma(dots, scale, total)
             if minimum is not None:
                 total = self._fma(self._spread(x, _SUMS_OF_HALVES[part] if terms[1:] else _SUM, FLOAT), minimum, total)
         return total
-
-    def _dots(self, pairs: list[tuple[Any, Any]]) -> Any:
-        builder, bits = self._builder, self._format.bits
-        if bits == 8 or INT8_OFFSET or "avx2" not in FEATURES:
-            return functools.reduce(lambda sums, pair: add_dots(builder, sums, *pair), pairs, _INTS(None))
-        # Small levels let several products add up in 16 bits, before the slower step that widens them.
-        run, width = 2**15 // (2 * 127 * 2**bits), "avx512" if STRIP_COLUMNS == 16 else "avx2"
-        names = {"avx2": ("pmadd.ub.sw", "pmadd.wd"), "avx512": ("pmaddubs.w.512", "pmaddw.d.512")}[width]
-        multiply, widen = (f"llvm.x86.{width}.{name}" for name in names)
-        octets, shorts = ir.VectorType(I8, 4 * STRIP_COLUMNS), ir.VectorType(ir.IntType(16), 2 * STRIP_COLUMNS)
-        products = [call(builder, multiply, shorts, *(builder.bitcast(x, octets) for x in pair)) for pair in pairs]
-        runs = (functools.reduce(builder.add, products[at : at + run]) for at in range(0, len(products), run))
-        ones = shorts([1] * shorts.count)
-        return functools.reduce(builder.add, [call(builder, widen, _INTS, each, ones) for each in runs])
 
     def _fma(self, x: Any, y: Any, added: Any) -> Any:
         return call(self._builder, f"llvm.fmuladd.v{STRIP_COLUMNS}f32", _FLOATS, x, y, added)

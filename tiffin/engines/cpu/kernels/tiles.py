@@ -3,6 +3,7 @@
 Each sum runs in order, so a row's result is the same to the last bit in any tile.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from tiffin.engines.cpu.kernels.codes import BFLOAT16, FLOAT16, GROUP, GROUP_WORDS, INT8
-from tiffin.engines.cpu.kernels.features import FEATURES, INT8_OFFSET, INT8_TILE_ROWS, LANES, TILE_ROWS
+from tiffin.engines.cpu.kernels.codes import BFLOAT16, FLOAT16, GROUP, GROUP_WORDS, INT8, PAIR_SUM
+from tiffin.engines.cpu.kernels.features import FEATURES, HAS_VNNI, INT8_OFFSET, INT8_TILE_ROWS, LANES, TILE_ROWS
 from tiffin.engines.cpu.kernels.vectors import (
     FLOAT,
     FLOATS,
@@ -28,6 +29,10 @@ from tiffin.engines.cpu.kernels.vectors import (
 )
 
 _LINE_WORDS = 16
+_WITHOUT_VNNI = {
+    8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+}
 
 
 class _Tile(NamedTuple):
@@ -124,7 +129,7 @@ class _Emitter:
             for start, sums in zip(starts, wholes, strict=True):
                 x = spread(builder, self._read(start, loop.index, I32))
                 for total, factor in zip(sums, factors, strict=True):
-                    builder.store(add_dots(builder, builder.load(total), factor, x), total)
+                    builder.store(add_dots(builder, builder.load(total), [(factor, x)]), total)
         for start, own, sums in zip(starts, wholes, self._sums, strict=True):
             scale = spread(builder, self._read(start, I64(words), FLOAT))
             for whole, total in zip(own, sums, strict=True):
@@ -169,30 +174,38 @@ class _Emitter:
         return builder.load(builder.bitcast(builder.gep(start, [offset]), kind.as_pointer()), align=4)
 
 
-def add_dots(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
-    """Adds the products of each lane's four bytes, in 8 or 16 lanes. The result is exact on every instruction set."""
+def add_dots(builder: Any, sums: Any, pairs: list[tuple[Any, Any]], bits: int = 8) -> Any:
+    """Adds the products of each lane's four bytes, for pairs of weights and inputs. It is exact on every CPU."""
     lanes = sums.type.count
-
-    def as_bytes(value: Any) -> Any:
-        return builder.bitcast(value, ir.VectorType(I8, 4 * value.type.count))
-
-    if "avx512vnni" in FEATURES:
-        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", sums.type, sums, as_bytes(weights), as_bytes(x))
     if "avx2" not in FEATURES:
         wide = ir.VectorType(I32, 4 * lanes)
-        products = builder.mul(builder.sext(as_bytes(weights), wide), builder.sext(as_bytes(x), wide))
-        for start in range(4):
-            sums = builder.add(sums, shuffled(builder, products, products, range(start, 4 * lanes, 4)))
+        for pair in pairs:
+            products = builder.mul(*(builder.sext(_as_bytes(builder, each), wide) for each in pair))
+            for start in range(4):
+                sums = builder.add(sums, shuffled(builder, products, products, range(start, 4 * lanes, 4)))
         return sums
+    if lanes == 16 and ("avx512vnni" if HAS_VNNI else "avx512bw") not in FEATURES:
 
-    def half(start: int) -> Any:
-        own, left, right = (shuffled(builder, each, each, range(start, start + 8)) for each in (sums, weights, x))
-        left, right, shorts = as_bytes(left), as_bytes(right), ir.VectorType(ir.IntType(16), 16)
-        if "avxvnni" in FEATURES:
-            return call(builder, "llvm.x86.avx512.vpdpbusd.256", own.type, own, left, right)
-        # One side must be unsigned, so the weights pass their signs to the other.
-        left, right = (call(builder, "llvm.x86.avx2.psign.b", left.type, each, left) for each in (left, right))
-        pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, left, right)
-        return builder.add(own, call(builder, "llvm.x86.avx2.pmadd.wd", own.type, pairs, ir.Constant(shorts, [1] * 16)))
+        def half(start: int) -> Any:
+            def cut(whole: Any) -> Any:
+                return shuffled(builder, whole, whole, range(start, start + 8))
 
-    return half(0) if lanes == 8 else shuffled(builder, half(0), half(8), range(lanes))
+            return add_dots(builder, cut(sums), [(cut(weights), cut(x)) for weights, x in pairs], bits)
+
+        return shuffled(builder, half(0), half(8), range(lanes))
+    pairs = [(_as_bytes(builder, weights), _as_bytes(builder, x)) for weights, x in pairs]
+    if HAS_VNNI:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+        return functools.reduce(lambda own, pair: call(builder, name, own.type, own, *pair), pairs, sums)
+    multiply, widen = _WITHOUT_VNNI[lanes]
+    shorts = ir.VectorType(ir.IntType(16), 2 * lanes)
+    products = [call(builder, multiply, shorts, *pair) for pair in pairs]
+    run = (2**15 - 1) // (PAIR_SUM * (2**bits - 1))  # This many add up in 16 bits, before the step that widens them.
+    for at in range(0, len(products), run):
+        narrow = functools.reduce(builder.add, products[at : at + run])
+        sums = builder.add(sums, call(builder, widen, sums.type, narrow, shorts([1] * shorts.count)))
+    return sums
+
+
+def _as_bytes(builder: Any, words: Any) -> Any:
+    return builder.bitcast(words, ir.VectorType(I8, 4 * words.type.count))

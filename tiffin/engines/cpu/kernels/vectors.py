@@ -163,6 +163,12 @@ def magnitude(builder: Any, x: Any) -> Any:
 
 
 @instruction(_vector, _vector)
+def partners(builder: Any, x: Any) -> Any:
+    """Swaps each even lane with the next one."""
+    return shuffled(builder, x, x, [lane ^ 1 for lane in range(LANES)])
+
+
+@instruction(_vector, _vector)
 def rounded(builder: Any, x: Any) -> Any:
     return call(builder, f"llvm.rint.v{LANES}f32", FLOATS, x)
 
