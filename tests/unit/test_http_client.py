@@ -53,7 +53,7 @@ def with_server(check, keep_alive=60, scheme="file", tls=None):
 
 
 async def post(client, api, *body):
-    return b"".join([piece async for piece in client.post(api, list(body or [b"ab"]), {})])
+    return await client.post(api, list(body or [b"ab"]), {})
 
 
 @pytest.mark.parametrize("scheme", ["file", "tcp"])
@@ -74,7 +74,7 @@ def test_a_broken_refused_or_abandoned_call_harms_no_later_one():
             await post(client, "die")
         with pytest.raises(StatusError, match="503"):
             await post(client, "busy")
-        async with aclosing(client.post("stream", [b"ab"], {})) as pieces:
+        async with aclosing(client.stream("stream", [b"ab"], {})) as pieces:
             assert await anext(pieces) == b"first"
         assert await events.get() == "left"
         assert await post(client, "echo") == b"kababab"

@@ -1,6 +1,7 @@
 """Parses the Content-Type header, and picks the answer's type from the Accept header."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tiffin.errors import UnwritableType, quoted
@@ -11,9 +12,10 @@ FORM_TYPE = "multipart/form-data"
 
 class MediaType(NamedTuple):
     name: str
-    parameters: dict[str, str]
+    parameters: Mapping[str, str]
 
 
+@functools.lru_cache(64)
 def media_type(header: str) -> MediaType:
     name, *rest = header.lower().split(";")
     pairs = (part.partition("=") for part in rest)

@@ -3,8 +3,8 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
@@ -54,16 +54,6 @@ class Admission:
         while self._tickets:
             await asyncio.sleep(0.02)
 
-    @contextmanager
-    def _taking(self, column: int, amount: int) -> Iterator[None]:
-        """Counts before the check, so that two workers cannot both take the last place."""
-        self._siblings.add(column, amount)
-        try:
-            yield
-        except TiffinError:
-            self._siblings.add(column, -amount)
-            raise
-
     def _require_place(self, more: int) -> None:
         if self.queued + more > self._settings.tiffin_max_queue:
             raise Unavailable("too many requests are waiting")
@@ -91,14 +81,23 @@ class Ticket:
 
     def hold(self, more: int, expected: int = 0) -> None:
         """Counts more bytes, and refuses early if all that is `expected` would not fit."""
-        with self._admission._taking(BYTES, more):
+        # Both limits count before they check, so that two workers cannot both take the last place.
+        self._admission._siblings.add(BYTES, more)
+        try:
             self._admission._require_room(self.bytes + more, max(self.bytes + more, expected))
+        except TiffinError:
+            self._admission._siblings.add(BYTES, -more)
+            raise
         self.bytes += more
 
     def queue(self) -> None:
         if not self._queued:
-            with self._admission._taking(QUEUED, 1):
+            self._admission._siblings.add(QUEUED, 1)
+            try:
                 self._admission._require_place(0)
+            except TiffinError:
+                self._admission._siblings.add(QUEUED, -1)
+                raise
             self._queued = True
 
     def close(self) -> None:

@@ -241,14 +241,12 @@ class RequestContext:
     def respond(self, value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
         if isinstance(value, Response):
             return value
-        seconds = {
-            "queue": self._queue_seconds,
-            "compute": self.reply.compute_seconds,
-            "total": time.perf_counter() - self._started,
-        }
+        queue, compute, total = self._queue_seconds, self.reply.compute_seconds, time.perf_counter() - self._started
         headers = {
             "X-Batch-Size": str(self.reply.batch_size),
-            "Server-Timing": ", ".join(f"{name};dur={spent * 1000:.2f}" for name, spent in seconds.items()),
+            "Server-Timing": (
+                f"queue;dur={queue * 1000:.2f}, compute;dur={compute * 1000:.2f}, total;dur={total * 1000:.2f}"
+            ),
             **(headers or {}),
         }
         if self.reply.truncated:

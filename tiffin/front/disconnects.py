@@ -6,6 +6,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 KEEPS_WORKING = "tiffin.keeps_working"  # A route sets this in its scope if its work must not be dropped.
+_UNWATCHED_SECONDS = 0.1  # Most requests end sooner, and are spared a second task.
 
 
 class CancelOnDisconnect:
@@ -18,7 +19,7 @@ class CancelOnDisconnect:
         route = asyncio.current_task()
         if scope["type"] != "http" or route is None:
             return await self._app(scope, receive, send)
-        watcher: asyncio.Task[None] | None = None
+        watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
         left = answered = False
 
         async def watch() -> None:
@@ -28,11 +29,15 @@ class CancelOnDisconnect:
                 left = True
                 route.cancel()
 
+        def begin_watching() -> None:
+            nonlocal watcher
+            watcher = asyncio.create_task(watch())
+
         async def receive_then_watch() -> Message:
             nonlocal watcher
             message = await receive()
             if message["type"] == "http.request" and not message.get("more_body"):
-                watcher = asyncio.create_task(watch())
+                watcher = route.get_loop().call_later(_UNWATCHED_SECONDS, begin_watching)
             return message
 
         async def stop_watching_then_send(message: Message) -> None:

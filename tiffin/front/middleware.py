@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -15,7 +15,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tiffin.config.settings import Settings
 from tiffin.front import access
 from tiffin.front.app import error_response
-from tiffin.front.model_paths import splits
 from tiffin.front.pages import OPEN_PATHS
 from tiffin.metrics import front_metrics
 from tiffin.system import logs
@@ -24,7 +23,6 @@ access_log = logging.getLogger("bentoml.access")  # BentoML's users look for it 
 
 _REQUEST_ID = re.compile(rb"[\w.:/=+-]{1,128}")
 _PAGE_OF_A_MODEL = re.compile(f"/models/.+?({'|'.join(re.escape(path) for path in OPEN_PATHS if path[-1] != '/')})")
-_MAX_LABELLED_PATHS = 200
 _OWN_HEADERS = ("X-Request-Id", "X-Batch-Size", "X-Truncated", "X-Output-Truncated", "Server-Timing", "Retry-After")
 
 
@@ -75,12 +73,8 @@ class AccessLog:
 def _log(
     scope: Scope, asked: dict[bytes, bytes], response: Message, note: access.AccessNote, milliseconds: float
 ) -> None:
-    def content(headers: dict[bytes, bytes]) -> str:
-        kind, length = (headers.get(name, b"").decode("latin-1") for name in (b"content-type", b"content-length"))
-        return logs.printable(f"type={kind},length={length}")
-
-    client, path = ":".join(map(str, scope.get("client") or "_")), logs.printable(scope["path"])
-    fields = {"client": client, "method": scope["method"], "path": path, "status": response["status"]}
+    client, path = "{}:{}".format(*scope["client"]) if scope.get("client") else "_", logs.printable(scope["path"])
+    method, status = scope["method"], response["status"]
     work: dict[str, str | int] = {"model": logs.printable(note.model)} if note.model else {}
     if note.input_tokens or note.output_tokens:
         work |= {"input_tokens": note.input_tokens, "output_tokens": note.output_tokens}
@@ -89,17 +83,21 @@ def _log(
         reason = note.reason if access_log.isEnabledFor(logging.DEBUG) else access.without_inputs(note.reason)
         work["reason"] = logs.printable(reason, 300)
         shown.append(f"reason={json.dumps(reason[:300])}")
-    access_log.info(
-        "%s (scheme=%s,method=%s,path=%s,%s) (status=%d,%s) %.3fms%s",
-        *(client, scope["scheme"], scope["method"], path, content(asked)),
-        *(
-            response["status"],
-            content(dict(response["headers"])),
-            milliseconds,
-            f" ({','.join(shown)})" if shown else "",
-        ),
-        extra={"fields": fields | {"duration_ms": round(milliseconds, 3), **work}},
+    line = (
+        f"{client} (scheme={scope['scheme']},method={method},path={path},{_content(asked)}) "
+        f"(status={status},{_content(dict(response['headers']))}) {milliseconds:.3f}ms"
     )
+    line += f" ({','.join(shown)})" if shown else ""
+    # `info` would first search the stack for its caller, which no line shows.
+    record = logging.LogRecord(access_log.name, logging.INFO, "", 0, line, None, None)
+    fields = {"client": client, "method": method, "path": path, "status": status}
+    record.fields = {**fields, "duration_ms": round(milliseconds, 3), **work}
+    access_log.handle(record)
+
+
+def _content(headers: dict[bytes, bytes]) -> str:
+    kind, length = headers.get(b"content-type", b""), headers.get(b"content-length", b"")
+    return logs.printable((b"type=%b,length=%b" % (kind, length)).decode("latin-1"))
 
 
 class RequireKey:
@@ -128,29 +126,3 @@ class RequireKey:
 def cors(settings: Settings) -> Middleware:
     origins, every = settings.tiffin_cors_origins, ["*"]
     return Middleware(CORSMiddleware, origins, every, allow_headers=every, expose_headers=_OWN_HEADERS)
-
-
-class BoundedPathLabels:
-    """Shows BentoML's metrics a bounded set of paths. They keep a series for each, and callers choose them."""
-
-    def __init__(
-        self, app: ASGIApp, metrics: Middleware, routes: Iterable[str], models: Callable[[], Iterable[str]]
-    ) -> None:
-        self._app = app
-        self._counted = metrics.cls(self._with_own_path, *metrics.args, **metrics.kwargs)
-        self._routes = frozenset(routes) | {""}
-        self._paths = set(self._routes)
-        self._models = models
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path", "/")
-        if len(self._paths) < _MAX_LABELLED_PATHS and len(path) <= 128 and path.isprintable():
-            self._paths.add(path)
-        is_kept = path in self._paths or (
-            scope["type"] == "http" and any(rest in self._routes for _, rest in splits(path, self._models()))
-        )
-        shown = scope if is_kept else {**scope, "path": "other", "tiffin.scope": scope}
-        await self._counted(shown, receive, send)
-
-    async def _with_own_path(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope.get("tiffin.scope", scope), receive, send)

@@ -37,6 +37,30 @@ def guard_connections(max_unread_bytes: float) -> None:
     uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{__name__}:{GuardedProtocol.__name__}"
 
 
+class _HeadWithBody:
+    """Sends an answer's head with its body if that has a known length. Each write would wake the caller."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head = b""
+        self._started = False
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if not (self._started or data.startswith(b"HTTP/1.1 100 ")):
+            self._started = True
+            if b"\r\ncontent-length: " in data:
+                self._head = data
+                return
+        head, self._head = self._head, b""
+        self._transport.writelines((head, data))
+
+    def close(self) -> None:
+        if self._head:
+            self.write(b"")
+        self._transport.close()
+
+
 class GuardedProtocol(HttpToolsProtocol):
     """Adds limits to uvicorn's protocol, which would wait for ever for a head, a body or a reader."""
 
@@ -84,6 +108,8 @@ class GuardedProtocol(HttpToolsProtocol):
             self._declined = b"".join([start, *kept, b"\r\n"])
         else:
             super().on_headers_complete()
+            if self.cycle.scope["method"] == "POST":
+                self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
 
     def _should_upgrade(self) -> bool:
         return False

@@ -1,6 +1,7 @@
 """The class of both services, which changes BentoML's defaults. docs/architecture.md lists each change."""
 
 import functools
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import bentoml
 import click
 from _bentoml_impl.client import RemoteProxy
-from _bentoml_impl.server.app import ServiceAppFactory
+from _bentoml_impl.server.app import ContextMiddleware, ServiceAppFactory
 from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml._internal.server.http.instruments import RunnerTrafficMetricsMiddleware
 from bentoml._internal.utils.circus import Arbiter
@@ -20,6 +21,7 @@ from tiffin.config.settings import RUN_DIR_VARIABLE, Settings, read_settings
 from tiffin.errors import StartupError
 from tiffin.front import middleware
 from tiffin.front.client.transport import HttpTransport, InProcess, ModelService
+from tiffin.front.direct_routes import DirectRoutes
 from tiffin.front.disconnects import CancelOnDisconnect
 from tiffin.front.model_paths import ModelPaths
 from tiffin.serving import supervisor
@@ -28,6 +30,10 @@ from tiffin.serving.direct_calls import DirectCalls
 from tiffin.serving.dispatcher import EagerDispatcher
 from tiffin.serving.internals import changed, require_names
 from tiffin.serving.telemetry import set_up_logs, set_up_tracing
+from tiffin.serving.traffic import TrafficMetrics
+
+# At Python's 700, the collector walks the objects of the requests in flight again and again, and frees nothing.
+_YOUNG_OBJECTS = 20_000
 
 
 class _FrontApis:
@@ -64,6 +70,7 @@ class TunedService(bentoml.Service):
             # BentoML's folder is shared by all of a user's servers, and each wipes it when it starts.
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(settings.tiffin_run_dir / "metrics")
             guard_connections(settings.tiffin_max_queue_mb * 2**20)
+            gc.set_threshold(_YOUNG_OBJECTS)
 
         self.inject_config()
         set_up_tracing(settings)
@@ -81,9 +88,13 @@ class TunedService(bentoml.Service):
         for wanted in [OpenTelemetryMiddleware, *[RunnerTrafficMetricsMiddleware] * factory.enable_metrics]:
             if wanted not in stock_classes:
                 raise changed(f"the use of {wanted.__name__}")
-        app.user_middleware = self._middleware(app.user_middleware, settings, is_main)
-        if not self.mount_apps:  # This is the model service, which may be served alone.
-            app.user_middleware.append(Middleware(DirectCalls, factory, settings.workers))
+        require_names(RunnerTrafficMetricsMiddleware, "_setup")
+        direct = [Middleware(DirectRoutes, mounted) for mounted, *_ in self.mount_apps]
+        # The model service has no mounted app, and may be served alone.
+        direct = direct or [Middleware(DirectCalls, factory, settings.workers)]
+        contexts = [each for each in app.user_middleware if each.cls is ContextMiddleware]  # Only BentoML reads them.
+        others = [each for each in app.user_middleware if each.cls is not ContextMiddleware]
+        app.user_middleware = [*self._middleware(others, settings, is_main), *direct, *contexts]
         return app
 
     def _middleware(self, stock: list[Any], settings: Settings, is_main: bool) -> list[Middleware]:
@@ -97,7 +108,7 @@ class TunedService(bentoml.Service):
 
         for each in stock:
             if each.cls is RunnerTrafficMetricsMiddleware:
-                ours.append(Middleware(middleware.BoundedPathLabels, each, routes, models))
+                ours.append(Middleware(TrafficMetrics, routes, models, **each.kwargs))
             elif each.cls is not OpenTelemetryMiddleware:
                 others.append(each)
             elif BentoMLContainer.tracing.exporter_type.get():  # Without an exporter, nobody reads spans.

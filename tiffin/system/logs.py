@@ -1,5 +1,6 @@
 """Formats every process's log as text or JSON, and keeps secrets and callers' inputs out of it."""
 
+import functools
 import json
 import logging
 import re
@@ -29,7 +30,7 @@ class Formatter(logging.Formatter):
         message = record.getMessage()
         trace = self.formatException(record.exc_info) if record.exc_info else ""
         ids = {name: value for name, value in self._context().items() if value}
-        when = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(record.created))
+        when = _written_time(int(record.created))
         if self._as_json:
             entry = {"time": when, "level": record.levelname, "component": self._component, "logger": record.name}
             entry |= {"message": message, **ids, **getattr(record, "fields", {})}
@@ -38,6 +39,11 @@ class Formatter(logging.Formatter):
         suffix = f" ({','.join(map('='.join, ids.items()))})" if ids else ""
         line = f"{when} [{record.levelname}] [{self._component}] {message}{suffix}"
         return redacted(f"{line}\n{trace}" if trace else line, self._secrets)
+
+
+@functools.lru_cache(1)
+def _written_time(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(seconds))
 
 
 def use(formatter: Formatter, *loggers: str) -> None:
@@ -56,7 +62,8 @@ def redacted(text: str, secrets: Iterable[str]) -> str:
 
 def printable(text: str, limit: int = 200) -> str:
     """Escapes a caller's text, so that it cannot start a log line of its own."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text[:limit])
+    text = text[:limit]
+    return text if text.isprintable() else _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def log_fault(logger: logging.Logger, what: str, error: BaseException, level: int = logging.ERROR) -> None:

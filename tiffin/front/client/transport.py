@@ -8,9 +8,9 @@ from typing import Any, Protocol
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from opentelemetry import propagate
+from opentelemetry import context, propagate
 
-from tiffin.errors import InternalError, Unavailable
+from tiffin.errors import InternalError, TiffinError, Unavailable
 from tiffin.formats.packing import MEDIA_TYPE, pack, pack_in_pieces, unpack
 from tiffin.front.client.http_client import HttpClient, StatusError
 
@@ -55,27 +55,42 @@ class HttpTransport:
         self._client = HttpClient(url, {**headers, "Content-Type": MEDIA_TYPE}, _KEEP_ALIVE_SECONDS)
 
     async def call(self, api: str, **arguments: Any) -> Any:
-        return unpack(b"".join([piece async for piece in self.stream(api, **arguments)]))
-
-    async def stream(self, api: str = "stream", **arguments: Any) -> AsyncGenerator[bytes, None]:
-        requests = [arguments["request"]] if "request" in arguments else arguments.get("requests", ())
-        is_large = sum(len(request[2]) for request in requests) > _LARGE_BYTES
-        body = list(pack_in_pieces(arguments)) if is_large else [pack(arguments)]
-        headers: dict[str, str] = {}
-        propagate.inject(headers)
         try:
-            async with aclosing(self._client.post(api, body, headers)) as pieces:
+            return unpack(await self._client.post(api, _body(arguments), _trace_headers()))
+        except (OSError, StatusError) as error:
+            raise _failure(error) from error
+
+    async def stream(self, **arguments: Any) -> AsyncGenerator[bytes, None]:
+        try:
+            async with aclosing(self._client.stream("stream", _body(arguments), _trace_headers())) as pieces:
                 async for piece in pieces:
                     yield piece
-        except OSError as error:
-            raise Unavailable("the model service cannot be reached") from error
-        except StatusError as error:
-            (status,) = error.args
-            if status in (502, 503, 504):  # These come from a load balancer between the services.
-                raise Unavailable("the model service is not available") from None
-            if status == 401:
-                raise InternalError("the front and the model service need the same TIFFIN_API_KEY") from None
-            raise InternalError(f"the model service answered {status}") from None
+        except (OSError, StatusError) as error:
+            raise _failure(error) from error
 
     async def close(self) -> None:
         self._client.close()
+
+
+def _body(arguments: dict[str, Any]) -> list[bytes]:
+    requests = [arguments["request"]] if "request" in arguments else arguments.get("requests", ())
+    is_large = sum(len(request[2]) for request in requests) > _LARGE_BYTES
+    return list(pack_in_pieces(arguments)) if is_large else [pack(arguments)]
+
+
+def _trace_headers() -> dict[str, str]:
+    headers: dict[str, str] = {}
+    if traced := context.get_current():
+        propagate.inject(headers, traced)
+    return headers
+
+
+def _failure(error: OSError | StatusError) -> TiffinError:
+    if isinstance(error, OSError):
+        return Unavailable("the model service cannot be reached")
+    (status,) = error.args
+    if status in (502, 503, 504):  # These come from a load balancer between the services.
+        return Unavailable("the model service is not available")
+    if status == 401:
+        return InternalError("the front and the model service need the same TIFFIN_API_KEY")
+    return InternalError(f"the model service answered {status}")

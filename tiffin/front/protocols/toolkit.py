@@ -120,6 +120,8 @@ def _request(body: Body, query: dict[str, Any], whole: bool) -> Request:
 
 def _query(http: HttpRequest) -> dict[str, Any]:
     """Returns the query string's parameters. A name that is repeated with different values makes a list."""
+    if not http.scope["query_string"]:
+        return {}
     values = defaultdict(list)
     for name, value in http.query_params.multi_items():
         values[name].append(value)
