@@ -108,7 +108,7 @@ class TunedService(bentoml.Service):
 
         for each in stock:
             if each.cls is RunnerTrafficMetricsMiddleware:
-                ours.append(Middleware(TrafficMetrics, routes, models, **each.kwargs))
+                ours.append(Middleware(TrafficMetrics, routes, models, **each.kwargs))  # type: ignore[arg-type]
             elif each.cls is not OpenTelemetryMiddleware:
                 others.append(each)
             elif BentoMLContainer.tracing.exporter_type.get():  # Without an exporter, nobody reads spans.

@@ -27,6 +27,8 @@ def set_up_logs(settings: Settings) -> None:
     if settings.tiffin_run_dir:  # Without it, another server has mounted us, and the log is its own.
         own = bentoml.server_context
         logs.use(logs.Formatter(settings, f"{own.service_type}:{own.service_name}:{own.worker_index}", context))
+        for handler in logging.getLogger("bentoml").handlers:
+            handler.filters.clear()  # BentoML's filter works out fields that only its own formatter reads.
         logging.captureWarnings(settings.tiffin_log_format == "json")
 
 

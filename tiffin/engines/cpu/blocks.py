@@ -25,7 +25,7 @@ def lay_out(storage: int, levels: Array, halves: Array) -> Array:
     bits, strips = BLOCK_FORMATS[storage].bits, len(levels) // STRIP_COLUMNS
     words = np.ascontiguousarray(levels).view(np.uint32).reshape(strips, STRIP_COLUMNS, -1, 8).transpose(0, 2, 3, 1)
     if bits == 8:
-        rows = [words ^ np.uint32(0x01010101 * (128 - INT8_OFFSET))]
+        rows: list[Array] = [words ^ np.uint32(0x01010101 * (128 - INT8_OFFSET))]
     else:
         low, high, extra = words & 0x0F0F0F0F, words >> 4 & 0x03030303, bits - 4
         rows = [low[:, :, :4] | low[:, :, 4:] << 4]

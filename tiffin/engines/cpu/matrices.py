@@ -114,7 +114,8 @@ class Merged(NamedTuple):
 
 def merge(tensors: Mapping[str, Any], names: Sequence[str], bits: int = 0) -> Merged:
     layers = [(tensors[f"{name}.weight"], tensors.get(f"{name}.bias")) for name in names]
-    wholes, parts = [], []
+    wholes: list[Matrix] = []
+    parts: list[Matrix] = []
     for _, alike in groupby(layers, lambda layer: _own_storage(layer[0])):
         wholes.append(whole := pack(run := list(alike), bits))
         widths = [len(weight) for weight, _ in run]

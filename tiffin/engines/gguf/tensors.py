@@ -83,7 +83,7 @@ class GgufTensors(Mapping[str, Any]):
             np.fromfile(self._folder / entry["file"], np.uint8, entry["size"], offset=entry["offset"]),
             entry["shape"],
         )
-        order = slice(None)
+        order: Array = slice(None)
         if size := entry["head_size"]:
             order = np.arange(shape[0]).reshape(-1, size // 2, 2).swapaxes(1, 2).ravel()
         if len(shape) == 1:
