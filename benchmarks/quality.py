@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -26,35 +26,34 @@ def _answers(model: str, precision: str, requests: list[Request]) -> Any:
     return InProcessModel(model, {"hf_device": "cpu", "tiffin_precision": precision}).answer(requests)
 
 
-def cosines(model: str) -> Iterator[str]:
-    texts = list(islice(distinct_texts(0), _TEXTS))
+def cosines(model: str, count: int, precisions: Sequence[str] = _PRECISIONS) -> list[Any]:
+    texts = list(islice(distinct_texts(0), count))
     theirs = SentenceTransformer(model, device="cpu").encode(texts, normalize_embeddings=True)
-    for precision in _PRECISIONS:
-        found = (_answers(model, precision, [Request(texts, {"normalize": True})])[0]["embeddings"] * theirs).sum(
-            axis=1
-        )
-        yield f"Mean cosine {found.mean():.4f}; the least {found.min():.4f}"
+    ours = (_answers(model, each, [Request(texts, {"normalize": True})])[0]["embeddings"] for each in precisions)
+    return [(each * theirs).sum(axis=1) for each in ours]
 
 
-def equal_labels(model: str) -> Iterator[str]:
-    texts = list(islice(distinct_texts(0), _TEXTS))
-    theirs = transformers.pipeline("text-classification", model, device="cpu")(texts, batch_size=4)
-    for precision in _PRECISIONS:
-        pairs = zip(_answers(model, precision, [Request(texts)])[0], theirs, strict=True)
-        yield f"{np.mean([one['label'] == other['label'] for one, other in pairs]):.1%} equal labels"
+def equal_labels(model: str, count: int, precisions: Sequence[str] = _PRECISIONS) -> list[float]:
+    texts = list(islice(distinct_texts(0), count))
+    theirs = np.array(
+        [each["label"] for each in transformers.pipeline("text-classification", model, device="cpu")(texts)]
+    )
+    ours = (_answers(model, each, [Request(texts)])[0] for each in precisions)
+    return [float(np.mean(theirs == [each["label"] for each in own])) for own in ours]
 
 
-def perplexities(model: str) -> Iterator[str]:
+def perplexities(model: str, precisions: Sequence[str] = _PRECISIONS) -> tuple[float, list[float]]:
+    """Returns the library's perplexity in float32, and ours in each precision."""
     ids = transformers.AutoTokenizer.from_pretrained(model).encode(prose(), verbose=False)
     texts = [ids[start : start + _WINDOW] for start in range(0, len(ids), _WINDOW)][:_WINDOWS]
     reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
         theirs = math.exp(np.mean([float(reference(x, labels=x).loss) for x in torch.tensor(texts)[:, None]]))
-    parameters = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
-    for precision in _PRECISIONS:
+    parameters, ours = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}, []
+    for precision in precisions:
         answers = _answers(model, precision, [Request(TokenIds(x), dict(parameters), detailed=True) for x in texts])
-        ours = math.exp(-np.mean([token.logprob for (choice,) in answers for token in choice.prompt[1:]]))
-        yield f"Perplexity {ours:.2f} against {theirs:.2f}: {ours / theirs - 1:+.1%}"
+        ours.append(math.exp(-np.mean([token.logprob for (choice,) in answers for token in choice.prompt[1:]])))
+    return theirs, ours
 
 
 def main() -> None:
@@ -66,14 +65,13 @@ def main() -> None:
     parser.add_argument("--generators", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
     arguments = parser.parse_args()
     row("Model", *_PRECISIONS, header=True)
-    kinds = (
-        (cosines, arguments.embedders),
-        (equal_labels, arguments.classifiers),
-        (perplexities, arguments.generators),
-    )
-    for measure, models in kinds:
-        for model in models:
-            row(model, *measure(model))
+    for model in arguments.embedders:
+        row(model, *(f"Mean cosine {each.mean():.4f}; the least {each.min():.4f}" for each in cosines(model, _TEXTS)))
+    for model in arguments.classifiers:
+        row(model, *(f"{share:.1%} equal labels" for share in equal_labels(model, _TEXTS)))
+    for model in arguments.generators:
+        theirs, ours = perplexities(model)
+        row(model, *(f"Perplexity {each:.2f} against {theirs:.2f}: {each / theirs - 1:+.1%}" for each in ours))
 
 
 if __name__ == "__main__":

@@ -8,17 +8,17 @@ from tests.support import MINILM, SMOL, SST2, T5, TEXTS, Loaded
 
 
 def test_embeddings_stay_close():
-    assert 0.99 <= quality.cosines(MINILM, 100).min() < 0.9999
+    assert 0.99 <= quality.cosines(MINILM, 100, ["int8"])[0].min() < 0.9999
 
 
 @pytest.mark.slow
 def test_labels_stay_the_same():
-    assert quality.equal_labels(SST2, 1000) >= 0.99
+    assert quality.equal_labels(SST2, 1000, ["int8"])[0] >= 0.99
 
 
 @pytest.mark.slow
 def test_perplexity_stays_within_two_percent():
-    ours, theirs = quality.perplexities(SMOL, 16)
+    theirs, (ours,) = quality.perplexities(SMOL, ["int8"])
     assert ours == pytest.approx(theirs, rel=0.02) and ours != pytest.approx(theirs, rel=1e-5)
 
 

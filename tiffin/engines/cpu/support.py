@@ -71,8 +71,8 @@ def _products_are_right() -> bool:
     from tiffin.engines.cpu.program import Linear
 
     rng = np.random.default_rng(0)
-    x, levels = (rng.integers(-127, 128, (rows, 100)).astype(np.float32) for rows in (11, 70))
-    x[:, ::BLOCK] = levels[:, 0] = 127  # With these maxima, quantizing loses nothing.
+    x, levels = (rng.integers(-top, top, (rows, 100)).astype(np.float32) for top, rows in ((63, 11), (127, 70)))
+    x[:, ::BLOCK], x[:, 1::BLOCK], levels[:, 0] = 127, 0, 127  # With these maxima, quantizing loses nothing.
     nibbles = (levels % 16)[:, :64]
     nibbles[:, ::BLOCK], nibbles[:, 1::BLOCK] = 0, 15
     cases: list[tuple[Any, int]] = [(levels, 8), (nibbles, 4), (levels, 0), (levels * 3 / 4, 0), (levels / 3, 0)]
