@@ -56,6 +56,7 @@ SCENARIOS = {
     "sixteen": Scenario(16, 32),
     "mixed": Scenario(16, 32, (8, 200), (8, 128), 0.25),
     "long": Scenario(4, 4, (1000, 1000)),
+    "prefill": Scenario(1, 1, (1500, 1500), (1, 1)),
 }
 
 
@@ -184,7 +185,7 @@ def compare(
     for each, own in rates.items():
         first, done = np.median([(x.first - x.sent, x.done - x.sent) for x in timings[each]], axis=0)
         ratio = "" if each == "Tiffin" else spread([a / b for a, b in zip(rates["Tiffin"], own, strict=True)])
-        row(name, each, f"{statistics.median(own):.1f}", f"{first:.2f}" if each in urls else "", f"{done:.2f}", ratio)
+        row(name, each, f"{statistics.median(own):.1f}", f"{first:.3f}" if each in urls else "", f"{done:.2f}", ratio)
 
 
 def main() -> None:
@@ -193,15 +194,14 @@ def main() -> None:
     parser.add_argument("--scenarios", nargs="+", choices=list(SCENARIOS), default=list(SCENARIOS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer", action="append", default=[], metavar="[NAME=]URL", help="of /v1/completions")
-    parser.add_argument(
-        "--gguf", metavar="FILE", help="the model for Tiffin; transformers' `generate` is then left out"
-    )
+    parser.add_argument("--gguf", metavar="FILE", help="the model for Tiffin, with the tokenizer of --model")
+    parser.add_argument("--no-library", action="store_true", help="leaves transformers' `generate` out")
     parser.add_argument("--openvino", metavar="GGUF", help="the model for OpenVINO GenAI, which you install")
     arguments = parser.parse_args()
     with Server({"HF_MODEL_ID": arguments.gguf or arguments.model}) as server:
         server.wait_until_ready()
         library = Library(arguments.model)
-        libraries: dict[str, Generate] = {} if arguments.gguf else {"generate": library.generate}
+        libraries: dict[str, Generate] = {} if arguments.no_library else {"generate": library.generate}
         if arguments.openvino:
             libraries["OpenVINO"] = OpenVino(arguments.openvino).generate
         peers = [peer.rpartition("=") for peer in arguments.peer]

@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import subprocess
+import tempfile
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -44,16 +46,31 @@ def equal_labels(model: str, count: int, precisions: Sequence[str] = _PRECISIONS
 
 def perplexities(model: str, precisions: Sequence[str] = _PRECISIONS) -> tuple[float, list[float]]:
     """Returns the library's perplexity in float32, and ours in each precision."""
-    ids = transformers.AutoTokenizer.from_pretrained(model).encode(prose(), verbose=False)
-    texts = [ids[start : start + _WINDOW] for start in range(0, len(ids), _WINDOW)][:_WINDOWS]
-    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    texts, reference = _windows(model), transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
         theirs = math.exp(np.mean([float(reference(x, labels=x).loss) for x in torch.tensor(texts)[:, None]]))
-    parameters, ours = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}, []
-    for precision in precisions:
-        answers = _answers(model, precision, [Request(TokenIds(x), dict(parameters), detailed=True) for x in texts])
-        ours.append(math.exp(-np.mean([token.logprob for (choice,) in answers for token in choice.prompt[1:]])))
-    return theirs, ours
+    return theirs, [_perplexity(model, each, texts, 1) for each in precisions]
+
+
+def gguf_perplexities(file: str, model: str, program: str) -> tuple[float, float]:
+    """Returns llama.cpp's perplexity and ours. Its program scores the second half of each window, and adds no BOS."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as text:
+        print(prose(), file=text, flush=True)
+        options = ["-m", file, "-f", text.name, "-c", str(_WINDOW), "--chunks", str(_WINDOWS), "--no-escape"]
+        printed = subprocess.check_output([program, *options], stderr=subprocess.STDOUT, text=True)
+    theirs = float(printed.partition("PPL = ")[2].split()[0])
+    return theirs, _perplexity(file, "auto", _windows(model), _WINDOW // 2 + 1)
+
+
+def _windows(model: str) -> list[list[int]]:
+    ids = transformers.AutoTokenizer.from_pretrained(model).encode(prose(), verbose=False)
+    return [ids[start : start + _WINDOW] for start in range(0, len(ids), _WINDOW)][:_WINDOWS]
+
+
+def _perplexity(model: str, precision: str, texts: list[list[int]], first: int) -> float:
+    parameters = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
+    answers = _answers(model, precision, [Request(TokenIds(x), dict(parameters), detailed=True) for x in texts])
+    return math.exp(-np.mean([token.logprob for (choice,) in answers for token in choice.prompt[first:]]))
 
 
 def main() -> None:
@@ -63,7 +80,15 @@ def main() -> None:
         "--classifiers", nargs="*", default=["distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
     )
     parser.add_argument("--generators", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    parser.add_argument("--gguf", nargs="+", default=[], metavar="FILE", help="of the first generator; only these run")
+    parser.add_argument("--llama-perplexity", default="llama-perplexity", metavar="PROGRAM")
     arguments = parser.parse_args()
+    if arguments.gguf:
+        row("File", "Perplexity", "llama.cpp's", header=True)
+        for file in arguments.gguf:
+            theirs, own = gguf_perplexities(file, arguments.generators[0], arguments.llama_perplexity)
+            row(file, f"{own:.2f}", f"{theirs:.2f}")
+        return
     row("Model", *_PRECISIONS, header=True)
     for model in arguments.embedders:
         row(model, *(f"Mean cosine {each.mean():.4f}; the least {each.min():.4f}" for each in cosines(model, _TEXTS)))
