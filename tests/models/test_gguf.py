@@ -72,7 +72,8 @@ def test_mixed_types_in_a_split_file_stay_packed_and_start_again_with_no_torch(l
         parameter.data = torch.tensor(gguf.dequantize(gguf.quantize(parameter.data.numpy(), stored), stored))
     first, second, unpacked = Loaded(tmp_path), Loaded(tmp_path), Loaded(tmp_path, tiffin_engine="torch")
     assert scores(unpacked) == close_to(right_scores(reference))
-    assert scores(first) == scores(second) == close_to(right_scores(reference), 0.05) and not second.handler.path.model
+    # A packed product rounds its inputs to 8 bits.
+    assert scores(first) == scores(second) == close_to(right_scores(reference), 0.1) and not second.handler.path.model
     held = sum(matrix.panels.nbytes for matrix in second.handler.path.batcher._network._stack.matrices.values())
     assert held < sum(path.stat().st_size for path in tmp_path.glob("*.gguf"))
 

@@ -10,8 +10,8 @@ PASSAGE = "The ferry leaves the north pier at seven, calls at two islands, and i
 PROMPT = f"Copy the line.\n{PASSAGE}\n{PASSAGE}\nThe ferry"
 SCHEMA = {"type": "object", "properties": {"line": {"const": PASSAGE}}, "required": ["line"]}
 CASES = [
-    (PROMPT, {"do_sample": False, "logprobs": 3}),
-    (PROMPT, {"do_sample": True, "seed": 7, "temperature": 0.9, "top_p": 0.95, "logprobs": 1}),
+    (PROMPT, {"do_sample": False, "details": True, "top_n_tokens": 3}),
+    (PROMPT, {"do_sample": True, "seed": 7, "temperature": 0.9, "top_p": 0.95, "details": True, "top_n_tokens": 1}),
     (PROMPT, {"do_sample": True, "seed": 8, "frequency_penalty": 0.2, "repetition_penalty": 1.1}),
     (PROMPT, {"do_sample": False, "stop": ["two isl"]}),
     (
