@@ -7,7 +7,7 @@ import numpy as np
 from tiffin.engines.architectures.spec import Dense, Spec
 from tiffin.engines.cpu.embedders import TokenEmbedder
 from tiffin.engines.cpu.kernels.features import LANES
-from tiffin.engines.cpu.matrices import pack, table_bits
+from tiffin.engines.cpu.matrices import in_small_pages, pack, table_bits
 from tiffin.engines.cpu.stack import Stack
 from tiffin.engines.encoder import Floats
 from tiffin.engines.exports.checkpoint import CheckpointTensors
@@ -38,7 +38,7 @@ class NativeDecoder:
         self._words = words = stack.matrices[head.name] if tied else pack([(tensors[table], None)], table_bits(bits))
         self._threads = threads
         self._embedder = TokenEmbedder(spec.embeddings, tensors, words.look_up)
-        self._cache = stack.new_cache(layout.blocks)
+        self._cache = stack.new_cache(layout.blocks, in_small_pages)
 
     def share_weights(self, model: Any) -> None:
         """Makes the library's model drop its own weights, and compute in float32 from the packed ones."""

@@ -1,7 +1,9 @@
 """Weights in the layout that the kernels read: panels of a few columns, as floats, as int8, or in blocks."""
 
 import math
+import mmap
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
@@ -25,6 +27,14 @@ def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
     raw = np.zeros(size + _CACHE_LINE + 4 * GROUP, np.uint8)
     start = -raw.ctypes.data % _CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def in_small_pages(shape: tuple[int, ...]) -> Array:
+    """Returns what `aligned` does, for an array that fills slowly. NumPy's huge pages would take 2 MiB for each row."""
+    pages = mmap.mmap(-1, 4 * (math.prod(shape) + GROUP), mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has huge pages, and not every build of it.
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, np.float32, math.prod(shape)).reshape(shape)
 
 
 def padded(columns: int) -> int:

@@ -1,6 +1,6 @@
 """Runs a described model's layers as one program. The tokens of all sequences lie end to end, with no padding."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,9 +46,9 @@ class Stack:
         self.program, self._rotaries = ops.program, ops.rotaries
         self._threads, self._scores = threads, aligned((threads, 0))
 
-    def new_cache(self, blocks: int) -> Array:
+    def new_cache(self, blocks: int, zeros: Callable[[tuple[int, int]], Array] = aligned) -> Array:
         rows = 2 * self.attention.kv_heads * self._cached_layers
-        return aligned((rows, (blocks * self.attention.head_size | 1) * LANES))
+        return zeros((rows, (blocks * self.attention.head_size | 1) * LANES))
 
     def rows(self, count: int) -> Array:
         """Makes an `x` of zeros."""
