@@ -4,7 +4,8 @@ import argparse
 import math
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
 from itertools import islice
 from typing import Any
 
@@ -13,9 +14,10 @@ import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 
+from benchmarks import workloads
 from benchmarks.in_process import InProcessModel
 from benchmarks.tables import row
-from tiffin.messages import Request, TokenIds
+from tiffin.messages import Blob, Request, TokenIds
 from tiffin.samples.texts import distinct_texts, prose
 
 _PRECISIONS = ("int8", "int4")
@@ -42,6 +44,49 @@ def equal_labels(model: str, count: int, precisions: Sequence[str] = _PRECISIONS
     )
     ours = (_answers(model, each, [Request(texts)])[0] for each in precisions)
     return [float(np.mean(theirs == [each["label"] for each in own])) for own in ours]
+
+
+def _ranked(texts: list[str]) -> tuple[list[Request], Callable[[Any], list[Any]]]:
+    requests = [Request({"query": " ".join(texts[at].split()[:4]), "texts": texts[at : at + 10]}) for at in range(100)]
+    return requests, lambda answer: [each["index"] for each in answer]
+
+
+def _tagged(texts: list[str]) -> tuple[list[Request], Callable[[Any], list[Any]]]:
+    return list(map(Request, texts[:500])), lambda answer: [(each["entity"], each["start"]) for each in answer]
+
+
+def _translated(texts: list[str]) -> tuple[list[Request], Callable[[Any], list[Any]]]:
+    return list(map(Request, texts[:50])), lambda answer: str(*answer[0].values()).split()
+
+
+def _transcribed(_: list[str]) -> tuple[list[Request], Callable[[Any], list[Any]]]:
+    clips = islice(workloads.bodies("automatic-speech-recognition", 0, {}), 20)
+    return [Request(Blob(clip, "audio/wav")) for clip in clips], lambda answer: answer["text"].split()
+
+
+# Each model has its requests, with a way to list the parts of an answer, and the name of those parts.
+_OTHERS = {
+    "cross-encoder/ms-marco-MiniLM-L6-v2": (_ranked, "places in a ranking of ten"),
+    "dslim/bert-base-NER": (_tagged, "tagged tokens"),
+    "google-t5/t5-small": (_translated, "words"),
+    "openai/whisper-tiny": (_transcribed, "words"),
+}
+
+
+def kept_parts(model: str) -> list[float]:
+    """Returns the share of our float32 answers that each precision keeps, in the same order."""
+
+    def parts(precision: str) -> list[list[Any]]:
+        requests, listed = _OTHERS[model][0](list(islice(distinct_texts(0), _TEXTS)))
+        return list(map(listed, _answers(model, precision, requests)))
+
+    def share(found: list[list[Any]]) -> float:
+        pairs = list(zip(wanted, found, strict=True))
+        kept = sum(block.size for pair in pairs for block in SequenceMatcher(None, *pair).get_matching_blocks())
+        return kept / sum(max(map(len, pair)) for pair in pairs)
+
+    wanted = parts("float32")
+    return [share(parts(each)) for each in _PRECISIONS]
 
 
 def perplexities(model: str, precisions: Sequence[str] = _PRECISIONS) -> tuple[float, list[float]]:
@@ -80,6 +125,7 @@ def main() -> None:
         "--classifiers", nargs="*", default=["distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
     )
     parser.add_argument("--generators", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    parser.add_argument("--others", nargs="*", choices=list(_OTHERS), default=list(_OTHERS))
     parser.add_argument("--gguf", nargs="+", default=[], metavar="FILE", help="of the first generator; only these run")
     parser.add_argument("--llama-perplexity", default="llama-perplexity", metavar="PROGRAM")
     arguments = parser.parse_args()
@@ -94,6 +140,8 @@ def main() -> None:
         row(model, *(f"Mean cosine {each.mean():.4f}; the least {each.min():.4f}" for each in cosines(model, _TEXTS)))
     for model in arguments.classifiers:
         row(model, *(f"{share:.1%} equal labels" for share in equal_labels(model, _TEXTS)))
+    for model in arguments.others:
+        row(model, *(f"{share:.1%} equal {_OTHERS[model][1]}" for share in kept_parts(model)))
     for model in arguments.generators:
         theirs, ours = perplexities(model)
         row(model, *(f"Perplexity {each:.2f} against {theirs:.2f}: {each / theirs - 1:+.1%}" for each in ours))

@@ -6,6 +6,7 @@ import sys
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -22,7 +23,7 @@ from tiffin.engines.cpu.support import keep_machine_code_in
 keep_machine_code_in(Settings().cache_dir)
 
 from tiffin.engines.cpu.bidirectional import BidirectionalPass, Sequences  # noqa: E402
-from tiffin.engines.cpu.matrices import pack  # noqa: E402
+from tiffin.engines.cpu.matrices import in_small_pages, pack  # noqa: E402
 from tiffin.engines.cpu.ops import ACTIVATIONS  # noqa: E402
 from tiffin.engines.cpu.program import Linear  # noqa: E402
 from tiffin.engines.cpu.stack import Stack  # noqa: E402
@@ -99,6 +100,12 @@ def test_a_product_of_ggml_blocks_is_that_of_the_gguf_packages_weights(rows, dep
 def test_equal_inputs_times_the_largest_weights_do_not_overflow(sign):
     got = Linear(pack([(np.ones((4, 128), np.float32), None)], 8), 1)(np.full((1, 128), sign, np.float32))
     np.testing.assert_allclose(got, 128 * sign, rtol=0.01)
+
+
+def test_a_first_token_takes_little_of_a_large_cache():
+    before, cache = psutil.Process().memory_info().rss, in_small_pages((300, 1 << 20))
+    cache[:, :1024] = 1
+    assert psutil.Process().memory_info().rss - before < 30e6 and not cache[:, 1024].any()
 
 
 def test_four_bits_lose_less_than_ggmls_q4_1():
