@@ -32,6 +32,7 @@ def baked_bento(home, model):
 
 def test_a_bento_serves_by_tag_with_the_checkout_gone(bento, tmp_path):
     shipped = {"service.py", "tiffin", "handlers", "env", "examples", "LICENSE", "bentofile.yaml"}
+    shipped.add("__pycache__")  # Python writes it when another test serves this bento.
     assert {path.name for path in (bento / "src").iterdir()} <= shipped
     env = {"BENTOML_HOME": str(bento.parents[2]), "HF_MODEL_ID": SST2, "WORKERS": "2", "PORT": "{port}"}
     env["NEURON_RT_VISIBLE_CORES"] = "0-3"

@@ -40,14 +40,14 @@ def strip_product(storage: int) -> Any:
         for height in range(1, 1 + STRIP_ROWS):
             by_height.add_case(I64(height), block := builder.append_basic_block())
             builder.position_at_end(block)
-            _Emitter(builder, strip, storage).product(height)
+            _StripEmitter(builder, strip, storage).product(height)
             builder.branch(end)
         builder.position_at_end(end)
 
     return instruction(types.void, *[types.int64] * len(_Strip._fields))(emit)
 
 
-class _Emitter:
+class _StripEmitter:
     def __init__(self, builder: Any, strip: _Strip, storage: int) -> None:
         self._builder, self._strip, self._format = builder, strip, BLOCK_FORMATS[storage]
 

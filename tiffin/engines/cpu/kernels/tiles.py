@@ -63,14 +63,14 @@ def tile_product(storage: int, vectors: int, of_layer: bool) -> Any:
         for height in range(1, 1 + (INT8_TILE_ROWS if storage == INT8 else TILE_ROWS)):
             by_height.add_case(I64(height), block := builder.append_basic_block())
             builder.position_at_end(block)
-            _Emitter(builder, tile, storage, height, vectors).product(of_layer)
+            _TileEmitter(builder, tile, storage, height, vectors).product(of_layer)
             builder.branch(end)
         builder.position_at_end(end)
 
     return instruction(types.void, *[types.int64] * len(_Tile._fields))(emit)
 
 
-class _Emitter:
+class _TileEmitter:
     def __init__(self, builder: Any, tile: _Tile, storage: int, height: int, vectors: int) -> None:
         self._builder, self._tile, self._storage, self._vectors = builder, tile, storage, vectors
         self._x = [pointer(builder, self._row(tile.x, tile.x_stride, row), I32) for row in range(height)]
