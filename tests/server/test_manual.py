@@ -52,7 +52,7 @@ def test_a_task_is_added_with_one_file(reader):
 
 @pytest.mark.slow
 def test_a_family_is_added_with_one_file(reader):
-    (_, family), (_, row), (_, command) = blocks("CONTRIBUTING.md")[3:]
+    (_, family), (_, row), (_, command) = blocks("CONTRIBUTING.md")[3:6]
     (reader.folder / "tiffin/engines/architectures/smollm3.py").write_text(family)
     table = reader.folder / "tests/helpers/families.py"
     table.write_text(table.read_text().replace("NATIVE = {\n", "NATIVE = {\n" + row))
