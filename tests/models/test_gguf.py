@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
 
 from tests.helpers.completions import choices, completion, prompts, user
 from tests.helpers.gguf_files import write_gguf
@@ -89,7 +90,8 @@ def test_another_type_is_unpacked_and_the_log_says_so(tmp_path, caplog):
 def test_the_tokenizer_and_the_template_come_from_the_file(tmp_path, smol_reference):
     model = Loaded(write_gguf(SMOL, tmp_path / "smol.gguf", lambda _: "Q8_0"))
     text = "In  2024, 12345 Zoë's   teas 🎉\n\n\tcost $3.50 <|im_end|> 東京"
-    assert model.handler.tokenizer(text)["input_ids"] == smol_reference.ids(text)
+    # transformers 5 drops this tokenizer's splitting of digits, which its own file and llama.cpp both have.
+    assert model.handler.tokenizer(text)["input_ids"] == Tokenizer.from_pretrained(SMOL).encode(text).ids
     (choice,) = choices(model, [completion(user("What is the capital of France?"), 20)])
     assert (choice.text, choice.finish) == (smol_reference.text(user("What is the capital of France?"), 20), "stop")
 
