@@ -23,7 +23,7 @@ from tiffin.jobs.identity import Identities
 from tiffin.jobs.routes import ROUTES
 from tiffin.jobs.store import Store
 from tiffin.messages import PackedRequest
-from tiffin.serving import glue, shutdown, supervisor, watchdog
+from tiffin.serving import glue, shutdown, supervisor, telemetry, watchdog
 from tiffin.system.cpus import front_workers
 
 GATEWAY_TIMEOUT_SECONDS = 3600  # This is for BentoCloud's gateway. Our own deadline is TIFFIN_REQUEST_TIMEOUT.
@@ -103,6 +103,7 @@ class Model:
     @bentoml.on_shutdown
     async def close(self) -> None:
         await self.pool.close()
+        telemetry.send_last_spans()
 
 
 @bentoml.service(
@@ -148,3 +149,4 @@ class Front:
     async def close(self) -> None:
         await self.batches.close()
         await self.gateway.close()
+        telemetry.send_last_spans()

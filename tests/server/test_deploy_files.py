@@ -121,7 +121,7 @@ def test_azures_sdk_reads_the_files_with_the_users_own_name():
         os.chdir(os.environ["FOLDER"])
         endpoint = load_online_endpoint("endpoint.yaml", params_override=[{"name": "ours"}])
         deployment = load_online_deployment("deployment.yaml", params_override=[{"endpoint_name": "ours"}])
-        route = deployment.environment.inference_config["scoring_route"]
+        route = deployment.environment.inference_config.scoring_route
         port = int(deployment.environment_variables["PORT"])
         print(json.dumps([endpoint.name, deployment.endpoint_name, route.path, route.port == port]))
     """

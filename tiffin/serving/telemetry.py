@@ -15,6 +15,7 @@ from tiffin.system import logs
 logger = logging.getLogger(__name__)
 
 _UNTRACED = ("/metrics", "/status", "/withdraw")
+_FLUSH_MILLISECONDS = 3000
 
 
 def set_up_logs(settings: Settings) -> None:
@@ -56,3 +57,9 @@ def set_up_tracing(settings: Settings) -> None:
 
         # BentoML always passes a sampler of its own, and only a provider that is given none reads the variable.
         BentoMLContainer.tracer_provider.get().sampler = TracerProvider(shutdown_on_exit=False).sampler
+
+
+def send_last_spans() -> None:
+    """uvicorn ends a worker by raising SIGTERM again, so the exporter's own exit handler never runs."""
+    if BentoMLContainer.tracing.exporter_type.get():
+        BentoMLContainer.tracer_provider.get().force_flush(_FLUSH_MILLISECONDS)
