@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from starlette.requests import ClientDisconnect, Request
@@ -54,6 +54,15 @@ class Admission:
         while self._tickets:
             await asyncio.sleep(0.02)
 
+    def _take(self, column: int, amount: int, check: Callable[..., None], *arguments: int) -> None:
+        """Counts before the check, so that two workers cannot both take the last place."""
+        self._siblings.add(column, amount)
+        try:
+            check(*arguments)
+        except TiffinError:
+            self._siblings.add(column, -amount)
+            raise
+
     def _require_place(self, more: int) -> None:
         if self.queued + more > self._settings.tiffin_max_queue:
             raise Unavailable("too many requests are waiting")
@@ -81,23 +90,13 @@ class Ticket:
 
     def hold(self, more: int, expected: int = 0) -> None:
         """Counts more bytes, and refuses early if all that is `expected` would not fit."""
-        # Both limits count before they check, so that two workers cannot both take the last place.
-        self._admission._siblings.add(BYTES, more)
-        try:
-            self._admission._require_room(self.bytes + more, max(self.bytes + more, expected))
-        except TiffinError:
-            self._admission._siblings.add(BYTES, -more)
-            raise
+        held = self.bytes + more
+        self._admission._take(BYTES, more, self._admission._require_room, held, max(held, expected))
         self.bytes += more
 
     def queue(self) -> None:
         if not self._queued:
-            self._admission._siblings.add(QUEUED, 1)
-            try:
-                self._admission._require_place(0)
-            except TiffinError:
-                self._admission._siblings.add(QUEUED, -1)
-                raise
+            self._admission._take(QUEUED, 1, self._admission._require_place, 0)
             self._queued = True
 
     def close(self) -> None:

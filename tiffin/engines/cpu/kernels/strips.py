@@ -11,7 +11,7 @@ from numba.core import cgutils
 
 from tiffin.engines.cpu.kernels.codes import BLOCK_FORMATS, BLOCK_WORDS
 from tiffin.engines.cpu.kernels.features import INT8_OFFSET, STRIP_COLUMNS, STRIP_ROWS
-from tiffin.engines.cpu.kernels.tiles import add_dots
+from tiffin.engines.cpu.kernels.tiles import add_dots, each_height
 from tiffin.engines.cpu.kernels.vectors import FLOAT, I8, I32, I64, call, emit_prefetch, instruction, pointer, spread
 
 _FLOATS, _INTS, _HALVES = (ir.VectorType(each, STRIP_COLUMNS) for each in (FLOAT, I32, ir.HalfType()))
@@ -35,14 +35,9 @@ class _Strip(NamedTuple):
 
 def strip_product(storage: int) -> Any:
     def emit(builder: Any, *arguments: Any) -> None:
-        strip, end = _Strip(*arguments), builder.append_basic_block()
-        by_height = builder.switch(strip.rows, end)
-        for height in range(1, 1 + STRIP_ROWS):
-            by_height.add_case(I64(height), block := builder.append_basic_block())
-            builder.position_at_end(block)
+        strip = _Strip(*arguments)
+        for height in each_height(builder, strip.rows, STRIP_ROWS):
             _StripEmitter(builder, strip, storage).product(height)
-            builder.branch(end)
-        builder.position_at_end(end)
 
     return instruction(types.void, *[types.int64] * len(_Strip._fields))(emit)
 

@@ -54,18 +54,25 @@ class _Tile(NamedTuple):
     pace: Any  # The prefetch advances by this many bytes for each line of weights that is read.
 
 
+def each_height(builder: Any, rows: Any, most: int) -> Iterator[int]:
+    """Emits a switch on `rows`, and yields each height while the builder is in its case."""
+    end = builder.append_basic_block()
+    by_height = builder.switch(rows, end)
+    for height in range(1, 1 + most):
+        by_height.add_case(I64(height), block := builder.append_basic_block())
+        builder.position_at_end(block)
+        yield height
+        builder.branch(end)
+    builder.position_at_end(end)
+
+
 def tile_product(storage: int, vectors: int, of_layer: bool) -> Any:
     """Makes a tile's product. A layer's adds its bias and then `out`; attention's continues the sums in `out`."""
 
     def emit(builder: Any, *arguments: Any) -> None:
-        tile, end = _Tile(*arguments), builder.append_basic_block()
-        by_height = builder.switch(tile.rows, end)
-        for height in range(1, 1 + (INT8_TILE_ROWS if storage == INT8 else TILE_ROWS)):
-            by_height.add_case(I64(height), block := builder.append_basic_block())
-            builder.position_at_end(block)
+        tile = _Tile(*arguments)
+        for height in each_height(builder, tile.rows, INT8_TILE_ROWS if storage == INT8 else TILE_ROWS):
             _TileEmitter(builder, tile, storage, height, vectors).product(of_layer)
-            builder.branch(end)
-        builder.position_at_end(end)
 
     return instruction(types.void, *[types.int64] * len(_Tile._fields))(emit)
 
